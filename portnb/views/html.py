@@ -1,0 +1,161 @@
+"""The report as HTML: a fragment for a cell's output, or a page of its own. Neither needs a script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from portnb.model import Check, Comparison, Finding, Fix, Report
+from portnb.views import diff, images, wording
+from portnb.views.markup import ROOT_CLASSES, div, escape, fold, prose, style
+
+MOST_FIGURES = 3  # graphs in one report; the panel draws the others when asked
+_LONGEST_ERROR = 300
+_OUTCOMES = {"matched": ("good", "✓"), "differed": ("bad", "✗"), "not checked": ("plain", "–")}
+_TONES = {"failed": "bad", "offered": "wait", "warned": "wait", "repaired": "good", "clean": "good"}
+_PAGE_STYLE = (
+    ":root{color-scheme:light dark}"
+    "body{max-width:64rem;margin:2rem auto;padding:0 .75rem;font:14px/1.5 system-ui,sans-serif}"
+    "h1{font-size:1.4rem}h2{font:600 .85rem ui-monospace,monospace;opacity:.7;margin:1.5rem 0 .3rem}"
+)
+
+
+def render(report: Report) -> str:
+    """A fragment with its own CSS. A cell with nothing to fix gets one line."""
+    bare = report.status == "clean" and not report.checks and not report.notes
+    return _report(report) if bare else style() + _report(report)
+
+
+def page(reports: Iterable[Report]) -> str:
+    """One page that loads nothing from elsewhere."""
+    sections = "".join(
+        (f"<h2>In [{report.cell}]</h2>" if report.cell is not None else "") + _report(report)
+        for report in reports
+    )
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1"><title>portnb report</title>'
+        f"<style>{_PAGE_STYLE}</style>{style()}</head>"
+        f"<body><h1>portnb report</h1>{sections or '<p>No cell was ported.</p>'}</body></html>\n"
+    )
+
+
+def _report(report: Report) -> str:
+    if report.status == "clean" and not wording.differs(report):
+        return f'<div class="{ROOT_CLASSES}">{_clean(report)}</div>'
+    tone = "bad" if wording.differs(report) else _TONES[report.status]
+    parts = (
+        _header(report),
+        _error(report.error),
+        *_findings(report.findings),
+        _steps(report),
+        div("section", _checks(report.checks, shown=True)),
+        div("section", _notes(report.notes)),
+        div("section", _ported_code(report)),
+    )
+    return f'<div class="{ROOT_CLASSES} pn-card pn-{tone}">{"".join(parts)}</div>'
+
+
+def _clean(report: Report) -> str:
+    line = f'<span style="opacity:0.75"><b>portnb</b>: {prose(wording.clean_line(report))}</span>'
+    if report.checks:
+        line = fold(f"{line} Checks: {wording.tally(report.checks)}.", _check_rows(report.checks))
+    return line + _notes(report.notes)
+
+
+def _pill(tone: str, text: str) -> str:
+    return f'<b class="pn-pill pn-{tone}">{text}</b>'
+
+
+def _header(report: Report) -> str:
+    headline = wording.headline(report)
+    top = (
+        f'<b class="pn-brand">portnb</b> <b class="pn-headline">{headline[0].upper()}{headline[1:]}</b> '
+        f'<span class="pn-device">Device <code>{escape(report.device)}</code></span>'
+    )
+    return div("header", div("row", top) + div("muted", prose(report.device_note)))
+
+
+def _error(error: str) -> str:
+    if not error:
+        return ""
+    first = error.strip().partition("\n")[0][:_LONGEST_ERROR]
+    whole = f"<pre>{escape(error)}</pre>"
+    return div("error", whole if first == error.strip() else fold(f"{escape(first)} …", whole))
+
+
+def _findings(findings: Sequence[Finding]) -> list[str]:
+    sections = []
+    drawn: dict[int, int] = {}  # the id of a Comparison, and the number of the finding that shows it
+    for number, finding in enumerate(findings, 1):
+        title = (
+            f'<span class="pn-number">{number}</span> <b class="pn-title">{prose(finding.title)}</b> '
+            f'<span class="pn-place">{escape(finding.place)}</span> '
+            f'<span class="pn-rule">{escape(finding.rule)}</span>'
+        )
+        body = div("cause", prose(finding.cause))
+        if finding.fix:
+            body += _fix(finding.fix)
+        if finding.graphs:
+            body += _graph(finding.graphs, number, drawn)
+        sections.append(
+            f'<div class="pn-section" style="margin-top:8px">{div("row", title)}{div("body", body)}</div>'
+        )
+    return sections
+
+
+def _fix(fix: Fix) -> str:
+    state = _pill("good", "✓ Applied") if fix.applied else _pill("wait", "Offered")
+    lines = div("fix", f"{state} {prose(fix.summary)}")
+    if not fix.applied:
+        lines += div("aside", f"<b>Why it waits:</b> {prose(wording.why_waiting(fix))}")
+    if fix.risk:
+        lines += div("aside", f"<b>Risk:</b> {prose(fix.risk)}")
+    return lines + diff.render(fix.diff)
+
+
+def _graph(graphs: Comparison, number: int, drawn: dict[int, int]) -> str:
+    if not graphs.before and not graphs.after:
+        notes = dict.fromkeys(note for note in (graphs.before_note, graphs.after_note) if note)
+        return div("muted", prose(" ".join(("No graph.", *notes))))
+    if id(graphs) in drawn:
+        return div("muted", f"Its graph is under finding {drawn[id(graphs)]}.")
+    if len(drawn) >= MOST_FIGURES:
+        return div("muted", f"Its graph is left out: a report holds {MOST_FIGURES}.")
+    drawn[id(graphs)] = number
+    return fold("The graph, before and after", images.comparison(graphs), shown=len(drawn) == 1)
+
+
+def _steps(report: Report) -> str:
+    if not report.steps:
+        return ""
+    counts = "".join(
+        div("aside", f"<b>{label}:</b> {text}") for label, text in wording.step_counts(report.steps)
+    )
+    plot = images.steps(report.steps) if len(report.steps) > 1 else ""
+    return div("section", fold("Time for each step", counts + plot, shown=True))
+
+
+def _checks(checks: Sequence[Check], *, shown: bool) -> str:
+    return fold(f"Checks: {wording.tally(checks)}", _check_rows(checks), shown=shown) if checks else ""
+
+
+def _check_rows(checks: Sequence[Check]) -> str:
+    rows = []
+    for check in checks:
+        tone, sign = _OUTCOMES[check.outcome]
+        text = f'<span>{prose(check.item)} <span class="pn-muted">{prose(check.detail)}</span></span>'
+        rows.append(div("check", f"{_pill(tone, f'{sign} {check.outcome}')} {text}"))
+    return "".join(rows)
+
+
+def _notes(notes: Sequence[str]) -> str:
+    return "".join(div("aside", f"<b>Note:</b> {prose(note)}") for note in notes)
+
+
+def _ported_code(report: Report) -> str:
+    cells = wording.ported_cells(report)
+    blocks = "".join(
+        div("code", div("unit", name) + f'<pre class="pn-source">{escape(source)}</pre>')
+        for name, source in cells
+    )
+    return fold(f"The ported code ({wording.count(len(cells), 'cell')})", blocks) if cells else ""
