@@ -48,7 +48,7 @@ def _report(report: Report) -> str:
         _error(report.error),
         *_findings(report.findings),
         _steps(report),
-        div("section", _checks(report.checks, shown=True)),
+        div("section", _checks(report.checks)),
         div("section", _notes(report.notes)),
         div("section", _ported_code(report)),
     )
@@ -90,7 +90,7 @@ def _findings(findings: Sequence[Finding]) -> list[str]:
         title = (
             f'<span class="pn-number">{number}</span> <b class="pn-title">{prose(finding.title)}</b> '
             f'<span class="pn-place">{escape(finding.place)}</span> '
-            f'<span class="pn-rule">{escape(finding.rule)}</span>'
+            f'<small class="pn-rule"><i>{escape(finding.rule)}</i></small>'
         )
         body = div("cause", prose(finding.cause))
         if finding.fix:
@@ -135,8 +135,8 @@ def _steps(report: Report) -> str:
     return div("section", fold("Time for each step", counts + plot, shown=True))
 
 
-def _checks(checks: Sequence[Check], *, shown: bool) -> str:
-    return fold(f"Checks: {wording.tally(checks)}", _check_rows(checks), shown=shown) if checks else ""
+def _checks(checks: Sequence[Check]) -> str:
+    return fold(f"Checks: {wording.tally(checks)}", _check_rows(checks), shown=True) if checks else ""
 
 
 def _check_rows(checks: Sequence[Check]) -> str:

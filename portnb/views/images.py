@@ -13,7 +13,7 @@ from portnb.views.markup import div, escape
 if TYPE_CHECKING:
     from portnb.views.canvas import Picture
 
-_SMALLEST_SCALE = 0.8  # below this a figure scrolls sideways, to stay legible
+_SMALLEST_SCALE = 0.72  # below this a figure scrolls sideways, to stay legible
 
 # By identity, because hashing a Comparison would visit each of its nodes. An entry goes with its Comparison.
 _drawn: dict[int, str] = {}
