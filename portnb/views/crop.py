@@ -160,7 +160,7 @@ class _Region:
         )
 
     def _links(self, index: dict[int, int], direct: list[Edge]) -> list[Edge]:
-        """The edges that make one piece of the shown nodes, and lead its loose ends down to the step's end."""
+        """The edges that make one piece of the shown nodes, and lead loose ends down to the step's end."""
         paths = self._hidden_paths(index)
         ends = [i for position, i in index.items() if self.nodes[position].kind == "boundary"]
         links = []

@@ -12,6 +12,7 @@ FOLD_OVER_LINES = 40
 _LONGEST_COMPARED = 400  # characters of a line; comparing words takes quadratic time
 _MOST_PAIRS = 100
 _HEADER = re.compile(r"^--- (.*)\n\+\+\+ .*\n(?=@@)", re.MULTILINE)
+_HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)")
 _WORD = re.compile(r"\w+|\s+|.")
 # Inline, so that the colours outlive a front end that strips <style>.
 _TINTS = {"+": "rgba(46,160,67,0.15)", "-": "rgba(248,81,73,0.14)"}
@@ -31,20 +32,26 @@ def render(diff: str) -> str:
 
 def _lines(body: str) -> str:
     lines = [line for line in body.rstrip("\n").split("\n") if not line.startswith("\\")]
-    if lines and lines[0].startswith("@@"):
-        del lines[0]
-    rows = []
+    contents = []
     for changed, group in groupby(lines, key=lambda line: line[:1] in _TINTS):
-        if changed:
-            rows += _changes(list(group))
-        else:
-            rows += [_row(" ", "⋯" if line.startswith("@@") else escape(line[1:])) for line in group]
+        contents += _changes(list(group)) if changed else [escape(line[1:]) for line in group]
+    rows: list[str] = []
+    old = new = 1
+    for line, content in zip(lines, contents, strict=True):
+        if hunk := _HUNK.match(line):
+            old, new = int(hunk[1]), int(hunk[2])
+            rows += [_row(" ", "", "⋯")] if rows else []
+            continue
+        sign = line[:1] or " "
+        rows.append(_row(sign, str(old if sign == "-" else new), content))
+        old += sign != "+"
+        new += sign != "-"
     return "".join(rows)
 
 
-def _row(sign: str, content: str) -> str:
+def _row(sign: str, number: str, content: str) -> str:
     look = f'style="background-color:{_TINTS[sign]}"' if sign in _TINTS else 'class="pn-context"'
-    return f'<span {look}><span class="pn-sign">{sign} </span>{content}\n</span>'
+    return f'<span {look}><span class="pn-sign" data-line="{number}">{escape(sign)} </span>{content}\n</span>'
 
 
 def _changes(lines: list[str]) -> list[str]:
@@ -60,7 +67,7 @@ def _changes(lines: list[str]) -> list[str]:
             if best is not None and matchers[best].ratio() >= 0.5:
                 contents[old], contents[best] = _highlight(matchers[best], words[old], words[best])
                 added.remove(best)
-    return [_row(line[0], content) for line, content in zip(lines, contents, strict=True)]
+    return contents
 
 
 def _highlight(matcher: SequenceMatcher[str], old: list[str], new: list[str]) -> tuple[str, str]:

@@ -154,6 +154,8 @@ def _draw_graph(canvas: Canvas, crop: Crop, layout: Layout, corner: Point) -> No
         x, y = port(edge.target, route[-2][0], -1)
         points = [port(edge.source, route[1][0], 1), *map(moved, route[1:-1]), (x, y - 5.5)]
         canvas.curve(points, ec=LINE, lw=1.2, ls="solid" if edge.kind == "direct" else nodes.DOTTED)
+        if edge.kind == "through hidden":
+            canvas.text((x + 8, y - 8), "• • •", 9, MUTED)
         canvas.polygon([(x - 3.2, y - 6.5), (x + 3.2, y - 6.5), (x, y - 0.5)], LINE)
     for side, cut in ((-1, crop.cut_above), (1, crop.cut_below)):
         for index in cut:

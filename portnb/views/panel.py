@@ -156,7 +156,7 @@ class Panel:
     def _choice(self, number: int, finding: Finding) -> widgets.Widget:
         assert finding.fix
         # Front ends treat a description as HTML and as maths, so the user's words go beside it.
-        box = widgets.Checkbox(True, description=f"Fix {number}", indent=False)
+        box = widgets.Checkbox(True, description=f"Fix {number}:", indent=False)
         box.layout.width, box.layout.flex = "auto", "0 0 auto"
         self.choices.append((finding, self._own(box)))
         why = f'<span class="pn-muted">{prose(wording.why_waiting(finding.fix))}</span>'

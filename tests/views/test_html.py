@@ -81,6 +81,11 @@ def test_a_diff_of_several_cells_has_a_block_for_each():
     assert [word.text for word in soup.select(".pn-gone, .pn-come")] == ["a", "b"]
 
 
+def test_diff_lines_are_numbered_from_their_hunks():
+    soup = read(diff.render("--- a\n+++ a\n@@ -4,2 +4,3 @@\n p\n-q\n+r\n+s\n@@ -20 +21 @@\n-t\n+u\n"))
+    assert [sign["data-line"] for sign in soup.select(".pn-sign")] == ["4", "5", "5", "6", "", "20", "21"]
+
+
 def test_a_long_diff_is_folded_but_whole():
     soup = read(diff.render(unified("In [1]", "", "\n".join(f"x{i} = 0" for i in range(99)))))
     assert "x98 = 0" in soup.select_one("details:not([open])").text
