@@ -34,7 +34,8 @@ def _lines(body: str) -> str:
     lines = [line for line in body.rstrip("\n").split("\n") if not line.startswith("\\")]
     contents = []
     for changed, group in groupby(lines, key=lambda line: line[:1] in _TINTS):
-        contents += _changes(list(group)) if changed else [escape(line[1:]) for line in group]
+        run = list(group)
+        contents += _changes(run) if changed else [escape(line[1:]) for line in run]
     rows: list[str] = []
     old = new = 1
     for line, content in zip(lines, contents, strict=True):
