@@ -34,8 +34,9 @@ def kthvalue_by_sort(input: torch.Tensor, k: int, dim: int = -1, keepdim: bool =
     if not 1 <= k <= input.shape[dim]:
         raise IndexError(f"kthvalue needs k from 1 to {input.shape[dim]}, not {k}")
     index = input.detach().sort(dim=dim, stable=True).indices.narrow(dim, k - 1, 1)
+    value = input.gather(dim, index)
     return torch.return_types.kthvalue(
-        [x if keepdim else x.squeeze(dim) for x in (input.gather(dim, index), index)]
+        (value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim))
     )
 
 
@@ -53,9 +54,8 @@ def median_by_sort(input: torch.Tensor, dim: int | None = None, keepdim: bool = 
     middle = input.detach().sort(dim=dim, stable=True).indices.narrow(dim, (input.shape[dim] - 1) // 2, 1)
     missing = input != input  # XLA's isnan refuses integers
     index = torch.where(missing.any(dim, keepdim=True), missing.int().argmax(dim, keepdim=True), middle)
-    return torch.return_types.median(
-        [x if keepdim else x.squeeze(dim) for x in (input.gather(dim, index), index)]
-    )
+    value = input.gather(dim, index)
+    return torch.return_types.median((value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim)))
 
 
 def logaddexp_by_shift(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
