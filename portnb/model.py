@@ -12,6 +12,19 @@ Undo = Callable[[], None]
 
 
 @dataclass(frozen=True)
+class Options:
+    """The flags of `%%port_tpu` and `portnb port`."""
+
+    fix: Literal["safe", "all", "none"] = "safe"
+    ignore: frozenset[str] = frozenset()
+    verify: bool = False
+    write: bool = False
+    quiet: bool = False
+    target: str = "xla"
+    cores: Literal["one", "all"] = "one"
+
+
+@dataclass(frozen=True)
 class Edit:
     """Put `text` in place of the characters from `start` to `end` of one version of a cell."""
 
@@ -95,6 +108,7 @@ class Finding:
     fix: Fix | None = None
     graphs: Comparison | None = None
     rule: str = ""  # filled in from the rule's file name
+    unit: int = 0  # Cell.key
 
     @property
     def key(self) -> tuple[str, str, str, int | None, int | None]:
@@ -150,10 +164,14 @@ class Report:
     findings: tuple[Finding, ...] = ()
     error: str = ""  # "Type: message" of the error that ended the cell
     unfixed: bool = False  # no fix is known for that error
-    notes: tuple[str, ...] = ()  # one line each: a rule that crashed, a missing package, where a stop left things
+    notes: tuple[
+        str, ...
+    ] = ()  # one line each: a rule that crashed, a missing package, where a stop left things
     checks: tuple[Check, ...] = ()
     steps: tuple[Step, ...] = ()
-    earlier: tuple[tuple[int, str], ...] = ()  # (execution count, ported source) of earlier cells that changed
+    earlier: tuple[
+        tuple[int, str], ...
+    ] = ()  # (execution count, ported source) of earlier cells that changed
 
     @property
     def offers(self) -> tuple[Finding, ...]:

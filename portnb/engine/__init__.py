@@ -1,0 +1,1 @@
+"""Runs a cell: consults the rules, applies their fixes to source and live objects, and goes on."""

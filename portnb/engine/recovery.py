@@ -1,0 +1,207 @@
+"""What happens after an error: ask the rules, then go on in place, go back to a checkpoint, or stop."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from portnb.engine import exposure, retry, stack
+from portnb.engine.fragments import can_run
+from portnb.engine.runtime import Slot
+from portnb.model import Finding
+from portnb.rules import Evidence
+from portnb.rules.evidence import message_of
+from portnb.source import tree
+
+if TYPE_CHECKING:
+    from portnb.engine.run import Run
+
+
+class Replay(BaseException):
+    """Unwinds the cell, so that it can go on from its checkpoint."""
+
+
+@dataclass
+class _Unwinding:
+    """A fix that waits for its error to reach the frame in which the statement will be tried again."""
+
+    error: BaseException
+    findings: list[Finding]
+    plan: retry.Retry
+
+
+class Recovery:
+    def __init__(self, run: Run):
+        self.run = run
+        self.replays: list[Finding] = []  # fixes to apply once the checkpoint has been restored
+        self.offered = False  # a fix is known for the error that ended the cell
+        self._unwinding: _Unwinding | None = None
+        self._examined: tuple[int, str] | None = None
+        self._unapplied: list[tuple[Finding, str]] = []  # to report if the error ends the cell
+        self._handles: list[Any] = []
+
+    def failed(
+        self, slot: Slot, frame: FrameType, error: BaseException
+    ) -> Callable[[], Mapping[ast.AST, Any]] | None:
+        """Called for each statement that an error passes through, innermost first."""
+        if not isinstance(error, Exception) or self.replays:
+            return None
+        if self._unwinding and not _is_caused_by(error, self._unwinding.error):
+            self._unwinding = None  # a library caught it
+        if self._unwinding is None and self._examined != (id(error), message_of(error)):
+            if exposure.is_tracing():
+                return None  # the rules see it once it has left the tracer
+            self._examine(frame, error)
+        if self._unwinding is None or self._unwinding.plan.site.frame is not frame:
+            return None
+        unwinding, self._unwinding, self._examined = self._unwinding, None, None
+        findings, plan = unwinding.findings, unwinding.plan
+        applied = [self._apply(finding) for finding in findings]
+        if not any(applied) or not self._took_effect(slot):
+            self._examined = id(error), message_of(error)
+            return None
+        self._handles += retry.keep_statistics(plan.repeated)
+        reused = plan.reusable(self.run.latest(tree.cell_of(plan.site.node)))
+        return lambda: reused
+
+    def _took_effect(self, slot: Slot) -> bool:
+        """A statement that awaits or yields cannot be run from outside its frame."""
+        current = all(tree.cell_of(s) is self.run.latest(tree.cell_of(s)) for s in slot.now.all)
+        if current and can_run(slot.now.all, slot.compiled):
+            return True
+        self.run.note(
+            "The fix is in the source, but this statement cannot be tried again where it stands. Run the cell again."
+        )
+        return False
+
+    def _apply(self, finding: Finding) -> bool:
+        assert finding.fix is not None
+        changes = self.run.review.preview(finding.fix)
+        return changes is not None and self.run.apply(finding, changes)
+
+    def _examine(self, frame: FrameType, error: Exception) -> None:
+        run, message = self.run, message_of(error)
+        triggers = [trigger for trigger in run.triggers("error") if trigger.matches(message)]
+        if not triggers:
+            return
+        callers, below = run.callers(frame), stack.inward(error.__traceback__)
+        if stack.is_caught(error, callers + below[:1], run.compiler, run.evidence()):
+            return
+        self._examined, self._unapplied = (id(error), message), []
+        places = callers + below
+        sites = tuple(stack.sites(places, run.compiler, run.runtime))
+        through = tuple(frame for frame, _ in stack.visible(places))
+        evidence = replace(run.evidence(), stack=sites, error=error, raised_through=through)
+        if not sites:
+            return
+        run.notify("failing", evidence)
+        for _, rank in itertools.groupby(triggers, key=lambda trigger: trigger.rank):
+            answers = [found for trigger in rank if (found := run.review.ask(trigger, evidence))]
+            if answers:
+                # One rule's fix is tried at a time. If the error comes back, the rules are asked again.
+                ready = (found for found in answers if any(map(self._applies_itself, found)))
+                self._decide(next(ready, None) or [f for found in answers for f in found], evidence)
+                return
+
+    def _applies_itself(self, finding: Finding) -> bool:
+        review = self.run.review
+        return bool(
+            finding.fix and not review.reason_to_wait(finding) and review.preview(finding.fix) is not None
+        )
+
+    def _decide(self, findings: list[Finding], evidence: Evidence) -> None:
+        run, review = self.run, self.run.review
+        for finding in findings:
+            run.notify("found", finding, evidence)
+        ready = [finding for finding in findings if self._applies_itself(finding)]
+        others = [(f, review.reason_to_wait(f) if f.fix else "") for f in findings if f not in ready]
+        self._unapplied = others
+        if not ready:
+            return
+        fixes = [finding.fix for finding in ready if finding.fix]
+        whole = replace(fixes[0], edits=tuple(edit for fix in fixes for edit in fix.edits))
+        whole = replace(whole, live=next((fix.live for fix in fixes if fix.live), None))
+        reasons = []
+        try:
+            if any(fix.replay for fix in fixes):
+                raise retry.Refusal("the fix lies before the failure")
+            changes = [change for fix in fixes for change in review.preview(fix) or ()]
+            assert evidence.error is not None
+            self._unwinding = _Unwinding(
+                evidence.error, ready, retry.plan(evidence, whole, changes, run.runtime)
+            )
+        except retry.Refusal as refusal:
+            reasons.append(str(refusal))
+            try:
+                run.checkpoints.check(whole, evidence, evidence.site.statement)
+                self.replays = ready
+            except retry.Refusal as second:
+                reasons += [str(second)] if any(fix.replay for fix in fixes) else []
+                self._unapplied = others + [(finding, _stopped(reasons)) for finding in ready]
+                return
+        for finding, reason in others:
+            review.offer(finding, reason)
+        self._unapplied = []
+
+    def ask_for_replay(self, finding: Finding) -> None:
+        """For a fix that is found while nothing has failed."""
+        assert finding.fix is not None
+        try:
+            if self.run.review.preview(finding.fix) is not None:
+                self.run.checkpoints.check(finding.fix, self.run.evidence())
+                self.replays.append(finding)
+        except retry.Refusal as refusal:
+            self.run.review.offer(finding, f"The cell must run again for it, and {refusal}.")
+
+    def replay(self) -> bool:
+        """Restore the checkpoint and apply the fixes that asked for it. Returns whether to run from there."""
+        findings, self.replays, self._examined = self.replays, [], None
+        with self.run.contained("checkpoint"):
+            self.run.checkpoints.restore()
+            for finding in findings:
+                self._apply(finding)
+            self.run.note(
+                f"Went back to line {self._start_line()} with the state from there, to run the fixed code."
+            )
+            return True
+        return False
+
+    def _start_line(self) -> int:
+        cell = self.run.program.cell
+        return cell.original_line(tree.span(cell.tree.body[self.run.checkpoints.start])[0])
+
+    def report(self, error: BaseException) -> None:
+        """Put what is known about the error that ended the cell into the report."""
+        if self._examined and self._examined[0] in map(id, _chain(error)):
+            for finding, reason in self._unapplied:
+                self.run.review.offer(finding, reason)
+            keys = {finding.key for finding, _ in self._unapplied}
+            self.offered = any(
+                f.fix and not f.fix.applied and f.key in keys for f in self.run.review.findings
+            )
+        self._unapplied = []
+
+    def finish(self) -> None:
+        self._unwinding, self.replays = None, []
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def _stopped(reasons: list[str]) -> str:
+    return f"portnb stopped and kept the state as it was at the failure, because {', and '.join(reasons)}."
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _is_caused_by(error: BaseException, cause: BaseException) -> bool:
+    return any(link is cause for link in _chain(error))

@@ -1,0 +1,295 @@
+"""One run of one cell: look ahead, run it watched, fix what turns up, and report."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+from portnb.engine import exposure, stack
+from portnb.engine.alignment import align
+from portnb.engine.checkpoint import Checkpoints
+from portnb.engine.compiler import Compiler
+from portnb.engine.functions import Functions
+from portnb.engine.ledger import Change
+from portnb.engine.observer import Observer
+from portnb.engine.observers import OBSERVERS
+from portnb.engine.patcher import Patcher
+from portnb.engine.recovery import Recovery, Replay
+from portnb.engine.review import Review
+from portnb.engine.runtime import Runtime, Slot
+from portnb.engine.stops import Stops
+from portnb.live.objects import HIDDEN
+from portnb.model import Finding, Options, Report
+from portnb.rules import Evidence
+from portnb.rules.evidence import message_of
+from portnb.rules.registry import Moment, Trigger
+from portnb.source import tree
+from portnb.source.cell import Cell
+from portnb.source.program import Program
+from portnb.targets import xla
+
+
+@dataclass
+class Outcome:
+    report: Report
+    value: Any = None
+    error: BaseException | None = None  # with a traceback of the user's frames only
+
+
+class Run:
+    """The runtime's listener, and the view that observers have of a run."""
+
+    def __init__(self, compiler: Compiler, cell: Cell, options: Options):
+        self.compiler, self.ledger, self.key, self.options = compiler, compiler.ledger, cell.key, options
+        self.namespace = compiler.host.namespace
+        self.memory: dict[str, Any] = {}
+        self._problem = xla.problem() if options.target == "xla" else ""
+        self.review = Review(self.ledger, options, has_xla=not self._problem)
+        self.functions = Functions(compiler)
+        self.patcher = Patcher(self.functions, self.review.note)
+        self.runtime = Runtime(compiler, self)
+        self.checkpoints = Checkpoints(self)
+        self.recovery = Recovery(self)
+        self.observers: list[Observer] = [Stops(self), self.checkpoints, *(kind(self) for kind in OBSERVERS)]
+        self._program: Program | None = None
+        self._code: CodeType | None = None
+        self._here: tuple[Slot, FrameType] | None = None
+        self._value: Any = None
+
+    # The run
+
+    async def execute(self) -> Outcome:
+        """A coroutine, for the sake of top-level `await`. Without one it finishes at its first step."""
+        activity, error = xla.activity(), None
+        try:
+            with self.contained("look ahead"):
+                self.review.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
+            error = await self._attempts()
+        except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
+            error = interruption
+        finally:
+            self._finish()
+        if error:
+            error.__traceback__ = stack.users_traceback(error.__traceback__)
+            self.recovery.report(error)
+        outcome = Outcome(
+            self._report(error, xla.activity() != activity), None if error else self._value, error
+        )
+        self._value, self._program, error = None, None, None
+        self.observers.clear()
+        self.memory.clear()
+        return outcome
+
+    async def _attempts(self) -> BaseException | None:
+        start = 0
+        while True:
+            error: BaseException | None = None
+            try:
+                self._code = self._compile(start)
+                self.notify("starting")
+                result = eval(self._code, self.namespace)
+                if self._code.co_flags & inspect.CO_COROUTINE:
+                    await result
+                self.runtime.unheard(self.consult, "end")
+            except Replay:
+                pass
+            except BaseException as raised:
+                error = raised
+            if isinstance(error, (KeyboardInterrupt, SystemExit)) or not self.recovery.replays:
+                return error
+            self._forget_hidden_variables()
+            if not self.runtime.unheard(self.recovery.replay):
+                return error
+            start = self.checkpoints.start
+
+    def _compile(self, start: int) -> CodeType:
+        cell = self.ledger[self.key]
+        try:
+            self._watch_functions()
+            code = self.compiler.compile(
+                self.runtime.instrumenter().block(cell.tree.body[start:]), cell, self.runtime
+            )
+        except Exception:
+            code = self.compiler.plain(
+                cell.tree.body[start:], cell
+            )  # the user's own SyntaxError is raised here
+            self.note("This cell could not be watched while it ran, so only its source was checked.")
+        # They are there from the start, so that a loop over `globals()` sees no change of size.
+        self.namespace.update({name: self.runtime for name in code.co_names if name.startswith(HIDDEN)})
+        return code
+
+    def _watch_functions(self) -> None:
+        with self.contained("watching"):
+            self.functions.watch(self.program, self.runtime.instrumenter, self.runtime)
+
+    def _forget_hidden_variables(self) -> None:
+        for name in [name for name in self.namespace if isinstance(name, str) and name.startswith(HIDDEN)]:
+            del self.namespace[name]
+
+    def _finish(self) -> None:
+        """Take back every hook. Each step can be repeated, so an Interrupt only delays it."""
+        steps = [self.runtime.close, *(o.finish for o in self.observers), self.recovery.finish]
+        steps += [self.functions.release, self._forget_hidden_variables]
+        while steps:
+            try:
+                with self.contained("clean-up"):
+                    steps[0]()
+                del steps[0]
+            except KeyboardInterrupt:
+                continue
+
+    def _report(self, error: BaseException | None, used_xla: bool) -> Report:
+        cell = self.ledger[self.key]
+        if used_xla and xla.started():
+            device, note = xla.describe()
+        else:
+            on_gpu = (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized()
+            device, note = "cuda" if on_gpu else "cpu", f"No XLA device was used. {self._problem}".strip()
+        changed = {new.key: self.ledger[new.key] for _, new in self.patcher.changes if new.key != self.key}
+        earlier = sorted((c.count or 0, c.text) for c in changed.values() if not c.path)
+        message = message_of(error) if error else ""
+        report = Report(cell.count, cell.text, device, note, tuple(self.review.findings), message)
+        report = replace(report, unfixed=bool(error) and not self.recovery.offered, earlier=tuple(earlier))
+        for observer in self.observers:
+            with self.contained(part := type(observer).__name__):
+                report = report if self.review.has_crashed(part) else observer.amend(report)
+        return replace(report, notes=(*report.notes, *self.review.notes))
+
+    # What observers may ask
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            self._program = self.ledger.program(self.key, self.namespace)
+        return self._program
+
+    def latest(self, cell: Cell) -> Cell:
+        return self.ledger[cell.key]
+
+    def evidence(self) -> Evidence:
+        sites = []
+        if self._here:
+            slot, frame = self._here
+            sites = list(stack.sites(self.callers(frame), self.compiler, self.runtime))
+            sites += filter(
+                None, [stack.site(slot.compiled, frame, self.compiler, self.runtime, slot.now.own)]
+            )
+        ran = self._code is not None
+        return Evidence(self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory)
+
+    def callers(self, frame: FrameType) -> list[stack.Place]:
+        """The frames from the cell's own down to the one that called this one."""
+        return stack.outward(frame, lambda outer: outer.f_code is self._code)[:-1]
+
+    def arm(self) -> None:
+        self.runtime.arm()
+
+    def triggers(self, moment: Moment) -> list[Trigger]:
+        return self.review.triggers(moment)
+
+    def ask(self, trigger: Trigger, *arguments: Any) -> list[Finding]:
+        return self.settle(self.review.ask(trigger, self.evidence(), *arguments))
+
+    def consult(self, moment: Moment, *arguments: Any) -> list[Finding]:
+        return [finding for trigger in self.triggers(moment) for finding in self.ask(trigger, *arguments)]
+
+    def settle(self, findings: Iterable[Finding]) -> list[Finding]:
+        findings = list(findings)
+        for finding in findings:
+            self.notify("found", finding, self.evidence())
+            if finding.fix is None or (reason := self.review.reason_to_wait(finding)):
+                self.review.offer(finding, reason if finding.fix else "")
+            elif finding.fix.replay:
+                self.recovery.ask_for_replay(finding)
+            elif (changes := self.review.preview(finding.fix)) is not None:
+                self.apply(finding, changes)
+        return findings
+
+    def apply(self, finding: Finding, changes: list[Change]) -> bool:
+        """Returns False if the fix's live action crashed, in which case the source is unchanged."""
+        fix = finding.fix
+        assert fix is not None
+        with self.contained(finding.rule):
+            self.patcher.apply(fix, changes, waits_for=None if self._code else self.key)
+            self._program = None
+            for old, new in changes if self._code else ():
+                self.runtime.advance(successors := align(old, new))
+                self.notify("edited", successors, fix)
+            self.review.keep(finding, changes)
+            self.notify("applied", fix)
+            return True
+        return False
+
+    def notify(self, event: str, *arguments: Any) -> bool:
+        """Tell the observers. Returns whether any of them answered True."""
+        answer = False
+        for observer in self.observers:
+            if not self.review.has_crashed(part := type(observer).__name__):
+                try:  # not `with self.contained`, which is slow for something that happens at every step
+                    answer = bool(getattr(observer, event)(*arguments)) or answer
+                except Exception as error:
+                    self.review.crashed(part, error)
+        return answer
+
+    def watches(self, function: tree.Function) -> bool:
+        return exposure.can_watch(self.program, function)
+
+    def contained(self, part: str) -> AbstractContextManager[None]:
+        return self.review.contained(part)
+
+    def note(self, sentence: str) -> None:
+        self.review.note(sentence)
+
+    # What the runtime reports
+
+    def _at(self, slot: Slot, frame: FrameType, event: str) -> bool:
+        """Tell the observers of a moment in a statement, then go back to the checkpoint if a fix asks for it."""
+        self._here = slot, frame
+        try:
+            answer = slot.now.own is not None and self.notify(event, slot.now.own, frame)
+        finally:
+            self._here = None
+        if self.recovery.replays:
+            raise Replay
+        return answer
+
+    def entering(self, slot: Slot, frame: FrameType) -> None:
+        if not exposure.is_tracing():
+            slot.visits -= 1
+            slot.visits += self._at(slot, frame, "entering") and not slot.visits
+            slot.entered = True
+
+    def leaving(self, slot: Slot, frame: FrameType) -> None:
+        slot.entered = False
+        if isinstance(slot.compiled, (ast.Import, ast.ImportFrom)) and self.ledger.helpers.cells:
+            self._watch_functions()
+        slot.visits += self._at(slot, frame, "leaving") and not slot.visits
+
+    def turning(self, slot: Slot, frame: FrameType) -> bool:
+        return exposure.is_tracing() or self._at(slot, frame, "turning")
+
+    def failed(
+        self, slot: Slot, frame: FrameType, error: BaseException
+    ) -> Callable[[], Mapping[ast.AST, Any]] | None:
+        slot.entered = False
+        with self.contained("recovery"):
+            return self.recovery.failed(slot, frame, error)
+        return None
+
+    def evaluated(self, statement: ast.stmt, value: Any) -> None:
+        body = tree.cell_of(statement).tree.body
+        shown = self.compiler.host.evaluated(value, last=statement is body[-1])
+        if statement is body[-1] and not tree.cell_of(statement).text[
+            tree.span(statement)[1] :
+        ].lstrip().startswith(";"):
+            self._value = shown
+
+    def defined(self, function: Any) -> None:
+        self.functions.defined(function)

@@ -1,0 +1,23 @@
+"""The rules: one file each, in a folder for its family. See docs/adding-a-rule.md.
+
+A rule's name is its file's, and its docstring is its manual page. Files that start with `_` hold what a
+family shares.
+"""
+
+from portnb.rules.editor import Editor
+from portnb.rules.evidence import MISSING, Evidence, Site
+from portnb.rules.registry import Findings, on_end, on_error, on_leave, on_loop, on_reach, on_source
+
+__all__ = [
+    "MISSING",
+    "Editor",
+    "Evidence",
+    "Findings",
+    "Site",
+    "on_end",
+    "on_error",
+    "on_leave",
+    "on_loop",
+    "on_reach",
+    "on_source",
+]

@@ -1,0 +1,1 @@
+"""Code from other accelerators, and their limits."""

@@ -1,0 +1,1 @@
+"""Real bugs in the user's code, which are explained and never fixed."""

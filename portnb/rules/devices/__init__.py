@@ -1,0 +1,1 @@
+"""Choosing the device, and tensors that are on the wrong one."""

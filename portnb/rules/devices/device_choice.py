@@ -1,0 +1,56 @@
+"""The notebook asks for a GPU, or settles for the CPU without one.
+
+A TPU runtime has no CUDA. `"cuda"` fails there, and `"cuda" if torch.cuda.is_available() else "cpu"` picks
+the CPU without a word, so the TPU stays idle.
+
+    -device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    +device = torch_xla.device()
+
+A device that was a string stays one: `"xla"`. Models, tensors and optimizer state that earlier cells put on
+the old device are moved with it. A plain `"cpu"`, a choice that already knows XLA, and one inside the user's
+own `try` stay as they are.
+
+The fix is safe: results change only by the device's own rounding and random numbers.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+
+from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.rules.devices._bring_along import bring_along
+from portnb.rules.devices._choices import choices
+from portnb.source import tree
+
+MESSAGES = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
+SIGN = 'The failing line uses a device that was set to `"cuda"`.'
+SOURCES = ("https://github.com/pytorch/xla",)
+
+
+@on_source(rank=-20)  # first, so that other rules find the user's device variable
+def chosen_device(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for choice in choices(program):
+        edit = Editor(evidence)
+        device = f"{edit.name('torch_xla.device', choice.node)}()"
+        if not any(program.called(node) == "torch.device" for node in ast.walk(choice.value)):
+            device = '"xla"'  # that name works once torch_xla is imported
+        edit.replace(choice.node, choice.statement.replace("{}", device))
+        for statement in choice.also:
+            edit.remove(statement)
+        has_run = evidence.namespace is not None and tree.cell_of(choice.node).key != program.cell.key
+        live = partial(bring_along, evidence, [choice.node, *choice.also]) if has_run else None
+        shown = tree.brief(choice.node.test if isinstance(choice.node, ast.If) else choice.node, 80)
+        if choice.optional:
+            title = "The TPU would stay idle"
+            cause = f"There is no GPU on a TPU runtime, so `{shown}` sends the work to the CPU."
+        else:
+            title, cause = (
+                "This runtime has no GPU",
+                f"`{shown}` asks for a device that a TPU runtime does not have.",
+            )
+        summary = "Choose the XLA device" + (
+            ", and move there what earlier cells had placed." if live else "."
+        )
+        yield evidence.finding(choice.node, title, cause, edit.safe(summary, live=live))

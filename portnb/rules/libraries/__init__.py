@@ -1,0 +1,1 @@
+"""Libraries that manage the device themselves."""

@@ -1,0 +1,1 @@
+"""What torch-xla refuses, and what kills the kernel."""

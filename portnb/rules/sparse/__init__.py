@@ -1,0 +1,1 @@
+"""Sparse tensors, of which XLA has none."""

@@ -1,0 +1,1 @@
+"""Step boundaries, host reads, recompiles and CPU fallbacks."""

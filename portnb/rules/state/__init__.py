@@ -1,0 +1,1 @@
+"""Faults that raise nothing: what a move loses, seeds, checkpoints, indices and dtypes."""

@@ -1,0 +1,1 @@
+"""TorchScript tracing, TensorBoard graphs, export and compile."""

@@ -1,0 +1,1 @@
+"""Code written for an older torch-xla."""

@@ -1,0 +1,157 @@
+"""One version of a cell or helper file: its text, its tree, and the way back to earlier versions."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import io
+import itertools
+import re
+import tokenize
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+
+from portnb.model import Edit
+from portnb.source.masking import mask, split_lines
+
+_keys = itertools.count(1)
+_IGNORE = re.compile(r"#\s*portnb:\s*ignore\b")
+
+
+class Cell:
+    """Immutable. `edited` makes the next version, which has the same `key`."""
+
+    def __init__(
+        self, text: str, count: int | None = None, *, offset: int = 0, path: str = "", module: str = ""
+    ):
+        self.text = text
+        self.count = count  # the execution count
+        self.offset = offset  # lines that the editor shows above the text: the magic's own
+        self.path = path  # set for a helper file
+        self.module = module  # the name that a helper file is imported by
+        self.key = self.version = next(_keys)
+        self.previous: Cell | None = None
+        self.edits: tuple[Edit, ...] = ()  # what made this version from the previous one, in order
+
+    def edited(self, edits: Sequence[Edit]) -> Cell:
+        """The next version. The edits are this version's, in order, and do not overlap."""
+        parts, position = [], 0
+        for edit in edits:
+            parts += [self.text[position : edit.start], edit.text]
+            position = edit.end
+        text = "".join([*parts, self.text[position:]])
+        cell = Cell(text, self.count, offset=self.offset, path=self.path, module=self.module)
+        cell.key, cell.previous, cell.edits = self.key, self, tuple(edits)
+        return cell
+
+    @property
+    def original(self) -> Cell:
+        cell = self
+        while cell.previous:
+            cell = cell.previous
+        return cell
+
+    def since(self, version: int) -> list[Cell] | None:
+        """The versions after `version`, up to this one. None if this one does not descend from it."""
+        chain: list[Cell] = []
+        cell: Cell | None = self
+        while cell and cell.version != version:
+            chain.append(cell)
+            cell = cell.previous
+        return chain[::-1] if cell else None
+
+    @cached_property
+    def _masked(self) -> tuple[str, dict[int, str]]:
+        return (self.text, {}) if self.path or not re.search(r"[!%?]", self.text) else mask(self.text)
+
+    @property
+    def escaped(self) -> dict[int, str]:
+        """The IPython statements, by line number. In the tree each is the expression `0`."""
+        return (
+            {index + 1 + self.offset: line for index, line in self._masked[1].items()} if self.parses else {}
+        )
+
+    def parse(self) -> ast.Module:
+        """A new tree, whose line numbers are the editor's."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse("\n" * self.offset + self._masked[0])
+
+    @cached_property
+    def _tree(self) -> ast.Module | None:
+        try:
+            tree = self.parse()
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+        pending: list[ast.AST] = [tree]
+        tree.__dict__.update(cell=self, parent=None)
+        while pending:
+            node = pending.pop()
+            for child in ast.iter_child_nodes(node):
+                if child._fields or child._attributes:  # operators and contexts are shared between trees
+                    child.__dict__.update(cell=self, parent=node)
+                    pending.append(child)
+        return tree
+
+    @property
+    def parses(self) -> bool:
+        return self._tree is not None
+
+    @property
+    def tree(self) -> ast.Module:
+        """The tree that rules read. It is empty if the cell does not parse."""
+        return self._tree or ast.Module([], [])
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return split_lines(self.text)
+
+    @cached_property
+    def newline(self) -> str:
+        return "\r\n" if "\r\n" in self.text else "\n"
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.lines))]
+
+    def position(self, line: int, column: int = 0) -> int:
+        """The index in `text` of a line number and a column as `ast` counts them, in UTF-8 bytes."""
+        index = line - 1 - self.offset
+        if index >= len(self.lines):
+            return len(self.text)
+        text = self.lines[index]
+        if not text.isascii():
+            column = len(text.encode()[:column].decode(errors="ignore"))
+        return self._starts[index] + column
+
+    def line_at(self, position: int) -> int:
+        return min(bisect.bisect_right(self._starts, position), max(len(self.lines), 1)) + self.offset
+
+    def original_line(self, position: int) -> int:
+        """The line, in the text that the user wrote, that a position of this version came from."""
+        cell = self
+        while cell.previous:
+            shift = 0
+            for edit in cell.edits:
+                if position < edit.start + shift:
+                    break
+                if position < edit.start + shift + len(edit.text):
+                    position = edit.start + shift
+                    break
+                shift += len(edit.text) - (edit.end - edit.start)
+            position, cell = position - shift, cell.previous
+        return cell.line_at(position)
+
+    @cached_property
+    def ignored(self) -> frozenset[int]:
+        """The lines that carry `# portnb: ignore`."""
+        if not self.parses or not _IGNORE.search(self.text):
+            return frozenset()
+        tokens = tokenize.generate_tokens(io.StringIO(self._masked[0], newline=None).readline)
+        lines = {
+            t.start[0] + self.offset
+            for t in tokens
+            if t.type == tokenize.COMMENT and _IGNORE.search(t.string)
+        }
+        return frozenset(lines | {line for line, text in self.escaped.items() if _IGNORE.search(text)})

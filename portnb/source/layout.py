@@ -1,0 +1,136 @@
+"""Span edits that add, remove and wrap whole statements, in the user's own indentation."""
+
+from __future__ import annotations
+
+import ast
+import re
+import textwrap
+from collections.abc import Sequence
+
+from portnb.model import Edit
+from portnb.source import tree
+from portnb.source.cell import Cell
+
+
+def edit(cell: Cell, start: int, end: int, code: str) -> Edit:
+    return Edit(cell.key, cell.version, start, end, code.replace("\r\n", "\n").replace("\n", cell.newline))
+
+
+def unit(cell: Cell) -> str:
+    """One level of the cell's indentation."""
+    for statement in cell.tree.body:
+        for block in filter(None, tree.blocks(statement)):
+            if (lead := _lead(block[0])).isspace():
+                return lead
+    return "    "
+
+
+def _lead(node: ast.stmt) -> str:
+    """The text between the start of its line and a statement."""
+    cell, start = tree.cell_of(node), tree.span(node)[0]
+    return cell.text[cell.position(cell.line_at(start)) : start]
+
+
+def indentation(statement: ast.stmt) -> str:
+    """The indentation that a statement has, or would have on a line of its own."""
+    first, around = tree.block_of(statement)[0], tree.parent(statement)
+    if not _lead(first).strip():
+        return _lead(first)
+    assert around is not None
+    return indentation(tree.statement_of(around)) + unit(tree.cell_of(statement))
+
+
+def laid_out(code: str, indent: str, cell: Cell) -> str:
+    """Code written with four spaces a level, in the cell's style. Its first line gets no indentation."""
+    step = unit(cell)
+    lines = [re.sub(r"^(    )+", lambda m: step * (len(m[0]) // 4), line) for line in code.split("\n")]
+    return textwrap.indent("\n".join(lines), indent).removeprefix(indent)
+
+
+def own_line(statement: ast.stmt) -> list[Edit]:
+    """Edits that break `if x: a; b` into lines, where this statement shares one."""
+    block, cell = tree.block_of(statement), tree.cell_of(statement)
+    inline = bool(_lead(block[0]).strip())
+    edits = []
+    for index, item in enumerate(block):
+        if _lead(item).strip() and (inline or item is statement or (index and block[index - 1] is statement)):
+            start = tree.span(item)[0]
+            gap = len(_lead(item)) - len(_lead(item).rstrip(" \t;"))
+            edits.append(edit(cell, start - gap, start, "\n" + indentation(statement)))
+    return edits
+
+
+def line_end(statement: ast.stmt) -> int:
+    """The end of a statement, with its comment."""
+    cell, end = tree.cell_of(statement), tree.span(statement)[1]
+    rest = re.compile(r"[ \t]*;?[ \t]*(#[^\r\n]*)?(?=[\r\n]|\Z)").match(cell.text, end)
+    return rest.end() if rest else end
+
+
+def before(statement: ast.stmt, code: str) -> list[Edit]:
+    cell, indent, start = tree.cell_of(statement), indentation(statement), tree.span(statement)[0]
+    return [*own_line(statement), edit(cell, start, start, f"{laid_out(code, indent, cell)}\n{indent}")]
+
+
+def after(statement: ast.stmt, code: str) -> list[Edit]:
+    cell, indent, end = tree.cell_of(statement), indentation(statement), line_end(statement)
+    return [*own_line(statement), edit(cell, end, end, f"\n{indent}{laid_out(code, indent, cell)}")]
+
+
+def instead(statement: ast.stmt, code: str) -> list[Edit]:
+    cell, (start, end) = tree.cell_of(statement), tree.span(statement)
+    breaks = own_line(statement) if "\n" in code or "#" in code else []
+    return [*breaks, edit(cell, start, end, laid_out(code, indentation(statement), cell))]
+
+
+def removal(statements: Sequence[ast.stmt]) -> list[Edit]:
+    """Edits that remove statements. A block that would be empty keeps a `pass`."""
+    edits = []
+    for statement in statements:
+        cell, block, (start, end) = tree.cell_of(statement), tree.block_of(statement), tree.span(statement)
+        emptied = statement is block[0] and all(item in statements for item in block)
+        if own_line(statement) or (emptied and not isinstance(tree.parent(statement), ast.Module)):
+            edits.append(edit(cell, start, end, "pass"))
+        else:
+            edits.append(
+                edit(cell, cell.position(cell.line_at(start)), cell.position(cell.line_at(end) + 1), "")
+            )
+    return edits
+
+
+def nested(statements: Sequence[ast.stmt], opening: str, closing: str = "") -> list[Edit]:
+    """Edits that put neighbouring statements under `opening`, such as `with x:`, and `closing` after them."""
+    first, last = statements[0], statements[-1]
+    cell, indent, step = tree.cell_of(first), indentation(first), unit(tree.cell_of(first))
+    start, end = tree.span(first)[0], line_end(last)
+    shared = [e for item in statements for e in own_line(item)]
+    edits = [
+        edit(cell, e.start, e.end, e.text + step) if start < e.start < tree.span(last)[0] else e
+        for e in shared
+    ]
+    edits.append(edit(cell, start, start, f"{laid_out(opening, indent, cell)}\n{indent}{step}"))
+    strings = [
+        tree.span(n) for s in statements for n in ast.walk(s) if isinstance(n, (ast.Constant, ast.JoinedStr))
+    ]
+    for line in range(cell.line_at(start) + 1, cell.line_at(end) + 1):
+        at = cell.position(line)
+        if cell.lines[line - 1 - cell.offset].strip() and not any(a < at < b for a, b in strings):
+            edits.append(edit(cell, at, at, step))
+    if closing:
+        edits.append(edit(cell, end, end, f"\n{indent}{laid_out(closing, indent, cell)}"))
+    return edits
+
+
+def dedented(statement: ast.stmt) -> str:
+    """A statement's text as code for `before`, `after` or `instead`, so that it can be moved."""
+    indent, step = indentation(statement), unit(tree.cell_of(statement))
+    first, *rest = tree.text(statement).replace("\r\n", "\n").split("\n")
+    if any(
+        isinstance(n, (ast.Constant, ast.JoinedStr)) and n.lineno != n.end_lineno for n in ast.walk(statement)
+    ):
+        return ast.unparse(statement)  # indenting the lines of a string would change it
+    rest = [line.removeprefix(indent) for line in rest]
+    levels = re.compile(f"^({re.escape(step)})+")
+    return "\n".join(
+        [first, *(levels.sub(lambda m: "    " * (len(m[0]) // len(step)), line) for line in rest)]
+    )

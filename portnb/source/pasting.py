@@ -1,0 +1,35 @@
+"""The text of a recipe, read from its file so that torch need not be imported."""
+
+from __future__ import annotations
+
+import ast
+from functools import cache
+from pathlib import Path
+
+from portnb.source import tree
+from portnb.source.cell import Cell
+
+_FOLDER = Path(__file__).parent.parent / "recipes"
+
+
+@cache
+def _module(name: str) -> Cell:
+    path = _FOLDER / f"{name}.py"
+    return Cell(path.read_text(encoding="utf-8"), path=str(path))
+
+
+@cache
+def recipe_code(dotted: str) -> tuple[str, ...]:
+    """The imports and definitions that `module.name` takes, in the order of its file."""
+    module, _, name = dotted.rpartition(".")
+    by_name: dict[str, ast.stmt] = {}
+    for statement in _module(module).tree.body:
+        if isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)):
+            by_name[statement.name] = statement
+        elif isinstance(statement, ast.Import):
+            by_name[statement.names[0].asname or statement.names[0].name.partition(".")[0]] = statement
+    wanted, pending = set(), [by_name[name]]
+    while pending:
+        wanted.add(statement := pending.pop())
+        pending += {by_name[used] for used in tree.names_read(statement) & by_name.keys()} - wanted
+    return tuple(tree.text(statement) for statement in _module(module).tree.body if statement in wanted)

@@ -1,0 +1,108 @@
+"""Which names a scope binds, and where."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+
+from portnb.source import tree
+
+
+def bound_in(scope: ast.AST) -> dict[str, list[ast.AST]]:
+    """For each name that a module, function, lambda or class binds, the binding nodes in source order.
+
+    A binding is a stored `Name`, an `alias`, an `arg`, a definition or an `except` clause.
+    """
+    if (known := scope.__dict__.get("bound")) is not None:
+        return known
+    found: dict[str, list[ast.AST]] = defaultdict(list)
+    outer: set[str] = set()
+    for node in tree.walk(scope):
+        if isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Store) and not _loop_variable(node):
+                found[node.id].append(node)
+        elif isinstance(node, ast.alias):
+            found[node.asname or node.name.partition(".")[0]].append(node)
+        elif isinstance(node, ast.arg):
+            found[node.arg].append(node)
+        elif isinstance(node, (*tree.FUNCTIONS, ast.ClassDef, ast.ExceptHandler)):
+            if node is not scope and node.name:
+                found[node.name].append(node)
+        elif isinstance(node, (ast.Global, ast.Nonlocal)) and not isinstance(scope, ast.Module):
+            outer.update(node.names)
+    scope.__dict__["bound"] = bound = {name: nodes for name, nodes in found.items() if name not in outer}
+    return bound
+
+
+def _loop_variable(node: ast.AST) -> bool:
+    around = tree.parent(node)
+    while isinstance(around, (ast.Tuple, ast.List, ast.Starred)):
+        around = tree.parent(around)
+    return isinstance(around, ast.comprehension)
+
+
+def local_bindings(name: str, at: ast.AST) -> list[ast.AST] | None:
+    """The bindings of a name as seen from `at`, if it is not a global there."""
+    for around in tree.ancestors(at):
+        if isinstance(around, ast.stmt):
+            break
+        if isinstance(around, tree.COMPREHENSIONS) and not tree.contains(around.generators[0].iter, at):
+            targets = [node for part in around.generators for node in ast.walk(part.target)]
+            if found := [node for node in targets if isinstance(node, ast.Name) and node.id == name]:
+                return list(found)
+    scope, innermost = tree.scope_of(at), True
+    while not isinstance(scope, ast.Module):
+        if (innermost or not isinstance(scope, ast.ClassDef)) and name in bound_in(scope):
+            return bound_in(scope)[name]
+        scope, innermost = tree.scope_of(scope), False
+    return None
+
+
+def assigned(target: ast.AST) -> ast.expr | None:
+    """The expression that is assigned to a target, also inside `a, b = x, y`."""
+    around = tree.parent(target)
+    if isinstance(around, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and target is not around.value:
+        return around.value
+    if isinstance(around, (ast.Tuple, ast.List)):
+        value = assigned(around)
+        if isinstance(value, (ast.Tuple, ast.List)) and len(value.elts) == len(around.elts):
+            return value.elts[[item is target for item in around.elts].index(True)]
+    return None
+
+
+def takes_effect(binding: ast.AST) -> int:
+    """The position in the text from which a binding holds: `x = f(x)` reads the earlier `x`."""
+    statement = tree.statement_of(binding)
+    if isinstance(statement, (ast.For, ast.AsyncFor)):
+        return tree.span(statement.iter)[1]
+    if isinstance(binding, ast.ExceptHandler):
+        return tree.span(binding)[0]
+    return tree.span(binding if tree.blocks(statement) else statement)[1]
+
+
+def is_certain(binding: ast.AST, at: ast.AST | None = None) -> bool:
+    """Whether a binding has surely run by the end of its scope, or by the time that `at` runs."""
+    if isinstance(binding, ast.arg):
+        return True
+    if isinstance(binding, ast.alias) and binding.name == "*":
+        return False
+    statement = tree.statement_of(binding)
+    if at is not None and tree.blocks(statement) and tree.contains(statement, at):
+        return True
+    around = tree.parent(statement)
+    while isinstance(around, (ast.With, ast.AsyncWith)):
+        statement, around = around, tree.parent(around)
+    if isinstance(around, (ast.Module, *tree.SCOPES)):
+        return True
+    return at is not None and any(tree.contains(item, at) for item in tree.block_of(statement))
+
+
+def imported(alias: ast.alias) -> str:
+    """The dotted name that an import binds."""
+    statement = tree.parent(alias)
+    if isinstance(statement, ast.ImportFrom):
+        package = tree.cell_of(alias).module.split(".")
+        levels = statement.level - tree.cell_of(alias).path.endswith("__init__.py")
+        base = package[: len(package) - levels] if statement.level else []
+        return ".".join(part for part in (*base, statement.module, alias.name) if part)
+    return alias.name if alias.asname else alias.name.partition(".")[0]

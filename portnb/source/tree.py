@@ -1,0 +1,242 @@
+"""Moving about a cell's tree. Every node of `Cell.tree` knows its cell and its parent."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from portnb.source.cell import Cell
+
+T = TypeVar("T", bound=ast.AST)
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
+
+
+def cell_of(node: ast.AST) -> Cell:
+    return node.__dict__["cell"]
+
+
+def parent(node: ast.AST) -> ast.AST | None:
+    return node.__dict__.get("parent")
+
+
+def ancestors(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes around this one, innermost first."""
+    while outer := parent(node):
+        yield (node := outer)
+
+
+def contains(outer: ast.AST, node: ast.AST) -> bool:
+    return outer is node or any(around is outer for around in ancestors(node))
+
+
+def enclosing(node: ast.AST, kinds: type[T] | tuple[type[T], ...]) -> T | None:
+    return next((around for around in ancestors(node) if isinstance(around, kinds)), None)
+
+
+def statement_of(node: ast.AST) -> ast.stmt:
+    """The innermost statement that holds a node, or the node itself."""
+    return next(around for around in (node, *ancestors(node)) if isinstance(around, ast.stmt))
+
+
+def top_statement(node: ast.AST) -> ast.stmt:
+    return [around for around in (node, *ancestors(node)) if isinstance(around, ast.stmt)][-1]
+
+
+def scope_of(node: ast.AST) -> ast.AST:
+    """The function, lambda, class or module in which a node runs. Decorators and defaults run outside."""
+    for around in ancestors(node):
+        if isinstance(around, ast.Lambda) and node is around.body:
+            return around
+        if isinstance(around, (*FUNCTIONS, ast.ClassDef)) and isinstance(node, ast.stmt):
+            return around
+        node = around
+    return node
+
+
+def function_of(node: ast.AST) -> Function | None:
+    """The `def` in whose body a node stands."""
+    scope = scope_of(node)
+    while isinstance(scope, (ast.Lambda, ast.ClassDef)):
+        scope = scope_of(scope)
+    return scope if isinstance(scope, FUNCTIONS) else None
+
+
+def loops_around(node: ast.AST) -> list[ast.For | ast.AsyncFor | ast.While]:
+    """The loops of the node's own function in whose body it stands, innermost first."""
+    found = []
+    for around in ancestors(node):
+        if isinstance(around, SCOPES):
+            break
+        if isinstance(around, LOOPS) and any(node is statement for statement in around.body):
+            found.append(around)
+        node = around
+    return found
+
+
+def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements directly inside a compound statement, empty ones too."""
+    parts: list[Any] = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    own = [getattr(statement, name, None) for name in ("body", "orelse", "finalbody")]
+    return [block for block in own if isinstance(block, list)] + [part.body for part in parts]
+
+
+def block_of(statement: ast.stmt) -> list[ast.stmt]:
+    """The list of statements that holds this one."""
+    around = parent(statement)
+    assert around is not None
+    return next(block for block in blocks(around) if any(item is statement for item in block))
+
+
+def walk(node: ast.AST) -> Iterator[ast.AST]:
+    """A node and all inside it in source order, without entering the functions and classes that it defines."""
+    pending = [node]
+    while pending:
+        item = pending.pop()
+        yield item
+        if item is node or not isinstance(item, SCOPES):
+            pending += reversed(list(ast.iter_child_nodes(item)))
+
+
+def header(statement: ast.stmt) -> Iterator[ast.AST]:
+    """The nodes of a statement, without the statements nested in it."""
+    pending: list[ast.AST] = [statement]
+    while pending:
+        item = pending.pop()
+        yield item
+        pending += reversed(
+            [child for child in ast.iter_child_nodes(item) if not isinstance(child, ast.stmt)]
+        )
+
+
+def first_line(node: Any) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def span(node: Any) -> tuple[int, int]:
+    """Where a node starts and ends in its cell's text. A definition starts at its first decorator."""
+    cell = cell_of(node)
+    start = cell.position(node.lineno, node.col_offset)
+    if decorators := getattr(node, "decorator_list", None):
+        start = cell.text.rindex("@", 0, span(decorators[0])[0])
+    if isinstance(node, ast.stmt) and (escaped := cell.escaped.get(node.end_lineno or 0)):
+        last = (node.end_lineno or 0) + escaped.count("\n")
+        return start, cell.position(last) + len(cell.lines[last - 1 - cell.offset].rstrip("\r\n"))
+    return start, cell.position(node.end_lineno, node.end_col_offset)
+
+
+def text(node: ast.AST) -> str:
+    """A node as the user wrote it."""
+    start, end = span(node)
+    return cell_of(node).text[start:end]
+
+
+def brief(node: ast.AST, width: int = 60) -> str:
+    """A node's text on one short line, for a sentence."""
+    words = " ".join(text(node).split()).replace("`", "'")
+    return words if len(words) <= width else words[: width - 1] + "…"
+
+
+def operand(node: ast.expr) -> str:
+    """A node's text, in brackets where it needs them before `.method()` or inside another operation."""
+    return text(node) if is_atom(node) else f"({text(node)})"
+
+
+def is_atom(node: ast.AST) -> bool:
+    if isinstance(node, ast.Constant):
+        return not isinstance(node.value, (int, float, complex))
+    return isinstance(
+        node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.Dict, *COMPREHENSIONS)
+    )
+
+
+def same(first: ast.AST, second: ast.AST) -> bool:
+    """Whether two nodes are the same code, whether read or assigned to."""
+    return type(first) is type(second) and ast.unparse(first) == ast.unparse(second)
+
+
+def root_name(node: ast.AST) -> ast.Name | None:
+    """The name that a chain of attributes, subscripts and calls starts from."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call, ast.Starred)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node if isinstance(node, ast.Name) else None
+
+
+def method_name(node: ast.AST | None) -> str:
+    """`step` for `optimizer.step()`, and "" for anything that is not a call of an attribute."""
+    return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
+
+
+def receiver(call: ast.AST) -> ast.expr:
+    """`optimizer` for `optimizer.step()`."""
+    assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
+    return call.func.value
+
+
+def keyword(call: ast.Call, name: str) -> ast.keyword | None:
+    return next((word for word in call.keywords if word.arg == name), None)
+
+
+def argument(call: ast.Call, index: int | None, name: str | None = None) -> ast.expr | None:
+    """An argument, whether it is passed by position or by name."""
+    if name and (word := keyword(call, name)):
+        return word.value
+    if (
+        index is None
+        or index >= len(call.args)
+        or any(isinstance(a, ast.Starred) for a in call.args[: index + 1])
+    ):
+        return None
+    return call.args[index]
+
+
+def constant(node: ast.AST | None, default: Any = None) -> Any:
+    """The value of a literal, or `default` for anything else."""
+    try:
+        return ast.literal_eval(node)  # type: ignore[arg-type]
+    except (ValueError, TypeError, SyntaxError, RecursionError):
+        return default
+
+
+def names_read(node: ast.AST) -> set[str]:
+    return {
+        item.id for item in ast.walk(node) if isinstance(item, ast.Name) and isinstance(item.ctx, ast.Load)
+    }
+
+
+def names_written(node: ast.AST) -> set[str]:
+    return {
+        item.id for item in walk(node) if isinstance(item, ast.Name) and not isinstance(item.ctx, ast.Load)
+    }
+
+
+def node_at(cell: Cell, position: tuple[int | None, ...]) -> ast.AST | None:
+    """The node behind an instruction, from its entry in `co_positions()`."""
+    line, end_line, column, end_column = position
+    if line is None or end_line is None:
+        return None
+    nodes: list[Any] = [
+        node for node in ast.walk(cell.tree) if isinstance(node, (ast.stmt, ast.expr)) and node.lineno <= line
+    ]
+    # A method call that spans lines is given the line of the method's name, so only its end is exact.
+    exact = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (end_line, end_column)]
+    exact = [node for node in exact if (node.lineno, node.col_offset) <= (line, column or 0)]
+    if exact:
+        return exact[-1]
+    around = [node for node in nodes if isinstance(node, ast.stmt) and (node.end_lineno or 0) >= line]
+    return around[-1] if around else None
+
+
+def all_nodes(statement: ast.AST) -> list[ast.AST]:
+    """A node and everything inside it, definitions included, in source order."""
+    if "nodes" not in statement.__dict__:
+        found, pending = [], [statement]
+        while pending:
+            found.append(item := pending.pop())
+            pending += reversed([child for child in ast.iter_child_nodes(item) if "cell" in child.__dict__])
+        statement.__dict__["nodes"] = found
+    return statement.__dict__["nodes"]

@@ -1,0 +1,214 @@
+"""The engine's ways of going on after a fix, with a stand-in fault: `broken(x)` fails, and `mended(x)` is its fix."""
+
+import pytest
+
+pytestmark = pytest.mark.no_device
+
+RULE = """
+from portnb.rules import Editor, registry
+import ast
+
+def rename(evidence):
+    for call in evidence.program.nodes(ast.Call):
+        if ast.unparse(call.func) == "broken":
+            edit = Editor(evidence)
+            edit.replace(call.func, "mended")
+            yield evidence.finding(call, "Broken", "It is.", edit.safe("Mend it.", replay="replay" in evidence.message))
+
+trigger = registry.Trigger("stand-in", "error", rename, "torch", pattern="is broken")
+registry.all_rules()["stand-in"] = registry.Rule("stand-in", "tests", "A stand-in.", (trigger,))
+"""
+FAULT = """
+import math, torch
+log = []
+def broken(x, why=""):
+    raise RuntimeError("this is broken " + why)
+def mended(x, why=""):
+    return x
+"""
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run(RULE)
+    nb.run(FAULT)
+    return nb
+
+
+def test_a_late_failure_at_top_level_keeps_the_turns_before_it(nb):
+    result = nb.port("""
+        for turn in range(5):
+            log.append(turn)
+            if turn >= 3:
+                log.append(broken(-turn))
+        turn
+    """)
+    assert result.value == "4" and result.status == "repaired"
+    nb.run("assert log == [0, 1, 2, 3, -3, 4, -4], log")
+    nb.run("assert not [name for name in globals() if name.startswith('_portnb')]")
+
+
+def test_a_function_goes_on_in_its_frame_with_break_continue_and_return(nb):
+    nb.run("""
+        def work(items):
+            total = 0
+            for item in items:
+                log.append(item)
+                if item > 1:
+                    if broken(item) == 2:
+                        continue
+                    if item == 4:
+                        break
+                    total = total + broken(item) * sum(item for _ in "a")
+            return broken(total)
+    """)
+    nb.port("got = work(iter(range(9)))")
+    nb.run("assert (got, log) == (9, [0, 1, 2, 3, 4]), (got, log)")
+    nb.run("assert work([3]) == 9 and 'Runtime' not in repr(work.__code__.co_consts)")
+
+
+def test_a_method_keeps_super_private_names_and_globals(nb):
+    nb.run("""
+        class Base:
+            def size(self):
+                return 2
+        class Box(Base):
+            def __init__(self):
+                self.__extra = 5
+            def size(self):
+                global seen
+                log.append("once")
+                seen = broken(super().size() + self.__extra)
+                return seen
+        box = Box()
+    """)
+    assert nb.port("box.size()").value == "7"
+    nb.run("assert (seen, log) == (7, ['once']) and box.size() == 7")
+
+
+def test_what_the_failed_statement_had_already_done_is_not_repeated(nb):
+    nb.run("stream = iter(range(10))")
+    nb.port("pair = (next(stream), log.append('x'), broken(next(stream)))")
+    nb.run("assert pair == (0, None, 1) and log == ['x'] and next(stream) == 2")
+
+
+def test_a_comprehension_over_a_stream_stops_and_offers(nb):
+    nb.run("stream = iter(range(10))")
+    result = nb.port("items = [broken(item) for item in stream]", fails=True)
+    assert result.status == "offered" and "stream" in result.findings[0]["fix"]["waiting"]
+    nb.run("assert next(stream) == 1")
+
+
+def test_a_generator_is_fixed_while_it_is_suspended(nb):
+    nb.port("""
+        def numbers():
+            for number in range(4):
+                log.append(number)
+                value = broken(number) if number > 1 else number
+                yield value
+        got = list(numbers())
+    """)
+    nb.run("assert got == log == [0, 1, 2, 3]")
+
+
+def test_an_error_that_the_user_catches_is_theirs(nb):
+    result = nb.port("""
+        def inner():
+            return broken(1)
+        try:
+            inner()
+        except RuntimeError:
+            log.append("caught")
+    """)
+    assert result.status == "clean"
+    nb.run("assert log == ['caught']")
+
+
+def test_a_replay_restores_the_state_and_prints_nothing_twice(nb):
+    nb.run("""
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        optimizer = torch.optim.Adam(model.parameters())
+        import copy
+        twin = copy.deepcopy(model)
+        twin_optimizer, state = torch.optim.Adam(twin.parameters()), torch.get_rng_state()
+    """)
+    result = nb.port("""
+        for step in range(3):
+            print("step", step)
+            log.append(step)
+            model(torch.randn(4, 2)).pow(3).sum().backward()
+            optimizer.step()
+            if step == 1:
+                broken(0, "replay")
+    """)
+    assert [line for line in result.output.splitlines() if line.startswith("step")] == [
+        "step 0",
+        "step 1",
+        "step 2",
+    ]
+    nb.run("""
+        assert log == [0, 1, 2]
+        torch.set_rng_state(state)
+        for _ in range(3):
+            twin(torch.randn(4, 2)).pow(3).sum().backward()
+            twin_optimizer.step()
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    """)
+
+
+def test_no_replay_after_a_file_was_written(nb):
+    result = nb.port(
+        """
+        weight = torch.ones(1, requires_grad=True)
+        for step in range(2):
+            with open("rows.txt", "a") as file:
+                file.write("row")
+            weight.sum().backward()
+            broken(0, "replay")
+    """,
+        fails=True,
+    )
+    assert result.status == "offered" and "would happen twice" in result.findings[0]["fix"]["waiting"]
+    nb.run("assert open('rows.txt').read() == 'row' and weight.grad == 1")
+
+
+def test_a_fault_in_a_helper_file_leaves_the_file_alone(nb, plain):
+    helper = "from __main__ import broken, mended\n\ndef double(x):\n    return 2 * broken(x)\n"
+    for shell in (nb, plain):
+        (shell.folder / "tools.py").write_text(helper)
+    result = nb.port("from tools import double\ngot = double(4)")
+    assert "tools.py" in result.findings[0]["fix"]["diff"] and (nb.folder / "tools.py").read_text() == helper
+    nb.run("assert got == double(4) == 8")
+    plain.run(FAULT)
+    plain.run(result.source)
+    plain.run("assert got == 8")
+
+
+def test_undo_gives_functions_their_old_code(nb):
+    nb.run("def earlier(x):\n    return broken(x)")
+    nb.port("earlier(1)")
+    nb.run("assert earlier(2) == 2")
+    assert "In [4]" in nb.run("%port_tpu undo").output
+    assert "is broken" in nb.attempt("earlier(2)").error
+
+
+def test_running_an_earlier_cell_again_keeps_its_fix(nb):
+    nb.run("def earlier(x):\n    return broken(x)")
+    nb.port("earlier(1)")
+    assert "ran with its fixes" in nb.run("def earlier(x):\n    return broken(x)").output
+    nb.run("assert earlier(2) == 2")
+
+
+def test_a_traceback_shows_the_users_lines_and_none_of_portnbs(nb):
+    result = nb.port(
+        """
+        def inner(x):
+            return broken(x) / 0
+        inner(1)
+    """,
+        fails=True,
+    )
+    traceback = result.output[result.output.index("Traceback") :]
+    assert result.status == "failed" and "mended(x) / 0" in traceback and "inner(1)" in traceback
+    assert "portnb" not in traceback and "run_cell" not in traceback

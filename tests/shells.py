@@ -1,0 +1,133 @@
+"""Real IPython shells, each in a fresh process that starts with torch already imported.
+
+Importing torch and torch-xla takes seconds, and most faults depend on the state of the process. So a server
+imports them once, without starting the device, and each shell is forked from it.
+"""
+
+import contextlib
+import importlib.util
+import io
+import multiprocessing
+import os
+import re
+import sys
+import textwrap
+from dataclasses import dataclass
+
+os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["PORTNB_DEBUG"] = "1"
+os.environ.setdefault("MPLBACKEND", "agg")
+HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+_PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "torch_xla",
+    "IPython.core.interactiveshell",
+    "portnb.magics",
+    "shells",
+]
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(_PRELOADED)
+
+
+@dataclass
+class Result:
+    error: str | None  # "Type: message"
+    output: str
+    value: str | None  # the repr of the cell's value
+    report: dict | None = None
+
+    @property
+    def findings(self):
+        return self.report["findings"]
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.findings]
+
+    @property
+    def status(self):
+        return self.report["status"]
+
+    @property
+    def source(self):
+        return self.report["source"]
+
+    @property
+    def said(self):
+        return " ".join(f"{finding['title']} {finding['cause']}" for finding in self.findings)
+
+
+def _serve(pipe, folder):
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    os.chdir(folder)
+    sys.path.insert(0, "")
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}), ipython_dir=folder)
+    shell.enable_gui = lambda gui=None: None  # there is no event loop here for `%matplotlib` to join
+    while True:
+        kind, code = pipe.recv()
+        if kind == "evaluate":
+            pipe.send(eval(code, {"magics": sys.modules.get("portnb.magics"), "shell": shell}))
+            continue
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            result = shell.run_cell(code, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        value = None if result.result is None else repr(result.result)
+        text = re.sub(r"\x1b\[[0-9;]*m", "", output.getvalue())
+        pipe.send((error and f"{type(error).__name__}: {error}", text, value))
+        del result, error
+
+
+class Shell:
+    """Cells are dedented, so they can be written in indented triple quotes."""
+
+    def __init__(self, folder, portnb=True):
+        self.folder = folder
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs, str(folder)))
+        self._process.start()
+        theirs.close()
+        self.run("%load_ext portnb" if portnb else "import sys; sys.modules['portnb'] = None")
+
+    def _ask(self, kind, code):
+        self._pipe.send((kind, code))
+        assert self._pipe.poll(300), "the cell ran past 300 s"
+        return self._pipe.recv()
+
+    def attempt(self, code):
+        """Run a plain cell, which may fail."""
+        try:
+            return Result(*self._ask("run", textwrap.dedent(code).strip("\n")))
+        except EOFError:
+            return Result("the kernel died", "", None)
+
+    def run(self, code):
+        """Run a plain cell, which must succeed. Assertions about the shell's state go here."""
+        result = self.attempt(code)
+        assert result.error is None, f"{result.error}\n{result.output}"
+        return result
+
+    def port(self, code, options="", fails=False):
+        """Run a cell under `%%port_tpu`. It must fail only if `fails`; None allows either."""
+        result = self.attempt(f"%%port_tpu {options}\n" + textwrap.dedent(code).strip("\n"))
+        assert result.error != "the kernel died"
+        result.report = self._ask("evaluate", "magics.last_report() and magics.last_report().to_dict()")
+        assert fails is None or (result.error is not None) == fails, f"{result.error}\n{result.output}"
+        notes = result.report["notes"] if result.report else []
+        assert not [note for note in notes if "crashed" in note or "could not be" in note], result.output
+        return result
+
+    def cells(self):
+        """Every cell so far in its ported version, without those that use portnb."""
+        cells = self._ask("evaluate", "[cell.text for cell in magics.current().porter.ledger.cells.values()]")
+        return [
+            text for text in cells if not re.search(r"(import|_ext) portnb|^%port_tpu", text, re.MULTILINE)
+        ]
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
