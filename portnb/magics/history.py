@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.engine.porter import Porter
-from portnb.magics.header import split_header
+from portnb.source.header import split_header
 
 
 @dataclass

@@ -8,8 +8,8 @@ import re
 import sys
 from collections.abc import Callable
 
-from portnb.magics.header import Header, split_header
 from portnb.source.cell import Cell
+from portnb.source.header import Header, split_header
 
 _WRAPPER = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]*(%%.*)")
 _OWN_COMMANDS = re.compile(r"^\s*%(port_tpu|(load|unload|reload)_ext\s+portnb)\b", re.MULTILINE)

@@ -1,0 +1,84 @@
+"""The command line. Each command is a module here with a `run`, imported only when it is chosen."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from portnb import __version__
+from portnb import options as flags
+from portnb.cli.terminal import printable
+from portnb.notebook import FileError
+
+_EXITS = (
+    "exit status: 0 the notebook runs (check: nothing to change); 1 a failure remains (check: there are "
+    "findings); 2 bad arguments or unreadable input"
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    given = _parser().parse_args(arguments)
+    try:
+        status = importlib.import_module(f"{__name__}.{given.command}").run(given)
+        sys.stdout.flush()
+        return status
+    except FileError as error:
+        print(f"portnb: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("portnb: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "portnb", description="Port a PyTorch notebook to the TPU.", epilog=_EXITS
+    )
+    parser.add_argument("--version", action="version", version=f"portnb {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    port = command("port", "run a notebook in a fresh kernel, port it, and write a plain notebook")
+    port.add_argument("input", type=Path, metavar="IN", help="the notebook, which is never changed")
+    port.add_argument("-o", "--output", type=Path, metavar="OUT", required=True, help="the ported notebook")
+    port.add_argument("--report", type=Path, metavar="PATH", help=".html or .json; written on failure too")
+    port.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one cell (no limit)")
+    flags.add_to(port)
+
+    check = command("check", "show findings and a diff, without running anything")
+    check.add_argument("inputs", type=Path, nargs="+", metavar="IN", help="notebooks, or folders of them")
+    check.add_argument("--format", choices=("text", "json"), default="text", help="how to print (text)")
+    flags.add_to(check)
+
+    command("doctor", "say what runtime this is, and whether torch and torch-xla match")
+
+    rules = command("rules", "list the rules, or print the manual page of one")
+    rules.add_argument("name", nargs="?", metavar="NAME")
+
+    explain = command("explain", "explain an error message")
+    explain.add_argument("file", type=Path, nargs="?", metavar="FILE", help="holds it (standard input)")
+    return parser

@@ -1,0 +1,11 @@
+"""Text from users' files, made fit for a terminal."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, other than line breaks and tabs."""
+    return "".join(
+        char if char.isprintable() or char in "\n\t\u3000\xa0" else ascii(char)[1:-1]
+        for char in text.replace("\r\n", "\n")
+    )

@@ -1,0 +1,38 @@
+"""The kernel's side of `portnb port`: every cell is ported, and reports are handed over instead of shown."""
+
+from __future__ import annotations
+
+import base64
+import pickle
+from typing import Any
+
+from IPython import get_ipython
+
+from portnb import magics
+from portnb import options as flags
+from portnb.magics.extension import PortMagics
+
+
+def _extension() -> PortMagics:
+    """The extension, loaded afresh if the notebook has not got it."""
+    if magics.current() is None:
+        get_ipython().extension_manager.load_extension("portnb")
+    extension: Any = magics.current()
+    extension._present = lambda *arguments, **keywords: None
+    return extension
+
+
+def prepare(options: str) -> str:
+    """Port the next cell with these options."""
+    extension = _extension()
+    extension.session = flags.parse(options)
+    extension.porter.report = None
+    return ""
+
+
+def collect() -> str:
+    """The last cell's report, and the text of every edited cell by execution count, pickled as base 64."""
+    extension = _extension()
+    cells = extension.porter.ledger.cells.values()
+    edited = {cell.count: cell.text for cell in cells if cell.text != cell.original.text}
+    return base64.b64encode(pickle.dumps((extension.porter.report, edited))).decode()
