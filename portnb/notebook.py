@@ -173,7 +173,7 @@ def tags(cell: Json) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
-def new(sources: Iterable[str], metadata: Json) -> Json:
+def new(sources: Iterable[str]) -> Json:
     """A notebook of code cells that have not run."""
     blank = {"cell_type": "code", "execution_count": None}
     cells = [
@@ -183,7 +183,7 @@ def new(sources: Iterable[str], metadata: Json) -> Json:
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
     return {
         "cells": cells,
-        "metadata": {"kernelspec": kernel, **metadata},
+        "metadata": {"kernelspec": kernel},
         "nbformat": 4,
         "nbformat_minor": 5,
     }
