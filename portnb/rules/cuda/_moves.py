@@ -1,0 +1,151 @@
+"""The calls that put something on a GPU, and the live objects that they would have put there."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from portnb.live import moves, objects
+from portnb.model import Undo
+from portnb.rules import MISSING, Editor, Evidence, placement
+from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.editor import Live
+from portnb.source import flow, tree
+from portnb.source.program import Program
+from portnb.targets import xla
+
+DTYPES = {
+    "FloatTensor": "float32",
+    "DoubleTensor": "float64",
+    "HalfTensor": "float16",
+    "BFloat16Tensor": "bfloat16",
+    "LongTensor": "int64",
+    "IntTensor": "int32",
+    "ShortTensor": "int16",
+    "CharTensor": "int8",
+    "ByteTensor": "uint8",
+    "BoolTensor": "bool",
+}
+
+
+def is_torchs_method(evidence: Evidence, call: ast.Call) -> bool:
+    """Whether `x.cuda()` or the like is the method of a tensor or a module, and not the user's own."""
+    program, owner, name = evidence.program, tree.receiver(call), tree.method_name(call)
+    if program.qualified(owner):
+        return False
+    if (value := evidence.value(owner)) is not MISSING and value is not None:
+        home = next((kind for kind in type(value).__mro__ if name in vars(kind)), None)
+        return not objects.is_users(home) if home else objects.is_tensor(value) or objects.is_module(value)
+    own = flow.methods_named(program, name)
+    if not own:
+        return True
+    if classes := flow.classes_of(program, owner):
+        return not any(tree.parent(method) in classes for method in own)
+    if any(tree.contains(method, call) for method in own):
+        return tree.text(owner) != "self"
+    return all(program.called(origin).startswith("torch.") for origin in flow.origins(program, owner))
+
+
+def method_moves(evidence: Evidence) -> list[ast.Call]:
+    """`x.cuda()`, `x.npu()` and `x.mlu()`."""
+    found = evidence.program.methods(*_gpu.KINDS)
+    return [call for call in found if is_torchs_method(evidence, call) and not _maps_storage(call)]
+
+
+def _maps_storage(call: ast.Call) -> bool:
+    function = tree.enclosing(call, ast.Lambda)
+    word = tree.parent(function) if function else None
+    return isinstance(word, ast.keyword) and word.arg == "map_location"
+
+
+def placements(program: Program) -> list[tuple[ast.Call, ast.expr]]:
+    """Each `x.to(...)` and each library call with `device=...`, with what may be its device."""
+    if "placements" not in program.cache:
+        words = (tree.parent(word) for word in program.nodes(ast.keyword) if word.arg == "device")
+        found = dict.fromkeys([*program.methods("to"), *(c for c in words if isinstance(c, ast.Call))])
+        program.cache["placements"] = [(c, d) for c in found if (d := placement.device_argument(program, c))]
+    return program.cache["placements"]
+
+
+def is_gpu_number(program: Program, node: ast.expr) -> bool:
+    """Whether a device is given as a bare number, which torch takes for a GPU's."""
+    numbers = (o for o in flow.origins(program, node) if type(tree.constant(o)) is int)
+    return any(tree.constant(o) >= 0 and not _guards.never_runs(program, o) for o in numbers)
+
+
+def gpu_type(program: Program, node: ast.expr | None) -> str:
+    """`FloatTensor` for `torch.cuda.FloatTensor`, its name as a string, or a variable that may hold either."""
+    names = set()
+    for origin in flow.origins(program, node) if node else ():
+        text = origin.value if isinstance(origin, ast.Constant) else program.qualified(origin)
+        if text in _GPU_TYPES and not _guards.never_runs(program, origin):
+            names.add(str(text).rpartition(".")[2])
+    return names.pop() if len(names) == 1 else ""
+
+
+_GPU_TYPES = frozenset(_gpu.dotted(*DTYPES))
+
+
+def typed_moves(program: Program) -> Iterator[tuple[ast.Call, str]]:
+    """The calls that make, cast to or default to a GPU tensor type, each with the type's name."""
+    named = program.references(*_GPU_TYPES) or any(c.value in _GPU_TYPES for c in program.nodes(ast.Constant))
+    for call in program.nodes(ast.Call) if named else ():
+        given = tree.method_name(call) == "type" or program.called(call) == "torch.set_default_tensor_type"
+        if name := gpu_type(program, tree.argument(call, 0, "dtype") if given else call.func):
+            yield call, name
+
+
+def device(edit: Editor, at: ast.AST) -> str:
+    """How to write the device. A Lightning module knows its own."""
+    owner, function = tree.enclosing(at, ast.ClassDef), tree.function_of(at)
+    bases = [edit.program.qualified(base) for base in owner.bases] if owner else []
+    running = function and function.name != "__init__" and [a.arg for a in function.args.args[:1]] == ["self"]
+    if running and any(base.endswith(".LightningModule") for base in bases):
+        return "self.device"
+    return edit.device(at)
+
+
+def catch_up(evidence: Evidence, calls: Sequence[ast.Call]) -> Live | None:
+    """Moves what these calls would have moved, had they done so when earlier cells ran."""
+    here = evidence.program.cell.key
+    earlier = [call for call in calls if tree.cell_of(call).key != here]
+    return partial(_move, evidence, earlier) if earlier and evidence.namespace is not None else None
+
+
+def _move(evidence: Evidence, calls: list[ast.Call]) -> Undo:
+    program = evidence.program
+    ran = [s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)]
+    targets: list[ast.expr] = []
+    for call in calls:
+        if program.has_run(call):
+            targets += _holders(call)
+        else:  # as in `model = build()`
+            built = (
+                s.targets[0] for s in ran if isinstance(s, ast.Assign) and call in flow.runs(program, [s])
+            )
+            targets += [target for target in built if objects.is_module(_read(evidence, target))]
+    variables = [variable for target in targets if (variable := evidence.variable(target))]
+    held = [variable for variable in variables if objects.tensors_in(variable.read())]
+    return moves.together([variable.move(xla.device(), evidence.variables) for variable in held])
+
+
+def _read(evidence: Evidence, target: ast.expr) -> object:
+    variable = evidence.variable(target)
+    return variable.read() if variable else MISSING
+
+
+def _holders(call: ast.Call) -> list[ast.expr]:
+    statement = tree.statement_of(call)
+    if isinstance(statement, ast.Expr) and statement.value is call and tree.method_name(call):
+        return [tree.receiver(call)]
+    if not isinstance(statement, ast.Assign) or "cpu" in map(tree.method_name, tree.ancestors(call)):
+        return []
+    target, value = statement.targets[0], statement.value
+    if not isinstance(target, ast.Tuple):
+        return [target]
+    if isinstance(value, ast.Tuple):
+        return [
+            part for part, given in zip(target.elts, value.elts, strict=False) if tree.contains(given, call)
+        ]
+    return target.elts

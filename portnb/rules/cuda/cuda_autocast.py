@@ -1,0 +1,82 @@
+"""CUDA's autocast does nothing for XLA tensors.
+
+The model runs in float32 without a word. XLA has an autocast of its own, and a TPU's half precision is
+bfloat16.
+
+    -with torch.cuda.amp.autocast(dtype=torch.float16):
+    +with torch.autocast("xla", dtype=torch.bfloat16):
+
+NumPy has no bfloat16, so a result that goes there gets `.float()` first. A decorator on a function from an
+earlier cell takes effect when that cell next runs; until then the function works in float32.
+
+The fix is safe: weights stay float32, and results change only by the mixed-precision type.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.rules.cuda import _gpu, _guards
+from portnb.source import flow, tree
+from portnb.source.program import Program
+
+SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
+_GENERAL = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
+
+
+@on_source(rank=-10)
+def gpu_autocast(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for call in (
+        *_gpu.calls(program, "amp.autocast", "amp.autocast_mode.autocast"),
+        *program.calls(*_GENERAL),
+    ):
+        if not _guards.is_reached(program, call) or not placement.uses_xla(evidence):
+            continue
+        edit = Editor(evidence)
+        dtype = tree.argument(call, 1, "dtype")
+        half = dtype is not None and _may_be_float16(program, dtype)
+        cause = f"`{tree.brief(call)}` acts only on a GPU's tensors, so on XLA everything stays in float32."
+        if _gpu.member(program, call):
+            _respell(edit, call, half)
+        elif device := tree.argument(call, 0, "device_type"):
+            if placement.device_kinds(program, device) & {*_gpu.KINDS}:
+                edit.replace(device, '"xla"')
+            elif half and placement.is_xla(evidence, _without_type(device)):
+                cause = f"`{tree.brief(call)}` asks for float16, and a TPU's half precision is bfloat16."
+            else:
+                continue
+            if dtype and half:
+                edit.replace(dtype, edit.name("torch.bfloat16", call))
+        if edit.edits:
+            fix = edit.safe("Use XLA's autocast, in bfloat16.")
+            yield evidence.finding(call, "This autocast was written for a GPU", cause, fix)
+
+
+@on_error("Got unsupported ScalarType BFloat16")
+def bfloat16_to_numpy(evidence: Evidence) -> Findings:
+    call = evidence.site.node
+    if tree.method_name(call) == "numpy" and evidence.program.calls(*_GENERAL):
+        edit = Editor(evidence)
+        edit.append(tree.receiver(call), ".float()")
+        cause = f"Autocast made `{tree.brief(tree.receiver(call))}` bfloat16, which NumPy cannot hold."
+        yield evidence.finding(call, "NumPy has no bfloat16", cause, edit.safe("Widen it to float32 first."))
+
+
+def _respell(edit: Editor, call: ast.Call, half: bool) -> None:
+    arguments = ['"xla"']
+    for index, name in enumerate(("enabled", "dtype", "cache_enabled")):
+        if value := tree.argument(call, index, name):
+            code = edit.name("torch.bfloat16", call) if name == "dtype" and half else tree.text(value)
+            arguments.append(f"{name}={code}")
+    arguments += [tree.text(word) for word in call.keywords if word.arg is None]
+    edit.replace(call, f"{edit.name('torch.autocast', call)}({', '.join(arguments)})")
+
+
+def _may_be_float16(program: Program, dtype: ast.expr) -> bool:
+    return any(program.qualified(o) in ("torch.float16", "torch.half") for o in flow.origins(program, dtype))
+
+
+def _without_type(device: ast.expr) -> ast.expr:
+    return device.value if isinstance(device, ast.Attribute) and device.attr == "type" else device

@@ -1,0 +1,112 @@
+"""`DataParallel` spreads work over GPUs only, and leaves its mark on checkpoints.
+
+Without a GPU the wrapper just calls its module. It stays, so `.module` and the checkpoint's keys do too, and
+the model runs on one core. `--cores all` uses the others. What fails is rewritten: the function
+`data_parallel`, and code that counts on a wrapper which is made only where there are several GPUs.
+
+    -model.load_state_dict(weights)
+    +model.load_state_dict({key.removeprefix("module."): value for key, value in weights.items()})
+
+With `strict=False` such a checkpoint loads nothing and raises nothing, so the keys are compared then too.
+
+The fix is safe: keys are renamed only where the prefix is all that keeps them from matching.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+from portnb.live import objects
+from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_source, placement
+from portnb.rules.cuda import _guards
+from portnb.source import tree
+from portnb.source.program import Program
+
+MESSAGES = (r"(Missing|Unexpected) key\(s\) in state_dict: \"module\.", "device type could not be determined")
+SOURCES = ("https://github.com/huggingface/transformers/issues/7976",)
+_WRAPPERS = ("torch.nn.DataParallel", "torch.nn.parallel.DataParallel")
+_PREFIX = "module."
+
+
+@on_source(rank=-8)
+def spread_over_gpus(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for call in program.calls("torch.nn.parallel.data_parallel"):
+        module, inputs = tree.argument(call, 0, "module"), tree.argument(call, 1, "inputs")
+        if module and inputs and _guards.is_reached(program, call):
+            given = ("*" if isinstance(program.value(inputs), ast.Tuple) else "") + tree.text(inputs)
+            if extra := tree.argument(call, 5, "module_kwargs"):
+                given += f", **{tree.operand(extra)}"
+            edit = Editor(evidence)
+            edit.replace(call, f"{tree.operand(module)}({given})")
+            cause = f"`{tree.brief(call)}` splits a batch over GPUs, and a TPU runtime has none."
+            yield evidence.finding(
+                call, "There are no GPUs to share the work", cause, edit.safe("Call the module.")
+            )
+    for call in program.calls(*_WRAPPERS):
+        runs_now = evidence.namespace is not None and tree.cell_of(call).key == program.cell.key
+        if runs_now and evidence.options.cores == "one" and _guards.is_reached(program, call):
+            if placement.uses_xla(evidence):
+                cause = (
+                    f"Without GPUs `{tree.brief(call)}` only calls its module. It stays, so that `.module` and "
+                    "checkpoints keep working. `--cores all` spreads the batch over a TPU's cores."
+                )
+                yield evidence.finding(call, "DataParallel uses one core", cause)
+
+
+@on_error(r"object has no attribute 'module'")
+def missing_wrapper(evidence: Evidence) -> Findings:
+    program, node = evidence.program, evidence.site.node
+    skipped = any(not _guards.is_reached(program, call) for call in program.calls(*_WRAPPERS))
+    if skipped and isinstance(node, ast.Attribute) and objects.is_module(evidence.value(node.value)):
+        edit, model = Editor(evidence), tree.text(node.value)
+        edit.replace(node, f'getattr({model}, "module", {model})')
+        cause = f"`{tree.brief(node.value)}` gets its `DataParallel` wrapper only where there are GPUs."
+        yield evidence.finding(
+            node, "The model is not wrapped", cause, edit.safe("Unwrap it only if it is wrapped.")
+        )
+
+
+@on_error(MESSAGES[0], needs="torch")
+def refused_keys(evidence: Evidence) -> Findings:
+    yield from _renamed(evidence, evidence.site.node, has_run=False)
+
+
+def _lenient_loads(program: Program) -> list[ast.Call]:
+    loads = program.methods("load_state_dict")
+    return [call for call in loads if tree.constant(tree.argument(call, 1, "strict")) is False]
+
+
+@on_leave(_lenient_loads, needs="torch")
+def ignored_keys(evidence: Evidence, node: ast.AST) -> Findings:
+    yield from _renamed(evidence, node, has_run=True)
+
+
+def _renamed(evidence: Evidence, call: ast.AST, has_run: bool) -> Findings:
+    if not isinstance(call, ast.Call) or tree.method_name(call) != "load_state_dict":
+        return
+    given = tree.argument(call, 0, "state_dict")
+    model, saved = evidence.value(tree.receiver(call)), evidence.value(given)
+    if not (given and objects.is_module(model) and isinstance(saved, Mapping)):
+        return
+    wanted = model.state_dict().keys()
+    strip = all(key.startswith(_PREFIX) for key in saved)
+    renamed: dict[str, Any] = {
+        (k.removeprefix(_PREFIX) if strip else _PREFIX + k): v for k, v in saved.items()
+    }
+    if wanted & saved.keys() or not (wanted & renamed.keys() if has_run else wanted == renamed.keys()):
+        return
+    edit = Editor(evidence)
+    key = f'key.removeprefix("{_PREFIX}")' if strip else f'"{_PREFIX}" + key'
+    edit.replace(given, f"{{{key}: value for key, value in {tree.operand(given)}.items()}}")
+
+    def load() -> None:
+        model.load_state_dict(renamed, strict=False)
+
+    wrapped, bare = ("the checkpoint", "the model") if strip else ("the model", "the checkpoint")
+    cause = f"`DataParallel` put `{_PREFIX}` before each key of {wrapped} and not of {bare}, so none of them match."
+    summary = "Rename the keys as they are loaded."
+    fix = edit.safe(summary, live=load) if has_run else edit.safe(summary, retry=-1)
+    yield evidence.finding(call, "The checkpoint's keys do not match", cause, fix)

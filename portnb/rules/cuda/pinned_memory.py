@@ -1,0 +1,44 @@
+"""Pinning memory needs a GPU's driver.
+
+It only speeds up copies to a GPU.
+
+    -rows = rows.pin_memory().to(device, non_blocking=True)
+    +rows = rows.to(device, non_blocking=True)
+
+`pin_memory=True` goes from `torch.empty` and its kind too. On a `DataLoader` it stays: torch ignores it there.
+
+The fix is safe: no value changes.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.rules.cuda import _gpu, _guards, _moves
+from portnb.source import tree
+
+MESSAGES = ("Cannot access accelerator device when none is available", "[Pp]inned memory", *_gpu.NO_GPU)
+SIGN = "The failing line calls `.pin_memory()`, or makes a tensor with `pin_memory=True`."
+
+
+@on_source(rank=-12)
+def pinned_tensors(evidence: Evidence) -> Findings:
+    program = evidence.program
+    found = [call for call in program.methods("pin_memory") if _moves.is_torchs_method(evidence, call)]
+    for word in program.nodes(ast.keyword):
+        call = tree.parent(word)
+        if word.arg == "pin_memory" and isinstance(call, ast.Call):
+            makes_tensor = program.called(call).rpartition(".")[0] == "torch"
+            if makes_tensor and _guards.outcome(program, word.value, gpu=False) not in (False,):
+                found.append(call)
+    for calls in _gpu.by_line(call for call in found if _guards.is_reached(program, call)):
+        edit = Editor(evidence)
+        for call in calls:
+            if pinning := tree.keyword(call, "pin_memory"):
+                edit.drop_arguments(call, pinning)
+            else:
+                dot = tree.cell_of(call).text.rindex(".", 0, tree.span(call.func)[1])
+                edit.splice(call, dot, tree.span(call)[1], "")
+        cause = f"`{tree.brief(calls[0])}` asks a GPU's driver for memory, and XLA has no use for it."
+        yield evidence.finding(calls[0], "Memory cannot be pinned", cause, edit.safe("Leave it unpinned."))

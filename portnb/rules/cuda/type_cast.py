@@ -1,0 +1,108 @@
+"""`.type(...)` with a tensor type names a device as well as a dtype.
+
+An XLA tensor's `.type()` is a name that `.type(...)` refuses, and `torch.LongTensor` is a CPU type, so a cast
+to it undoes the move that came just before.
+
+    -ranks = ranks.type(logits.type())
+    -labels = labels.to(device).type(torch.LongTensor)
+    +ranks = ranks.to(logits)
+    +labels = labels.to(device).to(torch.int64)
+
+A cast to a CPU type stays unless the tensor was just sent to the device, and it stays on the way to NumPy.
+
+The fix is safe: the dtype and the values are the same. Where the type's name was kept in a variable, the fix
+writes down the dtype that it held, and is only offered.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.rules.cuda import _gpu, _moves
+from portnb.source import flow, tree
+from portnb.source.program import Program
+
+SOURCES = ("https://github.com/pytorch/xla/issues/1772",)
+_TITLE = "XLA tensors have no type to cast to"
+
+
+@on_source(rank=-10)
+def casts_by_type(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for call in program.methods("type"):
+        given = tree.argument(call, 0, "dtype")
+        if not given or flow.methods_named(program, "type") or flow.is_guarded(program, call, "ValueError"):
+            continue
+        edit = Editor(evidence)
+        if (model := _tensor_whose_type(program, given)) and placement.uses_xla(evidence):
+            _cast(edit, call, tree.text(model))
+            cause = f"On XLA `{tree.brief(given)}` is a name such as `torch.xla.FloatTensor`, which `.type` refuses."
+            yield evidence.finding(
+                call, _TITLE, cause, edit.safe("Take the other tensor's dtype and device.")
+            )
+        elif (name := _cpu_type(program, given)) and _was_just_moved(evidence, tree.receiver(call)):
+            if not _goes_to_host(program, call):
+                _cast(edit, call, edit.name(f"torch.{_moves.DTYPES[name]}", call))
+                cause = (
+                    f"`{name}` is a CPU type, so `{tree.brief(call)}` takes the tensor off the device again."
+                )
+                fix = edit.safe("Change only the dtype.", live=_moves.catch_up(evidence, [call]))
+                yield evidence.finding(call, "The cast undoes the move", cause, fix)
+
+
+@on_error(r"invalid type: 'torch\.xla\.\w+Tensor'")
+def refused_type(evidence: Evidence) -> Findings:
+    call, name = evidence.site.node, re.findall(r"torch\.xla\.(\w+)", evidence.message)[0]
+    if not isinstance(call, ast.Call) or tree.method_name(call) != "type" or name not in _moves.DTYPES:
+        return
+    edit, given = Editor(evidence), tree.argument(call, 0, "dtype")
+    if given and (model := _tensor_whose_type(evidence.program, given)):
+        _cast(edit, call, tree.text(model))
+        fix = edit.safe("Take the other tensor's dtype and device.")
+    else:
+        dtype = edit.name(f"torch.{_moves.DTYPES[name]}", call)
+        _cast(edit, call, f"{_moves.device(edit, call)}, {dtype}")
+        fix = edit.unsafe("Name the device and the dtype.", f"It assumes that the type is always `{dtype}`.")
+    yield evidence.finding(call, _TITLE, f"`{tree.brief(call)}` was given `torch.xla.{name}`.", fix)
+
+
+def _cast(edit: Editor, call: ast.Call, arguments: str) -> None:
+    edit.splice(call, tree.span(call.func)[1] - len("type"), tree.span(call)[1], f"to({arguments})")
+
+
+def _tensor_whose_type(program: Program, given: ast.expr) -> ast.expr | None:
+    """`y` for `y.type()`, also through a variable while `y` is still the same."""
+    value = program.value(given)
+    if not isinstance(value, ast.Call) or tree.method_name(value) != "type" or value.args or value.keywords:
+        return None
+    root = tree.root_name(value)
+    same = root and program.bindings(root.id, root) == program.bindings(root.id, given)
+    return tree.receiver(value) if value is given or same else None
+
+
+def _cpu_type(program: Program, given: ast.expr) -> str:
+    names = {str(tree.constant(o, program.qualified(o))) for o in flow.origins(program, given)}
+    name = names.pop().removeprefix("torch.") if len(names) == 1 else ""
+    return name if name in _moves.DTYPES else ""
+
+
+def _was_just_moved(evidence: Evidence, node: ast.expr) -> bool:
+    values = evidence.program.values(node) if isinstance(node, ast.Name) else []
+    node = values[0] if values else node
+    while isinstance(node, ast.Call):
+        if device := placement.device_argument(evidence.program, node):
+            return placement.is_xla(evidence, device)
+        if tree.method_name(node) in ("", "cpu"):
+            break
+        node = tree.receiver(node)
+    return False
+
+
+def _goes_to_host(program: Program, call: ast.Call) -> bool:
+    uses: list[ast.AST] = [call]
+    uses += [name for name in program.nodes(ast.Name) if call in program.values(name)]
+    return any(
+        "numpy" in _gpu.chained(use) or program.called(tree.parent(use)).startswith("numpy.") for use in uses
+    )
