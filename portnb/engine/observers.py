@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from portnb.engine.graphs import Graphs
+from portnb.engine.limits import Limits
 from portnb.engine.observer import Observer
 
-OBSERVERS: list[type[Observer]] = []
+OBSERVERS: list[type[Observer]] = [Graphs, Limits]

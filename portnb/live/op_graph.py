@@ -199,7 +199,10 @@ def _counts() -> tuple[int, int]:
 def _is_tracing() -> bool:
     torch = sys.modules["torch"]
     fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return bool(torch._C._is_tracing() or torch.compiler.is_compiling() or fake is not None)
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.jit._trace":  # inside an op it hides its state
+        frame = frame.f_back
+    return bool(frame or torch.compiler.is_compiling() or fake is not None)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Shows a report: as HTML with a panel in a notebook, and as text in a terminal."""
+"""Shows a report: as HTML in a notebook, and as text in a terminal."""
 
 from __future__ import annotations
 
@@ -7,12 +7,20 @@ from typing import Any
 from IPython.display import display
 
 from portnb.model import Report
-from portnb.views import html, text
+from portnb.views import html, text, wording
+
+Bundle = dict[str, Any]
 
 
-def bundle(report: Report, rich: bool) -> dict[str, str]:
+def bundle(report: Report, rich: bool) -> Bundle:
     data = {"text/plain": text.render(report)}
     return {**data, "text/html": html.render(report)} if rich else data
+
+
+def needs_attention(report: Report) -> bool:
+    """Whether `--quiet` shows a report. An error about which portnb has nothing to say speaks for itself."""
+    unsettled = any(not (finding.fix and finding.fix.applied) for finding in report.findings)
+    return unsettled or bool(report.notes) or wording.differs(report)
 
 
 def show(shell: Any, report: Report) -> Any:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
 
 from portnb import options as flags
 from portnb.engine.porter import Porter
 from portnb.engine.run import Outcome
-from portnb.magics import commands, display
+from portnb.magics import commands, display, hints
+from portnb.magics.controls import Panels
 from portnb.magics.history import History
 from portnb.magics.host import ShellHost
-from portnb.magics.transform import Transformer
+from portnb.magics.transform import Transformer, finish
+from portnb.magics.write import write
 from portnb.model import Options
 from portnb.rules import registry
 from portnb.source.cell import Cell
@@ -30,18 +32,23 @@ class PortMagics(Magics):
         self.porter = Porter(self.host)
         self.history = History(shell, self.porter)
         self.session: Options | None = None  # set by `%port_tpu on`
-        self._transformer = Transformer(self._session_line, self._ported_text)
+        self._transformer = Transformer(shell, self._session_line, self._ported_text)
         self._substituted = False
+        self._raw = ""  # the running cell, as the user wrote it
+        self.panels = Panels(self)
         registry.all_rules()
 
     def install(self) -> None:
         shell = self.host.shell
         shell.register_magics(self)
         shell.input_transformers_cleanup.insert(0, self._transformer)
+        shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
     def uninstall(self) -> None:
         shell = self.host.shell
+        self.panels.close()
+        shell.events.unregister("pre_run_cell", self._before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)
         shell.input_transformers_cleanup.remove(self._transformer)
         for kind, names in self.magics.items():
@@ -72,8 +79,19 @@ class PortMagics(Magics):
         """
         if cell is not None:
             return self.run(line, cell)
+        undoable = self.porter.undoable
         commands.run(self, line)
+        if line.split() == ["undo"] and undoable is not None:
+            self.panels.undone(undoable)
         return None
+
+    @no_var_expand
+    @cell_magic
+    def port_explain(self, line: str, cell: str = "") -> None:
+        """Paste an error below this line, and get its cause and its fix. The paste is never run."""
+        from portnb.magics.explain import port_explain
+
+        port_explain(line, cell)
 
     def run(self, line: str, body: str, offset: int = 1) -> Any:
         return self._conclude(finish(self._port(line, body, offset)))
@@ -93,30 +111,34 @@ class PortMagics(Magics):
         cell = self.porter.admit(body, self.history.count, offset, options)
         self.history.ported(cell.key, self.history.count)
         outcome = await self.porter.run(cell, options)
-        self._present(outcome, options)
+        if offset or outcome.report.status != "clean":  # under `%port_tpu on`, a look at a value is harmless
+            self.panels.outdate(f"In [{cell.count}] has been ported since. Run this cell again.")
+        self._present(outcome, options, cell.key, body)
         return outcome.value, outcome.error
 
     def _run_plainly(self, body: str, offset: int) -> tuple[Any, BaseException | None]:
-        """For a syntax error, which is IPython's to show, and for what only IPython can read, such as `ls`."""
+        """For a front end's own requests, and for a body that `run_cell_magic` gave and that does not parse."""
         shell = self.host.shell
         try:
             source = "\n" * offset + shell.transform_cell(body)
             name = self.host.register(source, self.history.count)
             module = shell.compile.ast_parse(source, filename=name)
-            for statement in module.body:
-                mode = "single" if statement is module.body[-1] else "exec"
-                wrapped = ast.Interactive([statement]) if mode == "single" else ast.Module([statement], [])
-                exec(shell.compile(wrapped, name, mode), self.host.namespace)
+            last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
+            exec(shell.compile(module, name, "exec"), self.host.namespace)
+            if last is None:
+                return None, None
+            value = eval(shell.compile(ast.Expression(last.value), name, "eval"), self.host.namespace)
         except BaseException as error:
             return None, error
-        return None, None
+        return None if source.rstrip().endswith(";") else value, None
 
-    def _present(self, outcome: Outcome, options: Options) -> None:
-        report = outcome.report
-        if options.quiet and report.status in ("clean", "repaired") and not report.notes:
-            return
+    def _present(self, outcome: Outcome, options: Options, key: int, body: str) -> None:
+        shell, report = self.host.shell, outcome.report
         try:
-            display.show(self.host.shell, report)
+            if options.write:
+                report = replace(report, notes=(*report.notes, *write(shell, self._raw, body, report)))
+            if not options.quiet or display.needs_attention(report):
+                self.panels.offer(key, options, report, display.show(shell, report))
         except Exception as error:
             print(f"portnb could not show its report ({type(error).__name__}: {error}).", file=sys.stderr)
 
@@ -130,6 +152,13 @@ class PortMagics(Magics):
         finally:
             del ending, error
 
+    def _ran_again(self, key: int) -> bool:
+        """Whether the latest cell is a later run, with or without the magic, of the one with this key."""
+        latest, ledger = self.history.entries[-1], self.porter.ledger
+        ids = {entry.cell_id for entry in self.history.entries if entry.key == key} - {None}
+        same_text = ledger[latest.key].original.text.strip() == ledger[key].original.text.strip()
+        return latest.key != key and (same_text or latest.cell_id in ids)
+
     def _session_line(self) -> str | None:
         return None if self.session is None else flags.to_line(self.session)
 
@@ -139,18 +168,15 @@ class PortMagics(Magics):
         self._substituted = cell is not None and self.porter.was_fixed_from_afar(cell)
         return cell.text if cell and self._substituted else None
 
+    def _before_cell(self, info: Any) -> None:
+        if info.store_history:
+            self._raw = info.raw_cell
+
     def _after_cell(self, result: Any) -> None:
         self.history.after_cell(result)
+        hints.after_cell(self, result)
+        if self.panels.open and self._ran_again(self.panels.open[-1].key):
+            self.panels.outdate("This cell has been run again since.")
         if self._substituted and result is not None and result.info.store_history:
             print("portnb: this cell ran with its fixes. `%port_tpu undo` takes them back.")
         self._substituted = False
-
-
-def finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """The result of a coroutine that awaits nothing."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    coroutine.close()
-    raise UsageError("A cell that awaits needs `%%port_tpu` on its first line.")

@@ -48,7 +48,7 @@ class ShellHost:
             return
 
         def render() -> list[str]:
-            sys.last_traceback = traceback  # for `%debug` and `%tb`
+            sys.last_traceback = error.__traceback__ = traceback  # for `%debug` and `%tb`
             return shell.InteractiveTB.structured_traceback(type(error), error, traceback, tb_offset=0)
 
         error._render_traceback_ = render  # type: ignore[attr-defined]

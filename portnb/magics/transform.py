@@ -6,7 +6,13 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Coroutine
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import TransformerManager
 
 from portnb.source.cell import Cell
 from portnb.source.header import Header, split_header
@@ -21,8 +27,8 @@ class Transformer:
 
     has_side_effects = True  # so IPython does not call it to see whether input is complete
 
-    def __init__(self, session: Callable[[], str | None], ported: Callable[[str], str | None]):
-        self.session, self.ported = session, ported
+    def __init__(self, shell: Any, session: Callable[[], str | None], ported: Callable[[str], str | None]):
+        self.shell, self.session, self.ported = shell, session, ported
 
     def __call__(self, lines: list[str]) -> list[str]:
         text = "".join(lines)
@@ -32,28 +38,61 @@ class Transformer:
             if options is None or _OWN_COMMANDS.search(text) or not Cell(text).tree.body:
                 return (self.ported(text) or text).splitlines(keepends=True)
             header = Header(options, text, 0)
-        return lines if header is None else _call(header).splitlines(keepends=True)
+        if header is None:
+            return lines
+        return (header.body if self._is_automagic(header.body) else _call(header)).splitlines(keepends=True)
+
+    def _is_automagic(self, text: str) -> bool:
+        """A cell of one line may name a magic without its `%`, as in `ls` and `pip install`."""
+        line = text.strip()
+        return "\n" not in line and line[:1].isalpha() and self.shell.prefilter(line) != line
 
 
 def _call(header: Header) -> str:
     cell = Cell(header.body)
     wrapper = _WRAPPER.match(header.body)
-    if wrapper and not cell.parses:  # `%%bash`, `%%writefile`: there is no Python to port
-        return header.body
-    arguments = f"{header.options!r}, {header.body!r}, {header.offset}"
-    call = f"await {RUNNER}.run_async({arguments})" if _awaits(cell) else f"{RUNNER}.run({arguments})"
+    if wrapper and not cell.parses:
+        return header.body  # `%%bash`, `%%writefile`: there is no Python to port
+    if not cell.parses:
+        cell = Cell(_tidied(header.body))
+    if (code := _compiled(cell)) is None:  # a syntax error is IPython's to show, at the user's line
+        return header.body if wrapper else "# %%port_tpu\n" * header.offset + header.body
+    arguments = f"{header.options!r}, {cell.text!r}, {header.offset}"
+    waits = code.co_flags & inspect.CO_COROUTINE
+    call = f"await {RUNNER}.run_async({arguments})" if waits else f"{RUNNER}.run({arguments})"
     # `%%time` goes outside, where it treats errors and values as it does without portnb.
     return f"{wrapper[1].strip()}\n{call}\n" if wrapper else f"{call}\n"
 
 
-def _awaits(cell: Cell) -> bool:
-    if not cell.parses or not re.search(r"\b(await|async)\b", cell.text):
-        return False
+def _tidied(text: str) -> str:
+    """Pasted code without its indent and its `>>>` prompts."""
+    lines = text.splitlines(keepends=True)
+    for tidy in TransformerManager().cleanup_transforms:
+        lines = tidy(lines)
+    return "".join(lines)
+
+
+def _compiled(cell: Cell) -> CodeType | None:
     try:
-        code = compile(cell.parse(), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    except SyntaxError:
-        return False
-    return bool(code.co_flags & inspect.CO_COROUTINE)
+        with warnings.catch_warnings(action="ignore"):
+            return compile(cell.parse(), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def awaits(cell: Cell) -> bool:
+    code = _compiled(cell)
+    return bool(code and code.co_flags & inspect.CO_COROUTINE)
+
+
+def finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """The result of a coroutine that awaits nothing."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    coroutine.close()
+    raise UsageError("A cell that awaits needs `%%port_tpu` on its first line.")
 
 
 def _is_inside_a_cell() -> bool:

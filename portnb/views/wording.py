@@ -24,7 +24,9 @@ def headline(report: Report) -> str:
     unfixed = len(report.findings) - waiting - applied
     differed = sum(check.outcome == "differed" for check in report.checks)
     parts = []
-    if report.error:
+    if report.error.startswith("KeyboardInterrupt"):
+        parts.append("interrupted")
+    elif report.error:
         parts.append("no fix is known for this error" if report.unfixed else "the cell stopped")
     if applied:
         parts.append(f"{count(applied, 'fix', 'fixes')} applied")

@@ -1,0 +1,105 @@
+"""Collects the output of code that a button runs.
+
+A front end drops what a widget's callback prints. An update to an existing output is shown and saved, so
+everything is gathered into one.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from portnb.views import transcript
+from portnb.views.transcript import Item
+
+_REFRESH_SECONDS = 0.3
+_MOST_CHARACTERS, _MOST_ITEMS = 200_000, 400
+_CUT = "[earlier output was cut]\n"
+
+
+class Capture:
+    """While it is entered, the output with this `display_id` shows what has been collected so far."""
+
+    def __init__(self, shell: Any, display_id: str):
+        self.items: list[Item] = []
+        self._publisher, self._display_id = shell.display_pub, display_id
+        self._publish = shell.display_pub.publish
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._patches = ExitStack()
+        self._open = False
+
+    def __enter__(self) -> Capture:
+        self._open = True
+        # The streams stay the same objects, because loggers and progress bars hold on to them.
+        for name in ("stdout", "stderr"):
+            self._patch(getattr(sys, name), "write", partial(self._write, name))
+        self._patch(self._publisher, "publish", self._display)
+        self._patch(self._publisher, "clear_output", lambda wait=False: self.items.clear())
+        self._refresh()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._open = False
+            if self._timer:
+                self._timer.cancel()
+        self._patches.close()
+
+    def add(self, item: Item) -> None:
+        with self._lock:
+            self.items.append(item)
+            if len(self.items) > _MOST_ITEMS:
+                self.items[:2] = [Item("stdout", {"text/plain": _CUT})]
+            self._refresh_soon()
+
+    def _patch(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        original, own = getattr(owner, name), name in vars(owner)
+
+        def patched(*arguments: Any, **keywords: Any) -> Any:
+            return (replacement if self._open else original)(*arguments, **keywords)
+
+        setattr(owner, name, patched)
+        self._patches.callback(*((setattr, owner, name, original) if own else (delattr, owner, name)))
+
+    def _write(self, stream: str, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        with self._lock:
+            if not self.items or self.items[-1].kind != stream:
+                self.add(Item(stream, {"text/plain": ""}))
+            whole = self.items[-1].data["text/plain"] + text
+            if len(whole) > _MOST_CHARACTERS:
+                whole = transcript.settled(whole)
+                if len(whole) > _MOST_CHARACTERS // 2:
+                    whole = _CUT + whole[-_MOST_CHARACTERS // 2 :]
+            self.items[-1].data["text/plain"] = whole
+            self._refresh_soon()
+        return len(text)
+
+    def _display(self, data: dict[str, Any], *rest: Any, **keywords: Any) -> None:
+        display_id = (keywords.get("transient") or {}).get("display_id")
+        if not keywords.get("update"):
+            return self.add(Item("display", data, display_id))
+        own = [item for item in self.items if item.display_id == display_id]
+        for item in own:
+            item.data = data
+        return self._refresh_soon() if own else self._publish(data, *rest, **keywords)
+
+    def _refresh_soon(self) -> None:
+        if self._timer is None:
+            self._timer = threading.Timer(_REFRESH_SECONDS, self._refresh)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _refresh(self) -> None:
+        with self._lock:
+            self._timer = None
+            if self._open:
+                shown = "Running the cell with the fixes…", self.items
+                data = {"text/plain": transcript.text(*shown), "text/html": transcript.html(*shown)}
+                self._publish(data, transient={"display_id": self._display_id}, update=True)

@@ -1,0 +1,38 @@
+"""`--write`: put the ported code into the running cell. Never call it from a button, or the front end
+overwrites whichever cell the user runs next.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from portnb.model import Report
+from portnb.source.header import split_header
+
+_MAGIC_LINE = re.compile(r"^[ \t]*%%port_tpu.*\n", re.MULTILINE)
+
+
+def write(shell: Any, raw: str, body: str, report: Report) -> list[str]:
+    """`raw` is the running cell, of which `body` was ported. Returns a sentence for each thing left undone."""
+    header, left = split_header(raw), []
+    if report.source.strip() != body.strip():
+        if (header.body if header else raw).split() != body.split():
+            left.append("`--write` wrote nothing, because the ported code is only a part of this cell.")
+        elif type(shell).__module__.startswith("google.colab"):
+            left.append("Colab does not let `--write` change a cell. Copy the ported code instead.")
+        else:
+            shell.set_next_input(_with_magic(raw, report.source).rstrip(), replace=True)
+    if report.earlier:
+        names = ", ".join(f"In [{count}]" for count, _ in report.earlier)
+        left.append(f"`--write` cannot reach {names}. Copy the code from here, or use `%port_tpu export`.")
+    return left
+
+
+def _with_magic(raw: str, source: str) -> str:
+    """The source, with the cell's `%%port_tpu` line where it stood."""
+    line = _MAGIC_LINE.search(raw) if split_header(raw) else None
+    if line is None:
+        return source
+    above = raw[: line.start()]
+    return above + line[0] + source[len(above) :] if source.startswith(above) else line[0] + source

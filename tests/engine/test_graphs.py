@@ -1,0 +1,130 @@
+"""The graphs that the engine records for findings that bring none."""
+
+import pytest
+
+MODEL = """
+    import torch, torch_xla
+    from torch import nn
+    torch.manual_seed(0)
+    device = torch_xla.device()
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout(0.2), nn.Linear(3, 1)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    batches = torch.randn(4, 8, 4)
+"""
+LOOP = """
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch.to(device)).sum().backward()
+        optimizer.step()
+"""
+NEVER_RECORDED = """
+    from portnb.live import op_graph
+    assert op_graph._mode_class.cache_info().misses == 0
+"""
+
+
+def sides(nb, finding=0):
+    """For before and after: None, or whether it is derived and its nodes as (op, shape, device, mark)."""
+    code = f"""
+        import portnb
+        graphs = portnb.last_report().findings[{finding}].graphs
+        [
+            (side[0].derived, [(n.op, n.shape, n.device, n.mark) for n in side[0].nodes]) if side else None
+            for side in (graphs.before, graphs.after)
+        ]
+    """
+    return eval(nb.run(code).value)
+
+
+def marked(side):
+    return [(op, mark) for op, _, _, mark in side[1] if mark]
+
+
+def test_a_missing_sync_shows_one_real_step_and_derives_the_other(nb):
+    nb.run(MODEL)
+    nb.port(LOOP)
+    before, after = sides(nb)
+    assert (before[0], after[0]) == (True, False)
+    assert marked(after) == [("sync", "added")] and "sync" not in [node[0] for node in before[1]]
+    assert after[1].count(("addmm", "[8, 3]", "xla:0", "")) == 1
+
+
+def test_a_device_choice_shows_the_ops_on_each_device(nb):
+    nb.run(MODEL.replace("torch_xla.device()", "'cuda' if torch.cuda.is_available() else 'cpu'"))
+    nb.port(LOOP)
+    before, after = sides(nb)
+    assert before[0] and {node[2] for node in before[1]} <= {"cpu", ""}
+    assert ("to", "[8, 4]", "xla:0", "added") in after[1]
+
+
+def test_an_offer_shows_what_ran_and_no_after(nb):
+    nb.run(MODEL)
+    nb.port(LOOP, "--fix none")
+    before, after = sides(nb)
+    assert not before[0] and after is None and ("addmm", "[8, 1]", "xla:0", "") in before[1]
+
+
+@pytest.mark.parametrize("inside_a_step", [False, True])
+def test_an_error_shows_the_failing_op_and_the_transfer_that_cured_it(nb, inside_a_step):
+    nb.run(MODEL + "    def fetch(i): return batches[i]")
+    step = LOOP.replace("for batch in batches", "for i in range(4)").replace("batch.to(device)", "fetch(i)")
+    result = nb.port(step if inside_a_step else "out = model(fetch(0))\nlater = out.cos()")
+    before, after = sides(nb, result.rules.index("wrong-device"))
+    assert not before[0] and [mark for _, mark in marked(before)] == ["failing"]
+    assert {"cpu", "xla:0"} <= {node[2] for node in before[1]}
+    assert marked(after) == [("to", "added")]
+    assert not {"cos", "sync"} & {node[0] for node in after[1]}
+
+
+def test_recording_changes_nothing(new_shell):
+    state = """
+        import torch_xla.core.xla_model as xm, torch_xla.debug.metrics as met
+        counts = met.counter_value("UncachedCompile"), met.metric_data("ExecuteTime")[0]
+        tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters())]
+        print(counts, xm.get_rng_state(), torch.rand(1).item(), [t.tolist() for t in tensors])
+        print(torch._C._len_torch_dispatch_stack(), __import__("sys").getprofile())
+    """
+    recorded, unrecorded = new_shell(), new_shell()
+    recorded.run(MODEL)
+    source = recorded.port(LOOP).source
+    unrecorded.run(MODEL)
+    assert unrecorded.port(source).status == "clean"
+    assert recorded.run(state).output == unrecorded.run(state).output
+    assert sides(recorded)[1]
+    unrecorded.run(NEVER_RECORDED)  # a cell without findings never starts one
+
+
+def test_nothing_is_recorded_where_code_is_compiled(nb):
+    nb.run(MODEL + "    model = torch.compile(model, backend='eager')")
+    assert "missing-sync" in nb.port(LOOP).rules
+    nb.run(NEVER_RECORDED)
+
+
+@pytest.mark.no_device
+def test_the_recorder_keeps_the_fast_path_and_no_tensor_and_ignores_a_trace(nb):
+    nb.run("""
+        import torch, weakref
+        from portnb.live.op_graph import OpRecorder
+        attention, x = torch.nn.MultiheadAttention(4, 2, batch_first=True).eval(), torch.ones(1, 3, 4)
+        with torch.no_grad(), OpRecorder() as recorder:
+            output = weakref.ref(attention(x, x, x)[0])
+            assert output() is None
+            traced = torch.jit.trace(torch.sin, x, check_trace=False)
+        ops = [node.op for node in recorder.nodes]
+        assert "_native_multi_head_attention" in ops and "sin" not in ops, ops
+        assert "aten::sin" in str(traced.graph)
+    """)
+
+
+@pytest.mark.no_device
+def test_a_full_recorder_leaves_the_dispatcher_by_itself(nb):
+    nb.run("""
+        import sys, torch
+        from portnb.live.op_graph import OpRecorder
+        recorder, layer = OpRecorder(most=6), torch.nn.Linear(2, 2)
+        recorder.start()
+        for _ in range(5):
+            layer(torch.ones(2)).sum().backward()
+        assert torch._C._len_torch_dispatch_stack() == 0 and sys.getprofile() is None
+        assert 6 <= len(recorder.nodes) < 10 and layer.bias.grad.tolist() == [5, 5]
+    """)
