@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import textwrap
 import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from portnb import targets
 from portnb.explain.paste import Paste
 from portnb.rules import registry
+from portnb.targets import table
 
 # A rule may listen to errors as common as these, and tell by live values. A paste has none to tell by.
-_ORDINARY = """
+_ORDINARY = Paste("""
 AssertionError: x
 AttributeError: 'NoneType' object has no attribute 'x'
 AttributeError: module 'x' has no attribute 'y'
@@ -29,7 +32,7 @@ TypeError: 'int' object is not callable, 'int' object is not subscriptable, 'int
 TypeError: unsupported operand type(s) for +: 'int' and 'str'
 ValueError: too many values to unpack (expected 2)
 ZeroDivisionError: division by zero
-"""
+""")
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,35 @@ class Cause:
 
 @cache
 def all_causes() -> tuple[Cause, ...]:
-    return (*_of_rules(), *_of_messages())
+    return (*_of_rules(), *_of_limits(), *_of_messages())
+
+
+def is_telling(pattern: str) -> bool:
+    return not _ORDINARY.find(pattern)
 
 
 def _of_rules() -> list[Cause]:
-    ordinary = Paste(_ORDINARY)
     causes = []
     for rule in registry.all_rules().values():
-        if telling := tuple(pattern for pattern in rule.messages if not ordinary.find(pattern)):
+        if telling := tuple(filter(is_telling, rule.messages)):
             details = rule.doc.partition("\n\n")[2]
             causes.append(Cause(rule.summary, details, telling, rule.sources, rule.sign, rule.name))
+    return causes
+
+
+def _of_limits() -> list[Cause]:
+    causes = []
+    for target in map(table.load, targets.names()[1:]):
+        for limit in (limit for limit in target.limits if limit.messages):
+            paragraphs = [
+                f"{limit.cause} {target.consequence}",
+                limit.advice,
+                textwrap.indent(limit.example, "    "),
+                f"`%%port_tpu --target {target.name}` finds this in PyTorch code. It is {table.CAVEAT}.",
+            ]
+            causes.append(
+                Cause(f"{limit.title}.", "\n\n".join(paragraphs), limit.messages, (limit.citation,))
+            )
     return causes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ UNKNOWN = (
     "This message is unknown to portnb, so it has no cause to give. If it comes from a PyTorch cell, run that "
     "cell under `%%port_tpu`, which also sees the code and the live values."
 )
+_ADDRESS, _LINK = re.compile(r"https://\S+"), r'<a href="\g<0>" target="_blank" rel="noopener">\g<0></a>'
 Block = tuple[str, str]  # a kind (message, heading, prose, code or source) and its text
 
 
@@ -61,8 +63,7 @@ def html(explanation: Explanation) -> str:
         if kind in ("code", "message"):
             return f'<pre style="white-space: pre-wrap; padding: 0.5em; background: #8882">{escaped}</pre>'
         if kind == "source":
-            link = f'<a href="{escaped}" target="_blank" rel="noopener">{escaped}</a>'
-            return f"<p>Source: {link if content.startswith('https://') else escaped}</p>"
+            return f"<p>Source: {_ADDRESS.sub(_LINK, escaped)}</p>"
         sentence = markup.prose(content)
         return f"<p><b>{sentence}</b></p>" if kind == "heading" else f"<p>{sentence}</p>"
 

@@ -1,0 +1,77 @@
+"""`torch.jit.trace` is how the MLU270 fuses a model, and XLA does that with `torch_xla.compile`.
+
+On XLA a trace fuses nothing, and can freeze a convolution's result into a constant.
+
+    -fused = torch.jit.trace(model, example.to(ct.mlu_device()), check_trace=False)
+    +fused = torch_xla.compile(model)
+
+Only a trace on the device, in code that uses the MLU270's API, is changed. One that is saved as TorchScript
+stays. Where the result is used as a module, the model itself takes its place, since XLA fuses each step anyway.
+
+The fix is safe: the same model runs on the same inputs.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.live import moves
+from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules.accelerators import _vendors
+from portnb.source import flow, scopes, tree
+from portnb.source.program import Program
+
+SOURCES = ("https://github.com/Cambricon/catch",)
+_OF_TORCHSCRIPT = {"save", "graph", "code", "inlined_graph", "graph_for"}
+
+
+@on_source(rank=-25)
+def fusion(evidence: Evidence) -> Findings:
+    program = evidence.program
+    traces = program.calls("torch.jit.trace")
+    imports = map(scopes.imported, _vendors.imported(program).values()) if traces else ()
+    dotted = [*imports, *(use.dotted for use in _vendors.uses(program))] if traces else []
+    if not any(name.startswith(_vendors.CT) for name in dotted):
+        return
+    for call in traces:
+        model, asked = tree.argument(call, 0, "func"), _asked_of(program, call)
+        if model is None or asked & _OF_TORCHSCRIPT or not _is_on_device(program, call, model):
+            continue
+        edit = Editor(evidence)
+        if asked:
+            edit.replace(call, tree.operand(model))
+        else:
+            edit.replace(call, f"{edit.name('torch_xla.compile', call)}({tree.text(model)})")
+        cause = f"`{tree.brief(call)}` fuses the model on an MLU270. XLA fuses it without a trace."
+        fix = edit.safe("Use the model itself." if asked else "Use `torch_xla.compile`.")
+        yield evidence.finding(call, "Fusion needs no trace on XLA", cause, fix)
+
+
+def _asked_of(program: Program, trace: ast.Call) -> set[str]:
+    """The attributes that the code asks of a trace's result, with `save` for `torch.jit.save` and the like."""
+    target = moves.target_of(trace)
+    names = program.nodes(type(target)) if target else []
+    same = [n for n in names if target and n is not target and tree.same(n, target)]
+    if isinstance(target, ast.Name):
+        same = [name for name in same if target in program.bindings(target.id, name)]
+    asked = set()
+    for around in map(tree.parent, [trace, *same]):
+        if isinstance(around, ast.Attribute):
+            asked.add(around.attr)
+        elif program.called(around).startswith("torch.jit.") and around is not trace:
+            asked.add("save")
+    return asked
+
+
+def _is_on_device(program: Program, trace: ast.Call, model: ast.expr) -> bool:
+    parts = [part for part in ast.walk(trace) if isinstance(part, ast.expr)]
+    names = [part for part in parts if isinstance(part, (ast.Name, ast.Attribute))]
+    parts += [part for name in names for o in flow.origins(program, name) for part in ast.walk(o)]  # type: ignore[misc]
+    parts += [call for call in program.methods("to", "mlu") if tree.same(tree.receiver(call), model)]
+    for call in (part for part in parts if isinstance(part, ast.Call)):
+        device = placement.device_argument(program, call)
+        if tree.method_name(call) == "mlu" or (
+            device and placement.device_kinds(program, device) & {"xla", "mlu"}
+        ):
+            return True
+    return False

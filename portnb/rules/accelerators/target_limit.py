@@ -1,0 +1,114 @@
+"""The code breaks a published limit of the device that `--target` names.
+
+The cell runs on the CPU, and each torch call that it makes is held against the target's table, with the
+arguments that it really had. Where the table has an exact form in PyTorch, the call or the layer is rewritten.
+Otherwise the limit is explained.
+
+    -self.memory = nn.GRUCell(16, 16)
+    +self.memory = GRUCellByGRU(16, 16)
+
+A new layer is a subclass with another `forward`, so checkpoints keep their keys, and live models keep their
+weights. `portnb check` runs nothing, and finds only what the source alone shows.
+
+The fix is safe: it keeps values and gradients, and is first compared with the op on the cell's own arguments.
+Nothing is run on the target, and an op that is missing from its table is unknown, not supported.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+
+from portnb.model import Comparison, Finding, Fix
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_end, on_source
+from portnb.rules.accelerators import _calls, _layers
+from portnb.rules.accelerators._rehearsal import as_called, rehearse
+from portnb.rules.accelerators._sightings import SIGHTINGS, Sighting, latest
+from portnb.source import tree
+from portnb.targets import table
+
+
+@on_end(needs="target")
+def seen_running(evidence: Evidence) -> Findings:
+    sightings: list[Sighting] = evidence.memory.get(SIGHTINGS, [])
+    places: dict[tuple[str, _layers.Origin | ast.AST], list[Sighting]] = defaultdict(list)
+    while sightings:
+        sighting = sightings.pop(0)
+        origin = _layers.origin_of(evidence, sighting) if sighting.layer is not None else None
+        if place := origin or latest(evidence.program, sighting.node):
+            places[sighting.limit.title, place].append(sighting)
+    for (_, place), alike in places.items():
+        if isinstance(place, _layers.Origin):
+            yield _in_layer(evidence, place, alike)
+        else:
+            yield _in_call(evidence, place, alike)
+
+
+def _in_layer(evidence: Evidence, origin: _layers.Origin, alike: list[Sighting]) -> Finding:
+    limit = alike[0].limit
+    graphs = rehearse(alike[0], limit.functions[alike[0].op])
+    summary = f"{_use(limit.layers[origin.base])} The checkpoint's keys stay the same."
+    fix = _layers.swap_layers(evidence, origin, alike, summary) if graphs else None
+    return _of_sighting(evidence, origin.before or origin.mentions[0], alike[0], fix, graphs)
+
+
+def _in_call(evidence: Evidence, node: ast.AST, alike: list[Sighting]) -> Finding:
+    program, edit, sighting = evidence.program, Editor(evidence), alike[0]
+    reduction, whole = _calls.reduced_by(program, node)
+    parts, graphs = _calls.selection(program, node), None
+    if parts and (recipe := sighting.limit.reductions.get(reduction, "")):
+        if graphs := rehearse(sighting, recipe, reduction):
+            _calls.swap_reduction(edit, whole, *parts, recipe)
+    elif (recipe := sighting.limit.functions.get(sighting.op, "")) and isinstance(node, ast.Call):
+        if _calls.calls_op(program, node, sighting.op) and (graphs := rehearse(sighting, recipe)):
+            _calls.swap_call(edit, node, recipe)
+    fix = edit.safe(_use(recipe), replay=any(each.traced for each in alike)) if graphs else None
+    return _of_sighting(evidence, node, sighting, fix, graphs)
+
+
+def _of_sighting(
+    evidence: Evidence, node: ast.AST, sighting: Sighting, fix: Fix | None, graphs: Comparison | None
+) -> Finding:
+    graphs = graphs or Comparison((as_called(sighting),), after_note="No exact rewrite fits this call.")
+    return _finding(evidence, node, sighting.limit, fix, sighting.measured, graphs)
+
+
+@on_source(needs="target")
+def read_in_source(evidence: Evidence) -> Findings:
+    if evidence.namespace is not None:
+        return  # the cell is about to run, and will show what it really uses
+    program = evidence.program
+    for limit in table.load(evidence.options.target).limits:
+        recipes = {name: limit.functions.get(op, "") for op in limit.ops for name in _calls.spellings(op)}
+        recipes |= {f"torch.nn.{layer}": recipe for layer, recipe in limit.layers.items()}
+        for call in program.calls(*recipes):
+            given = {word.arg: tree.constant(word.value, MISSING) for word in call.keywords if word.arg}
+            if limit.is_broken_by({name: value for name, value in given.items() if value is not MISSING}):
+                edit, recipe = Editor(evidence), recipes[program.called(call)]
+                if recipe and given.keys().isdisjoint({"out", "sparse"}):
+                    _calls.swap_call(edit, call, recipe)
+                yield _finding(evidence, call, limit, edit.safe(_use(recipe)) if edit.edits else None)
+
+
+def _use(recipe: str) -> str:
+    return f"Use `{recipe.rpartition('.')[2]}`, which gives the same values and gradients."
+
+
+def _finding(
+    evidence: Evidence,
+    node: ast.AST,
+    limit: table.Limit,
+    fix: Fix | None,
+    measured: str = "",
+    graphs: Comparison | None = None,
+) -> Finding:
+    around = tree.parent(node)
+    shown = tree.brief(around if isinstance(around, ast.Call) and around.func is node else node)
+    sentences = [
+        limit.cause,
+        f"`{shown}` meets this limit" + (f" ({measured})." if measured else "."),
+        table.load(evidence.options.target).consequence,
+        limit.advice,
+        f"This was {table.CAVEAT}. Source: {limit.citation}.",
+    ]
+    return evidence.finding(node, limit.title, " ".join(filter(None, sentences)), fix, graphs)

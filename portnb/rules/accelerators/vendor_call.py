@@ -1,0 +1,85 @@
+"""The code calls `torch_mlu` or `torch_npu`, which a TPU runtime does not have.
+
+The device becomes XLA's, settings of the vendor's cores and compiler go, and fused optimizers become torch's.
+Calls and `amp` modules that mirror `torch.cuda` are ported as those are.
+
+    -ct.set_core_number(4)
+    -model.to(ct.mlu_device())
+    +model.to(torch_xla.device())
+
+The fix is safe. A call with no counterpart, such as one of `torch_npu`'s own fused ops, is explained and stays.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from portnb.model import Fix
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
+from portnb.rules.accelerators import _vendors
+from portnb.rules.accelerators._vendors import CT, Use
+from portnb.source import tree
+
+MESSAGES = (r"name '(torch_mlu|torch_npu)' is not defined",)
+SOURCES = ("https://github.com/Cambricon/catch", "https://github.com/Ascend/pytorch")
+
+_DEVICE_MODULE = r"(?:torch|torch_npu|torch_mlu)\.(npu|mlu)"
+_SETTINGS = re.compile(
+    rf"{CT}\.set_(core_number|core_version|cnml_enabled|input_format|device)"
+    rf"|{_DEVICE_MODULE}\.(set_compile_mode|set_option|set_aoe|(config|conv|matmul)\.allow_\w+)"
+)
+_AS_IN_CUDA = (
+    "synchronize|is_available|device_count|current_device|empty_cache|manual_seed(?:_all)?"
+    r"|(?:max_)?memory_(?:allocated|reserved)"
+)
+_RENAMED = {
+    rf"{_DEVICE_MODULE}\.amp\b(.*)": r"torch.cuda.amp\2",
+    rf"{_DEVICE_MODULE}\b(.*)": r"torch.\1\2",
+    rf"{CT}\.({_AS_IN_CUDA})": r"torch.mlu.\1",
+    r"torch_npu\.optim\.NpuFused(SGD|Adam|AdamW|Adadelta|RMSprop)": r"torch.optim.\1",
+}
+
+
+@on_source(rank=-30)  # before the rules that see `torch.npu` and `torch.mlu` as `torch.cuda`
+@on_error(_vendors.FAILURE)
+def vendor_calls(evidence: Evidence) -> Findings:
+    for use in _vendors.uses(evidence.program):
+        if use.dotted in (*_vendors.QUANTIZATION, _vendors.OFFLINE) or not _vendors.is_behind(evidence, use):
+            continue
+        shown = tree.brief(use.call or use.node)
+        if fix := _ported(Editor(evidence), use):
+            cause = f"`{shown}` is for another maker's device, whose package a TPU runtime does not have."
+            yield evidence.finding(use.node, "This call is for an MLU or an NPU", cause, fix)
+        elif not use.dotted.startswith("torch."):
+            cause = (
+                f"portnb knows no counterpart on XLA for `{shown}` (`{use.dotted}`), so it has left the call and "
+                "its import as they are. Write this step with plain PyTorch, or remove it if it only tunes the device."
+            )
+            yield evidence.finding(use.node, "This step has no counterpart on XLA", cause)
+
+
+def _ported(edit: Editor, use: Use) -> Fix | None:
+    call = use.call
+    if call and use.dotted == f"{CT}.mlu_device":
+        edit.replace(call, edit.device(call))
+        return edit.safe("Use the XLA device.")
+    if _SETTINGS.fullmatch(use.dotted) and use.statement:
+        edit.remove(use.statement)
+        return edit.safe("Remove the setting, which means nothing on XLA.")
+    if call and len(call.args) == 2 and not any(isinstance(given, ast.Starred) for given in call.args):
+        tensor, setting = call.args
+        if use.dotted == "torch_npu.npu_format_cast":
+            edit.replace(call, tree.operand(tensor))
+            return edit.safe("Use the tensor as it is. XLA chooses its own layouts.")
+        if use.dotted == "torch_npu.npu_dtype_cast":
+            edit.replace(call, f"{tree.operand(tensor)}.to({tree.text(setting)})")
+            return edit.safe("Cast with `to`.")
+    for pattern, template in _RENAMED.items():
+        if match := re.fullmatch(pattern, use.dotted):
+            dotted = match.expand(template)
+            if dotted == ast.unparse(use.node):
+                return None
+            edit.replace(use.node, edit.name(dotted, use.node))
+            return edit.safe(f"Read it as `{dotted}`.")
+    return None

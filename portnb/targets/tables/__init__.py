@@ -1,0 +1,1 @@
+"""One TOML file for each `--target`. docs/targets.md describes the format."""
