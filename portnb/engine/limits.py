@@ -1,4 +1,4 @@
-"""Under another `--target`, sees each torch call that the cell makes and holds it against the target's table."""
+"""Under another `--target`, holds each torch call that the cell makes against the target's table."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MOST_LISTED = 30  # names of unknown ops in the report
 
 
 class Limits(Observer):
-    """It listens to torch functions, because at the dispatcher `gru_cell` and its like are already taken apart."""
+    """It listens to torch functions: at the dispatcher, `gru_cell` and its like are already taken apart."""
 
     def __init__(self, run: RunView):
         super().__init__(run)

@@ -14,7 +14,7 @@ _ESCAPE = r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|[\u241b\ufffd\u2190])"
 _ANSI = re.compile(rf"{_ESCAPE}\[[0-9;?]{{0,30}}[A-Za-z]|\[[0-9][0-9;]{{0,30}}m")
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f\u200b-\u200f\ufeff\ud800-\udfff]")
 # What quoting, rich's boxes, pytest and torchrun put at the edges of each line.
-_MARGINS = re.compile(r"^(?:[>\u2502] ?|E {3}|\[rank\d+\]:)+|\u2502$", re.MULTILINE)
+_MARGINS = re.compile(r"^(?:> |>$|\u2502 ?|E {3}|\[rank\d+\]:)+|\u2502$", re.MULTILINE)
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _TOKEN = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?.|.)([*+?]|\{\d*,?\d*\})?(\??)", re.DOTALL)
 _ERROR_TYPE = re.compile(r"(^|\|)\^?\w+Error: (?=[^|]{12})")

@@ -11,8 +11,8 @@ from portnb.explain.lookup import Explanation
 from portnb.views import markup
 
 UNKNOWN = (
-    "This message is unknown to portnb, so it has no cause to give. If it comes from a PyTorch cell, run that "
-    "cell under `%%port_tpu`, which also sees the code and the live values."
+    "This message is unknown to portnb, so it has no cause to give. If it comes from a PyTorch cell, run "
+    "that cell under `%%port_tpu`, which also sees the code and the live values."
 )
 _ADDRESS, _LINK = re.compile(r"https://\S+"), r'<a href="\g<0>" target="_blank" rel="noopener">\g<0></a>'
 Block = tuple[str, str]  # a kind (message, heading, prose, code or source) and its text

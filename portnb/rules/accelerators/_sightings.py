@@ -1,4 +1,4 @@
-"""The calls that broke a target's limits while a cell ran. The engine collects them, and a rule reports them."""
+"""The calls that broke a target's limits while a cell ran. The engine collects them for a rule."""
 
 from __future__ import annotations
 

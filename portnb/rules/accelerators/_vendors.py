@@ -1,4 +1,4 @@
-"""Finds what the code in reach takes from `torch_mlu` and `torch_npu`, even after their imports were removed."""
+"""Finds what the code takes from `torch_mlu` and `torch_npu`, even after their imports were removed."""
 
 from __future__ import annotations
 

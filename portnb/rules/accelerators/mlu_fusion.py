@@ -6,7 +6,7 @@ On XLA a trace fuses nothing, and can freeze a convolution's result into a const
     +fused = torch_xla.compile(model)
 
 Only a trace on the device, in code that uses the MLU270's API, is changed. One that is saved as TorchScript
-stays. Where the result is used as a module, the model itself takes its place, since XLA fuses each step anyway.
+stays. Where the result is used as a module, the model takes its place: XLA fuses each step anyway.
 
 The fix is safe: the same model runs on the same inputs.
 """
@@ -48,7 +48,7 @@ def fusion(evidence: Evidence) -> Findings:
 
 
 def _asked_of(program: Program, trace: ast.Call) -> set[str]:
-    """The attributes that the code asks of a trace's result, with `save` for `torch.jit.save` and the like."""
+    """The attributes that are asked of a trace's result, with `save` for `torch.jit.save` and the like."""
     target = moves.target_of(trace)
     names = program.nodes(type(target)) if target else []
     same = [n for n in names if target and n is not target and tree.same(n, target)]

@@ -37,7 +37,8 @@ def offline_model(evidence: Evidence) -> Findings:
                 edit.replace(statement, f"pass  {note}" if len(tree.block_of(statement)) == 1 else note)
             fix = edit.unsafe("Go on without the offline model.", "No `.cambricon` file is written.")
         cause = (
-            f"`{tree.brief(use.call or use.node)}` is part of saving an offline model for Cambricon's runtime, and "
-            "XLA has no counterpart. The nearest is `torch.export.save(torch.export.export(model, inputs), path)`."
+            f"`{tree.brief(use.call or use.node)}` is part of saving an offline model for Cambricon's "
+            "runtime, and XLA has no counterpart. The nearest is "
+            "`torch.export.save(torch.export.export(model, inputs), path)`."
         )
         yield evidence.finding(use.node, "An offline model cannot be saved on XLA", cause, fix)

@@ -8,7 +8,7 @@ TorchTPU has a device of its own, runs eagerly, and waits through `torch.acceler
     -torch_xla.sync(wait=True)
     +torch.accelerator.synchronize()
 
-The fix is offered, after the cell has run: the new code runs only on the target, where portnb has not tried it.
+The fix is offered, after the cell has run: the new code runs only on the target, and was not tried there.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The code breaks a published limit of the device that `--target` names.
 
 The cell runs on the CPU, and each torch call that it makes is held against the target's table, with the
-arguments that it really had. Where the table has an exact form in PyTorch, the call or the layer is rewritten.
+arguments that it really had. Where PyTorch has an exact form, the call or the layer is rewritten.
 Otherwise the limit is explained.
 
     -self.memory = nn.GRUCell(16, 16)
@@ -59,8 +59,9 @@ def _in_call(evidence: Evidence, node: ast.AST, alike: list[Sighting]) -> Findin
     if parts and (recipe := sighting.limit.reductions.get(reduction, "")):
         if graphs := rehearse(sighting, recipe, reduction):
             _calls.swap_reduction(edit, whole, *parts, recipe)
-    elif (recipe := sighting.limit.functions.get(sighting.op, "")) and isinstance(node, ast.Call):
-        if _calls.calls_op(program, node, sighting.op) and (graphs := rehearse(sighting, recipe)):
+    elif isinstance(node, ast.Call) and _calls.calls_op(program, node, sighting.op):
+        recipe = sighting.limit.functions.get(sighting.op, "")
+        if recipe and (graphs := rehearse(sighting, recipe)):
             _calls.swap_call(edit, node, recipe)
     fix = edit.safe(_use(recipe), replay=any(each.traced for each in alike)) if graphs else None
     return _of_sighting(evidence, node, sighting, fix, graphs)

@@ -6,8 +6,8 @@ on a GPU what it did before.
     -device = torch.device("cuda")
     +device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-The fix is safe. Code for the target's own package (`torch_mlu`, `torch_npu`, the `tpu` device) is what the user
-means to keep, so it is only explained.
+The fix is safe. Code for the target's own package (`torch_mlu`, `torch_npu`, the `tpu` device) is what the
+user means to keep, so it is only explained.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def _rebinding(evidence: Evidence, node: ast.AST) -> Live | None:
 def asks_for_target(evidence: Evidence) -> Findings:
     cause = (
         f"`--target {evidence.options.target}` runs the cell here to see its ops, and "
-        f"`{tree.brief(evidence.site.node)}` needs the device's own package. Check the model in a cell without "
-        "the device's calls, or use `portnb check`, which runs nothing."
+        f"`{tree.brief(evidence.site.node)}` needs the device's own package. Check the model in a cell "
+        "without the device's calls, or use `portnb check`, which runs nothing."
     )
     yield evidence.finding(evidence.site.node, _TITLE, cause)

@@ -7,7 +7,7 @@ Calls and `amp` modules that mirror `torch.cuda` are ported as those are.
     -model.to(ct.mlu_device())
     +model.to(torch_xla.device())
 
-The fix is safe. A call with no counterpart, such as one of `torch_npu`'s own fused ops, is explained and stays.
+The fix is safe. A call with no counterpart, such as one of `torch_npu`'s fused ops, is explained and stays.
 """
 
 from __future__ import annotations
@@ -53,8 +53,9 @@ def vendor_calls(evidence: Evidence) -> Findings:
             yield evidence.finding(use.node, "This call is for an MLU or an NPU", cause, fix)
         elif not use.dotted.startswith("torch."):
             cause = (
-                f"portnb knows no counterpart on XLA for `{shown}` (`{use.dotted}`), so it has left the call and "
-                "its import as they are. Write this step with plain PyTorch, or remove it if it only tunes the device."
+                f"portnb knows no counterpart on XLA for `{shown}` (`{use.dotted}`), so it has left the "
+                "call and its import as they are. Write this step with plain PyTorch, or remove it if it "
+                "only tunes the device."
             )
             yield evidence.finding(use.node, "This step has no counterpart on XLA", cause)
 

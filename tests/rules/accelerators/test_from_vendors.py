@@ -5,7 +5,7 @@ torch.manual_seed(0)
 net, x = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU()).eval(), torch.randn(2, 1, 5, 5)
 wanted = net(x).detach()
 """
-SAME = "assert y.device.type == 'xla'; torch.testing.assert_close(y.detach().cpu(), wanted, atol=1e-5, rtol=1e-5)"
+SAME = "assert y.device.type == 'xla'; torch.testing.assert_close(y.detach().cpu(), wanted)"
 IMPORTS = """
 import os, torch_mlu
 from torch_mlu.core import mlu_model as cambricon
