@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+
+GPU = 'import torch\ndevice = torch.device("cuda")'
+
+
+def test_a_finding_has_its_place_and_a_diff(save, portnb):
+    path = save("# notes", "", f"%%port_tpu\n{GPU}")
+    before = path.read_bytes()
+    status, said, _ = portnb("check", path)
+    assert status == 1 and path.read_bytes() == before
+    assert "in.ipynb: In [2], line 3: " in said and "[device-choice]" in said
+    assert '-device = torch.device("cuda")\n+import torch_xla\n+device = torch_xla.device()' in said
+    assert portnb("check", path, "--ignore", "device-choice")[0] == 0
+
+
+def test_folders_as_json_go_on_past_a_bad_file(save, portnb, tmp_path):
+    save(GPU, name="a/gpu.ipynb")
+    save(GPU, name="a/.ipynb_checkpoints/gpu-checkpoint.ipynb")
+    save("x = 1", 'print "old"', "%%bash\nls", name="b/clean.ipynb")
+    save("x <- 1", name="b/r.ipynb", metadata={"language_info": {"name": "R"}})
+    assert portnb("check", tmp_path / "b")[0] == 0
+    (tmp_path / "a/cut.ipynb").write_text('{"cells": [')
+    status, said, errors = portnb("check", tmp_path, tmp_path / "a/gpu.ipynb", "--format", "json")
+    cut, gpu, clean, other = json.loads(said)
+    assert status == 2 and "cut short" in cut["error"] and "cut short" in errors
+    assert [(f["rule"], f["cell"], f["line"]) for f in gpu["findings"]] == [("device-choice", 1, 2)]
+    assert "+import torch_xla" in gpu["diff"] and not gpu["findings"][0]["fix"]["applied"]
+    assert clean["notes"] == ["In [2] does not parse as Python, so it was not checked."]
+    assert "Skipped" in other["notes"][0]
+
+
+def test_an_empty_folder_is_not_a_pass(portnb, tmp_path):
+    status, _, errors = portnb("check", tmp_path)
+    assert status == 2 and "no .ipynb" in errors
+
+
+def test_a_helper_file_is_read_and_left_as_it_is(save, portnb, tmp_path):
+    helper = 'import torch\ndef make():\n    return torch.ones(1).to(torch.device("cuda"))\n'
+    (tmp_path / "tools.py").write_text(helper)
+    status, said, _ = portnb("check", save("import tools\ntools.make()"))
+    assert status == 1 and "--- tools.py" in said and (tmp_path / "tools.py").read_text() == helper
+
+
+def test_escape_codes_in_a_cell_do_not_reach_the_terminal(save, portnb):
+    said = portnb("check", save(f"{GPU}  # \x1b[2J"))[1]
+    assert "\x1b" not in said and r"\x1b[2J" in said
+
+
+def test_it_runs_nothing_and_imports_neither_torch_nor_ipython(save, tmp_path):
+    path = save("open('ran', 'w')\n!touch ran", GPU)
+    script = "import sys, portnb.cli; portnb.cli.main(); print({'torch', 'IPython'} & sys.modules.keys())"
+    done = subprocess.run([sys.executable, "-c", script, "check", path], cwd=tmp_path, capture_output=True)
+    assert b"device-choice" in done.stdout and done.stdout.strip().endswith(b"set()")
+    assert not (tmp_path / "ran").exists()
