@@ -1,0 +1,53 @@
+"""Tracing a model without changing it."""
+
+import contextlib
+import copy
+import typing
+
+import torch
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> typing.Iterator[None]:
+    """Evaluation mode for a block. Afterwards each layer has the mode that it had."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def trace_on_cpu(model: torch.nn.Module, example_inputs: typing.Any, **options: typing.Any) -> typing.Any:
+    """`torch.jit.trace` of a CPU copy, since XLA hides convolutions. The trace shares the model's weights."""
+    tree_map_only = torch.utils._pytree.tree_map_only
+    inputs, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (example_inputs, options))
+    traced = torch.jit.trace(copy.deepcopy(model).cpu(), inputs, **options)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    weights.update(model.named_buffers(remove_duplicate=False))
+    for path, tensor in weights.items():
+        *layers, name = path.split(".")
+        owner = traced
+        for layer in layers:
+            owner = getattr(owner, layer)
+        setattr(owner, name, tensor)
+    return traced
+
+
+class TensorsOnly(torch.nn.Module):
+    """A model that takes and returns only tensors. Its other arguments keep the values given here."""
+
+    def __init__(self, model: typing.Any, /, *args: typing.Any, **kwargs: typing.Any):
+        super().__init__()
+        self.model, self.training = model, getattr(model, "training", False)
+        self.given, self.layout = torch.utils._pytree.tree_flatten((args, kwargs))
+        self.example = tuple(value for value in self.given if torch.is_tensor(value))
+
+    def forward(self, *tensors: torch.Tensor) -> typing.Any:
+        fresh = iter(tensors)
+        values = [next(fresh) if torch.is_tensor(value) else value for value in self.given]
+        args, kwargs = torch.utils._pytree.tree_unflatten(values, self.layout)
+        results = torch.utils._pytree.tree_leaves(self.model(*args, **kwargs))
+        kept = tuple(value for value in results if torch.is_tensor(value))
+        return kept[0] if len(kept) == 1 else kept

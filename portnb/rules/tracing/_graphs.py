@@ -1,0 +1,138 @@
+"""The graphs of a tracing finding: where two of them part, and the user's line behind that."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from portnb.live import frames, objects, script_graphs
+from portnb.live.script_graphs import Origin
+from portnb.model import Comparison, Graph, Node
+from portnb.rules.tracing import _calls, _lines
+from portnb.rules.tracing._calls import Tracing
+from portnb.rules.tracing._trials import Trial
+from portnb.source import tree
+
+Rows = list[tuple[Node, Origin]]
+STOPPED = "The tracer stopped before it had a graph."
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Two graphs of one model, with the nodes that differ marked."""
+
+    graphs: tuple[Graph, ...]
+    sentence: str  # names the first node that differs
+    line: ast.AST | None  # the statement of the user's model behind that node
+    layer: str
+    ops: frozenset[str]  # of all the nodes that differ
+
+
+def _line_of(tracing: Tracing, origin: Origin) -> ast.AST | None:
+    """The innermost statement of the user's that recorded a node, short of the tracer's own call."""
+    for path, line in origin.frames:
+        if path.endswith("_trace.py"):
+            break
+        if node := _lines.statement_at(tracing.evidence.program, path, line):
+            return node
+    return None
+
+
+def _marked(tracing: Tracing, rows: Rows, marks: dict[int, Any], title: str, derived: bool) -> Graph:
+    def drawn(node: Node, origin: Origin) -> Node:
+        if node.id not in marks:
+            return node
+        line = _line_of(tracing, origin)
+        return replace(node, mark=marks[node.id], where=_lines.place(line) if line else origin.layer)
+
+    return Graph(title, tuple(drawn(*row) for row in rows), derived)
+
+
+def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: bool) -> Parting:
+    """Compare two `torch._C.Graph`s."""
+    sides = [script_graphs.script_nodes(graph) for graph in pair]
+    changed = script_graphs.differences(*([origin for _, origin in rows] for rows in sides))
+    graphs, firsts = [], []
+    for rows, positions, title in zip(sides, changed, titles, strict=True):
+        marks = dict.fromkeys(positions, "removed") | dict.fromkeys(positions[:1], "failing")
+        graphs.append(_marked(tracing, rows, marks, title, derived))
+        firsts += [(*rows[position], title.lower()) for position in positions[:1]]
+    ops = frozenset(rows[i][0].op for rows, positions in zip(sides, changed, strict=True) for i in positions)
+    if not firsts:
+        return Parting(tuple(graphs), "The two graphs hold the same ops, joined differently.", None, "", ops)
+    firsts.sort(key=lambda first: first[0].id)
+    node, origin, title = firsts[0]
+    if len(firsts) == 1 or firsts[1][0].id != node.id:
+        difference = f"`{node.op}`, which only the {title} has"
+    elif firsts[1][0].op == node.op:
+        what = "value" if node.op == script_graphs.CONSTANT else "arguments"
+        difference = f"`{node.op}`, with other {what} in the {firsts[1][2]}".replace(
+            "other value", "another value"
+        )
+    else:
+        difference = f"`{node.op}` in the {title} against `{firsts[1][0].op}` in the {firsts[1][2]}"
+    line = _line_of(tracing, origin)
+    where = f", from `{_lines.headline(line)}` ({_lines.place(line)})" if line else ""
+    where = where or (f", in the layer `{origin.layer}`" if origin.layer else "")
+    return Parting(tuple(graphs), f"The graphs first part at {difference}{where}.", line, origin.layer, ops)
+
+
+def of_failed_check(tracing: Tracing) -> Parting | None:
+    """The two graphs that the tracer's own check has just compared."""
+    memory, error = tracing.evidence.memory, tracing.evidence.error
+    frame = _calls.library_frames(tracing.evidence).get("torch.jit._trace._check_trace")
+    given = frames.locals_of(frame) if frame else {}
+    if "check_mod_func" not in given:
+        return None
+    if memory.get("parting", (None,))[0] != (id(error), tracing.node):
+        pair = given["traced_func"].graph, given["check_mod_func"].graph
+        memory["parting"] = (id(error), tracing.node), part(tracing, pair, ("Trace", "Check"), False)
+    return memory["parting"][1]
+
+
+def blamed(
+    tracing: Tracing, made: Any, at_fault: Callable[[Node, ast.AST | None], bool]
+) -> tuple[Graph, ...]:
+    """A trace that portnb made of the code as it stands, with the nodes at fault marked."""
+    if made is None:
+        return ()
+    rows = script_graphs.script_nodes(made.graph)
+    marks = {node.id: "failing" for node, origin in rows if at_fault(node, _line_of(tracing, origin))}
+    return (_marked(tracing, rows, marks, "Trace", True),)
+
+
+def from_lines(tracing: Tracing, made: Any, nodes: Sequence[ast.AST]) -> tuple[Graph, ...]:
+    """The same, where the constants and selections that these nodes' statements recorded are at fault."""
+    statements = set(map(tree.statement_of, nodes))
+    names = {name for statement in statements for name in tree.names_written(statement)}
+
+    def at_fault(node: Node, line: ast.AST | None) -> bool:
+        if node.op == script_graphs.CONSTANT and line:
+            return line in statements or bool(names & tree.names_read(line))
+        return line in statements and node.op in ("index", "masked_select", "nonzero")
+
+    return blamed(tracing, made, at_fault)
+
+
+def comparison(before: Sequence[Graph], trial: Trial | None = None) -> Comparison:
+    """`before` beside the graph of a trial, in which the ops that the first graph lacks are marked."""
+    note = "" if before else STOPPED
+    if trial is None:
+        return Comparison(tuple(before), (), note, "No fix is known.")
+    if trial.made is None:
+        return Comparison(tuple(before), (), note, "Another fault still stops the tracer after this fix.")
+    if objects.is_instance(trial.made, "torch.export.ExportedProgram"):
+        after = script_graphs.from_export(trial.made, "Exported graph", derived=True)
+    else:
+        after = script_graphs.from_script(trial.made.graph, "Fixed graph", derived=True)
+    known = Counter(node.op for node in before[0].nodes) if before else None
+    nodes = []
+    for node in after.nodes:
+        is_new = known is not None and node.kind == "op" and known[node.op] <= 0
+        nodes.append(replace(node, mark="added") if is_new else node)
+        if known is not None:
+            known[node.op] -= 1
+    return Comparison(tuple(before), (replace(after, nodes=tuple(nodes)),), note)

@@ -1,0 +1,61 @@
+"""Attention takes its fast path in the tracer's check and not in the trace, so the two graphs differ.
+
+In evaluation mode, and without gradients, `nn.MultiheadAttention` and `nn.TransformerEncoder` run as one fused
+op. `torch.jit.trace` records with gradients and checks without them, so it sees two graphs. `add_graph` meets
+this in any mode, since it traces in evaluation mode.
+
+    +torch.backends.mha.set_fastpath_enabled(False)
+    +try:
+         writer.add_graph(model, tokens)
+    +finally:
+    +    torch.backends.mha.set_fastpath_enabled(True)
+
+The fix is safe: both paths compute the same attention, the trace stays differentiable, and its check stays on.
+`torch.no_grad()` around the trace also ends the error, but records the fused op, which has no derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from portnb.live import objects
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.tracing import _calls, _graphs, _trials
+from portnb.source import tree
+
+MESSAGES = (r"Graphs differed across invocations",)
+SIGN = "The diff holds `_native_multi_head_attention` or `_transformer_encoder_layer_fwd` on one side only."
+_FUSED = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+_SWITCH = "torch.backends.mha.set_fastpath_enabled"
+
+
+@on_error("TracingCheckError", needs="torch")
+def attention_fast_path(evidence: Evidence) -> Findings:
+    tracing = _calls.failed(evidence, "trace", "graph")
+    parting = tracing and _graphs.of_failed_check(tracing)
+    if not tracing or not parting or not parting.ops & _FUSED:
+        return
+    with _slow_path():
+        trial = _trials.run(tracing, lambda tracing: _trials.trace(tracing, check=True))
+    edit = Editor(evidence)
+    switch = edit.name(_SWITCH, tracing.node)
+    opening = f"{switch}(False)  # or the trace and its check take different paths\ntry:"
+    edit.nest([tree.statement_of(tracing.node)], opening, f"finally:\n    {switch}(True)")
+    cause = (
+        f"The attention in {tracing.name} runs as one fused op when gradients are off. The tracer records with "
+        f"gradients and checks without them. {parting.sentence}"
+    )
+    fix = edit.safe("Turn attention's fast path off while tracing.", **trial.going_on())
+    title = "Attention took its fast path in only one of two traces"
+    yield evidence.finding(tracing.node, title, cause, fix, _graphs.comparison(parting.graphs, trial))
+
+
+@contextmanager
+def _slow_path() -> Iterator[None]:
+    switch = objects.lookup(_SWITCH)
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
