@@ -4,6 +4,14 @@ from __future__ import annotations
 
 from portnb.engine.graphs import Graphs
 from portnb.engine.limits import Limits
+from portnb.engine.loops import Loops
 from portnb.engine.observer import Observer
+from portnb.engine.stepping import Stepping
+from portnb.engine.verify import Verifier
+from portnb.engine.wreckage import Wreckage
 
-OBSERVERS: list[type[Observer]] = [Graphs, Limits]
+OBSERVERS: list[type[Observer]] = [
+    Stepping,
+    Verifier,
+    Wreckage,
+Graphs, Limits, Loops]

@@ -1,4 +1,4 @@
-"""A training step has no end, so XLA compiles a new and larger graph at each one.
+"""A step has no end, so XLA compiles a new and larger graph at each one.
 
 XLA records operations, and runs them only at `torch_xla.sync()` or when a value is read. Without a sync,
 each `.item()` compiles everything since the first step, and without any read the graph grows until memory
@@ -7,68 +7,177 @@ runs out.
      optimizer.step()
     +torch_xla.sync()
 
+Training, gradient accumulation, manual updates, evaluation and generation each get one sync a turn, however
+many optimizers step in it. None is added where a device loader, Lightning, the Hugging Face Trainer or
+Accelerate makes one, to a loop that works on the CPU, or to an evaluation that reads all it computes.
+
 The fix is safe: it changes when the work is done, and not what is computed.
 """
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement, training
-from portnb.source import flow, tree
+from portnb.rules import Editor, Evidence, Findings, on_loop, on_source, placement, training
+from portnb.rules.profile import LONG_GRAPH, Profile, TensorFact
+from portnb.rules.speed import _steps
+from portnb.rules.speed._deferral import Planner, is_computed, is_unconditional, leaves
+from portnb.rules.speed._values import Values, is_backward, is_in_place, is_model
+from portnb.source import flow, layout, tree
 
-_TIDYING = ("step", "zero_grad", "update")
+SOURCES = ("https://github.com/pytorch/xla/issues/6948",)
+_TIDYING = ("step", "zero_grad", "update", "update_parameters")
+_SUMMARY = "End each step with a sync."
+Test = Callable[[ast.AST], bool]
 
 
-@on_source(rank=20)  # last, so that it sees the device that other rules chose
+@on_source(rank=20)  # late, so that it sees the device that other rules chose
 def unsynced_step(evidence: Evidence) -> Findings:
     program = evidence.program
-    last_steps: dict[ast.AST, ast.Call] = {}
-    for step in training.optimizer_steps(evidence):
-        if (unit := _unit(evidence, step)) and not placement.is_managed(program, step):
-            last_steps[unit] = step
-    for unit, step in last_steps.items():
-        if not placement.uses_xla(evidence) or _is_synced(evidence, unit):
+    if not (program.nodes(*tree.LOOPS) or program.methods("step")) or not placement.uses_xla(evidence):
+        return
+    steps = set(training.optimizer_steps(evidence))
+
+    def trains(node: ast.AST) -> bool:
+        return node in steps or is_backward(program, node)
+
+    def infers(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and is_model(evidence, node.func)
+
+    found: list[tuple[_steps.Unit, ast.AST, Test, str]] = [
+        *(
+            (u, at, trains, "The training step never ends")
+            for u, at in _steps.training_units(evidence).items()
+        ),
+        *((u, at, infers, "The loop builds one endless graph") for u, at in _steps.inference_loops(evidence)),
+    ]
+    for unit, at, works, title in found:
+        if (
+            program.has_run(unit)
+            or _steps.has_boundary(evidence, unit)
+            or not _steps.on_device(evidence, unit)
+        ):
             continue
-        body: list[ast.stmt] = unit.body  # type: ignore[attr-defined]
-        index = next(index for index, statement in enumerate(body) if tree.contains(statement, step))
-        while index + 1 < len(body) and tree.method_name(getattr(body[index + 1], "value", None)) in _TIDYING:
-            index += 1
         edit = Editor(evidence)
-        edit.after(body[index], f"{edit.name('torch_xla.sync', step)}()  # ends the step: XLA runs it here")
-        cause = (
-            f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(step)}`, so "
-            "each turn adds to one graph, which is compiled anew whenever a value is read."
-        )
-        yield evidence.finding(
-            step, "The training step never ends", cause, edit.safe("End each step with a sync.")
-        )
+        if _end_block(evidence, edit, unit.body, works):
+            _end_early_turns(evidence, edit, unit, works)
+            cause = (
+                f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(at)}`, so "
+                "each turn adds to one graph, which is compiled anew whenever a value is read."
+            )
+            yield evidence.finding(at, title, cause, edit.safe(_SUMMARY))
 
 
-def _unit(evidence: Evidence, step: ast.Call) -> ast.AST | None:
-    """The loop or function of which one turn or call is one step."""
-    loops = tree.loops_around(step)
-    for loop in loops:
-        if any(tree.method_name(node) == "backward" for node in flow.runs(evidence.program, loop.body)):
-            return loop
-    return loops[0] if loops else tree.function_of(step)
+@on_loop(rank=50)  # after the rules that know another cause of compiles
+def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
+    """For the loops that the source does not show to be steps."""
+    loop, settled = profile.loop, profile.settled
+    assert isinstance(loop, tree.LOOPS)
+    if profile.explained - {"cpu-fallback"} or any(turn.syncs for turn in profile.recent):
+        return
+    compiling = len(settled) >= 3 and all(turn.compiles for turn in settled[-3:])
+    if not (compiling or profile.pending_turns == LONG_GRAPH) or _within_a_step(evidence, loop):
+        return
+    if any(training.is_sync(evidence.program, node) for node in flow.runs(evidence.program, loop.body)):
+        return
+    if compiling and not _grows(profile):
+        return
+    edit = Editor(evidence)
+    sync = f"{edit.name('torch_xla.sync', loop)}()  # ends the step: XLA runs it here"
+    if any(map(leaves, loop.body)):
+        edit.before(loop.body[0], sync)
+    else:
+        edit.after(loop.body[-1], sync)
+    seen = "each has compiled a new graph" if compiling else "nothing has run, while the graph has grown"
+    cause = f"XLA only records operations until a step ends. None ended in {profile.turns} turns, and {seen}."
+    yield evidence.finding(loop, "The loop builds one endless graph", cause, edit.safe(_SUMMARY))
 
 
-def _is_synced(evidence: Evidence, unit: ast.AST) -> bool:
+def _grows(profile: Profile) -> bool:
+    """Whether the graphs differ though the shapes do not."""
+    facts = (fact for sample in profile.samples for fact in sample.facts.items())
+    shapes = {(node, fact.shape) for node, fact in facts if isinstance(fact, TensorFact) and fact.on_xla}
+    return len(shapes) == len({node for node, _ in shapes})
+
+
+def _within_a_step(evidence: Evidence, loop: ast.stmt) -> bool:
+    """Whether a loop goes over layers, parameters or times, and so belongs to a larger graph."""
     program = evidence.program
-    units = [unit]
-    if isinstance(unit, tree.FUNCTIONS):
-        units += [loop for call in flow.callers(program, unit) for loop in tree.loops_around(call)[:1]]
-    if any(training.is_sync(program, node) for node in flow.runs(program, units)):
+    if isinstance(loop, ast.For) and "parameters()" in tree.text(loop.iter):
         return True
-    sources = (
-        o
-        for loop in units
-        if isinstance(loop, ast.For)
-        for n in ast.walk(loop.iter)
-        if isinstance(n, ast.expr)
-        for o in flow.origins(program, n)
+    if loop in _steps.training_units(evidence):
+        return False
+    if _steps.is_part_of_step(evidence, loop) or placement.is_managed(program, loop):
+        return True
+    nodes = [loop, *(site.node for site in evidence.stack)]
+    outer = [around for node in nodes for around in tree.loops_around(node)]
+    return any(map(_steps.in_forward, nodes)) or any(
+        _steps.has_boundary(evidence, around) for around in outer
     )
-    return any(
-        "parallel_loader" in program.called(o) or tree.method_name(o) == "per_device_loader" for o in sources
-    )
+
+
+def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: Test) -> bool:
+    """Put a sync after the last work in a block, and before the reads that follow it."""
+    program = evidence.program
+    working = [i for i, s in enumerate(block) if any(map(works, _runs(evidence, s)))]
+    if not working or isinstance(last := block[working[-1]], ast.Return):
+        return False
+    sync = f"{edit.name('torch_xla.sync', last)}()"
+    if isinstance(last, (ast.With, ast.Try, ast.If)) and _reads_after_work(evidence, block, last, works):
+        if not isinstance(last, ast.If):
+            return _end_block(evidence, edit, last.body, works)
+        if not last.orelse and _end_block(evidence, edit, last.body, works):
+            edit.after(last, f"else:\n    {sync}")
+            return True
+    end = _last_of_step(evidence, block, working[-1])
+    if any(training.is_sync(program, node) for node in tree.walk(block[end])):
+        return False
+    edit.after(block[end], f"{sync}  # ends the step: XLA runs it here")
+    return True
+
+
+def _runs(evidence: Evidence, statement: ast.stmt) -> list[ast.AST]:
+    """What a statement does in this step: an evaluation loop that it calls has steps of its own."""
+    if isinstance(statement, tree.SCOPES):
+        return []
+    return [*tree.walk(statement), *_steps.each_turn(evidence.program, [statement])]
+
+
+def _reads_after_work(evidence: Evidence, block: list[ast.stmt], last: ast.stmt, works: Test) -> bool:
+    body = tree.blocks(last)[0]
+    working = [index for index, statement in enumerate(body) if any(map(works, _runs(evidence, statement)))]
+    reads = Values(evidence, [*block[: block.index(last)], *body]).reads
+    return bool(working) and any(reads[s] or leaves(s) for s in body[working[-1] + 1 :])
+
+
+def _last_of_step(evidence: Evidence, block: list[ast.stmt], start: int) -> int:
+    """The work that follows an update belongs to its graph, as far as the reads between can move below it."""
+    values, end = Values(evidence, block), start
+    for index in range(start + 1, len(block)):
+        statement, reads = block[index], values.reads[block[index]]
+        nodes = list(flow.runs(evidence.program, [statement]))
+        if leaves(statement) or any(isinstance(n, ast.Call) and is_model(evidence, n.func) for n in nodes):
+            break
+        if reads:
+            joins = any(is_computed(read) and is_unconditional(read, statement) for read in reads)
+        else:
+            updates = any(is_in_place(node) or getattr(node, "attr", "") == "grad" for node in nodes)
+            tidies = tree.method_name(getattr(statement, "value", None)) in _TIDYING
+            joins = updates or tidies or statement in values.computes
+        if joins:
+            reading = any(values.reads[between] for between in block[start + 1 : index + 1])
+            if reading and set(Planner(evidence, block[: index + 1]).plan().stuck) - set(block[: start + 1]):
+                break
+            end = index
+    return end
+
+
+def _end_early_turns(evidence: Evidence, edit: Editor, unit: _steps.Unit, works: Test) -> None:
+    """A `continue` between the first work and the sync would skip it."""
+    sync = min(change.start for change in edit.edits)
+    working = [s for s in unit.body if any(map(works, _runs(evidence, s)))]
+    for node in (node for statement in unit.body for node in tree.walk(statement)):
+        if isinstance(node, ast.Continue) and tree.loops_around(node)[0] is unit:
+            if layout.line_end(working[0]) < tree.span(node)[0] < sync:
+                edit.before(node, f"{edit.name('torch_xla.sync', node)}()")

@@ -1,0 +1,75 @@
+"""Indexing and padding that give XLA the same graph at every step."""
+
+import typing
+
+import torch
+
+
+def take_slice(input: torch.Tensor, where: slice, dim: int = 0) -> torch.Tensor:
+    """A copy of a slice along `dim`. Its offset reaches the device as data, so moving it compiles nothing."""
+    rows = torch.arange(input.shape[dim])[where]
+    return input.index_select(dim, rows.to(input.device))
+
+
+def take_at(input: torch.Tensor, index: int, dim: int = 0) -> torch.Tensor:
+    """A copy of `input.select(dim, index)`. The index reaches the device as data, so it compiles nothing."""
+    row = torch.tensor([range(input.shape[dim])[index]])
+    return input.index_select(dim, row.to(input.device)).squeeze(dim)
+
+
+def put_at(input: torch.Tensor, index: int | slice, value: typing.Any, dim: int = 0) -> None:
+    """Assign to an index or a slice along `dim`, with its offset as data, so moving it compiles nothing."""
+    rows = torch.arange(input.shape[dim])[index].reshape(-1).to(input.device)
+    part = torch.zeros_like(input.index_select(dim, rows))
+    if isinstance(index, slice):
+        part[...] = value
+    else:
+        part.select(dim, 0)[...] = value
+    input.index_copy_(dim, rows, part)
+
+
+def bucket_length(length: int) -> int:
+    """The next of 16, 32, 48, 64, 96, 128, 192, 256 and so on, so that few lengths are ever compiled."""
+    step = max(16, 1 << max(0, int(length).bit_length() - 2))
+    return -(-int(length) // step) * step
+
+
+def pad_sequence_to_bucket(
+    sequences: typing.Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> torch.Tensor:
+    """`pad_sequence`, padded further to one of a few lengths."""
+    padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first, padding_value, padding_side)
+    axis = 1 if batch_first else 0
+    extra = bucket_length(padded.shape[axis]) - padded.shape[axis]
+    sides = (extra, 0) if padding_side == "left" else (0, extra)
+    return torch.nn.functional.pad(padded, (0, 0) * (padded.dim() - 1 - axis) + sides, value=padding_value)
+
+
+class TokenBuffer:
+    """A growing (batch, length) sequence in a tensor of fixed size, so that each step has the same graph."""
+
+    def __init__(self, tokens: torch.Tensor, room: int):
+        self.length = self.seen = tokens.shape[1]
+        self.data = torch.nn.functional.pad(tokens, (0, max(room, 0)))
+        self.width = self.data.shape[1] - 1  # the model never sees the final token
+
+    def padded(self, context: int | None = None) -> torch.Tensor:
+        """The tokens so far, or the last `context` of them, with padding after them."""
+        self.width = min(context or self.data.shape[1], self.data.shape[1] - 1)
+        self.seen = min(self.length, self.width)
+        columns = torch.arange(self.length - self.seen, self.length - self.seen + self.width)
+        return self.data.index_select(1, columns.to(self.data.device))
+
+    def newest(self, scores: torch.Tensor) -> torch.Tensor:
+        """Of a model's output for `padded()`, the one position that belongs to the newest token."""
+        if scores.shape[1] != self.width:
+            raise ValueError("generating at a fixed length needs the model's output for every position")
+        return scores.index_select(1, torch.tensor([self.seen - 1]).to(scores.device))
+
+    def append(self, token: torch.Tensor) -> None:
+        column = torch.tensor([self.length]).to(self.data.device)
+        self.data = self.data.index_copy(1, column, token.to(self.data))
+        self.length += 1
+
+    def tokens(self) -> torch.Tensor:
+        return self.data if self.length == self.data.shape[1] else self.data[:, : self.length]

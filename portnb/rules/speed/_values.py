@@ -1,0 +1,184 @@
+"""Which expressions of a step are tensors that XLA has yet to compute, and where the host reads them."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from portnb.live import objects
+from portnb.rules import MISSING, Evidence
+from portnb.source import flow, tree
+from portnb.source.program import Program
+
+_READ_METHODS = ("item", "tolist", "cpu", "numpy")
+_READ_CALLS = ("float", "int", "bool")
+_SHOWING_CALLS = ("print", "str", "repr", "format")
+_SHOWING_METHODS = ("format", "add_scalar", "set_postfix", "info", "debug", "warning", "write")
+_ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
+_WEIGHTS = ("grad", "weight", "bias", "parameters")
+_MODEL_NAME = re.compile(
+    r"(.*_)?(model|net|network|lm|encoder|decoder|classifier|generator|discriminator|criterion|loss_?f\w*)\d*",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Read:
+    node: ast.expr  # such as `loss.item()`
+    tensor: ast.expr  # such as `loss`
+    shown: bool = False  # its text is what is wanted, which names its `grad_fn`
+
+
+def path(node: ast.AST) -> str:
+    """The variable that an expression starts from: `x` for `x.a[0].b()`, and `self.x` for `self.x.a`."""
+    root = tree.root_name(node)
+    around = root and tree.parent(root)
+    if root and root.id == "self" and isinstance(around, ast.Attribute):
+        return f"self.{around.attr}"
+    return root.id if root else ""
+
+
+def is_backward(program: Program, node: ast.AST) -> bool:
+    return tree.method_name(node) == "backward" or program.called(node) == "torch.autograd.grad"
+
+
+def is_in_place(node: ast.AST) -> bool:
+    return re.fullmatch(r"[a-z]\w*[a-z]_", tree.method_name(node)) is not None
+
+
+def unchained(node: ast.expr, program: Program) -> ast.expr:
+    """`Net()` for `Net().to(device).eval()`."""
+    while tree.method_name(node) and not program.called(node):
+        node = tree.receiver(node)
+    return node
+
+
+def is_model(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether an expression is a module: by its live value, by where it comes from, or by its name."""
+    program, value = evidence.program, evidence.value(node)
+    if program.qualified(node) or not isinstance(node, (ast.Name, ast.Attribute)):
+        return False
+    if value is not MISSING and objects.is_module(value):
+        return True
+    if isinstance(node, ast.Attribute) and node.attr == "forward" or tree.text(node) == "self":
+        return True
+    if _MODEL_NAME.fullmatch(tree.text(node).rpartition(".")[2]):
+        return True
+    for origin in (unchained(origin, program) for origin in flow.origins(program, node)):
+        if re.match(r"torch\.nn\.[A-Z]|torchvision\.models|timm\.", program.called(origin)):
+            return True
+        defined = flow.definitions(program, origin.func) if isinstance(origin, ast.Call) else []
+        methods = (item for owner in defined if isinstance(owner, ast.ClassDef) for item in owner.body)
+        if any(getattr(method, "name", "") == "forward" for method in methods):
+            return True
+    return False
+
+
+class Values:
+    """Follows statements in order. `pending` holds the variables that are computed tensors so far."""
+
+    def __init__(self, evidence: Evidence, statements: Iterable[ast.stmt]):
+        self.evidence, self.program = evidence, evidence.program
+        self.pending: set[str] = set()
+        self.reads: dict[ast.stmt, list[Read]] = {}
+        self.computes: set[ast.stmt] = set()  # those that leave a new tensor in a variable or a container
+        statements = list(statements)
+        calls = [n for s in statements for n in tree.walk(s) if tree.method_name(n) == "backward"]
+        roots = (call.args[0] if call.args else tree.receiver(call) for call in calls)  # type: ignore[attr-defined]
+        self._losses = {root.id for root in roots if isinstance(root, ast.Name)}
+        for statement in statements:
+            self.reads[statement] = []
+            for inner in (node for node in tree.walk(statement) if isinstance(node, ast.stmt)):
+                if not isinstance(inner, tree.SCOPES):
+                    self.reads[statement] += self._reads_in(inner)
+                    if self._follow(inner):
+                        self.computes |= {statement, inner}
+
+    def _follow(self, statement: ast.stmt) -> bool:
+        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            names = {path(part) for target in targets for part in getattr(target, "elts", [target])}
+            if self.is_tensor(statement.value) or (names & self._losses and not self._read(statement.value)):
+                self.pending |= names
+                return True
+            if not isinstance(statement, ast.AugAssign):
+                self.pending -= names
+        elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+            if tree.method_name(call) == "backward":
+                self.pending |= self._losses
+            return tree.method_name(call) in ("append", "extend", "update") and any(
+                map(self.is_tensor, call.args)
+            )
+        return False
+
+    def is_tensor(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self.pending
+        if isinstance(node, ast.Attribute):
+            known = node.attr in _WEIGHTS or path(node) in self.pending or self.is_tensor(node.value)
+            return known and node.attr not in _ABOUT and not self.program.qualified(node)
+        if isinstance(node, ast.Call):
+            return self._gives_tensor(node)
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+            return False
+        if isinstance(node, (ast.JoinedStr, ast.Lambda)) or _is_percent_format(node):
+            return False
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            return True
+        return any(map(self.is_tensor, ast.iter_child_nodes(node)))
+
+    def _gives_tensor(self, call: ast.Call) -> bool:
+        name, method = self.program.called(call), tree.method_name(call)
+        if method in _READ_METHODS or self._reading_function(call) or _moves_to_cpu(call):
+            return False
+        if name.startswith(("torch.nn.functional.", "torch.nn.utils.clip_grad")):
+            return True
+        if name and not name.startswith("torch.") and name not in ("sum", "abs"):
+            return False
+        if method and not name and self.is_tensor(call.func):
+            return True
+        if is_model(self.evidence, call.func):
+            return True
+        own = name or flow.definitions(self.program, call.func)
+        return bool(own) and any(map(self.is_tensor, call.args))
+
+    def _reading_function(self, call: ast.Call) -> bool:
+        """A function of the user's, such as `accuracy(scores, labels)`, that returns a number."""
+        functions = [f for f in flow.definitions(self.program, call.func) if isinstance(f, tree.FUNCTIONS)]
+        returns = [node for f in functions for node in tree.walk(f) if isinstance(node, ast.Return)]
+        return bool(returns) and all(
+            any(tree.method_name(node) in _READ_METHODS for node in ast.walk(item)) for item in returns
+        )
+
+    def _read(self, node: ast.AST) -> list[Read]:
+        if isinstance(node, ast.FormattedValue) and self.is_tensor(node.value):
+            return [Read(node.value, node.value, shown=True)]
+        parts: list[ast.expr] = []
+        if _is_percent_format(node):
+            parts = getattr(node.right, "elts", [node.right])  # type: ignore[attr-defined]
+        elif isinstance(node, ast.Call):
+            name, method = self.program.called(node), tree.method_name(node)
+            if (method in _READ_METHODS or _moves_to_cpu(node)) and self.is_tensor(tree.receiver(node)):
+                return [Read(node, tree.receiver(node))]
+            if name in _READ_CALLS or self._reading_function(node):
+                return [Read(node, part) for part in node.args if self.is_tensor(part)]
+            if name in _SHOWING_CALLS or method in _SHOWING_METHODS or name == "wandb.log":
+                given = [*node.args, *(word.value for word in node.keywords)]
+                parts = [p for part in given for p in (part.values if isinstance(part, ast.Dict) else [part])]
+        return [Read(part, part, shown=True) for part in parts if self.is_tensor(part)]
+
+    def _reads_in(self, statement: ast.stmt) -> Iterator[Read]:
+        for node in tree.header(statement):
+            yield from self._read(node)
+        if isinstance(statement, (ast.If, ast.While, ast.Assert)) and self.is_tensor(statement.test):
+            yield Read(statement.test, statement.test)
+
+
+def _is_percent_format(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(tree.constant(node.left), str)
+
+
+def _moves_to_cpu(call: ast.Call) -> bool:
+    return tree.method_name(call) == "to" and tree.constant(tree.argument(call, 0, "device")) == "cpu"

@@ -1,0 +1,74 @@
+"""A Python number that changes at each step is baked into the graph, so each step compiles.
+
+Most numbers, such as a learning rate, reach XLA as data. An exponent and the bounds of an `arange` on the
+device do not.
+
+    -loss = (miss**power).mean()
+    +loss = (miss**torch.tensor(power, device=miss.device)).mean()
+    -positions = torch.arange(start, start + 8, device=device)
+    +positions = torch.arange(start, start + 8).to(device)
+
+The fix is safe: the same number arrives as a tensor. Other baked numbers, such as a dropout rate, are named
+by `keeps-compiling`.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.rules import Editor, Evidence, Findings, on_loop
+from portnb.rules.profile import Profile, TensorFact
+from portnb.source import tree
+
+
+@on_loop()
+def baked_number(evidence: Evidence, profile: Profile) -> Findings:
+    for statement, _ in profile.statements():
+        for node in tree.header(statement):
+            edit = Editor(evidence)
+            if number := _power(evidence, edit, profile, node) or _range(evidence, edit, profile, node):
+                before, after = profile.facts(number)[-2:]
+                cause = (
+                    f"`{tree.brief(number)}` went from {before:.6g} to {after:.6g}, and `{tree.brief(node)}` makes "
+                    "it part of the graph. Each new value compiles."
+                )
+                fix = edit.safe("Send the number to the device as data.")
+                yield evidence.finding(node, "A changing number compiles at every step", cause, fix)
+
+
+def _power(evidence: Evidence, edit: Editor, profile: Profile, node: ast.AST) -> ast.expr | None:
+    pair: list[ast.expr] = []
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
+        pair = [node.left, node.right]
+    elif isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Pow):
+        pair = [node.target, node.value]
+    elif isinstance(node, ast.Call) and evidence.program.called(node) in ("torch.pow", "pow"):
+        pair = [*node.args, *(word.value for word in node.keywords)]
+    elif isinstance(node, ast.Call) and tree.method_name(node) in ("pow", "pow_"):
+        pair = [tree.receiver(node), *node.args, *(word.value for word in node.keywords)]
+    for operand, number in (pair, pair[::-1]) if len(pair) == 2 else ():
+        if (tensor := profile.tensor(operand)) and profile.moves(number):
+            named = isinstance(operand, (ast.Name, ast.Attribute))
+            device = f"{tree.text(operand)}.device" if named else edit.device(node)
+            wide = f", dtype={edit.name('torch.float64', node)}" if tensor.dtype == "float64" else ""
+            edit.wrap(number, f"{edit.name('torch.tensor', node)}(", f"{wide}, device={device})")
+            return number
+    return None
+
+
+def _range(evidence: Evidence, edit: Editor, profile: Profile, node: ast.AST) -> ast.expr | None:
+    if not (
+        isinstance(node, ast.Call) and evidence.program.called(node) in ("torch.arange", "torch.linspace")
+    ):
+        return None
+    device, number = tree.keyword(node, "device"), next(filter(profile.moves, node.args), None)
+    shapes = [fact.shape for fact in profile.facts(node) if isinstance(fact, TensorFact) and fact.on_xla]
+    if not (device and number and len(shapes) > 1 and shapes[-2] == shapes[0]) or tree.keyword(
+        node, "requires_grad"
+    ):
+        return None
+    if len(node.args) == 1 or len(set(shapes[:2])) > 1:  # its length is what changes
+        return None
+    edit.drop_arguments(node, device)
+    edit.append(node, f".to({tree.text(device.value)})")
+    return number

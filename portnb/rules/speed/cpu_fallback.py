@@ -1,0 +1,169 @@
+"""An op that XLA cannot run falls back to the CPU, which splits each step and copies tensors both ways.
+
+Which ops fall back depends on the backend, so portnb acts only on the `aten::` counters that moved in this
+run. The op's function, method or layer is replaced by a formula that stays on the device, which is pasted
+into the notebook. Live layers keep their parameters and their checkpoint keys.
+
+    -hidden = F.glu(scores, dim=1)
+    +hidden = glu_by_halves(scores, dim=1)
+
+The fix is safe: each formula is tested for the same values and gradients. An op without a formula, or one
+that a library calls, is named with the line that ran it.
+"""
+
+from __future__ import annotations
+
+import ast
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from portnb.live import objects
+from portnb.model import Undo
+from portnb.rules import Editor, Evidence, Findings, on_loop
+from portnb.rules.profile import Profile, TensorFact
+from portnb.rules.speed import boolean_mask
+from portnb.rules.speed._fallbacks import OPS, WEIGHT_NORM, Op
+from portnb.source import flow, tree
+
+SOURCES = ("https://github.com/pytorch/xla/issues/9359",)
+_TITLE = "An op falls back to the CPU"
+_COST = "XLA hands that to the CPU here, so each step stops to copy tensors there and back."
+_SUMMARY = "Use a formula that stays on the device."
+_REFUSED = {"out", "axis", "keepdims", "max_norm", "scale_grad_by_freq", "sparse", None}
+
+
+@on_loop(rank=5)
+def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
+    where: dict[str, list[ast.stmt]] = {}
+    for statement, cost in profile.statements():
+        for counter in cost.fallbacks:
+            where.setdefault(counter, []).append(statement)
+    left = {counter for counter in where if counter not in boolean_mask.COUNTERS}
+    for op in (*OPS, WEIGHT_NORM) if left else ():
+        if not (counters := sorted(filter(op.moved, where))):
+            continue
+        forward = [s for counter in counters if "backward" not in counter for s in where[counter]]
+        edit = Editor(evidence)
+        if op is WEIGHT_NORM:
+            places, live = _weight_norms(evidence, edit)
+        else:
+            places, live = _layers(evidence, edit, op)
+            places = _calls(evidence, edit, profile, op, forward) + places
+        if places:
+            left -= set(counters)
+            cause = f"`{tree.brief(places[0])}` needs {_named(counters)}. {_COST}"
+            yield evidence.finding(places[0], _TITLE, cause, edit.safe(_SUMMARY, live=live))
+    by_statement: dict[ast.stmt, list[str]] = {}
+    for counter in sorted(left):
+        by_statement.setdefault(where[counter][0], []).append(counter)
+    for statement, counters in by_statement.items():
+        shown = tree.brief(getattr(statement, "test", None) or getattr(statement, "iter", statement))
+        yield evidence.finding(statement, _TITLE, f"`{shown}` needs {_named(counters)}. {_COST}")
+
+
+def _named(counters: list[str]) -> str:
+    return " and ".join(f"`aten::{counter}`" for counter in counters)
+
+
+def _calls(
+    evidence: Evidence, edit: Editor, profile: Profile, op: Op, forward: list[ast.stmt]
+) -> list[ast.AST]:
+    """Swap the calls of an op that the loop runs on the device. `forward` holds where its counter moved."""
+    program, seen = evidence.program, [statement for statement, _ in profile.statements()]
+    nodes = [node for statement in forward or seen for node in tree.header(statement)]
+    nodes += [
+        n
+        for node in nodes
+        if isinstance(node, ast.Call)
+        for n in flow.runs(program, flow.callees(program, node))
+    ]
+    swapped: list[ast.AST] = []
+    for call in dict.fromkeys(node for node in nodes if isinstance(node, ast.Call)):
+        name = program.called(call)
+        is_method = bool(op.method) and not name and tree.method_name(call) == op.method
+        if not (is_method or name in op.functions) or _declines(profile, call):
+            continue
+        if is_method and not profile.tensor(tree.receiver(call)):
+            continue
+        if isinstance(result := profile.fact(call), TensorFact) and not result.on_xla:
+            continue
+        recipe = edit.recipe(op.recipe, call)
+        if is_method:
+            start, opening = tree.span(call)[0], tree.cell_of(call).text.index("(", tree.span(call.func)[1])
+            dot = tree.cell_of(call).text.rindex(".", start, tree.span(call.func)[1])
+            edit.splice(call, start, start, f"{recipe}(")
+            edit.splice(call, dot, opening + 1, ", " if call.args or call.keywords else "")
+        else:
+            edit.replace(call.func, recipe)
+        swapped.append(call)
+    return swapped
+
+
+def _declines(profile: Profile, call: ast.Call) -> bool:
+    """Options and inputs that the recipes do not take."""
+    words = [word for word in call.keywords if tree.constant(word.value, True) not in (None, False)]
+    factor = tree.argument(call, None, "scale_factor")
+    scale = tree.constant(factor, profile.fact(factor))
+    nearest = tree.constant(tree.argument(call, None, "mode"), "nearest") == "nearest"
+    tensors = filter(None, map(profile.tensor, call.args))
+    return (
+        any(word.arg in _REFUSED for word in words)
+        or (nearest and isinstance(scale, float) and scale % 1 > 0 and scale > 1)
+        or any(tensor.dtype.startswith("complex") for tensor in tensors)
+    )
+
+
+def _live_modules(evidence: Evidence) -> list[Any]:
+    return list(objects.modules(evidence.variables).values())
+
+
+def _pasted(evidence: Evidence, at: ast.AST, name: str) -> Any:
+    """A recipe, once the fix has defined it beside a place."""
+    cell = tree.cell_of(at)
+    return vars(objects.lookup(cell.module))[name] if cell.path else (evidence.namespace or {})[name]
+
+
+def _layers(evidence: Evidence, edit: Editor, op: Op) -> tuple[list[ast.AST], Callable[[], Undo] | None]:
+    """Swap the constructors of an op's layer, and the class of the layers that they have made."""
+    program, base = evidence.program, objects.lookup(f"torch.nn.{op.layer}")
+    calls = program.calls(f"torch.nn.{op.layer}") if op.layer else []
+    if not calls or any(_declines(Profile(tree.statement_of(call)), call) for call in calls):
+        return [], None
+    layers = list(
+        {id(m): m for root in _live_modules(evidence) for m in root.modules() if type(m) is base}.values()
+    )
+    if any(getattr(layer, option or "", None) for layer in layers for option in _REFUSED):
+        return [], None
+    for call in calls:
+        edit.replace(call.func, name := edit.recipe(op.layer_recipe, call))
+    return list(calls), partial(_swap_classes, layers, partial(_pasted, evidence, calls[0], name))
+
+
+def _swap_classes(layers: list[Any], recipe: Callable[[], type]) -> Undo:
+    references, base = weakref.WeakSet(layers), recipe().__base__
+
+    def assign(kind: Any) -> None:
+        for layer in references:
+            layer.__class__ = kind
+
+    assign(recipe())
+    return partial(assign, base)
+
+
+def _weight_norms(evidence: Evidence, edit: Editor) -> tuple[list[ast.AST], Callable[[], None] | None]:
+    program = evidence.program
+    calls = [
+        c
+        for c in program.calls(*WEIGHT_NORM.functions)
+        if "on_device(" not in tree.text(tree.statement_of(c))
+    ]
+    for call in calls:
+        edit.wrap(call, f"{(name := edit.recipe(WEIGHT_NORM.recipe, call))}(", ")")
+
+    def live() -> None:
+        for module in _live_modules(evidence):
+            _pasted(evidence, calls[0], name)(module)
+
+    return list(calls), live if calls else None

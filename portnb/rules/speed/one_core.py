@@ -1,0 +1,113 @@
+"""With `--cores all`, a loop that would use one core is spread over all of them by torch-xla's SPMD.
+
+Each core gets a share of the batch's rows and a copy of the weights. XLA sums the gradients, so the results
+are those of one core, also for a batch that does not divide.
+
+    +xr.use_spmd()
+     device = torch_xla.device()
+     for x, y in batches:
+    -    x, y = x.to(device), y.to(device)
+    +    x, y = split_over_cores(x.to(device)), split_over_cores(y.to(device))
+
+The fix is safe, and is made only with `--cores all`. SPMD must be switched on before the device starts.
+Afterwards that would kill the kernel, so portnb says that a restart is needed, and the cell runs on one core.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules.editor import XLA_DEVICE_CALLS
+from portnb.rules.speed import _steps
+from portnb.rules.speed._values import is_model
+from portnb.source import flow, tree
+from portnb.source.program import Program
+from portnb.targets import xla, xla_metrics
+
+
+@on_source(rank=-30)  # before any fix starts the device
+def spmd_is_off(evidence: Evidence) -> Findings:
+    program = evidence.program
+    if evidence.options.cores != "all" or _has_spmd(evidence) or not (first := _first_use(evidence)):
+        return
+    if evidence.namespace is not None and xla.started():
+        cause = (
+            "The XLA device has already started on one core, and SPMD can only be switched on before that. "
+            "Restart the kernel, and give `--cores all` to the first cell that uses the device."
+        )
+        own = first if tree.cell_of(first).key == program.cell.key else program.cell.tree.body[0]
+        yield evidence.finding(own, "Using all cores needs a restart", cause)
+        return
+    edit, top = Editor(evidence), tree.top_statement(first)
+    edit.before(top, f"{edit.name('torch_xla.runtime.use_spmd', top)}()  # before the device starts")
+    earlier = evidence.namespace is not None and tree.cell_of(top).key != program.cell.key
+    cause = "Without SPMD, torch-xla gives all the work to the first core."
+    fix = edit.safe("Switch SPMD on.", live=xla_metrics.use_spmd if earlier else None)
+    yield evidence.finding(first, "Only one core would be used", cause, fix)
+
+
+@on_source(rank=25)
+def whole_batch(evidence: Evidence) -> Findings:
+    program = evidence.program
+    if evidence.options.cores != "all" or not _has_spmd(evidence):
+        return
+    if any(name.endswith("mark_sharding") for name in map(program.called, _users_calls(program))):
+        return
+    loops = [*_steps.training_units(evidence)]
+    loops += [loop for loop in program.nodes(ast.For) if _steps.without_gradients(program, loop)]
+    nodes = dict.fromkeys(node for loop in loops for node in _steps.each_turn(program, loop.body))
+    moves = [node for node in nodes if tree.method_name(node) == "to" and _steps.places(evidence, node)]
+    moves = [move for move in moves if _is_batch(evidence, tree.receiver(move)) and not _is_split(move)]
+    edit = Editor(evidence)
+    for move in moves:
+        edit.wrap(move, f"{edit.recipe('cores.split_over_cores', move)}(", ")")
+    if moves:
+        first = min(moves, key=program.order)
+        cause = f"`{tree.brief(first)}` gives every core the whole batch, so all would do the same work."
+        yield evidence.finding(first, "The batch is not shared out", cause, edit.safe("Split it by rows."))
+
+
+def _has_spmd(evidence: Evidence) -> bool:
+    program = evidence.program
+    if evidence.namespace is not None and (xla_metrics.is_spmd() or xla.started()):
+        return xla_metrics.is_spmd()
+    return any("use_spmd(" in cell.text for cell in program.cells)
+
+
+def _first_use(evidence: Evidence) -> ast.AST | None:
+    """The first code in the notebook that may start the device."""
+    program, wanted = evidence.program, ("xla", *placement.ACCELERATORS)
+    uses: list[ast.AST] = [*program.calls(*XLA_DEVICE_CALLS), *program.methods("cuda")]
+    uses += [node for node in program.nodes(ast.Constant) if placement.device_text(node) in wanted]
+    uses = [node for node in uses if not tree.cell_of(node).path]
+    return min(uses, key=program.order, default=None)
+
+
+def _users_calls(program: Program) -> list[ast.Call]:
+    calls = program.nodes(ast.Call)
+    return [call for call in calls if getattr(tree.function_of(call), "name", "") != "split_over_cores"]
+
+
+def _is_split(move: ast.AST) -> bool:
+    around = tree.parent(move)
+    return isinstance(around, ast.Call) and tree.text(around.func) == "split_over_cores"
+
+
+def _is_batch(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether an expression comes from a loop's variable, or is cut from a data set."""
+    program, seen, pending = evidence.program, set(), [node]
+    while pending and len(seen) < 50 and not is_model(evidence, node):
+        seen.add(item := pending.pop())
+        for name in (part for part in ast.walk(item) if isinstance(part, ast.Name)):
+            for binding in program.bindings(name.id, name):
+                holder = tree.enclosing(binding, (ast.comprehension, ast.stmt))
+                if isinstance(holder, ast.For):
+                    return True
+                sources = [getattr(holder, "iter", None), getattr(holder, "value", None)]
+                if isinstance(binding, ast.arg):
+                    sources = [*flow.passed(program, binding)]
+                pending += [source for source in sources if source and source not in seen]
+            if tree.loops_around(item) and flow.definitions(program, name):  # such as `get_batch()`
+                return True
+    return isinstance(node, ast.Name) and any(map(tree.function_of, program.values(node)))
