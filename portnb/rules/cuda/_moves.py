@@ -75,7 +75,7 @@ def is_gpu_number(program: Program, node: ast.expr) -> bool:
 
 
 def gpu_type(program: Program, node: ast.expr | None) -> str:
-    """`FloatTensor` for `torch.cuda.FloatTensor`, its name as a string, or a variable that may hold either."""
+    """`FloatTensor` for `torch.cuda.FloatTensor`, its name as a string, or a variable that holds either."""
     names = set()
     for origin in flow.origins(program, node) if node else ():
         text = origin.value if isinstance(origin, ast.Constant) else program.qualified(origin)

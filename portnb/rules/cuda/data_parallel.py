@@ -47,13 +47,13 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
             )
     for call in program.calls(*_WRAPPERS):
         runs_now = evidence.namespace is not None and tree.cell_of(call).key == program.cell.key
-        if runs_now and evidence.options.cores == "one" and _guards.is_reached(program, call):
-            if placement.uses_xla(evidence):
-                cause = (
-                    f"Without GPUs `{tree.brief(call)}` only calls its module. It stays, so that `.module` and "
-                    "checkpoints keep working. `--cores all` spreads the batch over a TPU's cores."
-                )
-                yield evidence.finding(call, "DataParallel uses one core", cause)
+        on_one_core = runs_now and evidence.options.cores == "one" and placement.uses_xla(evidence)
+        if on_one_core and _guards.is_reached(program, call):
+            cause = (
+                f"Without GPUs `{tree.brief(call)}` only calls its module. It stays, so `.module` and "
+                "checkpoints keep working. `--cores all` spreads the batch over a TPU's cores."
+            )
+            yield evidence.finding(call, "DataParallel uses one core", cause)
 
 
 @on_error(r"object has no attribute 'module'")
@@ -106,7 +106,7 @@ def _renamed(evidence: Evidence, call: ast.AST, has_run: bool) -> Findings:
         model.load_state_dict(renamed, strict=False)
 
     wrapped, bare = ("the checkpoint", "the model") if strip else ("the model", "the checkpoint")
-    cause = f"`DataParallel` put `{_PREFIX}` before each key of {wrapped} and not of {bare}, so none of them match."
+    cause = f"`DataParallel` put `{_PREFIX}` before each key of {wrapped} and not of {bare}."
     summary = "Rename the keys as they are loaded."
     fix = edit.safe(summary, live=load) if has_run else edit.safe(summary, retry=-1)
     yield evidence.finding(call, "The checkpoint's keys do not match", cause, fix)

@@ -26,17 +26,19 @@ def generators(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.calls("torch.Generator"):
         device = tree.argument(call, 0, "device")
-        if device and _guards.is_reached(program, call):
-            if placement.device_kinds(program, device) & {*_gpu.KINDS} or placement.is_xla(evidence, device):
-                yield from _on_host(evidence, call, device)
+        if not device or not _guards.is_reached(program, call):
+            continue
+        if placement.device_kinds(program, device) & {*_gpu.KINDS} or placement.is_xla(evidence, device):
+            yield from _on_host(evidence, call, device)
 
 
 @on_error("|".join((*MESSAGES, *_gpu.NO_GPU, "CUDA")))
 def refused_generator(evidence: Evidence) -> Findings:
     call = evidence.site.node
-    if isinstance(call, ast.Call) and evidence.program.called(call) == "torch.Generator":
-        if device := tree.argument(call, 0, "device"):
-            yield from _on_host(evidence, call, device)
+    if not isinstance(call, ast.Call) or evidence.program.called(call) != "torch.Generator":
+        return
+    if device := tree.argument(call, 0, "device"):
+        yield from _on_host(evidence, call, device)
 
 
 def _on_host(evidence: Evidence, call: ast.Call, device: ast.expr) -> Findings:

@@ -66,7 +66,7 @@ def refused_location(evidence: Evidence) -> Findings:
             edit.replace(given, '"cpu"')
         else:
             edit.set_keyword(call, "map_location", '"cpu"')
-        cause = f"The file that `{tree.brief(call)}` reads was saved from a device that torch cannot load to here."
+        cause = f"The file that `{tree.brief(call)}` reads was saved from a device that is not here."
     file = evidence.value(tree.argument(call, 0, "f"))
 
     def rewind() -> None:

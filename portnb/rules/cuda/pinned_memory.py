@@ -5,7 +5,7 @@ It only speeds up copies to a GPU.
     -rows = rows.pin_memory().to(device, non_blocking=True)
     +rows = rows.to(device, non_blocking=True)
 
-`pin_memory=True` goes from `torch.empty` and its kind too. On a `DataLoader` it stays: torch ignores it there.
+`pin_memory=True` goes from `torch.empty` and its kind too. On a `DataLoader` it stays, as torch ignores it.
 
 The fix is safe: no value changes.
 """

@@ -38,18 +38,15 @@ def casts_by_type(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         if (model := _tensor_whose_type(program, given)) and placement.uses_xla(evidence):
             _cast(edit, call, tree.text(model))
-            cause = f"On XLA `{tree.brief(given)}` is a name such as `torch.xla.FloatTensor`, which `.type` refuses."
+            cause = f"On XLA `{tree.brief(given)}` is a name that `.type` refuses."
             yield evidence.finding(
                 call, _TITLE, cause, edit.safe("Take the other tensor's dtype and device.")
             )
-        elif (name := _cpu_type(program, given)) and _was_just_moved(evidence, tree.receiver(call)):
-            if not _goes_to_host(program, call):
-                _cast(edit, call, edit.name(f"torch.{_moves.DTYPES[name]}", call))
-                cause = (
-                    f"`{name}` is a CPU type, so `{tree.brief(call)}` takes the tensor off the device again."
-                )
-                fix = edit.safe("Change only the dtype.", live=_moves.catch_up(evidence, [call]))
-                yield evidence.finding(call, "The cast undoes the move", cause, fix)
+        elif (name := _cpu_type(program, given)) and _undoes_a_move(evidence, call):
+            _cast(edit, call, edit.name(f"torch.{_moves.DTYPES[name]}", call))
+            cause = f"`{name}` is a CPU type, so `{tree.brief(call)}` takes the tensor off the device again."
+            fix = edit.safe("Change only the dtype.", live=_moves.catch_up(evidence, [call]))
+            yield evidence.finding(call, "The cast undoes the move", cause, fix)
 
 
 @on_error(r"invalid type: 'torch\.xla\.\w+Tensor'")
@@ -86,6 +83,10 @@ def _cpu_type(program: Program, given: ast.expr) -> str:
     names = {str(tree.constant(o, program.qualified(o))) for o in flow.origins(program, given)}
     name = names.pop().removeprefix("torch.") if len(names) == 1 else ""
     return name if name in _moves.DTYPES else ""
+
+
+def _undoes_a_move(evidence: Evidence, call: ast.Call) -> bool:
+    return _was_just_moved(evidence, tree.receiver(call)) and not _goes_to_host(evidence.program, call)
 
 
 def _was_just_moved(evidence: Evidence, node: ast.expr) -> bool:

@@ -1,0 +1,49 @@
+"""Changing the keyword arguments with which a library is set up."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+from portnb.model import Finding
+from portnb.rules import MISSING, Editor, Evidence
+from portnb.source import flow, tree
+
+
+def possible(evidence: Evidence, call: ast.Call, name: str) -> list[Any]:
+    """The values that a keyword may have, as far as the source or the live value tells."""
+    given = tree.argument(call, None, name)
+    if given is None:
+        return []
+    values = [tree.constant(origin, MISSING) for origin in flow.origins(evidence.program, given)]
+    if any(value is MISSING for value in values):
+        values.append(evidence.value(given))
+    return [value for value in values if value is not MISSING]
+
+
+def has_unseen_keywords(call: ast.Call) -> bool:
+    return any(word.arg is None for word in call.keywords)
+
+
+def change(evidence: Evidence, call: ast.Call, settings: Mapping[str, str]) -> Editor:
+    """An edit that gives keywords new code."""
+    edit = Editor(evidence)
+    for name, code in settings.items():
+        if tree.keyword(call, name):
+            edit.set_keyword(call, name, code)
+    if added := [f"{name}={code}" for name, code in settings.items() if not tree.keyword(call, name)]:
+        edit.add_argument(call, ", ".join(added))
+    return edit
+
+
+def listed(settings: Mapping[str, str]) -> str:
+    return ", ".join(f"`{name}={code}`" for name, code in settings.items())
+
+
+def left_to(evidence: Evidence, calls: list[ast.Call], library: str, cause: str) -> list[Finding]:
+    """The remark on what portnb did not touch, once, for a cell that is about to run one of these calls."""
+    here = [call for call in calls if tree.cell_of(call).key == evidence.program.cell.key]
+    if not here or evidence.namespace is None:
+        return []
+    return [evidence.finding(here[0], f"The device is left to {library}", cause)]

@@ -1,0 +1,100 @@
+"""Lightning is told to use a GPU, or a precision that it refuses on XLA.
+
+Lightning moves the model and the batches and ends each step itself, so portnb changes only its settings.
+
+    -trainer = L.Trainer(accelerator="gpu", precision="16-mixed")
+    +trainer = L.Trainer(accelerator="auto", precision="32-true", devices=1)
+
+`"auto"` takes the TPU where there is one. Lightning counts TPU chips and knows nothing of XLA's CPU backend,
+so without a TPU it trains on the plain CPU. It has no mixed precision on XLA, and `"bf16-true"` would narrow
+the weights too. `Fabric` takes the same settings, and `accelerator="cpu"` stays.
+
+The fix is safe for one device. Replacing several, or a strategy for them, changes the size of each step's
+batch, so that is only offered.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.rules import Evidence, Findings, on_source
+from portnb.rules.libraries import _settings
+from portnb.source import flow, tree
+
+MESSAGES = (
+    "No supported gpu backend found",
+    "CUDAAccelerator.? can not run on your system",
+    r"precision=.* is not supported in XLA",
+    "unexpected keyword argument '(gpus|tpu_cores)'",
+)
+SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
+_BUILDERS = (
+    *("lightning.Trainer", "lightning.pytorch.Trainer", "lightning.pytorch.trainer.Trainer"),
+    *("pytorch_lightning.Trainer", "pytorch_lightning.trainer.Trainer"),
+    *("lightning.Fabric", "lightning.fabric.Fabric", "lightning_fabric.Fabric"),
+)
+_GPUS = ("gpu", "cuda", "mps")
+_MIXED = (16, "16", "16-mixed", "bf16", "bf16-mixed")
+_REMOVED = ("gpus", "tpu_cores")
+_LEFT = (
+    "Lightning moves the model and the batches and ends each step, so portnb adds no move and no sync there. "
+    "It uses XLA only where it finds a TPU chip, and otherwise the plain CPU."
+)
+
+
+@on_source(rank=-12)
+def trainer_settings(evidence: Evidence) -> Findings:
+    program = evidence.program
+    calls = [
+        c for c in program.calls(*_BUILDERS) if _settings.possible(evidence, c, "accelerator") != ["cpu"]
+    ]
+    for call in calls:
+        if not flow.is_guarded(program, call, "MisconfigurationException", "RuntimeError"):
+            yield from _ported(evidence, call)
+    yield from _settings.left_to(evidence, calls, "Lightning", _LEFT)
+
+
+def _ported(evidence: Evidence, call: ast.Call) -> Findings:
+    def possible(name: str) -> list[Any]:
+        return _settings.possible(evidence, call, name)
+
+    settings: dict[str, str] = {}
+    old = next((word for word in call.keywords if word.arg in _REMOVED), None)
+    counts = possible(old.arg if old and old.arg else "devices")
+    strategies = [name for name in possible("strategy") if name != "auto" and "xla" not in str(name)]
+    if any(name in _GPUS for name in possible("accelerator")):
+        settings["accelerator"] = '"auto"'
+    if any(precision in _MIXED for precision in possible("precision")):
+        settings["precision"] = '"32-true"'
+    if strategies:
+        settings["strategy"] = '"auto"'
+    replaces_devices = bool(old or strategies or "accelerator" in settings)
+    can_set = tree.keyword(call, "devices") or not _settings.has_unseen_keywords(call)
+    if replaces_devices and can_set and not old and counts != [1]:
+        settings["devices"] = "1"
+    edit = _settings.change(evidence, call, settings)
+    if old:
+        edit.replace(old, "devices=1")
+        settings["devices"] = "1"
+    if not settings:
+        return
+    summary = f"Set {_settings.listed(settings)}."
+    if replaces_devices and any(map(_is_several, counts)):
+        fix = edit.unsafe(
+            summary, "One core takes the place of several devices, so each step sees a smaller batch."
+        )
+    else:
+        fix = edit.safe(summary)
+    cause = f"`{tree.brief(call)}` has settings that Lightning refuses on a TPU runtime."
+    if evidence.program.has_run(call):
+        cause += " The trainer that this made keeps its old settings until its cell runs again."
+    yield evidence.finding(call, "Lightning is set up for a GPU", cause, fix)
+
+
+def _is_several(devices: object) -> bool:
+    if isinstance(devices, str):
+        devices = int(devices) if devices.isdigit() else devices.strip(",").split(",")
+    return (
+        len(devices) > 1 if isinstance(devices, (list, tuple)) else isinstance(devices, int) and devices > 1
+    )
