@@ -17,7 +17,7 @@ from portnb.engine import stack
 from portnb.engine.observer import Observer, RunView
 from portnb.live import frames, objects
 from portnb.model import Check, Report
-from portnb.rules.accelerators._sightings import SIGHTINGS, Sighting, is_sized_by_data, latest
+from portnb.rules.accelerators._sightings import READS, SIGHTINGS, Sighting, is_sized_by_data, latest
 from portnb.targets import table
 from portnb.targets.measures import Facts
 
@@ -37,6 +37,7 @@ class Limits(Observer):
         self._by_op: dict[str, list[table.Limit]] = defaultdict(list)
         self._ops: set[str] = set()
         self._seen: set[Any] = set()
+        self._reads: dict[Any, ast.AST | None] = {}  # by the instruction that read a number out of a tensor
         self._mode: Any = None
 
     def starting(self) -> None:
@@ -84,17 +85,20 @@ class Limits(Observer):
     def heard(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """A torch function has returned."""
         op = getattr(function, "__name__", "")
+        if op in READS:
+            self._note_read(sys._getframe(2))
         if op not in self._by_op and (op in self._ops or op == "__get__" or not objects.tensors_in(result)):
             return
         caller = sys._getframe(2)
         if stack.is_ours(next(f for f in _outward(caller) if not _is_torch(f))):
             return
         self._ops.add(op)
-        context = {
-            "in_model": lambda: bool(_modules(caller)) or any(t.requires_grad for t in _tensors(args)),
-            "sized_by_data": lambda: bool(_tensors([args[1:], kwargs])) or self._reads_data(caller),
-        }
         with _untraced() as traced:
+            sizes = [] if traced else _tensors([args[1:], kwargs])  # in a trace, even shapes are tensors
+            context = {
+                "in_model": lambda: bool(_modules(caller)) or any(t.requires_grad for t in _tensors(args)),
+                "sized_by_data": lambda: bool(sizes) or self._reads_data(caller),
+            }
             facts = Facts(function, args, kwargs, result, context)
             broken = next((limit for limit in self._by_op.get(op, ()) if limit.is_broken_by(facts)), None)
             if broken:
@@ -107,12 +111,18 @@ class Limits(Observer):
             if node := stack.node_of(place, run.compiler):
                 yield place[0], node
 
+    def _note_read(self, caller: FrameType) -> None:
+        place = caller.f_code, caller.f_lasti
+        if place not in self._reads and not sys.modules["torch"].jit.is_tracing():
+            self._reads[place] = stack.node_of((caller, caller.f_lasti), cast("Run", self.run).compiler)
+
     def _reads_data(self, caller: FrameType) -> bool:
         program = self.run.program
         key = "sized by data", caller.f_code, caller.f_lasti
         if key not in program.cache:
             node = next((latest(program, n) for frame, n in self._users(caller) if frame is caller), None)
-            program.cache[key] = node is not None and is_sized_by_data(program, node)
+            reads = [read for read in self._reads.values() if read]
+            program.cache[key] = node is not None and is_sized_by_data(program, node, reads)
         return program.cache[key]
 
     def _keep(self, limit: table.Limit, function: Any, facts: Facts, caller: FrameType, traced: bool) -> None:

@@ -60,7 +60,8 @@ def _of_rules() -> list[Cause]:
     for rule in registry.all_rules().values():
         if telling := tuple(filter(is_telling, rule.messages)):
             details = rule.doc.partition("\n\n")[2]
-            causes.append(Cause(rule.summary, details, telling, rule.sources, rule.sign, rule.name))
+            sources = rule.sources or (f"portnb's own rule, {rule.name}",)
+            causes.append(Cause(rule.summary, details, telling, sources, rule.sign, rule.name))
     return causes
 
 

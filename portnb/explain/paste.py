@@ -57,10 +57,11 @@ class Paste:
         return bool(self._dense)
 
     def find(self, pattern: str) -> tuple[int, int] | None:
-        """The span of the lines of `text` in which a pattern first matches."""
-        found = loosened(pattern).search(self._dense)
-        if not found or not found[0]:
+        """The span of the lines of `text` in which a pattern last matches, as a traceback's message does."""
+        matches = [match for match in loosened(pattern).finditer(self._dense) if match[0]]
+        if not matches:
             return None
+        found = matches[-1]
         start, end = self._offsets[found.start()], self._offsets[found.end() - 1]
         line_end = self.text.find("\n", end)
         return (

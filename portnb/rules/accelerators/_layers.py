@@ -61,7 +61,8 @@ def swap_layers(evidence: Evidence, origin: Origin, sightings: list[Sighting], s
         paths = [json.dumps(_path((evidence.namespace or {})[origin.holder], layer)) for layer in layers]
         path = paths[0] if len(paths) == 1 else edit.fresh("layer_name", at)
         swap = f"{origin.holder}.get_submodule({path}).__class__ = {name}"
-        edit.before(at, swap if len(paths) == 1 else f"for {path} in ({', '.join(paths)}):\n    {swap}")
+        listed = "".join(f"    {each},\n" for each in paths)
+        edit.before(at, swap if len(paths) == 1 else f"for {path} in (\n{listed}):\n    {swap}")
     cell, kind = tree.cell_of(at), objects.lookup(f"torch.nn.{origin.base}")
     home = vars(sys.modules[cell.module]) if cell.path else evidence.namespace or {}
     traced = any(sighting.traced for sighting in sightings)

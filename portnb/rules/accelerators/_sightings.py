@@ -11,8 +11,7 @@ from portnb.source.program import Program
 from portnb.targets.table import Limit
 
 SIGHTINGS = "target sightings"  # the key of their list in `Evidence.memory`
-_READS = ("item", "tolist", "numpy")
-_REDUCTIONS = ("max", "min", "sum", "argmax", "argmin", "count_nonzero")
+READS = ("item", "tolist", "__int__", "__float__")  # these take numbers out of a tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +41,15 @@ def latest(program: Program, node: ast.AST) -> ast.AST | None:
     return edits.follow(node, cell) if cell else None
 
 
-def is_sized_by_data(program: Program, call: ast.AST) -> bool:
-    """Whether a call's arguments are read out of a tensor, as in `x.repeat(int(counts.max()), 1)`."""
+def is_sized_by_data(program: Program, call: ast.AST, reads: list[ast.AST]) -> bool:
+    """Whether a call's arguments are read out of a tensor. `reads` are the nodes seen to read one."""
     if not isinstance(call, ast.Call):
         return False
     pending = [*call.args[1 if program.called(call) else 0 :], *(word.value for word in call.keywords)]
-    seen = set(pending)
+    seen, known = set(pending), {latest(program, node) for node in reads}
     while pending:
         node = pending.pop()
-        method = tree.method_name(node)
-        if method in _READS or (method in _REDUCTIONS and not program.called(node).startswith("numpy")):
+        if node in known or tree.method_name(node) in READS:
             return True
         if isinstance(node, (ast.Tuple, ast.List, ast.BinOp, ast.Starred)):
             parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]

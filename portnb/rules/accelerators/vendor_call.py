@@ -34,6 +34,7 @@ _AS_IN_CUDA = (
     r"|(?:max_)?memory_(?:allocated|reserved)"
 )
 _RENAMED = {
+    r"torch_(npu|mlu)\.__version__": "torch_xla.__version__",
     rf"{_DEVICE_MODULE}\.amp\b(.*)": r"torch.cuda.amp\2",
     rf"{_DEVICE_MODULE}\b(.*)": r"torch.\1\2",
     rf"{CT}\.({_AS_IN_CUDA})": r"torch.mlu.\1",
@@ -41,10 +42,25 @@ _RENAMED = {
 }
 
 
-@on_source(rank=-30)  # before the rules that see `torch.npu` and `torch.mlu` as `torch.cuda`
+@on_source(rank=-30)
 @on_error(_vendors.FAILURE)
-def vendor_calls(evidence: Evidence) -> Findings:
-    for use in _vendors.uses(evidence.program):
+def own_calls(evidence: Evidence) -> Findings:
+    yield from _findings(evidence, twins=False)
+
+
+@on_source(rank=-5)  # what the rules for CUDA have left
+def twins_of_cuda(evidence: Evidence) -> Findings:
+    yield from _findings(evidence, twins=True)
+
+
+def _is_twin(evidence: Evidence, use: Use) -> bool:
+    """The rules for CUDA port such a call as it stands, so long as its import is in sight."""
+    mirrored = re.match(rf"{_DEVICE_MODULE}\.", use.dotted) and not _SETTINGS.fullmatch(use.dotted)
+    return bool(mirrored) and evidence.program.qualified(use.node) == use.dotted
+
+
+def _findings(evidence: Evidence, twins: bool) -> Findings:
+    for use in (use for use in _vendors.uses(evidence.program) if _is_twin(evidence, use) == twins):
         if use.dotted in (*_vendors.QUANTIZATION, _vendors.OFFLINE) or not _vendors.is_behind(evidence, use):
             continue
         shown = tree.brief(use.call or use.node)

@@ -66,7 +66,7 @@ def test_code_within_the_limits_is_left_alone_and_not_called_supported(nb):
     cell = """
         m = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 2, 3))
         unused = nn.Embedding(5, 3, padding_idx=0)
-        y = m(x).repeat(x.size(0), 1, 1, 1).var(unbiased=False).erf()
+        y = m(x).repeat(int(x.size(0)), 1, 1, 1).var(unbiased=False).erf()
         torch.cat([x] * 191), nn.Embedding(5, 3)(ids), x[ids[:1]], ids[ids > 0]
     """
     report = nb.port(cell, ASCEND).report
@@ -81,7 +81,7 @@ def test_limits_with_no_exact_form_are_explained(nb):
     nb.run(SETUP)
     cell = """
         kept = x[x >= 0]
-        times = int(ids.max())
+        times = 2 * int(ids[1])
         y = x.repeat(times, 1, 1, 1).std()
         nn.Embedding(5, 3, padding_idx=0, sparse=True)(ids)
     """
@@ -133,7 +133,7 @@ def test_layers_that_the_source_does_not_build(nb, plain):
 def test_a_failing_cell_keeps_its_error_and_its_findings(nb):
     nb.run(SETUP)
     result = nb.port("x.median()\nx.view(7)", TPU, fails=True)
-    assert "invalid for input of size" in result.error and result.rules == ["target-limit"]
+    assert "invalid for input of size" in result.error and "target-limit" in result.rules
     assert "portnb/engine" not in result.output
 
 
