@@ -1,0 +1,53 @@
+"""What the rules about torch-xla's refusals share."""
+
+from __future__ import annotations
+
+import ast
+import sys
+
+from portnb.live import moves
+from portnb.live.moves import Variable
+from portnb.rules import Evidence, placement
+from portnb.source import flow, tree
+
+
+def refused(evidence: Evidence, nodes: list[tree.T], *errors: str) -> list[tree.T]:
+    """Those of some nodes that will meet XLA, and whose failure the user does not handle."""
+    program = evidence.program
+    if not nodes or not placement.uses_xla(evidence):
+        return []
+    return [
+        node
+        for node in nodes
+        if not flow.is_guarded(program, node, "RuntimeError", *errors)
+        and not placement.only_with_accelerator(program, node)
+    ]
+
+
+def call_of(node: ast.AST) -> ast.Call | None:
+    """The call in which a name is what is called."""
+    around = tree.parent(node)
+    return around if isinstance(around, ast.Call) and around.func is node else None
+
+
+def is_inside(node: ast.AST, function: str) -> bool:
+    """Whether a node stands in a function of this name, such as a pasted recipe."""
+    return any(
+        isinstance(around, tree.FUNCTIONS) and around.name == function for around in tree.ancestors(node)
+    )
+
+
+def made_earlier(evidence: Evidence, node: ast.expr) -> Variable | None:
+    """The live variable that holds what an expression made, or the function that it decorates."""
+    around = tree.parent(node)
+    if not (isinstance(around, tree.FUNCTIONS) and node in around.decorator_list):
+        target = moves.target_of(node)
+        return evidence.variable(target) if target and evidence.program.has_run(node) else None
+    cell, owner = tree.cell_of(around), tree.parent(around)
+    if not evidence.program.has_run(around) or evidence.namespace is None:
+        return None
+    module = getattr(sys.modules.get(cell.module), "__dict__", {}) if cell.path else evidence.namespace
+    if not isinstance(owner, ast.ClassDef):
+        return Variable.item(module, around.name)
+    kind = module.get(owner.name)
+    return Variable.attribute(kind, around.name) if isinstance(kind, type) else None

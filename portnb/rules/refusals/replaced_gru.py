@@ -1,0 +1,110 @@
+"""`import torch_xla` replaces `nn.GRU` with a version that runs only on plain XLA tensors.
+
+The replacement fails on the CPU, on packed sequences, under `torch.jit.script`, and with `bidirectional`
+given by position. torch's own class is still there, and runs on both devices:
+
+    -self.gru = nn.GRU(16, 32)
+    +self.gru = nn.modules.rnn.GRU(16, 32)
+
+A layer that already exists changes its class and keeps its weights. A GRU that works is left alone, because
+the replacement compiles faster on long sequences.
+
+The fix is safe: both compute the same, with the same parameters.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+from typing import Any
+
+from portnb.live import moves, objects
+from portnb.model import Finding, Undo
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
+from portnb.rules.refusals._shared import refused
+from portnb.rules.refusals.packed_sequence import RECIPES
+from portnb.source import flow, tree
+
+MESSAGES = (
+    "PackedSequence is not supported",
+    "Expected all tensors in the given list to be XLA tensors",
+    r"torch_xla/experimental/gru\.py",
+    "GRU only supports",
+)
+SIGN = "The traceback passes through `torch_xla/experimental/gru.py`."
+SOURCES = ("https://github.com/pytorch/xla/issues/8860",)
+_REPLACEMENT, _STOCK = "torch_xla.experimental.gru.GRU", "torch.nn.modules.rnn.GRU"
+
+
+@on_source(rank=1)
+def fed_packed_sequences(evidence: Evidence) -> Findings:
+    program = evidence.program
+    names = _constructions(evidence)
+    if names and program.calls(*RECIPES) and (names := refused(evidence, names, "AssertionError")):
+        yield _finding(evidence, names[0], names, _live_layers(evidence), "takes no packed sequence")
+
+
+@on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]), rank=-10)  # before `wrong-device`
+def failed_inside(evidence: Evidence) -> Findings:
+    running = [variables for name, variables in evidence.library_calls() if name == f"{_REPLACEMENT}.forward"]
+    node, names = evidence.site.node, _constructions(evidence)
+    if not running:
+        if "experimental/gru.py" in evidence.message or "GRU only supports" in evidence.message:
+            yield _finding(
+                evidence, node, names, _live_layers(evidence), "cannot be scripted, or take these options"
+            )
+        return
+    layer, given = running[0]["self"], running[0]["input"]
+    if not objects.is_tensor(given):
+        limit = "takes no packed sequence"
+    elif objects.devices_of([layer, given]) == {"cpu"}:
+        limit = "does not run on the CPU"
+    elif layer.bidirectional:
+        limit = "runs in one direction only"
+    else:
+        return
+    origins = flow.origins(evidence.program, node.func) if isinstance(node, ast.Call) else []
+    own = [name for name in names if any(tree.contains(origin, name) for origin in origins)]
+    yield _finding(evidence, node, own or names, [layer], limit)
+
+
+def _constructions(evidence: Evidence) -> list[ast.expr]:
+    """Mentions of `nn.GRU` that may give the replacement. With `bidirectional=True` it gives torch's own."""
+    found = []
+    for node in evidence.program.references("torch.nn.GRU"):
+        call = tree.parent(node)
+        if not (
+            isinstance(call, ast.Call) and tree.constant(tree.argument(call, None, "bidirectional")) is True
+        ):
+            found.append(node)
+    return found
+
+
+def _live_layers(evidence: Evidence) -> list[Any]:
+    layers = (layer for module in objects.modules(evidence.variables).values() for layer in module.modules())
+    return [layer for layer in layers if objects.is_instance(layer, _REPLACEMENT)]
+
+
+def _finding(
+    evidence: Evidence, at: ast.AST, names: list[ast.expr], layers: list[Any], limit: str
+) -> Finding:
+    edit = Editor(evidence)
+    for name in names:
+        edit.replace(name, edit.name(_STOCK, name))
+    cause = f"`import torch_xla` put its own class in place of `nn.GRU`, and that one {limit}."
+    live = (lambda: moves.together(map(_restore, layers))) if layers else None
+    return evidence.finding(
+        at, "torch-xla has replaced `nn.GRU`", cause, edit.safe("Use torch's own GRU.", live=live)
+    )
+
+
+def _restore(layer: Any) -> Undo | None:
+    replacement, stock = objects.lookup(_REPLACEMENT), objects.lookup(_STOCK)
+    if type(layer) is replacement:
+        layer.__class__ = stock
+        return partial(setattr, layer, "__class__", replacement)
+    for kind in type(layer).__mro__:
+        if replacement in (bases := kind.__bases__):
+            kind.__bases__ = tuple(stock if base is replacement else base for base in bases)
+            return partial(setattr, kind, "__bases__", bases)
+    return None

@@ -1,0 +1,52 @@
+"""Questions about the whole notebook, including cells that this one does not depend on and earlier versions."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from portnb.source import scopes, tree
+from portnb.source.program import Program
+
+
+def mentions(program: Program, pattern: str) -> bool:
+    """Whether the user wrote something in any cell, or in a helper file in reach. A fix may have removed it."""
+    helpers = {cell for statement in program.statements if (cell := tree.cell_of(statement)).path}
+    return any(re.search(pattern, cell.original.text) for cell in (*program.cells, *helpers))
+
+
+def nodes_near(program: Program, pattern: str, kind: type[tree.T]) -> Iterator[tree.T]:
+    """The nodes of a type in the cells whose text holds a pattern, in the order of the notebook."""
+    for cell in program.cells:
+        if re.search(pattern, cell.text):
+            for statement in cell.tree.body:
+                yield from (node for node in tree.all_nodes(statement) if isinstance(node, kind))
+
+
+def once_imported(program: Program, name: ast.Name) -> str:
+    """What an unbound name stood for, by an import that a fix has taken out or by a `*` import."""
+    if program.bindings(name.id, name):
+        return ""
+    for cell in (tree.cell_of(name), *reversed(program.cells)):
+        if "torch_xla" in cell.original.text:
+            bound = scopes.bound_in(cell.original.tree)
+            for binding in bound.get(name.id) or bound.get("*", ()):
+                if isinstance(binding, ast.alias) and scopes.imported(binding).startswith("torch_xla"):
+                    return scopes.imported(binding).replace("*", name.id)
+    return ""
+
+
+def import_line(dotted: str, name: str | None) -> str:
+    """An import that binds `name` to a dotted name. With no name, a plain `import a.b.c`."""
+    if name is None or name == dotted:
+        return f"import {dotted}"
+    module, _, last = dotted.rpartition(".")
+    return f"from {module} import {last}" + ("" if name == last else f" as {name}")
+
+
+def import_without(statement: ast.Import | ast.ImportFrom, gone: list[ast.alias]) -> list[str]:
+    """What is left of an import without some of its names: one line, or none."""
+    kept = ", ".join(ast.unparse(alias) for alias in statement.names if alias not in gone)
+    start = f"from {statement.module} import" if isinstance(statement, ast.ImportFrom) else "import"
+    return [f"{start} {kept}"] if kept else []

@@ -1,0 +1,115 @@
+import pytest
+
+START = """
+    import copy, torch, torch_xla
+    from torch import nn
+    device = torch_xla.device()
+    torch.manual_seed(0)
+    twin, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
+    model = copy.deepcopy(twin).to(device)
+    def same(ours, theirs):
+        torch.testing.assert_close(ours, theirs, check_device=False, atol=1e-5, rtol=1e-4)
+    def gradients(module):
+        return [p.grad for p in module.parameters()]
+"""
+
+
+def test_inference_mode_in_every_form(ported):
+    setup = """
+    class Scorer:
+        @staticmethod
+        @torch.inference_mode
+        def score(batch):
+            return model(batch.view(-1, 3))
+    """
+    cell = """
+        def run(training):
+            with torch.inference_mode(not training):
+                return model(x.to(device).view(-1, 3))
+        found = Scorer.score(x.to(device)), run(False), run(True)
+    """
+    check = "same(found, [twin(x)] * 3)\nassert [y.requires_grad for y in found] == [False, False, True]"
+    ported(START + setup, cell, check=check)
+
+
+def test_inference_mode_on_the_cpu_stays(nb):
+    assert (
+        nb.port("import torch\nwith torch.inference_mode():\n    torch.ones(2).view(1, 2)").status == "clean"
+    )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "checkpoint(lambda a, scale: {'y': model(a[0]) * scale}, [x.to(device)], scale=1, use_reentrant=False)['y']",
+        "checkpoint_sequential(model, 2, x.to(device), use_reentrant=False)",
+        "torch_xla.utils.checkpoint.checkpoint(model, x.to(device), use_reentrant=False)",
+    ],
+)
+def test_checkpoints_keep_every_gradient(ported, call):
+    imports = "from torch.utils.checkpoint import checkpoint, checkpoint_sequential\nimport torch_xla.utils.checkpoint"
+    check = "twin(x).sum().backward()\nsame(gradients(model), gradients(twin))"
+    assert ported(START, f"{imports}\n{call}.sum().backward()", check=check).rules == [
+        "activation-checkpoint"
+    ]
+
+
+def test_a_checkpoint_under_autograd_grad_is_an_offer(nb):
+    nb.run(START)
+    cell = """
+        from torch.utils.checkpoint import checkpoint
+        torch.autograd.grad(checkpoint(model, x.to(device), use_reentrant=False).sum(), model[0].weight)
+    """
+    assert nb.port(cell, fails=True).status == "offered"
+
+
+def test_what_an_earlier_cell_compiled(ported):
+    setup = """
+    @torch.compile(fullgraph=True)
+    def double(a):
+        return a * 2
+    fast = torch.compile(model, backend="inductor", mode="max-autotune", options=None)
+    """
+    cell = "with torch.no_grad():\n    y = double(fast(x.to(device)))"
+    ported(START + setup, cell, check="same(y, twin(x) * 2)")
+
+
+def test_a_module_that_compiles_itself(nb):
+    nb.run(START)
+    result = nb.port("model.compile()\nwith torch.no_grad():\n    same(model(x.to(device)), twin(x))")
+    assert 'model.compile(backend="openxla")' in result.source
+
+
+STEP = """
+    model(x.to(device)).sum().backward()
+    optimizer.step()
+    torch_xla.sync()
+"""
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "optimizer = torch.optim.Adam(model.parameters(), fused=True)",
+        "options = {'fused': True}; optimizer = torch.optim.Adam(model.parameters(), **options)",
+        "optimizer = torch.optim.Adam(model.parameters(), fused=device.type != 'cpu')",
+    ],
+)
+def test_a_fused_optimizer_from_an_earlier_cell(ported, build):
+    check = """
+        twin(x).sum().backward()
+        torch.optim.Adam(twin.parameters()).step()
+        same(model.state_dict(), twin.state_dict())
+    """
+    assert ported(f"{START}    {build}", STEP, check=check).rules == ["fused-options"]
+
+
+def test_options_that_work_stay(nb):
+    nb.run(START)
+    cell = """
+        import re
+        re.compile("a"), torch.compile(model, backend="eager")
+        optimizer = torch.optim.Adam(model.parameters(), foreach=True, fused=device.type == "cuda")
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
+    """
+    assert nb.port(cell).status == "clean"

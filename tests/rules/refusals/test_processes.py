@@ -1,0 +1,74 @@
+import pytest
+
+START = """
+    import torch, torch_xla, torch_xla.runtime as xr
+    from torch.utils.data import DataLoader, Dataset, TensorDataset
+"""
+
+
+def test_spmd_moves_above_a_function_that_uses_the_device(ported):
+    cell = """
+        def ones():
+            return torch.ones(2).to("xla")
+        a = ones()
+        xr.use_spmd(auto=False)
+        b = ones() + a
+    """
+    assert ported(START, cell, check="assert xr.is_spmd() and b.tolist() == [2, 2]").rules == ["late-spmd"]
+
+
+def test_spmd_after_an_earlier_cell_stops_with_the_kernel_alive(nb, plain):
+    nb.run(START + "    print(torch_xla.device())")
+    result = nb.port("xr.use_spmd()\ntotal = torch.ones(2).to('xla').sum().item()", fails=True)
+    assert "restart" in result.error
+    for source in nb.cells():
+        plain.run(source)
+    plain.run("assert xr.is_spmd() and total == 2")
+    nb.run("assert torch.ones(2).to('xla').sum().item() == 2")
+
+
+def test_spmd_in_time_stays(nb):
+    nb.run(START)
+    for cell in ("xr.global_runtime_device_count()\nxr.use_spmd()", "torch_xla.device()\nxr.use_spmd()"):
+        assert nb.port(cell).status == "clean"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "loader = DataLoader(TensorDataset(x.to('xla')), 2, num_workers=1, persistent_workers=True, timeout=20)",
+        """class Rows(Dataset):
+        def __len__(self): return 4
+        def __getitem__(self, i): return [x[i].to('xla')]
+    loader = DataLoader(Rows(), 2, num_workers=1, timeout=20)""",
+    ],
+    ids=["held", "moved"],
+)
+def test_workers_that_would_hang(ported, build):
+    setup = f"{START}    x = torch.arange(4.0)\n    {build}"
+    result = ported(
+        setup, "rows = [row.tolist() for row, in loader]", check="assert rows == [[0, 1], [2, 3]]"
+    )
+    assert "loader-workers" in result.rules
+
+
+def test_workers_on_the_cpu_stay(nb):
+    nb.run(START)
+    assert nb.port("[row.to('xla') for row in DataLoader(torch.ones(2), num_workers=1)]").status == "clean"
+
+
+def test_calls_for_the_cpus_memory(ported):
+    cell = """
+        t = torch.arange(4).to("xla")
+        t.share_memory_()
+        parts = torch.LongTensor(t).tensor_split(t[1:2])
+    """
+    result = ported(START, cell, check="assert [p.tolist() for p in parts] == [[0], [1, 2, 3]]")
+    assert result.rules == ["cpu-only-call"] * 3
+
+
+def test_a_call_with_no_port_is_named(nb):
+    nb.run(START)
+    assert nb.port("torch.ones(2).apply_(abs).share_memory_()").status == "clean"
+    result = nb.port("torch.ones(2).to('xla').apply_(abs)", fails=True)
+    assert result.rules == ["cpu-only-call"] and result.status == "failed"

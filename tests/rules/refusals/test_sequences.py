@@ -1,0 +1,84 @@
+import pytest
+
+START = """
+    import copy, torch, torch_xla
+    from torch import nn
+    from torch.nn.utils import rnn
+    device = torch_xla.device()
+    torch.manual_seed(0)
+    x, lengths = torch.randn(3, 2, 2), torch.tensor([2, 3])
+    def same(ours, theirs):
+        torch.testing.assert_close(ours, theirs, check_device=False, atol=1e-5, rtol=1e-4)
+"""
+ENCODER = """
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.gru = nn.Linear(2, 2), nn.GRU(2, 2)
+        def forward(self, batch, sizes):
+            packed = rnn.pack_padded_sequence(self.first(batch), lengths=sizes, enforce_sorted=False)
+            return rnn.pad_packed_sequence(self.gru(packed)[0])[0]
+    encoder = Encoder()
+    twin = nn.ModuleDict({"first": nn.Linear(2, 2), "gru": nn.modules.rnn.GRU(2, 2)})
+    twin.load_state_dict(encoder.state_dict())
+    encoder.to(device)
+"""
+
+
+def test_a_packed_gru_in_an_earlier_cell(ported, new_shell):
+    cell = "y = encoder(x.to(device), lengths.to(device))\ny.sum().backward()"
+    plain = new_shell(portnb=False)
+    plain.run(START + ENCODER)
+    assert plain.attempt(cell).error == "the kernel died"
+    check = """
+        wanted = rnn.pad_sequence([twin.gru(twin.first(x[:n, i]))[0] for i, n in enumerate([2, 3])])
+        wanted.sum().backward()
+        same((y, encoder.first.weight.grad), (wanted, twin.first.weight.grad))
+    """
+    assert set(ported(START + ENCODER, cell, check=check).rules) == {"packed-sequence", "replaced-gru"}
+
+
+def test_pack_sequence(ported):
+    cell = "rows = [x[:2, 0].to(device), x[:, 1].to(device)]\npacked = rnn.pack_sequence(rows, False)"
+    ported(START, cell, check="same(tuple(packed), tuple(rnn.pack_sequence([x[:2, 0], x[:, 1]], False)))")
+
+
+def test_packing_on_the_cpu_and_a_working_gru_stay(nb):
+    nb.run(START)
+    assert (
+        nb.port("rnn.pack_padded_sequence(x * 2, lengths, enforce_sorted=False).to(device)").status == "clean"
+    )
+    assert nb.port("y = nn.GRU(2, 2).to(device)(x.to(device))[0]").status == "clean"
+
+
+@pytest.mark.parametrize(
+    ("setup", "call"),
+    [
+        ("class Mine(nn.GRU): pass\n    gru = Mine(2, 2)", "gru(x)"),
+        ("gru = nn.GRU(2, 2)", "torch.jit.script(gru)(x)"),
+    ],
+)
+def test_a_gru_on_the_cpu(ported, setup, call):
+    check = "twin = nn.modules.rnn.GRU(2, 2)\ntwin.load_state_dict(gru.state_dict())\nsame(y, twin(x))"
+    assert ported(f"{START}    {setup}", f"y = {call}", check=check).rules == ["replaced-gru"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "y = t[:, -n:]",
+        "y = t[None, ..., :-9, 0]",
+        "y = (t + 1)[1, 1 - n : 2]",
+        "y = t.clone(); y[-n:, 0] = 0",
+        "y = t.clone(); y[-n:] += 1",
+        "y = torch.stack([t.exp()[-k:].sum() for k in (1, n)])",
+    ],
+)
+def test_slices_are_clamped_as_on_the_cpu(ported, code):
+    check = f"found, t = y, x\n{code}\nsame(found, y)\nassert found.device.type == 'xla'"
+    assert ported(f"{START}    t, n = x.to(device), 7", code, check=check).rules == ["slice-past-start"]
+
+
+def test_a_missing_axis_is_not_a_slice(nb):
+    nb.run(START)
+    assert nb.port("x.to(device)[-2:].sum(-9)", fails=True).rules == ["shape-mismatch"]
