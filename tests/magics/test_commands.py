@@ -153,11 +153,11 @@ def test_status(nb):
 
 
 def test_a_plain_cell_gets_one_line_and_no_change(nb, plain):
-    cell = 'import torch\ndevice = "cuda"\nx = torch.ones(2).to(device)'
+    cell = "import torch_xla.core.xla_model as xm\nbefore = 1\nx = xm.get_ordinal()"
     result = nb.attempt(cell)
     assert result.error == plain.attempt(cell).error
     hints = [line for line in result.output.splitlines() if line.startswith("portnb:")]
     assert len(hints) == 1 and "%%port_tpu" in hints[0]
-    nb.run("assert device == 'cuda' and 'x' not in dir()")
+    nb.run("assert before == 1 and 'x' not in dir()")
     assert "portnb:" not in nb.attempt("1 / 0").output
     assert "Start the cell" not in nb.port(cell, "--fix none", fails=True).output
