@@ -226,7 +226,8 @@ def calls(program: Program) -> list[ast.Call]:
 
 def standing(evidence: Evidence, call: ast.Call) -> list[Tracing]:
     """What a call is about to trace, or has traced: one for each method. None while a part is not known."""
-    api = _api(evidence.program, call)
+    if not (api := _api(evidence.program, call)):  # another rule has just replaced the tracer
+        return []
     names = _PARAMETERS[api]
     subject, example = (_known(evidence, tree.argument(call, i, name)) for i, name in enumerate(names))
     keywords = _known(evidence, tree.argument(call, None, "example_kwarg_inputs")) or {}

@@ -24,7 +24,7 @@ _FLOATS: list[Callable[[Any, Any], Any]] = [
 EVERY_PROBE = len(_FLOATS)
 
 
-def _mapped(change: Callable[[Any], Any], inputs: Any) -> Any:
+def mapped(change: Callable[[Any], Any], inputs: Any) -> Any:
     torch = sys.modules["torch"]
     return torch.utils._pytree.tree_map_only(torch.Tensor, change, inputs)
 
@@ -35,7 +35,7 @@ def example(tracing: Tracing) -> Inputs:
 
 def fresh(inputs: Inputs) -> Inputs:
     """A copy, since a model may write to its input."""
-    return _mapped(lambda tensor: tensor.detach().clone(), inputs)
+    return mapped(lambda tensor: tensor.detach().clone(), inputs)
 
 
 def probes(tracing: Tracing, count: int = 1) -> list[Inputs]:
@@ -63,7 +63,7 @@ def probes(tracing: Tracing, count: int = 1) -> list[Inputs]:
         return host.to(tensor.device, tensor.dtype)
 
     given = tracing.arguments, tracing.keywords
-    return [_mapped(lambda tensor, turn=turn: other(tensor, turn), given) for turn in range(count)]  # type: ignore[misc]
+    return [mapped(lambda tensor, turn=turn: other(tensor, turn), given) for turn in range(count)]  # type: ignore[misc]
 
 
 def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[Any]:
@@ -74,12 +74,17 @@ def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[A
             with tracing.untouched(), torch.no_grad(), torch.jit.optimized_execution(False):
                 buffers = objects.tensors_in(list(function.buffers())) if objects.is_module(function) else []
                 kept = [buffer.clone() for buffer in buffers]
-                found.append(_mapped(lambda tensor: tensor.cpu().clone(), function(*arguments, **keywords)))
+                found.append(mapped(lambda tensor: tensor.cpu().clone(), function(*arguments, **keywords)))
                 for buffer, value in zip(buffers, kept, strict=True):
                     buffer.copy_(value)
         except Exception:
             found.append(FAILED)
     return found
+
+
+def output(tracing: Tracing) -> Any:
+    """What the eager model gives for the example."""
+    return results(tracing, tracing.function, [example(tracing)])[0]
 
 
 def agree(got: Any, wanted: Any, on_cpu: bool = True) -> bool:
@@ -205,9 +210,9 @@ def run(
     inputs = probes(tracing, count)
     wanted = results(tracing, tracing.function, inputs) if wanted is None else wanted
     runnable = made.module() if objects.is_instance(made, "torch.export.ExportedProgram") else made
-    example_values = _mapped(lambda tensor: tensor.cpu(), example(tracing))
+    example_values = mapped(lambda tensor: tensor.cpu(), example(tracing))
     compared = sum(
-        result is not FAILED and not agree(_mapped(lambda tensor: tensor.cpu(), given), example_values)
+        result is not FAILED and not agree(mapped(lambda tensor: tensor.cpu(), given), example_values)
         for given, result in zip(inputs, wanted, strict=True)
     )
     devices = ", ".join(sorted(objects.devices_of([tracing.arguments, tracing.keywords])))

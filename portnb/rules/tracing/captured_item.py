@@ -1,0 +1,32 @@
+"""`.item()` turns a tensor into a Python number, which `torch.compile(fullgraph=True)` cannot record.
+
+`torch.export` records it, and stops where the number is tested.
+
+    -scale = guess.abs().max().item()
+    +scale = guess.abs().max().detach()
+
+The fix is safe: like the number, the detached tensor passes no gradient. It is made only where the number is
+used in arithmetic, and the edited code is first compared with the old on several inputs.
+"""
+
+from __future__ import annotations
+
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.tracing import _calls, _graphs, _numbers, _reads, _rewrites, _trials
+from portnb.source import tree
+
+SIGN = "The compiled code calls `.item()`, `float()` or `int()` on a tensor."
+SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
+
+
+@on_error(_calls.DATA_DEPENDENT, needs="torch", rank=1)
+def captured_item(evidence: Evidence) -> Findings:
+    if not (tracing := _calls.failed(evidence, "export", "compile")):
+        return
+    seen, edit = _reads.watch(tracing), Editor(evidence)
+    nodes = [read.node for read in seen.of("number") if read.node and _numbers.rewrite(edit, read)]
+    if nodes and (trial := _rewrites.tried(tracing, edit, seen, _trials.export)):
+        cause = f"`{tree.brief(nodes[0])}` takes a value out of the graph of {tracing.name} and into Python."
+        fix = edit.safe("Keep the value as a tensor that passes no gradient.", **trial.going_on())
+        graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, nodes), trial)
+        yield evidence.finding(nodes[0], "A Python number cannot be captured", cause, fix, graphs)

@@ -1,0 +1,127 @@
+"""A boolean mask gives a shape that depends on the data, which `torch.compile(fullgraph=True)` refuses.
+
+    -return (guess - truth)[known].pow(2).mean()
+    +return mean_where(zero_outside_mask(guess - truth, known).pow(2), known)
+
+The fix is safe: it sums the same elements, and NaN outside the mask reaches neither the value nor the gradient.
+It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's losses. The edited code
+is first compared with the old on several inputs.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.live import objects
+from portnb.live.peek import MISSING, peek
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.tracing import _calls, _graphs, _reads, _rewrites, _trials
+from portnb.source import tree
+
+SIGN = "The message names `aten.nonzero`, and the line that it quotes indexes with a boolean tensor."
+SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
+_TOTAL = {"abs", "square", "pow", "exp", "tanh", "sigmoid", "relu", "clamp", "float", "neg", "sin", "cos"}
+_PARTIAL = {"log", "log1p", "sqrt"}  # their derivative may be infinite at the zeros outside the mask
+
+
+@on_error(_calls.DATA_DEPENDENT, needs="torch", rank=2)
+def captured_mask(evidence: Evidence) -> Findings:
+    if not (tracing := _calls.failed(evidence, "export", "compile")):
+        return
+    seen = _reads.watch(tracing)
+    reads = {read.node: read for read in seen.of("mask") if isinstance(read.node, ast.Subscript)}
+    for node, read in reads.items():
+        assert isinstance(node, ast.Subscript)
+        edit = Editor(evidence)
+        alike = [
+            other
+            for other in reads
+            if isinstance(other, ast.Subscript) and tree.same(other.slice, node.slice)
+        ]
+        if not (_as_loss(edit, node, read) or _as_reductions(edit, node, alike)):
+            continue
+        if trial := _rewrites.tried(tracing, edit, seen, _trials.export):
+            cause = (
+                f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(node.slice)}`, and the "
+                f"graph of {tracing.name} needs fixed shapes."
+            )
+            fix = edit.safe("Reduce over the mask with fixed shapes.", **trial.going_on())
+            graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, [node]), trial)
+            yield evidence.finding(node, "A boolean mask cannot be captured", cause, fix, graphs)
+            return
+
+
+def _as_loss(edit: Editor, node: ast.Subscript, read: _reads.Read) -> bool:
+    call = tree.parent(node)
+    if not isinstance(call, ast.Call) or len(call.args) != 2 or call.args[0] is not node:
+        return False
+    target = call.args[1]
+    loss = peek(call.func, lambda part: read.variables.get(getattr(part, "id", ""), MISSING))
+    home = (type(loss) if objects.is_module(loss) else loss).__module__ if callable(loss) else ""
+    if home not in ("torch.nn.modules.loss", "torch.nn.functional") or not isinstance(target, ast.Subscript):
+        return False
+    parts = [call.func, node.value, target.value, node.slice, *call.keywords]
+    edit.replace(call, f"{edit.recipe('masked.loss_where', call)}({', '.join(map(tree.text, parts))})")
+    return tree.same(node.slice, target.slice)
+
+
+def _as_reductions(edit: Editor, node: ast.Subscript, alike: list[ast.Subscript]) -> bool:
+    """Rewrite a selection, and the others by the same mask that end in the same reductions."""
+    ends = {other: _reductions(other) for other in alike}
+    if not (reductions := ends[node]) or isinstance(node.slice, ast.Tuple):
+        return False
+    mask = tree.text(node.slice)
+    for selection in (other for other, own in ends.items() if own and set(own) <= set(reductions)):
+        whole = tree.text(selection.value)
+        if not _is_reduced(selection):
+            whole = f"{edit.recipe('masked.zero_outside_mask', node)}({whole}, {mask})"
+        edit.replace(selection, whole)
+    for call in reductions:
+        name = edit.recipe(f"masked.{_name(call)}_where", node)
+        start, end = tree.span(call)
+        inner_start, inner_end = tree.span(call.args[0] if call.args else tree.receiver(call))
+        edit.splice(call, start, inner_start, f"{name}(")
+        edit.splice(call, inner_end, end, f", {mask})")
+    return True
+
+
+def _name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
+
+
+def _applied_to(node: ast.AST) -> ast.Call | None:
+    """The call that has a node as its receiver or its first argument."""
+    around = tree.parent(node)
+    if isinstance(around, ast.Attribute) and isinstance(call := tree.parent(around), ast.Call):
+        return call if call.func is around else None
+    return around if isinstance(around, ast.Call) and around.args and around.args[0] is node else None
+
+
+def _is_reduced(node: ast.AST) -> bool:
+    call = _applied_to(node)
+    return bool(call and _name(call) in ("sum", "mean") and not call.keywords and call.args in ([], [node]))
+
+
+def _reductions(node: ast.AST, partial: bool = False) -> list[ast.Call] | None:
+    """The sums and means that a selection ends in, or None if it is used in any other way."""
+    around, call = tree.parent(node), _applied_to(node)
+    if call and _is_reduced(node):
+        return [call]
+    if call and _name(call) in _TOTAL | _PARTIAL:
+        return _reductions(call, partial or _name(call) in _PARTIAL)
+    if isinstance(around, ast.UnaryOp):
+        return _reductions(around, partial)
+    if isinstance(around, ast.BinOp) and not isinstance(around.op, ast.MatMult):
+        other = around.left if node is around.right else around.right
+        partial = partial or (isinstance(around.op, ast.Div) and node is around.right)
+        # Times an infinite value, the zero gradient outside the mask would be NaN for the other operand.
+        harmless = isinstance(other, (ast.Constant, ast.Subscript)) or isinstance(
+            around.op, (ast.Add, ast.Sub)
+        )
+        return _reductions(around, partial) if harmless or not partial else None
+    if isinstance(around, ast.Assign) and [type(target) for target in around.targets] == [ast.Name]:
+        name = around.targets[0]
+        uses = [n for n in tree.walk(tree.scope_of(node)) if n is not name and tree.same(n, name)]
+        ends = [_reductions(use, partial) if tree.span(use) > tree.span(around) else None for use in uses]
+        return list(dict.fromkeys(call for own in ends for call in own or ())) if all(ends) else None
+    return None

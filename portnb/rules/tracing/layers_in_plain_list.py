@@ -1,0 +1,103 @@
+"""Layers kept in a plain list or dict are not part of the model, and the tracer takes their weights for constants.
+
+`parameters()`, `to()` and `state_dict()` miss them too, so they are never trained, moved or saved.
+
+    -self.floors = [nn.Linear(4, 4) for _ in range(depth)]
+    +self.floors = nn.ModuleList([nn.Linear(4, 4) for _ in range(depth)])
+
+The fix is unsafe: optimizers that are built afterwards train these layers, and the model's checkpoints gain keys.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+from portnb.live import moves, objects
+from portnb.model import Undo
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.tracing import _calls, _graphs, _trials
+from portnb.source import scopes, tree
+
+SIGN = "An attribute of the model is a `list`, `tuple` or `dict` of layers or parameters."
+SOURCES = ("https://github.com/pytorch/pytorch/issues/12946",)
+Holder = tuple[Any, str, str]  # a module, its attribute, and the name of the container that it should be
+
+
+@on_error(f"{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch")
+def layers_in_plain_list(evidence: Evidence) -> Findings:
+    tracing = _calls.failed(evidence, "trace", "graph")
+    if not tracing or tracing.model is None or not (holders := _holders(tracing.model)):
+        return
+    edit = Editor(evidence)
+    places = {(type(owner), name): kind for owner, name, kind in holders}
+    values = {
+        value: kind for (owner, name), kind in places.items() for value in _assigned(evidence, owner, name)
+    }
+    for value, kind in values.items():
+        bare = isinstance(value, ast.Tuple) and not tree.text(value).startswith("(")
+        edit.wrap(value, f"{edit.name(f'torch.nn.{kind}', value)}({'[' * bare}", f"{']' * bare})")
+    owner, name, kind = holders[0]
+    cause = (
+        f"`{type(owner).__name__}.{name}` is a plain `{type(getattr(owner, name)).__name__}`, so what it holds is "
+        f"not part of {tracing.name}: the tracer, `parameters()` and `state_dict()` all miss it."
+    )
+    fix, trial = None, None
+    if all(_assigned(evidence, *place) for place in places):
+        with tracing.untouched():
+            _register(holders)
+            trial = _trials.run(replace(tracing))
+        risk = "Optimizers built from now on train these layers too, and the model's checkpoints gain keys."
+        fix = edit.unsafe(
+            f"Keep them in an `nn.{kind}`.", risk, **trial.going_on(then=lambda: _register(holders))
+        )
+    at = next(iter(values), tracing.node)
+    yield evidence.finding(at, "Layers are kept outside the model", cause, fix, _graphs.comparison((), trial))
+
+
+def _holders(model: Any) -> list[Holder]:
+    found, pending = [], list(model.modules())
+    known = {id(part) for part in (*pending, *model.parameters())}
+    for owner in pending:
+        for name, value in vars(owner).items():
+            if type(value) not in (list, tuple, dict) or name in ("_modules", "_parameters", "_buffers"):
+                continue
+            items = list(value.values() if isinstance(value, dict) else value)
+            layers = all(map(objects.is_module, items))
+            weights = all(objects.is_instance(item, "torch.nn.Parameter") for item in items)
+            named = not isinstance(value, dict) or all(isinstance(key, str) for key in value)
+            if (
+                (layers or weights)
+                and named
+                and (outside := [item for item in items if id(item) not in known])
+            ):
+                kind = ("Module" if layers else "Parameter") + ("Dict" if isinstance(value, dict) else "List")
+                found.append((owner, name, kind))
+                known.update(map(id, outside))
+                pending += [layer for item in outside if layers for layer in item.modules()]
+    return found
+
+
+def _assigned(evidence: Evidence, owner: type, name: str) -> list[ast.expr]:
+    """What the methods of a class, or of its bases, assign to an attribute."""
+    classes = {base.__name__ for base in owner.__mro__}
+    targets = [node for node in evidence.program.nodes(ast.Attribute) if node.attr == name]
+    own = [t for t in targets if (home := tree.enclosing(t, ast.ClassDef)) and home.name in classes]
+    return [
+        value for target in own if isinstance(target.ctx, ast.Store) and (value := scopes.assigned(target))
+    ]
+
+
+def _register(holders: list[Holder]) -> Undo:
+    def register(owner: Any, name: str, kind: str) -> Undo:
+        plain = getattr(owner, name)
+        setattr(owner, name, objects.lookup(f"torch.nn.{kind}")(plain))
+
+        def undo() -> None:
+            delattr(owner, name)
+            setattr(owner, name, plain)
+
+        return undo
+
+    return moves.together([register(*holder) for holder in holders])

@@ -1,0 +1,100 @@
+"""`torch.export`, and `torch.compile` with `fullgraph=True`."""
+
+import textwrap
+
+import pytest
+
+INPUTS = "torch.tensor([[1.0, 2.0], [-3.0, 1.0], [0.0, 0.0], [9.0, 30.0]])"
+
+
+def twins(body):
+    """One class to port, and one with the same weights that nothing reaches, to compare with."""
+    source = f"""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 2)
+    def forward(self, x):
+{textwrap.indent(textwrap.dedent(body), " " * 8)}
+"""
+    return f"{source}\n{source.replace('Net', 'Old')}\nnet, old = Net(), Old()\nold.load_state_dict(net.state_dict())"
+
+
+SAME_AS_OLD = f"""
+for x in {INPUTS}:
+    same(made(x), old(x))
+    x = x.clone().requires_grad_()
+    same(*(torch.autograd.grad(f(x).sum(), x) for f in (net, old)))
+"""
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    ("body", "rules"),
+    [
+        ("if x.sum() > 0:\n    return self.a(x)\nelse:\n    return self.b(x)", ["captured-branch"]),
+        (
+            """
+            total = x.sum()
+            if total > 20 and not x.min() < 0:
+                h = total.log()
+                x = x * h
+            elif total.item() > 0:
+                x = x / total
+            return self.a(x)
+            """,
+            ["captured-branch"],
+        ),
+        ("return x.sqrt() if x.min() > 0 else x", ["captured-branch"]),
+        (
+            "top = x.max().item()\nif top > 1:\n    x = x / top\nreturn x",
+            ["captured-item", "captured-branch"],
+        ),
+    ],
+)
+def test_a_branch_is_exported_with_its_values_and_gradients(repaired, body, rules):
+    cell = "made = torch.export.export(net, (torch.ones(2),)).module()"
+    repaired(twins(body), cell, SAME_AS_OLD, error="data-dependent", rules=rules)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x.sum() > 0:\n    return x\nreturn x.sum()",
+        "if x.sum() > 0:\n    x = F.dropout(x)\nreturn x",
+        "while x.sum() > 1:\n    x = x / 2\nreturn x",
+    ],
+)
+def test_a_branch_that_where_cannot_replace_is_explained(started, body):
+    result = started(twins(body)).port("torch.export.export(net, (torch.ones(2),))", fails=True)
+    assert (result.rules, result.status) == (["captured-value"], "failed") and "x.sum() >" in result.said
+
+
+@pytest.mark.no_device
+def test_what_can_be_captured_is_left_alone(left_alone):
+    left_alone("""
+        class Net(nn.Module):
+            def forward(self, x):
+                return x * x.max().item() if x.dim() == 1 else x
+        program = torch.export.export(Net(), (torch.ones(2),))
+        broken_up = torch.compile(lambda x: x if x.sum() > 0 else -x, backend="eager")(torch.ones(2))
+    """)
+
+
+@pytest.mark.parametrize(
+    ("body", "rule"),
+    [
+        ("if x.sum() > 0:\n    x = self.a(x)\nreturn x", "captured-branch"),
+        ("kept = x[x > -1]\nreturn torch.mean(kept.exp()) + kept.sum()", "captured-mask"),
+        ("seen = x > -1\nreturn F.mse_loss(self.a(x)[seen], x[seen])", "captured-mask"),
+    ],
+)
+def test_a_module_compiled_in_an_earlier_cell_becomes_one_graph_on_xla(repaired, body, rule):
+    setup = twins(body) + textwrap.dedent("""
+        import torch_xla
+        device = torch_xla.device()
+        made = torch.compile(net.to(device), backend="openxla", fullgraph=True)
+    """)
+    check = f"for x in {INPUTS}: same(made(x.to(device)), old(x))"
+    repaired(setup, "first = made(torch.ones(2, device=device))", check, error="Unsupported", rules=[rule])

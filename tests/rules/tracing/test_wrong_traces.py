@@ -1,0 +1,124 @@
+import pytest
+
+CNN = """
+    import torch_xla
+    device = torch_xla.device()
+    class Small(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)
+            self.attend = nn.MultiheadAttention(4, 2, batch_first=True)
+        def forward(self, x):
+            x = self.norm(self.conv(x))
+            return self.attend(x, x, x)[0] if attends else x
+    attends = False
+    net, x = Small().to(device).eval(), torch.randn(3, 2, 4).to(device)
+"""
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("example", ["torch.ones(3)", "next(iter([torch.ones(3)]))"])
+def test_a_loop_on_the_data_is_scripted(repaired, example):
+    setup = """
+        def shrink(x):
+            while x.norm() > 1:
+                x = x / 2
+            return x
+    """
+    cell, check = (
+        f"traced = torch.jit.trace(shrink, {example})",
+        "x = torch.full((3,), 99.0); same(traced(x), shrink(x))",
+    )
+    result = repaired(setup, cell, check, error="not close", rules=["trace-keeps-one-path"])
+    assert result.source.strip() == "traced = torch.jit.script(shrink)"
+
+
+@pytest.mark.no_device
+def test_a_model_that_cannot_be_scripted_is_rewritten(repaired):
+    setup = """
+        class Gate(nn.Module):
+            def forward(self, x, **unused):
+                scale = x.abs().max().item()
+                if x.sum() > 0:
+                    y = x.abs().sqrt()
+                else:
+                    y = -x
+                return y * scale
+        gate = Gate()
+    """
+    check = "for x in torch.tensor([[4.0, 9.0], [-3.0, 1.0]]): same(traced(x), x.abs().max() * (x.sqrt() if x[0] > 0 else -x))"
+    repaired(
+        setup,
+        "traced = torch.jit.trace(gate, torch.ones(2))",
+        check,
+        error="not close",
+        rules=["trace-keeps-one-path"],
+    )
+
+
+@pytest.mark.no_device
+def test_values_that_pass_through_numpy_are_a_warning(started):
+    nb = started("def spread(x):\n    return x * float(np.ptp(x.numpy()))")
+    result = nb.port("traced = torch.jit.trace(spread, torch.arange(3.0))")
+    assert (result.rules, result.status, result.findings[0]["line"]) == (
+        ["trace-keeps-one-path"],
+        "warned",
+        2,
+    )
+
+
+@pytest.mark.no_device
+def test_checks_and_logs_are_left_alone_and_looking_changes_nothing(started):
+    setup = """
+        class Careful(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.seen = nn.BatchNorm1d(2), []
+            def forward(self, x):
+                if x.isnan().any():
+                    raise ValueError("NaN")
+                if x.size(0) > 1:
+                    self.seen.append(x.mean().item() + random.random())
+                print("called")
+                return self.norm(x)
+        random.seed(0)
+        net = Careful()
+    """
+    cell = "traced = torch.jit.trace(net, torch.randn(4, 2))"
+    state = "net.seen, net.state_dict(), net.training, torch.rand(1), random.random()"
+    nb, plain = started(setup), started(setup, portnb=False)
+    result = nb.port(cell)
+    assert result.status == "clean" and result.output.count("called") == plain.run(cell).output.count(
+        "called"
+    )
+    assert nb.run(state).value == plain.run(state).value
+
+
+@pytest.mark.parametrize("example", ["x", "next(iter([x]))"])
+def test_a_convolution_on_xla_is_traced_on_the_cpu_and_shares_its_weights(repaired, example):
+    check = """
+        same(traced(-x), net(-x))
+        traced(x).sum().backward()
+        assert net.conv.weight.grad.device.type == "xla"
+    """
+    cell = f"traced = torch.jit.trace(net, {example})"
+    repaired(CNN, cell, check, error="requires grad", rules=["convolution-traced-on-xla"])
+
+
+def test_a_convolution_and_attention_on_xla_are_drawn(repaired):
+    setup = CNN + "    attends = True\n    from torch.utils.tensorboard import SummaryWriter"
+    cell = "with SummaryWriter('log') as board:\n    board.add_graph(net, [x])"
+    check = "assert {'aten::_convolution', 'aten::softmax'} <= set(drawn('log')) and net.conv.weight.is_xla"
+    repaired(
+        setup, cell, check, error="requires grad", rules=["convolution-traced-on-xla", "attention-fast-path"]
+    )
+
+
+def test_an_encoder_traced_on_xla_is_left_alone(left_alone):
+    left_alone("""
+        import torch_xla
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).to(torch_xla.device()).eval()
+        x = torch.randn(1, 2, 4, device=torch_xla.device())
+        traced = torch.jit.trace(layer, x)
+        same(traced(-x), layer(-x))
+    """)
