@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from portnb.engine.autograd_graphs import AutogradGraphs
+from portnb.engine.autograd_trail import AutogradTrail
 from portnb.engine.graphs import Graphs
 from portnb.engine.limits import Limits
 from portnb.engine.loops import Loops
@@ -10,7 +12,7 @@ from portnb.engine.stepping import Stepping
 from portnb.engine.verify import Verifier
 from portnb.engine.wreckage import Wreckage
 
-OBSERVERS: list[type[Observer]] = [
+OBSERVERS: list[type[Observer]] = [AutogradTrail, AutogradGraphs, 
     Stepping,
     Verifier,
     Wreckage,

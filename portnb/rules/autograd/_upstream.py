@@ -1,0 +1,110 @@
+"""Following a value back through the source, to every expression that it may have been computed from."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+
+from portnb.source import flow, scopes, tree
+from portnb.source.program import Program
+
+_MOST = 3000
+# These tell of a tensor's form, and carry none of its values.
+_FORM = {"shape", "size", "dim", "ndim", "numel", "device", "dtype", "len", "range", "parameters"}
+
+
+def callee(program: Program, node: ast.AST) -> str:
+    """The last part of the name that a call calls."""
+    return program.called(node).rpartition(".")[2] or tree.method_name(node)
+
+
+def upstream(
+    program: Program, start: ast.expr, stop: Callable[[ast.expr], bool] = lambda node: False
+) -> dict[ast.expr, ast.expr | None]:
+    """The expressions behind one, nearest first, each with the one that it feeds. It does not look behind a `stop`."""
+    found: dict[ast.expr, ast.expr | None] = {start: None}
+    pending = deque([start])
+    while pending and len(found) < _MOST:
+        if not stop(node := pending.popleft()):
+            for source in sources(program, node):
+                if source not in found:
+                    found[source] = node
+                    pending.append(source)
+    return found
+
+
+def tells_form(program: Program, node: ast.expr) -> bool:
+    name = node.attr if isinstance(node, ast.Attribute) else callee(program, node)
+    return name in _FORM or name.endswith("_like") or name in ("new_zeros", "new_ones", "new_full")
+
+
+def operands(node: ast.expr) -> list[ast.expr]:
+    """The direct parts of an expression. For a method call, its receiver stands in for the method."""
+    if isinstance(node, ast.Call):
+        receiver = [tree.receiver(node)] if tree.method_name(node) else []
+        return [*receiver, *node.args, *(word.value for word in node.keywords)]
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    if isinstance(node, ast.Subscript):
+        return [node.value]
+    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+
+
+def sources(program: Program, node: ast.expr) -> list[ast.expr]:
+    if tells_form(program, node):
+        return []
+    if isinstance(node, ast.Name):
+        bindings = program.bindings(node.id, node)
+        return [value for b in bindings for value in _bound(program, b)] + _put_into(program, node, bindings)
+    if isinstance(node, ast.Attribute):
+        if program.qualified(node):
+            return []
+        return [*program.values(node), *_put_into(program, node, []), *operands(node)]
+    if isinstance(node, ast.Call):
+        returned = [value for function in flow.callees(program, node) for value in _returned(function)]
+        return [*returned, node.func, *operands(node)]
+    return operands(node)
+
+
+def _returned(function: ast.AST) -> list[ast.expr]:
+    return [node.value for node in tree.walk(function) if isinstance(node, ast.Return) and node.value]
+
+
+def _bound(program: Program, binding: ast.AST) -> Iterator[ast.expr]:
+    if isinstance(binding, ast.arg):
+        yield from flow.passed(program, binding)
+    elif isinstance(binding, tree.FUNCTIONS):
+        yield from _returned(binding)
+    elif isinstance(binding, ast.ClassDef):  # an instance stands for what calling it gives
+        for method in binding.body:
+            if isinstance(method, tree.FUNCTIONS) and method.name in ("forward", "__call__"):
+                yield from _returned(method)
+        yield from binding.bases
+    elif value := scopes.assigned(binding):
+        yield value
+    elif isinstance(binding, ast.Name):
+        holder = tree.enclosing(binding, (ast.comprehension, ast.stmt))
+        if isinstance(holder, (ast.For, ast.comprehension)):
+            yield holder.iter
+        elif isinstance(holder, ast.AugAssign):
+            yield from (holder.value, binding)
+        elif isinstance(holder, ast.Assign):
+            yield holder.value
+
+
+def _put_into(program: Program, node: ast.expr, bindings: list[ast.AST]) -> list[ast.expr]:
+    """What `name.append(value)` and `name[key] = value` add to a container."""
+    if "put into" not in program.cache:
+        program.cache["put into"] = added = defaultdict(list)
+        for call in program.methods("append", "extend", "add_module"):
+            added[tree.text(tree.receiver(call))] += [(tree.receiver(call), value) for value in call.args]
+        for target in program.nodes(ast.Subscript):
+            statement = tree.parent(target)
+            if isinstance(target.ctx, ast.Store) and isinstance(statement, (ast.Assign, ast.AugAssign)):
+                added[tree.text(target.value)].append((target.value, statement.value))
+    return [
+        value
+        for holder, value in program.cache["put into"].get(tree.text(node), ())
+        if not isinstance(holder, ast.Name) or set(program.bindings(holder.id, holder)) & set(bindings)
+    ]

@@ -1,0 +1,213 @@
+"""torch has no derivative for an op, or none for that op's own backward pass.
+
+Floor division and `heaviside` lack a first derivative. Fused attention, `grid_sample`, `cdist`, `pdist`,
+`hardsigmoid`, `EmbeddingBag` and the margin losses lack the second, which a gradient penalty or meta-learning
+needs. The op is replaced by an equivalent formula, and the forward pass runs again.
+
+    -turns = degrees // 360
+    +turns = torch.div(degrees, 360, rounding_mode="floor")
+    -warped = F.grid_sample(images, grid)
+    +warped = grid_sample_by_gather(images, grid)
+
+The fix is safe: values and first derivatives are the same. It declines arguments that the formula does not
+take. An op with no practical formula, such as CTC loss at second order, is explained.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from portnb.live import autograd_graph
+from portnb.model import Fix
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.autograd import _substitutes
+from portnb.rules.autograd._failure import Backward
+from portnb.source import tree
+
+SIGN = (
+    "The message names the op. A name that ends in `_backward` means that a second derivative was asked for."
+)
+SOURCES = (
+    "https://github.com/pytorch/pytorch/issues/116350",
+    "https://github.com/pytorch/pytorch/issues/34704",
+    "https://github.com/pytorch/pytorch/issues/43327",
+)
+_MESSAGE = r"derivative for '?(?:aten::)?(\w+)(?:: \w+)?'? is not implemented"
+_F = "torch.nn.functional."
+
+
+@dataclass(frozen=True)
+class _Op:
+    message: str  # a pattern for the name in the error
+    node: str  # and for the forward op's name in the autograd graph
+    function: str
+    recipe: str = ""
+    layer: str = ""
+    layer_recipe: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+
+_ATTENTION = _Op("_scaled_dot_product", "ScaledDotProduct", f"{_F}scaled_dot_product_attention")
+_FLOOR = _Op("floor_divide", "NotImplemented", "torch.floor_divide")
+_OPS = (
+    _ATTENTION,
+    _FLOOR,
+    _Op("heaviside", "NotImplemented", "torch.heaviside", "elementwise.heaviside_with_gradient"),
+    _Op("grid_sampler", "(Cudnn)?GridSampler", f"{_F}grid_sample", "grid_sample.grid_sample_by_gather"),
+    _Op("_cdist", "Cdist", "torch.cdist", "distances.cdist_by_differences"),
+    _Op("_pdist", "Pdist", f"{_F}pdist", "distances.pdist_by_differences"),
+    _Op("ctc_loss", "(Cudnn)?CtcLoss", f"{_F}ctc_loss"),
+    _Op(
+        "hardsigmoid",
+        "Hardsigmoid",
+        f"{_F}hardsigmoid",
+        "elementwise.hardsigmoid_by_clamp",
+        "torch.nn.Hardsigmoid",
+        "elementwise.HardsigmoidByClamp",
+    ),
+    _Op(
+        "_embedding_bag",
+        "EmbeddingBag",
+        f"{_F}embedding_bag",
+        "embeddings.embedding_bag_by_scatter",
+        "torch.nn.EmbeddingBag",
+        "embeddings.EmbeddingBagByScatter",
+    ),
+    _Op(
+        "multi_margin_loss",
+        "MultiMarginLoss",
+        f"{_F}multi_margin_loss",
+        "losses.multi_margin_loss_by_gather",
+        "torch.nn.MultiMarginLoss",
+        "losses.MultiMarginLossByGather",
+    ),
+    _Op(
+        "multilabel_margin_loss",
+        "MultilabelMarginLoss",
+        f"{_F}multilabel_margin_loss",
+        "losses.multilabel_margin_loss_by_pairs",
+        "torch.nn.MultiLabelMarginLoss",
+        "losses.MultiLabelMarginLossByPairs",
+    ),
+)
+_REFUSED = ("out", "max_norm", "scale_grad_by_freq", "sparse", "size_average", "reduce")
+
+
+@on_error(_MESSAGE, needs="torch")
+def missing_derivative(evidence: Evidence) -> Findings:
+    backward, named = Backward.failed(evidence), re.search(_MESSAGE, evidence.message)
+    if backward is None or named is None:
+        return
+    op = next((op for op in _OPS if re.search(op.message, named[1])), None) or _unknown(named[1])
+    second = "backward" in named[1]
+    ops = {node: autograd_graph.op_name(node) for node in backward.nodes}
+    failing = [
+        n for n, name in ops.items() if re.match(op.node, name, re.IGNORECASE) and "Backward" not in name
+    ]
+    failing = failing or [node for node, name in ops.items() if name == "NotImplemented"]
+    makers = [statements for node in failing if (statements := backward.trail.makers(node))]
+    uses = _uses(backward, op, {statements[-1] for statements in makers})
+    at = next(iter(uses), None) or (makers[0][-1] if makers else backward.call)
+    fix = _fix(backward, op, uses, makers) if backward.can_redo(failing) else None
+    subject = f"`{op.name}`" if at is backward.call else f"`{op.name}`, which `{tree.brief(at)}` runs"
+    if second:
+        title = f"`{op.name}` has no second derivative"
+        cause = f"`{tree.brief(backward.call)}` differentiates a gradient, and torch cannot do that for {subject}."
+        advice = "Take the inner gradient without `create_graph=True`, which is a first-order approximation."
+    else:
+        title = f"`{op.name}` has no derivative"
+        cause = f"The loss depends on {subject}, and torch has no derivative for it."
+        advice = "If no gradient should pass through it, `.detach()` its input."
+    cause += "" if fix else f" portnb has no equivalent formula to put there. {advice}"
+    yield evidence.finding(at, title, cause, fix, backward.graphs(failing, op.name))
+
+
+def _unknown(name: str) -> _Op:
+    plain = re.sub(r"_backward.*|\d+$", "", name).strip("_")
+    return _Op(name, plain.replace("_", ""), f"torch.{plain}")
+
+
+def _uses(backward: Backward, op: _Op, makers: set[ast.stmt]) -> list[Any]:
+    """The op's calls and operators that lead to the loss."""
+    program = backward.evidence.program
+    found: list[Any] = program.calls(op.function, f"torch.{op.name}")
+    if op.function == f"torch.{op.name}":
+        found += [call for call in program.methods(op.name) if not program.called(call)]
+    if op is _FLOOR:
+        operators = program.nodes(ast.BinOp) + program.nodes(ast.AugAssign)
+        found += [node for node in operators if isinstance(node.op, ast.FloorDiv)]
+        found = [node for node in found if _is_tracked(backward, node, makers)]
+    found = list(dict.fromkeys(found))
+    return [n for n in found if tree.statement_of(n) in makers or n in backward.upstream]
+
+
+def _is_tracked(backward: Backward, node: Any, makers: set[ast.stmt]) -> bool:
+    """Tells a tensor's `//` from that of two sizes. Inside a comprehension no value was recorded."""
+    if seen := backward.trail.seen(node.target if isinstance(node, ast.AugAssign) else node):
+        return seen.tracked
+    statement = tree.statement_of(node)
+    divisions = [part for part in ast.walk(statement) if isinstance(part, ast.FloorDiv)]
+    return statement in makers and len(divisions) == 1
+
+
+def _fix(backward: Backward, op: _Op, uses: list[Any], makers: list[list[ast.stmt]]) -> Fix | None:
+    evidence, edit, live = backward.evidence, Editor(backward.evidence), None
+    if any(_is_refused(use) for use in uses):
+        return None
+    if op is _ATTENTION:
+        _attend_by_matmul(edit, uses, makers)
+    for use in uses:
+        if op is _FLOOR:
+            _floor(edit, use)
+        elif op.recipe:
+            _substitutes.swap_call(edit, use, op.recipe)
+    if op.layer and (layers := _substitutes.live_layers(evidence, op.layer)):
+        if any(getattr(layer, name, None) for layer in layers for name in _REFUSED):
+            return None
+        if not _substitutes.layer_mentions(evidence.program, op.layer):
+            _substitutes.reclass_in_source(
+                evidence, edit, op.layer, op.layer_recipe, makers[0] if makers else []
+            )
+        live = _substitutes.reclass(evidence, op.layer, op.layer_recipe)
+    for mention in _substitutes.layer_mentions(evidence.program, op.layer) if op.layer else ():
+        edit.replace(mention, edit.recipe(op.layer_recipe, mention))
+    summary = f"Compute `{op.name}` by an equivalent formula that has the derivative."
+    return edit.safe(summary, live=live, replay=True) if edit.edits else None
+
+
+def _is_refused(use: Any) -> bool:
+    words = use.keywords if isinstance(use, ast.Call) else []
+    return any(word.arg in _REFUSED and tree.constant(word.value, True) for word in words)
+
+
+def _attend_by_matmul(edit: Editor, uses: list[ast.Call], makers: list[list[ast.stmt]]) -> None:
+    """Inside a library's layer the call cannot be edited, so torch is asked for its own unfused form."""
+    for use in uses:
+        _substitutes.swap_call(edit, use, "attention.attention_by_matmul")
+    callers = {statement for statements in makers for statement in statements[:-1]}
+    for statement in [] if uses else dict.fromkeys(statements[-1] for statements in makers):
+        if statement not in callers:
+            kernel, backend = (
+                edit.name(f"torch.nn.attention.{n}", statement) for n in ("sdpa_kernel", "SDPBackend")
+            )
+            edit.nest([statement], f"with {kernel}({backend}.MATH):")
+
+
+def _floor(edit: Editor, use: Any) -> None:
+    if isinstance(use, ast.Call):
+        if edit.program.called(use):
+            edit.replace(use.func, edit.name("torch.div", use))
+        else:
+            edit.rename_method(use, "div")
+        edit.set_keyword(use, "rounding_mode", '"floor"')
+    elif isinstance(use, ast.AugAssign):
+        edit.replace(use, f'{tree.text(use.target)}.div_({tree.text(use.value)}, rounding_mode="floor")')
+    elif not any(isinstance(a, ast.BinOp) and isinstance(a.op, ast.FloorDiv) for a in tree.ancestors(use)):
+        operands = f"{tree.text(use.left)}, {tree.text(use.right)}"
+        edit.replace(use, f'{edit.name("torch.div", use)}({operands}, rounding_mode="floor")')

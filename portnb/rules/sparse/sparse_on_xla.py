@@ -1,0 +1,182 @@
+"""XLA has no sparse tensors, so one cannot be moved there, made there, or multiplied with a tensor there.
+
+The fix goes by size. A batch, or a tensor of up to 16 MB when dense, becomes dense. A larger matrix goes to
+the device as its indices and values, and its products become a gather and a scatter. A data set stays on the
+CPU, so that only its batches become dense.
+
+    -rows = rows.to(device)
+    +rows = rows.to_dense().to(device)
+    -graph = adjacency.to(device)
+    +graph = SparseByIndex.of(adjacency).to(device)
+
+The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, transposes
+and little else, and says so for any other operation. A sparse `Parameter` is only explained, because a dense
+one would also learn its zeros.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.live import moves, objects
+from portnb.model import Finding, Undo
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, placement
+from portnb.rules.sparse import _buffers, _tensors
+from portnb.source import scopes, tree
+
+SIGN = "The failing line moves, builds or multiplies a sparse tensor, and is not a `backward()`."
+SOURCES = ("https://github.com/pytorch/xla/issues/6853", "https://github.com/pytorch/xla/issues/1369")
+_TITLE = "XLA has no sparse tensors"
+_BY_INDEX = "sparse.SparseByIndex"
+_NEEDS_ENTRIES = ("indices", "values", "_indices", "_values", "coalesce")
+_DENSE = "Make it dense on its way to the device."
+_INDEXED = "Send its indices and values, and multiply by gather and scatter."
+
+
+@on_error(_tensors.NO_XLA_KERNEL, rank=-10)
+def sparse_on_xla(evidence: Evidence) -> Findings:
+    node, program = evidence.site.node, evidence.program
+    name = _tensors.callee(program, node)
+    given = [(part, _tensors.sparse_value(evidence, part)) for part in _tensors.operands(node)]
+    sparse = [(part, tensor) for part, tensor in given if tensor is not None]
+    if any(called.endswith("Module._apply") for called, _ in evidence.library_calls()):
+        yield from _buffers.moved_module(evidence, _TITLE)
+    elif not isinstance(node, ast.Call):
+        yield from (_mixed(evidence, node, part, tensor) for part, tensor in sparse)
+    elif name.startswith("to_sparse") and not sparse:
+        yield _converted(evidence, node)
+    elif name.startswith("sparse_") and name.endswith("_tensor") or _is_legacy(program.called(node)):
+        yield _built(evidence, node)
+    elif name in ("to", "type_as") and sparse and sparse[0][0] is tree.receiver(node):
+        yield _moved(evidence, node, sparse[0][1])
+    else:
+        yield from (_mixed(evidence, node, part, tensor) for part, tensor in sparse)
+
+
+def _is_legacy(name: str) -> bool:
+    return name.startswith("torch.sparse.") and name.endswith("Tensor")
+
+
+def _about(node: ast.expr, tensor: Any) -> str:
+    size = _tensors.dense_size(tensor)
+    return f"`{tree.brief(node)}` is a sparse {tuple(tensor.shape)} tensor ({size} if dense)"
+
+
+def _is_matrix(tensor: Any) -> bool:
+    return tensor.dim() == 2 and not tensor.dense_dim()
+
+
+def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
+    return any(tree.method_name(use) in _NEEDS_ENTRIES for use in _tensors.uses(evidence.program, node))
+
+
+def _convert(edit: Editor, node: ast.expr, dense: bool, then: str = "") -> str:
+    """Returns the fix's summary."""
+    if dense:
+        edit.append(node, f".to_dense(){then}")
+    else:
+        edit.wrap(node, f"{edit.recipe(_BY_INDEX, node)}.of(", f"){then}")
+    return _DENSE if dense else _INDEXED
+
+
+def _moved(evidence: Evidence, call: ast.Call, tensor: Any) -> Finding:
+    source, edit = tree.receiver(call), Editor(evidence)
+    cause = f"{_about(source, tensor)}, and the device cannot hold one."
+    device = placement.device_argument(evidence.program, call)
+    if device is not None and _tensors.is_data_set(evidence.program, call):
+        edit.replace(device, '"cpu"')
+        summary = "Keep the data set on the CPU, so that only its batches become dense."
+        return evidence.finding(call, _TITLE, cause, edit.safe(summary))
+    dense = _tensors.may_become_dense(evidence, source, tensor)
+    if not dense and not _is_matrix(tensor):
+        return evidence.finding(call, _TITLE, f"{cause} Keep it on the CPU, and move one batch at a time.")
+    dense = dense and not (_is_matrix(tensor) and _wants_entries(evidence, call))
+    if dense and tensor.is_leaf and tensor.requires_grad:  # its gradient must stay sparse
+        dense = not _is_matrix(tensor)
+    return evidence.finding(call, _TITLE, cause, edit.safe(_convert(edit, source, dense)))
+
+
+def _converted(evidence: Evidence, call: ast.Call) -> Finding:
+    source, edit = tree.receiver(call), Editor(evidence)
+    cause = f"`{tree.brief(source)}` is on the device, where `{tree.method_name(call)}` has nothing to make."
+    if _wants_entries(evidence, call):
+        edit.append(source, ".cpu()")
+        return evidence.finding(call, _TITLE, cause, edit.safe("Make the sparse tensor on the CPU."))
+    edit.replace(call, tree.operand(source))
+    return evidence.finding(call, _TITLE, cause, edit.safe("Leave it dense, as it already is."))
+
+
+def _built(evidence: Evidence, call: ast.Call) -> Finding:
+    """A constructor. With its parts on the device it becomes `SparseByIndex`; else it is built on the CPU."""
+    program, edit = evidence.program, Editor(evidence)
+    cause = f"`{tree.brief(call.func)}` would make a sparse tensor on the device."
+    parts = [tree.argument(call, index, name) for index, name in enumerate(("indices", "values", "size"))]
+    indices, values = map(evidence.value, parts[:2])
+    device = tree.keyword(call, "device")
+    coo = _is_legacy(program.called(call)) or "coo" in _tensors.callee(program, call)
+    plain = (
+        coo and all(parts) and {word.arg for word in call.keywords} <= {"indices", "values", "size", "device"}
+    )
+    matrix = (
+        objects.is_tensor(indices) and len(indices) == 2 and objects.is_tensor(values) and values.dim() == 1
+    )
+    if plain and matrix and values.device.type == "xla":
+        edit.replace(call.func, edit.recipe(_BY_INDEX, call))
+        if device:
+            edit.drop_arguments(call, device)
+        return evidence.finding(call, _TITLE, cause, edit.safe(_INDEXED))
+    on_xla = [part for part in _tensors.operands(call) if "xla" in objects.devices_of(evidence.value(part))]
+    for part in on_xla:
+        edit.append(part, ".cpu()")
+    if device:
+        edit.drop_arguments(call, device)
+    if not edit.edits:
+        return evidence.finding(call, _TITLE, f"{cause} Build it on the CPU.")
+    edit.wrap(call, "", f".to({tree.text(device.value) if device else edit.device(call)})")
+    return evidence.finding(call, _TITLE, cause, edit.safe("Build it on the CPU, and then move it."))
+
+
+def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) -> Finding:
+    """A sparse tensor on the CPU meets a tensor or a layer on the device."""
+    program, edit = evidence.program, Editor(evidence)
+    cause = f"{_about(node, tensor)} on the CPU, and `{tree.brief(operation)}` runs on the device."
+    dense = _tensors.may_become_dense(evidence, node, tensor)
+    layer = isinstance(operation, ast.Call) and objects.is_module(evidence.value(operation.func))
+    if not dense and not (_is_matrix(tensor) and (layer or _tensors.is_product(program, operation))):
+        return evidence.finding(node, _TITLE, f"{cause} Do this step on the CPU, and move its result.")
+    places = [] if tensor.requires_grad else _holders(evidence, node)
+    where = program.values(node)[0] if places else node
+    summary = _convert(edit, where, dense, f".to({edit.device(where)})")
+    live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
+    return evidence.finding(node, _TITLE, cause, edit.safe(summary, live=live))
+
+
+def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
+    """The live places of a matrix that is assigned once and only multiplied with, so can be converted once."""
+    program = evidence.program
+    values = program.values(node)
+    local = isinstance(node, ast.Name) and scopes.local_bindings(node.id, node)
+    if len(values) != 1 or local or moves.target_of(values[0]) is None:
+        return []
+    if not all(_tensors.is_product(program, use) for use in _tensors.uses(program, values[0])):
+        return []
+    if isinstance(node, ast.Attribute) and objects.is_module(owner := evidence.value(node.value)):
+        layers = {
+            layer for model in objects.modules(evidence.variables).values() for layer in model.modules()
+        }
+        return [
+            moves.Variable.attribute(one, node.attr) for one in {owner, *layers} if type(one) is type(owner)
+        ]
+    return list(filter(None, [evidence.variable(node)]))
+
+
+def _send(places: list[moves.Variable], dense: bool, namespace: dict[str, Any]) -> Undo:
+    from portnb.targets import xla
+
+    undos = []
+    for place in places:
+        if (value := place.read()) is not MISSING and _tensors.is_sparse(value):
+            converted = value.to_dense() if dense else _buffers.by_index(namespace).of(value)
+            undos.append(place.set(converted.to(xla.device())))
+    return moves.together(undos)
