@@ -85,7 +85,7 @@ class OpRecorder:
         return True
 
     def _leave_soon(self) -> None:
-        """A mode cannot leave from inside an op, and a statement may run for hours: leave at the next call."""
+        """A mode cannot leave from inside an op, and a statement may run for hours: go at the next call."""
 
         def leave(frame: FrameType, event: str, argument: Any) -> None:
             if event == "call":

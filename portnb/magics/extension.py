@@ -117,7 +117,7 @@ class PortMagics(Magics):
         return outcome.value, outcome.error
 
     def _run_plainly(self, body: str, offset: int) -> tuple[Any, BaseException | None]:
-        """For a front end's own requests, and for a body that `run_cell_magic` gave and that does not parse."""
+        """For a front end's own requests, and for a body from `run_cell_magic` that does not parse."""
         shell = self.host.shell
         try:
             source = "\n" * offset + shell.transform_cell(body)

@@ -23,7 +23,7 @@ RUNNER = "get_ipython().magics_manager.registry['PortMagics']"
 
 
 class Transformer:
-    """An `input_transformers_cleanup` entry. `session` gives the options of `%port_tpu on`, if that is in force."""
+    """An `input_transformers_cleanup` entry. `session` gives the options of `%port_tpu on`, or None."""
 
     has_side_effects = True  # so IPython does not call it to see whether input is complete
 

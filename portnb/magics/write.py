@@ -14,7 +14,7 @@ _MAGIC_LINE = re.compile(r"^[ \t]*%%port_tpu.*\n", re.MULTILINE)
 
 
 def write(shell: Any, raw: str, body: str, report: Report) -> list[str]:
-    """`raw` is the running cell, of which `body` was ported. Returns a sentence for each thing left undone."""
+    """`raw` is the running cell, of which `body` was ported. Returns sentences on what is left undone."""
     header, left = split_header(raw), []
     if report.source.strip() != body.strip():
         if (header.body if header else raw).split() != body.split():

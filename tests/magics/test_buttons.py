@@ -9,7 +9,12 @@ pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 APPLY = "Apply and run"
 SETUP = "import torch\nruns = []\ndef place(x):\n    return x.to(torch.device('cuda'))"
 OFFER = "%%port_tpu --fix none\nruns.append(1)\nresult = place(torch.ones(2)) * 21\n"
-STATE = "try:\n    print(len(runs), place(torch.ones(1)).device.type)\nexcept Exception:\n    print(len(runs), 'fails')"
+STATE = """
+    try:
+        print(len(runs), place(torch.ones(1)).device.type)
+    except Exception:
+        print(len(runs), "fails")
+"""
 TRAINING = """
     %%port_tpu
     import torch
@@ -138,7 +143,7 @@ def test_memory_is_flat_over_200_ported_cells(kernel):
         import collections, gc, sys
         gc.collect()
         kinds = collections.Counter(type(thing).__name__ for thing in gc.get_objects())
-        watched = ("Tensor", "Run", "Runtime", "Panel", "Report", "Figure", "Comparison", "OpRecorder", "Button")
+        watched = "Tensor Run Runtime Panel Report Figure Comparison OpRecorder Button".split()
         [kinds[name] for name in watched]
     """
     kernel.run("import torch")
