@@ -107,7 +107,7 @@ def _finding(
     shown = tree.brief(around if isinstance(around, ast.Call) and around.func is node else node)
     sentences = [
         limit.cause,
-        f"`{shown}` meets this limit" + (f" ({measured})." if measured else "."),
+        f"`{shown}` breaks this limit" + (f" ({measured})." if measured else "."),
         table.load(evidence.options.target).consequence,
         limit.advice,
         f"This was {table.CAVEAT}. Source: {limit.citation}.",
