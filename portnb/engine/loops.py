@@ -103,7 +103,7 @@ class Loops(Observer):
         return loop
 
     def _abandon(self, loop: _Loop) -> None:
-        """Forget the open turn of a loop, and of those inside it: `return` and errors end them unannounced."""
+        """Forget the open turn of a loop and of those inside it, which `return` ends unannounced."""
         while loop in self._running:
             inner = self._running.pop()
             inner.start, inner.profile.pending_turns = None, 0

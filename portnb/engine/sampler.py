@@ -58,7 +58,7 @@ def value_of(node: ast.AST, variables: Mapping[str, Any]) -> Any:
 
 
 class Sampler:
-    """With `hashes` it also hashes the pending graph after each statement, which is worth it only to a slow loop."""
+    """With `hashes` it also hashes the pending graph after each statement, which only a slow loop repays."""
 
     def __init__(self, loop: ast.stmt, frame: FrameType, reading: Reading, hashes: bool):
         self.sample = Sample()

@@ -49,27 +49,28 @@ class TokenBuffer:
     """A growing (batch, length) sequence in a tensor of fixed size, so that each step has the same graph."""
 
     def __init__(self, tokens: torch.Tensor, room: int):
-        self.length = self.seen = tokens.shape[1]
-        self.data = torch.nn.functional.pad(tokens, (0, max(room, 0)))
+        self.length = tokens.shape[1]
+        self.data = torch.nn.functional.pad(tokens.cpu(), (0, max(room, 0))).to(tokens.device)
+        self.end = torch.tensor([self.length]).to(tokens.device)  # the length again, as data
         self.width = self.data.shape[1] - 1  # the model never sees the final token
 
     def padded(self, context: int | None = None) -> torch.Tensor:
         """The tokens so far, or the last `context` of them, with padding after them."""
-        self.width = min(context or self.data.shape[1], self.data.shape[1] - 1)
-        self.seen = min(self.length, self.width)
-        columns = torch.arange(self.length - self.seen, self.length - self.seen + self.width)
-        return self.data.index_select(1, columns.to(self.data.device))
+        if not context or context >= self.data.shape[1] - 1:
+            return self.data[:, :-1]
+        self.width = context
+        start = (self.end - context).clamp(min=0)
+        return self.data.index_select(1, start + torch.arange(context, device=start.device))
 
     def newest(self, scores: torch.Tensor) -> torch.Tensor:
         """Of a model's output for `padded()`, the one position that belongs to the newest token."""
         if scores.shape[1] != self.width:
             raise ValueError("generating at a fixed length needs the model's output for every position")
-        return scores.index_select(1, torch.tensor([self.seen - 1]).to(scores.device))
+        return scores.index_select(1, self.end.clamp(max=self.width) - 1)
 
     def append(self, token: torch.Tensor) -> None:
-        column = torch.tensor([self.length]).to(self.data.device)
-        self.data = self.data.index_copy(1, column, token.to(self.data))
-        self.length += 1
+        self.data = self.data.index_copy(1, self.end, token.to(self.data))
+        self.length, self.end = self.length + 1, self.end + 1
 
     def tokens(self) -> torch.Tensor:
         return self.data if self.length == self.data.shape[1] else self.data[:, : self.length]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from portnb.live import objects
 from portnb.rules import Evidence, placement, training
+from portnb.rules.speed._generation import generation
 from portnb.rules.speed._values import Values, is_backward, is_model, path
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -15,6 +16,7 @@ from portnb.source.program import Program
 Unit = ast.For | ast.AsyncFor | ast.While | tree.Function
 _NO_GRAD = ("torch.no_grad", "torch.inference_mode")
 _STEP_WRAPPERS = ("torch_xla.compile", "torch_xla.step", "torch.compile", "torch.jit.script")
+_INFERENCE = re.compile(r"generate|evaluate|validate", re.IGNORECASE)
 _LOADER = re.compile(r"loader|batches|_dl\b|\bdl\b", re.IGNORECASE)
 
 
@@ -62,7 +64,7 @@ def _functions_in(program: Program, loop: Unit) -> set[tree.Function]:
 
 
 def _merge_into_callers(evidence: Evidence, units: dict[Unit, ast.AST]) -> None:
-    """A function that steps is only part of a step, where its caller's loop does more and it reads nothing."""
+    """A function that steps and reads nothing is only part of a step, if its caller's loop does more."""
     program, found = evidence.program, dict(units)
     for function in [unit for unit in found if isinstance(unit, tree.FUNCTIONS)]:
         around = [tree.loops_around(call)[:1] for call in flow.callers(program, function)]
@@ -106,7 +108,8 @@ def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
     for loop in program.nodes(ast.For, ast.While):
         if loop in units or in_forward(loop):
             continue
-        if not (without_gradients(program, loop) or takes_batches(evidence, loop)):
+        named = _INFERENCE.search(getattr(tree.function_of(loop), "name", "")) or generation(evidence, loop)
+        if not (named or without_gradients(program, loop) or takes_batches(evidence, loop)):
             continue
         calls = [node for node in each_turn(program, loop.body) if isinstance(node, ast.Call)]
         own = tree.names_written(loop.target) if isinstance(loop, ast.For) else set()

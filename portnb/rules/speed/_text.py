@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Mapping
 
-from portnb.source import layout, tree
+from portnb.source import layout
 
 
 def with_variables(statement: ast.stmt, names: Mapping[ast.expr, str]) -> str:

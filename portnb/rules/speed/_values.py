@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from portnb.live import objects
-from portnb.rules import MISSING, Evidence
+from portnb.rules import Evidence, training
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -56,23 +56,35 @@ def unchained(node: ast.expr, program: Program) -> ast.expr:
 
 
 def is_model(evidence: Evidence, node: ast.expr) -> bool:
-    """Whether an expression is a module: by its live value, by where it comes from, or by its name."""
-    program, value = evidence.program, evidence.value(node)
-    if program.qualified(node) or not isinstance(node, (ast.Name, ast.Attribute)):
+    """Whether an expression is a module: by its live value, by its name or use, or by where it comes from."""
+    program = evidence.program
+    if not isinstance(node, (ast.Name, ast.Attribute)) or program.qualified(node):
         return False
-    if value is not MISSING and objects.is_module(value):
-        return True
-    if isinstance(node, ast.Attribute) and node.attr == "forward" or tree.text(node) == "self":
-        return True
-    if _MODEL_NAME.fullmatch(tree.text(node).rpartition(".")[2]):
-        return True
-    for origin in (unchained(origin, program) for origin in flow.origins(program, node)):
-        if re.match(r"torch\.nn\.[A-Z]|torchvision\.models|timm\.", program.called(origin)):
+    if "models" not in program.cache:
+        used = program.methods("parameters", "eval", "state_dict")
+        program.cache["models"] = {tree.text(tree.receiver(call)): True for call in used}
+    known, text = program.cache["models"], tree.text(node)
+    if node not in known:
+        name = text.rpartition(".")[2]
+        known[node] = bool(name in ("self", "forward") or text in known or _MODEL_NAME.fullmatch(name)) or (
+            objects.is_module(evidence.value(node)) or _made_as_module(program, node)
+        )
+    return known[node]
+
+
+def _made_as_module(program: Program, node: ast.expr, depth: int = 2) -> bool:
+    for origin in flow.origins(program, node):
+        if (made := unchained(origin, program)) is not origin and depth:
+            if _made_as_module(program, made, depth - 1):
+                return True
+        elif re.match(
+            r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model", program.called(made)
+        ):
             return True
-        defined = flow.definitions(program, origin.func) if isinstance(origin, ast.Call) else []
-        methods = (item for owner in defined if isinstance(owner, ast.ClassDef) for item in owner.body)
-        if any(getattr(method, "name", "") == "forward" for method in methods):
-            return True
+        elif isinstance(made, ast.Call):
+            owners = [item for item in flow.definitions(program, made.func) if isinstance(item, ast.ClassDef)]
+            if any(getattr(method, "name", "") == "forward" for owner in owners for method in owner.body):
+                return True
     return False
 
 
@@ -141,7 +153,11 @@ class Values:
             return True
         if is_model(self.evidence, call.func):
             return True
+        if call.args and call in training.optimizer_steps(self.evidence):  # it returns its closure's loss
+            return True
         own = name or flow.definitions(self.program, call.func)
+        if own and not name and any(is_backward(self.program, n) for n in flow.runs(self.program, [call])):
+            return True
         return bool(own) and any(map(self.is_tensor, call.args))
 
     def _reading_function(self, call: ast.Call) -> bool:

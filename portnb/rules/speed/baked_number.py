@@ -8,8 +8,8 @@ device do not.
     -positions = torch.arange(start, start + 8, device=device)
     +positions = torch.arange(start, start + 8).to(device)
 
-The fix is safe: the same number arrives as a tensor. Other baked numbers, such as a dropout rate, are named
-by `keeps-compiling`.
+The fix is safe: the same number arrives as a tensor. Other baked numbers, such as the shift of a `roll`, are
+named by `keeps-compiling`.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ def baked_number(evidence: Evidence, profile: Profile) -> Findings:
             if number := _power(evidence, edit, profile, node) or _range(evidence, edit, profile, node):
                 before, after = profile.facts(number)[-2:]
                 cause = (
-                    f"`{tree.brief(number)}` went from {before:.6g} to {after:.6g}, and `{tree.brief(node)}` makes "
-                    "it part of the graph. Each new value compiles."
+                    f"`{tree.brief(number)}` went from {before:.6g} to {after:.6g}, and "
+                    f"`{tree.brief(node)}` makes it part of the graph. Each new value compiles."
                 )
                 fix = edit.safe("Send the number to the device as data.")
                 yield evidence.finding(node, "A changing number compiles at every step", cause, fix)

@@ -15,24 +15,21 @@ a notebook-level variable would keep the full shape. A selection that is used in
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass, field
 
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.profile import ModuleFact, Profile, TensorFact
 from portnb.source import scopes, tree
+from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6015",)
 COUNTERS = ("nonzero", "masked_select")
-_POINTWISE = set(
-    "abs exp log log1p sqrt square pow neg sigmoid tanh relu float long int clamp eq ne sin cos".split()
+_POINTWISE = re.compile(
+    r"abs|exp|log|log1p|sqrt|square|pow|neg|sigmoid|tanh|relu|float|long|int|clamp|eq|ne|sin|cos"
 )
-_FUNCTIONS = set(
-    "mse_loss l1_loss smooth_l1_loss huber_loss cross_entropy nll_loss binary_cross_entropy "
-    "binary_cross_entropy_with_logits kl_div".split()
-)
-_CLASSES = set(
-    "MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss NLLLoss BCELoss BCEWithLogitsLoss KLDivLoss".split()
-)
+_FUNCTIONS = re.compile(r"(mse|l1|smooth_l1|huber|nll)_loss|(binary_)?cross_entropy(_with_logits)?|kl_div")
+_CLASSES = re.compile(r"(MSE|L1|SmoothL1|Huber|CrossEntropy|NLL|BCE|BCEWithLogits|KLDiv)Loss")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
 
@@ -78,7 +75,7 @@ class _Rewrite:
         if found is None or not isinstance(found.mask, ast.Name):
             return None
         uses = [n for n in program.nodes(ast.Name) if n.id == node.id and isinstance(n.ctx, ast.Load)]
-        if any(bindings[0] in program.bindings(n.id, n) and not tree.contains(consumer, n) for n in uses):
+        if any(_sees(program, use, bindings[0]) and not tree.contains(consumer, use) for use in uses):
             return None
         same_mask = program.bindings(found.mask.id, node) == program.bindings(found.mask.id, found.mask)
         return found if same_mask else None
@@ -100,9 +97,8 @@ class _Rewrite:
             parts = [node.left, *node.comparators]
         elif isinstance(node, ast.UnaryOp):
             parts = [node.operand]
-        elif (
-            isinstance(node, ast.Call)
-            and (name.removeprefix("torch.") or tree.method_name(node)) in _POINTWISE
+        elif isinstance(node, ast.Call) and _POINTWISE.fullmatch(
+            name.removeprefix("torch.") or tree.method_name(node)
         ):
             parts = [*([] if name else [tree.receiver(node)]), *node.args, *(w.value for w in node.keywords)]
         else:
@@ -165,12 +161,12 @@ class _Rewrite:
         if isinstance(fact, ModuleFact):
             module, _, name = fact.kind.rpartition(".")
             known, reduction = (
-                module == "torch.nn.modules.loss" and name in _CLASSES,
+                module == "torch.nn.modules.loss" and bool(_CLASSES.fullmatch(name)),
                 fact.settings["reduction"],
             )
             weights = [item for item in fact.settings.values() if isinstance(item, TensorFact)]
         else:
-            known = module == "torch.nn.functional" and name in _FUNCTIONS
+            known = module == "torch.nn.functional" and bool(_FUNCTIONS.fullmatch(name))
             word = tree.keyword(call, "reduction")
             reduction = tree.constant(word.value) if word else "mean"
             if any(w.arg in (None, "size_average", "reduce") for w in call.keywords):
@@ -216,6 +212,19 @@ class _Rewrite:
         self.done.add(into.node)
 
 
+def _sees(program: Program, use: ast.Name, binding: ast.AST) -> bool:
+    """Whether a variable may hold a binding's value. One that each turn binds anew never comes round."""
+    bindings, loops = program.bindings(use.id, use), tree.loops_around(binding)
+    earlier = tree.span(use)[0] < scopes.takes_effect(binding)
+    renewed = (
+        bool(loops)
+        and bool(bindings)
+        and bindings[-1] is not binding
+        and tree.contains(loops[0], bindings[-1])
+    )
+    return binding in bindings and not (earlier and renewed)
+
+
 def _repeatable(mask: ast.expr) -> bool:
     return not any(word in tree.text(mask) for word in ("rand", "bernoulli", "next(", ".pop"))
 
@@ -227,7 +236,7 @@ def masked_selection(evidence: Evidence, profile: Profile) -> Findings:
         statement for statement in slow if "backward" not in map(tree.method_name, tree.header(statement))
     ]
     done: set[ast.AST] = set()
-    cause = "has a shape that depends on the data. The host reads the mask in each step, and each new count compiles."
+    cause = "has a shape that depends on the data: the host reads each mask, and each new count compiles."
     for statement, _ in profile.statements() if slow else ():
         rewrite = _Rewrite(evidence, profile, Editor(evidence))
         if isinstance(statement, (ast.Assign, ast.AugAssign)):

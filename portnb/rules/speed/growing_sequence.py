@@ -39,8 +39,8 @@ def growing_sequence(evidence: Evidence) -> Findings:
             continue
         if _steps.on_device(evidence, loop) and (edit := buffered(evidence, found)):
             cause = (
-                f"`{found.name}` is one token longer at each turn, so `{tree.brief(found.model)}` never has the "
-                "same shape twice, and XLA compiles the model for every token."
+                f"`{found.name}` is one token longer at each turn, so `{tree.brief(found.model)}` never "
+                "has the same shape twice, and XLA compiles the model for every token."
             )
             fix = edit.unsafe("Generate into a buffer of fixed length.", _RISK)
             yield evidence.finding(found.growth, "Each new token compiles anew", cause, fix)

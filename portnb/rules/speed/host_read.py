@@ -52,8 +52,8 @@ def read_before_sync(evidence: Evidence) -> Findings:
             continue
         read = planner.values.reads[plan.moved[0]][0].node
         cause = (
-            f"`{tree.brief(read)}` needs a value before `{tree.brief(call)}`, so in each step the device runs "
-            "one graph for the read and another for the step, and the host waits between them."
+            f"`{tree.brief(read)}` needs a value before `{tree.brief(call)}`, so in each step the device "
+            "runs one graph for the read and another for the step, and the host waits between them."
         )
         edit = _deferred(evidence, plan, sync)
         yield evidence.finding(read, _TITLE, cause, edit.safe("Read it after the sync."))

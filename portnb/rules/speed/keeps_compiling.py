@@ -73,7 +73,7 @@ def _number_change(before: Sample, after: Sample, statement: ast.stmt | None) ->
         old, new = before.facts.get(node), after.facts.get(node)
         if isinstance(old, (int, float)) and isinstance(new, (int, float)) and old != new and statement:
             return node, (
-                f"`{tree.brief(node)}` went from {old:.6g} to {new:.6g}, and `{tree.brief(statement)}` makes it "
-                "part of the graph."
+                f"`{tree.brief(node)}` went from {old:.6g} to {new:.6g}, and `{tree.brief(statement)}` "
+                "makes it part of the graph."
             )
     return None, ""

@@ -63,8 +63,8 @@ def unsynced_step(evidence: Evidence) -> Findings:
         if _end_block(evidence, edit, unit.body, works):
             _end_early_turns(evidence, edit, unit, works)
             cause = (
-                f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(at)}`, so "
-                "each turn adds to one graph, which is compiled anew whenever a value is read."
+                f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(at)}`, "
+                "so each turn adds to one graph, which is compiled anew whenever a value is read."
             )
             yield evidence.finding(at, title, cause, edit.safe(_SUMMARY))
 
@@ -85,8 +85,10 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
         return
     edit = Editor(evidence)
     sync = f"{edit.name('torch_xla.sync', loop)}()  # ends the step: XLA runs it here"
-    if any(map(leaves, loop.body)):
-        edit.before(loop.body[0], sync)
+    reading = (statement for statement, cost in profile.statements() if cost.executions)
+    first = next((top for read in reading for top in loop.body if tree.contains(top, read)), None)
+    if stop := next((top for top in loop.body if top is first or leaves(top)), None):
+        edit.before(stop, sync)
     else:
         edit.after(loop.body[-1], sync)
     seen = "each has compiled a new graph" if compiling else "nothing has run, while the graph has grown"
@@ -178,6 +180,6 @@ def _end_early_turns(evidence: Evidence, edit: Editor, unit: _steps.Unit, works:
     sync = min(change.start for change in edit.edits)
     working = [s for s in unit.body if any(map(works, _runs(evidence, s)))]
     for node in (node for statement in unit.body for node in tree.walk(statement)):
-        if isinstance(node, ast.Continue) and tree.loops_around(node)[0] is unit:
-            if layout.line_end(working[0]) < tree.span(node)[0] < sync:
-                edit.before(node, f"{edit.name('torch_xla.sync', node)}()")
+        own = isinstance(node, ast.Continue) and tree.loops_around(node)[0] is unit
+        if own and layout.line_end(working[0]) < tree.span(node)[0] < sync:
+            edit.before(node, f"{edit.name('torch_xla.sync', node)}()")

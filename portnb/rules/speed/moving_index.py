@@ -30,8 +30,8 @@ def moving_index(evidence: Evidence, profile: Profile) -> Findings:
                 fixed += [node] if _rewrite(evidence, edit, profile, node) else []
         if fixed:
             cause = (
-                f"`{tree.brief(fixed[0].value)}` is on the device, and the offset in `{tree.brief(fixed[0])}` "
-                "becomes part of the graph. It moves with each turn, so each turn compiles."
+                f"`{tree.brief(fixed[0].value)}` is on the device, and the offset in "
+                f"`{tree.brief(fixed[0])}` becomes part of the graph. Each new offset compiles."
             )
             fix = edit.safe("Send the offset to the device as data.")
             yield evidence.finding(fixed[0], "A moving index compiles at every step", cause, fix)
@@ -105,9 +105,12 @@ def _is_written(evidence: Evidence, node: ast.Subscript) -> bool:
             target = tree.receiver(other)
         elif isinstance(other, ast.AugAssign):
             target = other.target
-        elif isinstance(other, ast.Subscript) and isinstance(other.ctx, ast.Store):
-            target = other.value
-        elif isinstance(other, ast.keyword) and other.arg == "out":
+        elif (
+            isinstance(other, ast.Subscript)
+            and isinstance(other.ctx, ast.Store)
+            or isinstance(other, ast.keyword)
+            and other.arg == "out"
+        ):
             target = other.value
         if target is None or not (_is_view(target, node) or path(target) in names):
             continue

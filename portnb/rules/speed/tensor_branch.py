@@ -50,8 +50,8 @@ def branch_on_tensor(evidence: Evidence, profile: Profile) -> Findings:
         lines += [with_variables(statement, names) for statement in branch.body]
         edit.replace(branch, "\n".join(lines))
         cause = (
-            f"Python needs the value of `{tree.brief(branch.test)}` to choose a branch, so the host waits for "
-            "the device in the middle of each step, and the step runs as more than one graph."
+            f"Python needs the value of `{tree.brief(branch.test)}` to choose a branch, so the host "
+            "waits for the device in the middle of each step, and the step runs as more than one graph."
         )
         fix = edit.safe("Choose on the device, with `torch.where`.")
         yield evidence.finding(branch, "A branch waits for the device", cause, fix)

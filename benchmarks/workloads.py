@@ -1,0 +1,248 @@
+"""Five GPU notebooks, each in five versions on XLA. Prints a Markdown table. docs/speed.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import math
+import multiprocessing
+import os
+import re
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+NOTEBOOKS = Path(__file__).parent / "notebooks"
+STEPS = {"mlp": 200, "cnn": 100, "transformer": 100, "lstm": 100, "generation": 60}
+QUICK_STEPS = 12
+LEAST_LIMIT = 4.0  # seconds that a slow version may take, or one and a half times the reference's if more
+GRACE = 3.0  # seconds past the limit in which a version may finish its step
+_GPU_CHOICE = re.compile(r"^device = torch\.device\(.*$", re.MULTILINE)
+_XLA_CHOICE = "import torch_xla\ndevice = torch_xla.device()"
+_SYNC = "    torch_xla.sync()\n"
+
+
+@dataclass
+class Run:
+    seconds: float
+    finished: bool = False
+    step: float = math.nan  # the mean of the later half of the steps that ran
+    compiles: int = 0
+    executions: int = 0
+    fallbacks: int = 0
+    megabytes: float = math.nan
+    results: tuple[float, ...] = ()
+    problem: str = ""
+
+
+class OutOfTime(Exception):
+    pass
+
+
+def isolated(function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+    """Call a function in a fresh process, in which torch is imported and the device has not started."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torch_xla", "accelerate"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer, args=(theirs, function, arguments))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(timeout) else None
+    finally:
+        process.kill()
+        process.join()
+
+
+def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    pipe.send(function(*arguments))
+
+
+def port(cells: list[str], steps: int) -> tuple[list[str], list[str]]:
+    """portnb's output for a notebook with every offer accepted, and the rules that made it."""
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    import portnb
+
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.user_ns.update(STEPS=steps, tick=lambda: None)
+    shell.run_line_magic("load_ext", "portnb")
+    ported, rules = {}, []
+    for cell in cells:
+        with contextlib.redirect_stdout(io.StringIO()):
+            shell.run_cell(f"%%port_tpu --quiet --fix all\n{cell}", store_history=True).raise_error()
+        report = portnb.last_report()
+        assert report is not None
+        ported |= {**dict(report.earlier), report.cell: report.source}
+        fixes = [(finding.rule, finding.fix) for finding in report.findings if finding.fix]
+        rules += [f"`{rule}`" + " (offered, accepted)" * (fix.safety == "unsafe") for rule, fix in fixes]
+    return list(ported.values()), list(dict.fromkeys(rules))
+
+
+def measure(cells: list[str], steps: int, limit: float) -> Run:
+    """Time the last cell, from choosing the device until the device is idle."""
+    import torch_xla
+    import torch_xla.debug.metrics as met
+
+    ticks: list[float] = []
+
+    def tick() -> None:
+        ticks.append(time.perf_counter())
+        if ticks[-1] - start > limit:
+            raise OutOfTime
+
+    namespace: dict[str, Any] = {"__name__": "__main__", "STEPS": steps, "tick": tick}
+    for cell in cells[:-1]:
+        exec(cell, namespace)
+    start, run = time.perf_counter(), Run(0.0)
+    try:
+        exec(cells[-1], namespace)
+        torch_xla.sync(wait=True)
+        run.finished = True
+    except OutOfTime:
+        pass
+    except Exception as error:
+        run.problem = type(error).__name__
+    run.seconds = (end := time.perf_counter()) - start
+    later = [*ticks, *[end] * run.finished][len(ticks) // 2 :]
+    run.step = (later[-1] - later[0]) / (len(later) - 1) if len(later) > 1 else math.nan
+    run.compiles, run.executions = (
+        sum((met.metric_data(name) or [0])[0] for name in (kind, f"EagerOp{kind}"))
+        for kind in ("CompileTime", "ExecuteTime")
+    )
+    fallen = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    run.fallbacks = sum(map(met.counter_value, fallen))
+    run.megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    run.results = tuple(map(float, namespace.get("results", ())))
+    return run
+
+
+def versions(name: str, steps: int, cache: str | None) -> tuple[dict[str, list[str]], list[str]]:
+    """The cells of each version, the reference first. With a folder for `cache`, its variants too."""
+    _, *parts = re.split(r"^# %% (\w+)\n", (NOTEBOOKS / f"{name}.py").read_text(), flags=re.MULTILINE)
+    cell = dict(zip(parts[::2], parts[1::2], strict=True))
+    setup, reference = cell["setup"], cell["reference"]
+    ported, rules = isolated(port, [setup, cell["gpu"]], steps)
+    eager = f"{_XLA_CHOICE}\ntorch_xla.experimental.eager_mode(True)"
+    found = {
+        "reference": [setup, reference],
+        "portnb": ported,
+        "device only": [setup, _GPU_CHOICE.sub(_XLA_CHOICE, cell["gpu"])],
+        "eager mode": [setup, _GPU_CHOICE.sub(eager, cell["gpu"])],
+        "Accelerate": [setup, cell["accelerate"]],
+    }
+    if cache:
+        variants = {label: text for label, text in _variants(reference, cache).items() if text != reference}
+        found |= {f"reference + {label}": [setup, text] for label, text in variants.items()}
+        isolated(measure, found["reference + warm cache"], steps, math.inf)
+    return found, rules
+
+
+def _variants(reference: str, cache: str) -> dict[str, str]:
+    loader = "torch_xla.distributed.parallel_loader"
+    prefetched = re.sub(r"\bloader(?=\)?:)", f"{loader}.MpDeviceLoader(loader, device)", reference)
+    return {
+        "prefetch": reference if prefetched == reference else f"import {loader}\n{prefetched}",
+        "torch_xla.compile": reference.replace(_SYNC, "").replace("def step", "@torch_xla.compile\ndef step"),
+        "warm cache": f"import torch_xla\ntorch_xla.runtime.initialize_cache({cache!r})\n{reference}",
+        "reads at the end": reference.replace("append(loss.item())", "append(loss)"),
+    }
+
+
+def compare(cells: dict[str, list[str]], steps: int, repeats: int, unhurried: bool) -> dict[str, list[Run]]:
+    """Each round runs every version once. The reference and portnb's output take turns to go first."""
+    runs: dict[str, list[Run]] = defaultdict(list)
+    for number in range(repeats):
+        first = ["reference", "portnb"][:: -1 if number % 2 else 1]
+        for label in [*first, *(label for label in cells if label not in first)]:
+            free = unhurried or label.startswith(tuple(first))
+            limit = math.inf if free else max(LEAST_LIMIT, 1.5 * runs["reference"][-1].seconds)
+            run = isolated(measure, cells[label], steps, limit, timeout=None if free else limit + GRACE)
+            runs[label].append(run or Run(limit, problem="stopped inside a step"))
+    return {label: runs[label] for label in cells}
+
+
+def spread(values: list[float], digits: int) -> str:
+    values = [value for value in values if not math.isnan(value)]
+    if not values:
+        return "-"
+    middle, low, high = (
+        f"{value:.{digits}f}" for value in (statistics.median(values), min(values), max(values))
+    )
+    return middle if low == high else f"{middle} ({low}–{high})"
+
+
+def agreement(runs: list[Run], reference: Run) -> str:
+    """Losses, or tokens, against the reference's, as far as a version got."""
+    pairs = [pair for run in runs for pair in zip(run.results, reference.results, strict=False)]
+    if not pairs:
+        return next((run.problem for run in runs if run.problem), "none reached")
+    worst = max(abs(ours - theirs) / max(abs(theirs), 1.0) for ours, theirs in pairs)
+    return "agree" if worst < 1e-2 else f"DIFFER by {worst:.1g}"
+
+
+def row(name: str, label: str, runs: list[Run], reference: list[Run]) -> str:
+    more = "" if all(run.finished for run in runs) else "> "
+    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(runs, reference, strict=True))
+    counted = [run for run in runs if not math.isnan(run.megabytes)]
+    counts = [[getattr(run, kind) for run in counted] for kind in ("compiles", "executions", "fallbacks")]
+    cells = [name, label, more + spread([run.seconds for run in runs], 2), f"{more}{ratio:.2f}"]
+    cells += [spread([1000 * run.step for run in runs], 1), *(spread(values, 0) for values in counts)]
+    cells += [spread([run.megabytes for run in runs], 0), agreement(runs, reference[0])]
+    return f"| {' | '.join(cells)} |"
+
+
+def verdict(runs: dict[str, list[Run]]) -> str:
+    seconds = {label: statistics.median(run.seconds for run in own) for label, own in runs.items()}
+    ours, theirs = runs["portnb"], runs["reference"]
+    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(ours, theirs, strict=True))
+    faults = [f"it takes {ratio:.2f} times the reference's time"] * (ratio > 1.05)
+    faults += ["it compiles more often"] * (ours[0].compiles > theirs[0].compiles)
+    faults += ["its results differ"] * (agreement(ours, theirs[0]) != "agree")
+    rivals = (label for label in ("device only", "eager mode", "Accelerate") if runs[label][0].finished)
+    faults += [f"{label} is faster" for label in rivals if seconds[label] < seconds["portnb"]]
+    return f"misses the bar: {'; '.join(faults)}" if faults else "meets the bar"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(STEPS)} (all)")
+    parser.add_argument("--quick", action="store_true", help=f"{QUICK_STEPS} steps, once")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds of all versions (3)")
+    parser.add_argument("--variants", action="store_true", help="also try to beat the reference")
+    parser.add_argument("--unhurried", action="store_true", help="let the slow versions finish")
+    parser.add_argument("--show", action="store_true", help="print portnb's output to stderr")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(STEPS):
+        parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(STEPS)}")
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    backend = os.environ.setdefault("PJRT_DEVICE", "CPU")
+    print(f"XLA's {backend} backend, {os.cpu_count()} host cores. Median (least–most).\n")
+    heads = "workload, version, total s, × reference, steady ms a step, compiles, executions, fallbacks"
+    print(f"| {heads.replace(',', ' |')} | peak MB | losses |\n|{' --- |' * 10}")
+    notes = []
+    for name in options.names or STEPS:
+        steps = QUICK_STEPS if options.quick else STEPS[name]
+        with tempfile.TemporaryDirectory() as cache:
+            cells, rules = versions(name, steps, cache if options.variants else None)
+            if options.show:
+                print(*cells["portnb"], sep="\n", file=sys.stderr)
+            runs = compare(cells, steps, 1 if options.quick else options.repeats, options.unhurried)
+        for label, own in runs.items():
+            print(row(name, label, own, runs["reference"]), flush=True)
+        notes.append(f"- {name}, {steps} steps, {verdict(runs)}. Fixes: {', '.join(rules)}.")
+    print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

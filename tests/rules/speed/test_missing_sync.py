@@ -1,0 +1,220 @@
+import textwrap
+
+import pytest
+
+MODEL = """
+model = new().to(device)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+WEIGHT = "\nprint(model.weight.cpu().sum().item())"
+ONE_SYNC_A_TURN = {
+    "top level, with accuracy": """
+        total = correct = seen = 0
+        for i, (x, y) in enumerate(batches):
+            x, y = x.to(device), y.to(device)
+            opt.zero_grad()
+            out = model(x)
+            loss = F.cross_entropy(out, y)
+            loss.backward()
+            opt.step()
+
+            total += loss.item() * x.size(0)  # weighted
+            _, guess = out.max(1)
+            seen += y.size(0)
+            correct += (guess == y).sum().item()
+            if i % 4 == 0:
+                print(f"{i}: {total / seen:.4f} {correct}")
+        """,
+    "method": """
+        class Trainer:
+            def __init__(self, net, optimizer):
+                self.net, self.optimizer, self.losses = net, optimizer, []
+            def step(self, x, y):
+                loss = F.cross_entropy(self.net(x.to(device)), y.to(device))
+                self.losses.append(loss.item())
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+            def fit(self):
+                for x, y in batches:
+                    self.step(x, y)
+        trainer = Trainer(model, opt)
+        trainer.fit()
+        print(trainer.losses)
+        """,
+    "two optimizers": """
+        critic = new(3, 1).to(device)
+        opt_c = torch.optim.SGD(critic.parameters(), lr=0.1)
+        for x, _ in batches:
+            fake = model(x.to(device))
+            opt_c.zero_grad()
+            output = critic(fake.detach())
+            loss_c = output.square().mean()
+            loss_c.backward()
+            before = output.mean().item()
+            opt_c.step()
+            opt.zero_grad()
+            output = critic(fake)
+            loss_g = (output - 1).square().mean()
+            loss_g.backward()
+            after = output.mean().item()
+            opt.step()
+            print("%.4f %.4f" % (loss_c.item(), loss_g.item()), before, after)
+        """,
+    "two step functions": """
+        def first(x):
+            opt.zero_grad(); model(x).square().mean().backward(); opt.step()
+        def second(x):
+            opt.zero_grad(); model(x).abs().mean().backward(); opt.step()
+        for x, _ in batches:
+            first(x.to(device))
+            second(x.to(device))
+        """,
+    "accumulation": """
+        for i, (x, y) in enumerate(batches):
+            loss = F.cross_entropy(model(x.to(device)), y.to(device)) / 2
+            loss.backward()
+            if i % 2:
+                opt.step()
+                opt.zero_grad()
+                print(loss.item())
+        """,
+    "continue": """
+        for i, (x, y) in enumerate(batches):
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            if i % 2 == 0: continue
+            opt.step()
+            opt.zero_grad()
+        """,
+    "closure": """
+        for x, y in batches:
+            def closure():
+                opt.zero_grad()
+                loss = F.cross_entropy(model(x.to(device)), y.to(device))
+                loss.backward()
+                return loss
+            print(opt.step(closure).item())
+        """,
+    "manual update": """
+        x, y = (part.to(device) for part in batches[0])
+        for step in range(8):
+            loss = F.cross_entropy(model(x), y)
+            print(step, loss.item())
+            loss.backward()
+            with torch.no_grad():
+                for p in model.parameters():
+                    p -= 0.1 * p.grad
+                    p.grad = None
+        """,
+    "evaluation": """
+        guesses = []
+        with torch.no_grad():
+            for x, y in batches:
+                guesses.append(model(x.to(device)).argmax(1))
+        print(torch.cat(guesses).tolist())
+        """,
+    "generation": """
+        cell = new(4, 4).to(device)
+        @torch.no_grad()
+        def sample(state):
+            for _ in range(8):
+                state = cell(state).tanh()
+                print(state.sum().item())
+        sample(batches[0][0].to(device))
+        """,
+}
+
+
+@pytest.mark.parametrize("cell", ONE_SYNC_A_TURN.values(), ids=ONE_SYNC_A_TURN)
+def test_each_turn_is_one_graph(port, cell):
+    ported = port(MODEL + textwrap.dedent(cell) + WEIGHT)
+    assert ported.result.rules.count("missing-sync") == 1
+    assert ported.syncs == 8
+    assert ported.executions <= 10
+    assert ported.compiles <= 4
+
+
+LEFT_ALONE = {
+    "device loader": """
+        from torch_xla.distributed.parallel_loader import MpDeviceLoader
+        def train(loader):
+            for i, (x, y) in enumerate(loader):
+                opt.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                opt.step()
+        train(MpDeviceLoader(batches, device))
+        """,
+    "work on the CPU": """
+        probe = new()
+        probe_opt = torch.optim.SGD(probe.parameters(), lr=0.1)
+        for x, y in batches:
+            probe_opt.zero_grad()
+            F.cross_entropy(probe(x), y).backward()
+            probe_opt.step()
+        """,
+    "evaluation that reads each batch": """
+        total = 0
+        with torch.no_grad():
+            for x, y in batches:
+                out = model(x.to(device))
+                total += F.cross_entropy(out, y.to(device)).item() + (out.argmax(1) == 0).sum().item()
+        """,
+    "times and layers inside a step": """
+        cell = new(3, 3).to(device)
+        for x, y in batches[:3]:
+            state = model(x.to(device))
+            for t in range(40):
+                state = state + 0.01 * cell(state)
+            opt.zero_grad()
+            state.sum().backward()
+            opt.step()
+            torch_xla.sync()
+        """,
+    "torch_xla.step": """
+        for x, y in batches:
+            with torch_xla.step():
+                opt.zero_grad()
+                F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+                opt.step()
+        """,
+}
+
+
+@pytest.mark.parametrize("cell", LEFT_ALONE.values(), ids=LEFT_ALONE)
+def test_loops_that_need_no_sync(xla, cell):
+    assert xla.port(MODEL + textwrap.dedent(cell)).findings == []
+
+
+def test_without_the_fix_every_step_compiles(xla):
+    result = xla.port(MODEL + textwrap.dedent(ONE_SYNC_A_TURN["closure"]), "--fix none")
+    assert result.status == "offered"
+    xla.run("assert torch_xla._XLAC._xla_counter_value('UncachedCompile') >= 8")
+
+
+def test_accelerate_makes_its_own(xla):
+    if xla.attempt("import accelerate").error:
+        pytest.skip("needs accelerate")
+    cell = """
+        accelerator = accelerate.Accelerator()
+        model = new()
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = torch.utils.data.DataLoader(batches, batch_size=1)
+        model, opt, loader = accelerator.prepare(model, opt, loader)
+        for x, y in loader:
+            opt.zero_grad()
+            accelerator.backward(F.cross_entropy(model(x[0]), y[0]))
+            opt.step()
+        assert torch_xla._XLAC._xla_counter_value("MarkStep") >= 8
+        """
+    assert "missing-sync" not in xla.port(cell).rules
+
+
+def test_a_loop_without_a_model_is_found_by_measuring(port):
+    ported = port("""
+        heat = batches[0][0].to(device)
+        for _ in range(40):
+            heat = heat + 0.1 * (heat.roll(1, 0) - heat)
+        print(heat.max().item())
+        """)
+    assert ported.result.rules == ["missing-sync"]
+    assert ported.syncs == 40
