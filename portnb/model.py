@@ -109,6 +109,7 @@ class Finding:
     graphs: Comparison | None = None
     rule: str = ""  # filled in from the rule's file name
     unit: int = 0  # Cell.key
+    halts: bool = False  # going on without the fix would destroy something, so the cell stops here
 
     @property
     def key(self) -> tuple[str, str, str, int | None, int | None]:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from portnb.engine import exposure
 from portnb.engine.alignment import Successor
 from portnb.engine.echo import Echo
 from portnb.engine.effects import Effect, Effects
@@ -89,7 +90,8 @@ class Checkpoints(Observer):
         self.run.arm()
 
     def _watch_optimizers(self) -> None:
-        if self._hook is None and (module := sys.modules.get("torch.optim.optimizer")):
+        module = None if self._hook else sys.modules.get("torch.optim.optimizer")
+        if module and exposure.may_hook_optimizers(self.run.program):
             self._hook = module.register_optimizer_step_pre_hook(self._before_step)
 
     def _before_step(self, optimizer: Any, *arguments: Any) -> None:

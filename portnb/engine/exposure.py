@@ -58,3 +58,13 @@ def is_tracing() -> bool:
 def _has_fake_mode(torch: object) -> bool:
     native = torch._C  # type: ignore[attr-defined]
     return native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE) is not None
+
+
+def may_hook_optimizers(program: Program) -> bool:
+    """Not where a whole step may be compiled, since dynamo would then trace portnb's hooks too."""
+    if not _uses_dynamo(program):
+        return True
+    functions = (tree.function_of(call) for call in program.methods("step"))
+    return all(function is None or can_watch(program, function) for function in functions) and not any(
+        call.args and getattr(call.args[0], "attr", "") == "step" for call in program.calls(*_DYNAMO)
+    )

@@ -40,6 +40,7 @@ _OPERATIONS = (
     *tree.COMPREHENSIONS[:3],
 )
 _OPAQUE = (ast.Lambda, *tree.COMPREHENSIONS, ast.match_case, ast.ExceptHandler)
+_MOVES = ("to", "cpu", "cuda")
 _LOAD, _STORE = ast.Load(), ast.Store()
 
 
@@ -127,6 +128,7 @@ class Instrumenter(Copier):
         self.new_slot, self.watches = new_slot, watches
         self.substitutes = substitutes or {}
         self._kept: dict[ast.AST, str] = {}
+        self._moves: dict[ast.AST, tuple[int, ast.expr]] = {}
 
     def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         return [part for statement in statements for part in self._guarded(statement)]
@@ -140,6 +142,8 @@ class Instrumenter(Copier):
         if isinstance(node, tree.FUNCTIONS):
             line = copy.decorator_list[-1] if copy.decorator_list else node
             copy.decorator_list.append(_Maker(line).runtime("defined"))
+        if node in self._moves and node not in self.substitutes:
+            copy.func.value = _Maker(node).call("moving", *self._moves[node], copy.func.value)
         if name := self._kept.get(node):
             make = _Maker(node)
             return make(ast.NamedExpr, make(ast.Name, name, _STORE), copy)
@@ -166,6 +170,9 @@ class Instrumenter(Copier):
             return [Copier(self.translate).node(statement)]
         make, number, kept = _Maker(statement), self.new_slot(statement), operands(statement)
         self._kept.update({node: f"{HIDDEN}{index}" for index, node in enumerate(kept)})
+        for index, node in enumerate(kept):
+            if tree.method_name(node) in _MOVES:
+                self._moves[node] = number, make(ast.Constant, index)
         body, end = [], []
         if isinstance(statement, tree.LOOPS):
             statement.__dict__["slot"] = number

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol
 
 from portnb.engine.alignment import Successor
+from portnb.engine.functions import Functions
 from portnb.model import Finding, Fix, Options, Report
 from portnb.rules import Evidence
 from portnb.rules.registry import Moment, Trigger
@@ -23,6 +24,10 @@ class RunView(Protocol):
     options: Options
     namespace: dict[str, Any]
     memory: dict[str, Any]  # `Evidence.memory`
+    functions: Functions
+
+    def saved_copy(self, tensor: Any) -> Any:
+        """The checkpoint's copy of a tensor, or None."""
 
     @property
     def program(self) -> Program:
@@ -33,8 +38,8 @@ class RunView(Protocol):
     def evidence(self) -> Evidence:
         """The evidence at this moment, with the stack if the user's code is running."""
 
-    def arm(self) -> None:
-        """Have `entering` and `leaving` called for the next visit to every statement."""
+    def arm(self, statements: Container[ast.stmt] | None = None) -> None:
+        """Have `entering` and `leaving` called for the next visit to these statements, or to all."""
 
     def triggers(self, moment: Moment) -> list[Trigger]: ...
 
@@ -50,6 +55,8 @@ class RunView(Protocol):
     def watches(self, function: tree.Function) -> bool: ...
 
     def contained(self, part: str) -> AbstractContextManager[None]: ...
+
+    def has_crashed(self, part: str) -> bool: ...
 
     def note(self, sentence: str) -> None: ...
 
@@ -78,8 +85,14 @@ class Observer:
         """A loop begins a turn. Return True to hear of its next."""
         return False
 
+    def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
+        """A call in a statement is about to move a module, with `.to`, `.cpu` or `.cuda`."""
+
     def failing(self, evidence: Evidence) -> None:
         """An error that the user does not catch is about to be shown to the rules."""
+
+    def ended_by(self, evidence: Evidence) -> None:
+        """An error has ended the cell. The checkpoint, if there is one, has not been dropped yet."""
 
     def found(self, finding: Finding, evidence: Evidence) -> None:
         """A rule has found something. Its fix has not been applied yet."""

@@ -39,6 +39,7 @@ class Recovery:
         self.run = run
         self.replays: list[Finding] = []  # fixes to apply once the checkpoint has been restored
         self.offered = False  # a fix is known for the error that ended the cell
+        self.halt: Finding | None = None  # what the cell must not run into
         self._unwinding: _Unwinding | None = None
         self._examined: tuple[int, str] | None = None
         self._unapplied: list[tuple[Finding, str]] = []  # to report if the error ends the cell
@@ -92,11 +93,8 @@ class Recovery:
         if stack.is_caught(error, callers + below[:1], run.compiler, run.evidence()):
             return
         self._examined, self._unapplied = (id(error), message), []
-        places = callers + below
-        sites = tuple(stack.sites(places, run.compiler, run.runtime))
-        through = tuple(frame for frame, _ in stack.visible(places))
-        evidence = replace(run.evidence(), stack=sites, error=error, raised_through=through)
-        if not sites:
+        evidence = self.evidence_of(error, callers)
+        if not evidence.stack:
             return
         run.notify("failing", evidence)
         for _, rank in itertools.groupby(triggers, key=lambda trigger: trigger.rank):
@@ -106,6 +104,12 @@ class Recovery:
                 ready = (found for found in answers if any(map(self._applies_itself, found)))
                 self._decide(next(ready, None) or [f for found in answers for f in found], evidence)
                 return
+
+    def evidence_of(self, error: BaseException, callers: list[stack.Place]) -> Evidence:
+        places = callers + stack.inward(error.__traceback__)
+        sites = tuple(stack.sites(places, self.run.compiler, self.run.runtime))
+        through = tuple(frame for frame, _ in stack.visible(places))
+        return replace(self.run.evidence(), stack=sites, error=error, raised_through=through)
 
     def _applies_itself(self, finding: Finding) -> bool:
         review = self.run.review
@@ -147,6 +151,11 @@ class Recovery:
             review.offer(finding, reason)
         self._unapplied = []
 
+    def halt_if_asked(self) -> None:
+        if finding := self.halt:
+            self.halt, self.offered = None, finding.fix is not None
+            raise RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}")
+
     def ask_for_replay(self, finding: Finding) -> None:
         """For a fix that is found while nothing has failed."""
         assert finding.fix is not None
@@ -180,7 +189,7 @@ class Recovery:
             for finding, reason in self._unapplied:
                 self.run.review.offer(finding, reason)
             keys = {finding.key for finding, _ in self._unapplied}
-            self.offered = any(
+            self.offered |= any(
                 f.fix and not f.fix.applied and f.key in keys for f in self.run.review.findings
             )
         self._unapplied = []

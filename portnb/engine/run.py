@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from portnb.engine.alignment import align
 from portnb.engine.checkpoint import Checkpoints
 from portnb.engine.compiler import Compiler
 from portnb.engine.functions import Functions
+from portnb.engine.instrument import operands
 from portnb.engine.ledger import Change
 from portnb.engine.observer import Observer
 from portnb.engine.observers import OBSERVERS
@@ -30,7 +31,7 @@ from portnb.model import Finding, Options, Report
 from portnb.rules import Evidence
 from portnb.rules.evidence import message_of
 from portnb.rules.registry import Moment, Trigger
-from portnb.source import tree
+from portnb.source import edits, tree
 from portnb.source.cell import Cell
 from portnb.source.program import Program
 from portnb.targets import xla
@@ -61,6 +62,7 @@ class Run:
         self._program: Program | None = None
         self._code: CodeType | None = None
         self._here: tuple[Slot, FrameType] | None = None
+        self._evidence: Evidence | None = None
         self._value: Any = None
 
     # The run
@@ -72,6 +74,8 @@ class Run:
             with self.contained("look ahead"):
                 self.review.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
             error = await self._attempts()
+            if isinstance(error, Exception):
+                self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
             error = interruption
         finally:
@@ -157,6 +161,7 @@ class Run:
         message = message_of(error) if error else ""
         report = Report(cell.count, cell.text, device, note, tuple(self.review.findings), message)
         report = replace(report, unfixed=bool(error) and not self.recovery.offered, earlier=tuple(earlier))
+        report = replace(report, checks=tuple(self.memory.get("checks", ())))
         for observer in self.observers:
             with self.contained(part := type(observer).__name__):
                 report = report if self.review.has_crashed(part) else observer.amend(report)
@@ -174,22 +179,25 @@ class Run:
         return self.ledger[cell.key]
 
     def evidence(self) -> Evidence:
+        if self._evidence and self._evidence.program is self._program:
+            return self._evidence
         sites = []
         if self._here:
             slot, frame = self._here
             sites = list(stack.sites(self.callers(frame), self.compiler, self.runtime))
-            sites += filter(
-                None, [stack.site(slot.compiled, frame, self.compiler, self.runtime, slot.now.own)]
-            )
+            own = stack.site(slot.compiled, frame, self.compiler, self.runtime, slot.now.own)
+            sites += [own] if own else []
         ran = self._code is not None
-        return Evidence(self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory)
+        evidence = Evidence(self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory)
+        self._evidence = evidence if self._here else None  # kept while the cell stands still
+        return evidence
 
     def callers(self, frame: FrameType) -> list[stack.Place]:
         """The frames from the cell's own down to the one that called this one."""
         return stack.outward(frame, lambda outer: outer.f_code is self._code)[:-1]
 
-    def arm(self) -> None:
-        self.runtime.arm()
+    def arm(self, statements: Container[ast.stmt] | None = None) -> None:
+        self.runtime.arm(statements)
 
     def triggers(self, moment: Moment) -> list[Trigger]:
         return self.review.triggers(moment)
@@ -206,6 +214,7 @@ class Run:
             self.notify("found", finding, self.evidence())
             if finding.fix is None or (reason := self.review.reason_to_wait(finding)):
                 self.review.offer(finding, reason if finding.fix else "")
+                self.recovery.halt = finding if finding.halts else self.recovery.halt
             elif finding.fix.replay:
                 self.recovery.ask_for_replay(finding)
             elif (changes := self.review.preview(finding.fix)) is not None:
@@ -244,20 +253,27 @@ class Run:
     def contained(self, part: str) -> AbstractContextManager[None]:
         return self.review.contained(part)
 
+    def saved_copy(self, tensor: Any) -> Any:
+        return self.checkpoints.snapshot.copy_of(tensor) if self.checkpoints.snapshot else None
+
+    def has_crashed(self, part: str) -> bool:
+        return self.review.has_crashed(part)
+
     def note(self, sentence: str) -> None:
         self.review.note(sentence)
 
     # What the runtime reports
 
-    def _at(self, slot: Slot, frame: FrameType, event: str) -> bool:
-        """Tell the observers of a moment in a statement, then go back to the checkpoint if a fix asks for it."""
+    def _at(self, slot: Slot, frame: FrameType, event: str, *details: Any) -> bool:
+        """Tell the observers of a moment in a statement. Their fixes may send the cell back, or stop it."""
         self._here = slot, frame
         try:
-            answer = slot.now.own is not None and self.notify(event, slot.now.own, frame)
+            answer = slot.now.own is not None and self.notify(event, slot.now.own, frame, *details)
         finally:
-            self._here = None
+            self._here = self._evidence = None
         if self.recovery.replays:
             raise Replay
+        self.recovery.halt_if_asked()
         return answer
 
     def entering(self, slot: Slot, frame: FrameType) -> None:
@@ -283,12 +299,16 @@ class Run:
             return self.recovery.failed(slot, frame, error)
         return None
 
+    def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
+        call = operands(slot.compiled)[operand]
+        if not exposure.is_tracing() and (now := edits.follow(call, self.latest(tree.cell_of(call)))):
+            self._at(slot, frame, "moving", now, module)
+
     def evaluated(self, statement: ast.stmt, value: Any) -> None:
-        body = tree.cell_of(statement).tree.body
-        shown = self.compiler.host.evaluated(value, last=statement is body[-1])
-        if statement is body[-1] and not tree.cell_of(statement).text[
-            tree.span(statement)[1] :
-        ].lstrip().startswith(";"):
+        cell = tree.cell_of(statement)
+        last = statement is cell.tree.body[-1]
+        shown = self.compiler.host.evaluated(value, last)
+        if last and not cell.text[tree.span(statement)[1] :].lstrip().startswith(";"):
             self._value = shown
 
     def defined(self, function: Any) -> None:

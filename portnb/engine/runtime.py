@@ -6,7 +6,7 @@ import ast
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
@@ -47,6 +47,9 @@ class Listener(Protocol):
     ) -> Callable[[], Mapping[ast.AST, Any]] | None:
         """To have the statement tried again, return a function that applies the fix and gives values to reuse."""
 
+    def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
+        """One of a statement's `operands` is about to move a module."""
+
     def evaluated(self, statement: ast.stmt, value: Any) -> None: ...
 
     def defined(self, function: Any) -> None: ...
@@ -81,11 +84,12 @@ class Runtime:
         self.turning.append(True)
         return len(self.slots) - 1
 
-    def arm(self) -> None:
-        """Have the listener hear of the next visit to every statement."""
+    def arm(self, statements: Container[ast.stmt] | None = None) -> None:
+        """Have the listener hear of the next visit to these statements, or to all."""
         for slot in self.slots:
-            slot.visits = max(slot.visits, 1)
-        self.flags[:] = [True] * len(self.flags)
+            if statements is None or slot.now.own in statements:
+                slot.visits = max(slot.visits, 1)
+                self.flags[slot.number] = True
 
     def advance(self, successors: Mapping[ast.stmt, Successor]) -> None:
         """Follow an edit, so that running frames go on with the new statements."""
@@ -176,6 +180,11 @@ class Runtime:
         if self._tell("turning", self.slots[number], sys._getframe(1)) is False:
             self.turning[number] = False
 
+    def moving(self, number: int, operand: int, value: Any) -> Any:
+        if hasattr(type(value), "register_module"):  # a quick test for a module, since most are tensors
+            self._tell("moving", self.slots[number], sys._getframe(1), operand, value)
+        return value
+
     def left_by(self, way: int) -> bool:
         return self._exit.how[0] == way
 
@@ -199,6 +208,9 @@ class _Idle:
 
     def failed(self, number: int) -> bool:
         return False
+
+    def moving(self, number: int, operand: int, value: Any) -> Any:
+        return value
 
     def defined(self, function: Any) -> Any:
         return function

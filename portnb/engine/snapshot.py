@@ -122,15 +122,13 @@ class Snapshot:
     def _copy(self, record: _Tensor) -> None:
         """Reading a tensor that is still to be computed would add a compile, so it goes without a copy."""
         tensor = record.tensor
-        if (
-            record.copy is None
-            and not record.has_changed
-            and tensor.grad_fn is None
-            and not xla.is_pending(tensor)
-        ):
-            if tensor.device.type != "meta" and tensor.layout == sys.modules["torch"].strided:
-                record.copy = tensor.detach().to("cpu", copy=True)
-                self.bytes += _size(tensor)
+        if record.copy is not None or record.has_changed or tensor.grad_fn is not None:
+            return
+        if xla.is_pending(tensor):
+            record.copy = xla.constant(tensor)
+        elif tensor.device.type != "meta" and tensor.layout == sys.modules["torch"].strided:
+            record.copy = tensor.detach().to("cpu", copy=True)
+            self.bytes += _size(tensor)
 
     def before_step(self, optimizer: Any) -> bool:
         """Copy what an optimizer is about to change. Returns False if that would pass the bound."""
@@ -151,6 +149,9 @@ class Snapshot:
         if torch := sys.modules.get("torch"):
             self._keep(torch.set_rng_state, torch.get_rng_state())
         self._keep(xla.set_random_state, xla.random_state())
+
+    def copy_of(self, tensor: Any) -> Any:
+        return record.copy if (record := self._tensors.get(id(tensor))) else None
 
     def lost(self, through_data: bool = False) -> str:
         """A variable that has changed and cannot be put back, or "". A change through `.data` leaves no mark."""

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from portnb.live import frames, objects
+from portnb.live.orphans import reconnect
 from portnb.live.peek import MISSING
 from portnb.model import Undo
 from portnb.source import tree
@@ -66,10 +67,7 @@ def _moved_tensor(tensor: Any, device: Any, variables: Mapping[str, Any]) -> Any
     new.grad = None if tensor.grad is None else tensor.grad.to(device)
     for optimizer in objects.optimizers(variables).values():
         if any(held is tensor for held in objects.tensors_in(optimizer)):
-            state = optimizer.state_dict()
-            for group in optimizer.param_groups:
-                group["params"] = [new if held is tensor else held for held in group["params"]]
-            optimizer.load_state_dict(state)
+            reconnect(optimizer, {tensor: new})
     return new
 
 

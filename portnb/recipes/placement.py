@@ -1,5 +1,8 @@
 """Moving things between devices without losing anything."""
 
+import copy
+import gc
+
 import torch
 
 
@@ -29,3 +32,40 @@ def move_model(
             group["params"] = [moved.get(parameter, parameter) for parameter in group["params"]]
         optimizer.load_state_dict(state)  # puts its state beside the parameters
     return model
+
+
+def optimizers_of(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
+    """Every optimizer that holds a parameter of the model, for where none is at hand by name."""
+    own = set(model.parameters())
+    found = [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
+    return [o for o in found if any(p in own for group in vars(o).get("param_groups", ()) for p in group["params"])]
+
+
+def to_cpu(value: object) -> object:
+    """A value with each of its tensors on the CPU, also inside lists, tuples, dicts and modules."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, torch.nn.Module):
+        return move_model(copy.deepcopy(value), "cpu")
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # keeps its type, and a state dict's metadata
+        moved.update({key: to_cpu(part) for key, part in value.items()})
+        return moved
+    if isinstance(value, (list, tuple)):
+        return getattr(type(value), "_make", type(value))([to_cpu(part) for part in value])
+    return value
+
+
+def follow_the_move(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    """Hand an optimizer the parameters that a move of the model has made of its own. Its state is kept."""
+    own, state = set(model.parameters()), optimizer.state_dict()
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    free = {new: new.detach().cpu() for new in model.parameters() if new not in held}
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            values = old.detach().cpu()
+            alike = (new for new, its in free.items() if its.dtype == values.dtype and its.equal(values))
+            if old not in own and (new := next(alike, None)) is not None:
+                group["params"][index] = new
+                del free[new]
+    optimizer.load_state_dict(state)  # puts its state beside the parameters

@@ -6,7 +6,7 @@ family shares.
 
 from portnb.rules.editor import Editor
 from portnb.rules.evidence import MISSING, Evidence, Site
-from portnb.rules.registry import Findings, on_end, on_error, on_leave, on_loop, on_reach, on_source
+from portnb.rules.registry import Findings, on_end, on_error, on_leave, on_loop, on_move, on_reach, on_source
 
 __all__ = [
     "MISSING",
@@ -18,6 +18,7 @@ __all__ = [
     "on_error",
     "on_leave",
     "on_loop",
+    "on_move",
     "on_reach",
     "on_source",
 ]

@@ -17,7 +17,7 @@ from portnb.model import Finding
 from portnb.source.program import Program
 
 Findings = Iterator[Finding]
-Moment = Literal["source", "reach", "leave", "error", "loop", "end"]
+Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
 Select = Callable[[Program], Iterable[ast.AST]]
 F = TypeVar("F", bound=Callable[..., Iterable[Finding]])
@@ -33,6 +33,7 @@ class Trigger:
     pattern: str = ""
     select: Select | None = None
     times: int = 1
+    sampled: bool = False
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -75,9 +76,19 @@ def on_reach(select: Select, *, needs: Needs = "xla", times: int = 1, rank: int 
     return _register("reach", select=select, needs=needs, times=times, rank=rank)
 
 
-def on_leave(select: Select, *, needs: Needs = "xla", times: int = 1, rank: int = 0) -> Callable[[F], F]:
-    """Call `rule(evidence, node)` just after that statement first ran, with the values of its parts."""
-    return _register("leave", select=select, needs=needs, times=times, rank=rank)
+def on_leave(
+    select: Select, *, needs: Needs = "xla", times: int = 1, sampled: bool = False, rank: int = 0
+) -> Callable[[F], F]:
+    """Call `rule(evidence, node)` just after that statement first ran, with the values of its parts.
+
+    With `sampled` it is called again from time to time, as often as a small share of the run's time allows.
+    """
+    return _register("leave", select=select, needs=needs, times=times, sampled=sampled, rank=rank)
+
+
+def on_move(*, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+    """Call `rule(evidence, call, module)` when `.to`, `.cpu` or `.cuda` is about to be called on a module."""
+    return _register("move", needs=needs, rank=rank)
 
 
 def on_error(pattern: str, *, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:

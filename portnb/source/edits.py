@@ -79,8 +79,8 @@ def follow(node: ast.AST, cell: Cell) -> ast.AST | None:
     if place is None:
         return None
     start, end = place
-    first, last = cell.line_at(start), cell.line_at(end)
-    alike = [n for n in ast.walk(cell.tree) if type(n) is type(node) and first <= n.lineno <= last]  # type: ignore[attr-defined]
+    lines = dict.fromkeys([cell.line_at(start), cell.line_at(end)])
+    alike = [n for line in lines for n in tree.on_line(cell, line) if type(n) is type(node)]
     # Text inserted at a statement's edge becomes part of it, so one matching end is enough.
     alike = [n for n in alike if tree.span(n)[0] == start or tree.span(n)[1] == end]
     return min(alike, key=lambda n: abs(tree.span(n)[0] - start) + abs(tree.span(n)[1] - end), default=None)

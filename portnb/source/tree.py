@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -219,16 +220,25 @@ def node_at(cell: Cell, position: tuple[int | None, ...]) -> ast.AST | None:
     line, end_line, column, end_column = position
     if line is None or end_line is None:
         return None
-    nodes: list[Any] = [
-        node for node in ast.walk(cell.tree) if isinstance(node, (ast.stmt, ast.expr)) and node.lineno <= line
-    ]
     # A method call that spans lines is given the line of the method's name, so only its end is exact.
-    exact = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (end_line, end_column)]
-    exact = [node for node in exact if (node.lineno, node.col_offset) <= (line, column or 0)]
+    ending = (node for node in on_line(cell, end_line) if node.end_lineno == end_line)
+    exact = [n for n in ending if n.end_col_offset == end_column and (n.lineno, n.col_offset) <= (line, column)]
     if exact:
         return exact[-1]
-    around = [node for node in nodes if isinstance(node, ast.stmt) and (node.end_lineno or 0) >= line]
+    statements = (node for top in cell.tree.body for node in all_nodes(top) if isinstance(node, ast.stmt))
+    around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
     return around[-1] if around else None
+
+
+def on_line(cell: Cell, line: int) -> list[Any]:
+    """The nodes that start or end on a line, outer before inner."""
+    module = cell.tree
+    if "by line" not in module.__dict__:
+        module.__dict__["by line"] = index = defaultdict(list)
+        for node in (node for top in module.body for node in all_nodes(top)):
+            for number in {getattr(node, "lineno", 0), getattr(node, "end_lineno", 0)}:
+                index[number].append(node)
+    return module.__dict__["by line"].get(line, [])
 
 
 def all_nodes(statement: ast.AST) -> list[ast.AST]:

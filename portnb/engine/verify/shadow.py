@@ -1,0 +1,118 @@
+"""Copies of the user's variables, and a way to run the user's functions on them in place of the real ones."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import CellType, FunctionType
+from typing import Any
+
+from portnb.live import objects
+from portnb.targets import xla
+
+_SHARED_FROM = 2**23  # elements of a CPU tensor that does not learn: a data set, which a step only reads
+_STATEFUL = ("torch.nn.Module", "torch.optim.Optimizer", "torch.optim.lr_scheduler.LRScheduler", "torch.amp.GradScaler")
+
+
+class Shadow:
+    """Holds its tensors on the CPU, and remembers which device each came from."""
+
+    def __init__(self, variables: Mapping[str, Any]):
+        functions = [value for _, value in objects.survey(variables) if type(value) is FunctionType]
+        own = [f for f in functions if f.__module__ == "__main__" and not hasattr(f, "__wrapped__")]
+        self._cells: list[CellType] = [cell for f in own for cell in f.__closure__ or () if _is_filled(cell)]
+        self._homes: dict[int, Any] = {}
+        self._random = random_state()
+
+        def to_cpu(tensor: Any) -> Any:
+            kept = _copy(tensor, "cpu")
+            self._homes[id(kept)] = tensor.device
+            return kept
+
+        self._kept = _duplicate((dict(variables), [cell.cell_contents for cell in self._cells]), to_cpu)
+
+    @contextmanager
+    def standing_in(self, namespace: dict[str, Any], local_names: set[str], on_cpu: bool) -> Iterator[dict[str, Any]]:
+        """Yields fresh copies as a namespace. Meanwhile the real one, and closures, hold the copies too."""
+        variables, contents = _duplicate(self._kept, lambda t: _copy(t, "cpu" if on_cpu else self._homes.get(id(t), "cpu")))
+        real, real_contents, real_random = dict(namespace), [cell.cell_contents for cell in self._cells], random_state()
+        try:
+            namespace.update({name: value for name, value in variables.items() if name not in local_names})
+            for cell, value in zip(self._cells, contents, strict=True):
+                cell.cell_contents = value
+            self._random()
+            yield {**namespace, **variables} if local_names else namespace
+        finally:
+            for name in namespace.keys() - real.keys():
+                del namespace[name]
+            namespace.update(real)
+            for cell, value in zip(self._cells, real_contents, strict=True):
+                cell.cell_contents = value
+            real_random()
+
+
+def random_state() -> Callable[[], None]:
+    """Returns a function that puts every global generator back to where it is now."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    states = random.getstate(), torch.get_rng_state(), numpy and numpy.get_state(), xla.random_state()
+
+    def restore() -> None:
+        random.setstate(states[0])
+        torch.set_rng_state(states[1])
+        if numpy:
+            numpy.set_state(states[2])
+        xla.set_random_state(states[3])
+
+    return restore
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        return not isinstance(cell.cell_contents, type)
+    except ValueError:
+        return False
+
+
+def _copy(tensor: Any, device: Any) -> Any:
+    if tensor.device.type == "cpu" and not tensor.requires_grad and tensor.numel() > _SHARED_FROM:
+        return tensor
+    values = tensor.detach().to(device, copy=True)
+    if objects.is_instance(tensor, "torch.nn.Parameter"):
+        values = objects.lookup("torch.nn.Parameter")(values, tensor.requires_grad)
+    if tensor.is_leaf and tensor.requires_grad:
+        values.requires_grad_().grad = None if tensor.grad is None else tensor.grad.detach().to(device, copy=True)
+    return values
+
+
+def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
+    """A deep copy of what a step can change. Loaders, files and other libraries' objects are shared."""
+    memo: dict[int, Any] = {}
+    seen, pending = set(), [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if objects.is_tensor(value):
+            memo[id(value)] = copy_tensor(value)
+        elif isinstance(value, dict):
+            pending += [*value.keys(), *value.values()]
+        elif isinstance(value, (list, tuple, set, deque)):
+            pending += value
+        elif _is_copied(value):
+            pending += getattr(value, "__dict__", {}).values()
+        else:
+            memo[id(value)] = value
+    return copy.deepcopy(root, memo)
+
+
+def _is_copied(value: Any) -> bool:
+    if isinstance(value, type) or objects.is_instance(value, "torch.utils.data.Dataset") or hasattr(value, "__next__"):
+        return False
+    generators = ("torch.Generator", "numpy.random.Generator", "numpy.random.RandomState", "random.Random")
+    small_array = objects.is_instance(value, "numpy.ndarray") and value.size <= _SHARED_FROM
+    plain = type(value).__name__ in ("SimpleNamespace", "Namespace", "method") or objects.is_users(type(value))
+    return plain or small_array or objects.is_instance(value, *_STATEFUL, *generators)

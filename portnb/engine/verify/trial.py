@@ -1,0 +1,141 @@
+"""Runs one step on copies, and records its outputs, loss, gradients and weights on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from portnb.live import objects
+from portnb.rules.placement import ACCELERATORS
+
+_RANDOM = re.compile(r"\w*dropout\w*|rand\w*|normal|bernoulli|multinomial|gumbel_softmax|rrelu")
+_RANDOM_IN_PLACE = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
+_ELSEWHERE = re.compile(rf"({'|'.join(ACCELERATORS)}|xla)(:\d+)?")
+
+
+@dataclass
+class Record:
+    outputs: list[tuple[Any, Any]] = field(default_factory=list)  # by module, in the order that they finished
+    losses: list[Any] = field(default_factory=list)
+    gradients: dict[Any, Any] = field(default_factory=dict)  # by parameter, and in the end by its name
+    before: dict[Any, Any] = field(default_factory=dict)
+    after: dict[Any, Any] = field(default_factory=dict)
+    stepped: bool = False
+    drew: bool = False  # random numbers, from the CPU's generator
+    silenced: bool = False  # dropout inside a fused layer was switched off
+    normalised: bool = False  # there is a running variance, which is left out
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    devices: set[str] = field(default_factory=set)
+
+
+class _Comparable(TorchFunctionMode):
+    """Draws every random number on the CPU, so that both runs get the same. May keep everything there."""
+
+    def __init__(self, record: Record, on_cpu: bool):
+        super().__init__()
+        self.record, self.on_cpu = record, on_cpu
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name == "backward":
+            self.record.losses += objects.tensors_in(args[0])
+        if self.on_cpu:
+            if name in ("cuda", "pin_memory"):
+                return args[0]
+            args = tuple(map(_to_cpu, args)) if name in ("to", "_parse_to") else args
+            kwargs |= {"device": "cpu"} if kwargs.get("device") is not None else {}
+        if name in _RANDOM_IN_PLACE:
+            self.record.drew = True
+            return args[0].copy_(function(torch.empty_like(args[0], device="cpu"), *args[1:], **kwargs))
+        if not _RANDOM.fullmatch(name):
+            return function(*args, **kwargs)
+        self.record.drew |= kwargs.get("training", True) and kwargs.get("p", 1) != 0
+        device = kwargs.pop("device", None) or next((t.device for t in objects.tensors_in(args)), "cpu")
+        args, kwargs = tree_map(lambda value: value.cpu() if torch.is_tensor(value) else value, (args, kwargs))
+        return function(*args, **kwargs).to(device)
+
+
+def _to_cpu(value: Any) -> Any:
+    return "cpu" if isinstance(value, (str, torch.device)) and _ELSEWHERE.fullmatch(str(value)) else value
+
+
+def run(code: CodeType, namespace: dict[str, Any], on_cpu: bool) -> Record:
+    record = Record()
+    models = objects.modules(namespace)
+    for layer in (layer for model in models.values() for layer in model.modules()):
+        if isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase)) and layer.training and layer.dropout:
+            layer.dropout, record.silenced = 0.0, True
+
+    def finished(module: Any, inputs: Any, output: Any) -> None:
+        record.outputs += [(module, tensor.detach().clone()) for tensor in objects.tensors_in(output)[:1]]
+
+    def stepping(optimizer: Any, *arguments: Any) -> None:
+        record.stepped = True
+        record.before |= {p: p.detach().clone() for p in objects.tensors_in(optimizer) if p not in record.before}
+        _keep_gradients(record, [*objects.tensors_in(optimizer), *_learners(namespace).values()], optimizer)
+
+    silence = io.StringIO()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(register_module_forward_hook(finished))
+        stack.enter_context(register_optimizer_step_pre_hook(stepping))
+        stack.enter_context(contextlib.redirect_stdout(silence))
+        stack.enter_context(contextlib.redirect_stderr(silence))
+        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(_Comparable(record, on_cpu))
+        exec(code, namespace)
+    return _named(record, namespace)
+
+
+def _keep_gradients(record: Record, parameters: list[Any], optimizer: Any = None) -> None:
+    """A parameter's gradient counts as its own optimizer sees it, or else as it first was."""
+    own = set(objects.tensors_in(optimizer))
+    for parameter in parameters:
+        if parameter.grad is not None and (parameter in own or parameter not in record.gradients):
+            gradient = parameter.grad.detach()
+            record.gradients[parameter] = gradient.to_dense() if gradient.is_sparse else gradient.clone()
+
+
+def _learners(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for path, value in objects.survey(namespace):
+        if objects.is_module(value):
+            found |= {f"{path}.{name}": parameter for name, parameter in value.named_parameters()}
+        elif objects.is_tensor(value) and value.is_leaf and value.requires_grad:
+            found[path] = value
+    return found
+
+
+def _named(record: Record, namespace: Mapping[str, Any]) -> Record:
+    learners, layers = _learners(namespace), dict[Any, str]()
+    for path, model in objects.modules(namespace).items():
+        for name, layer in model.named_modules():
+            layers.setdefault(layer, f"{path}.{name}".rstrip("."))
+    _keep_gradients(record, list(learners.values()))
+    used = {name: p for name, p in learners.items() if p in record.gradients or p in record.before}
+    ran = dict.fromkeys(module for module, _ in record.outputs)
+    means = {f"{layers[m]}.running_mean": m.running_mean for m in ran if m in layers and getattr(m, "running_mean", None) is not None}
+    record.normalised = bool(means)
+    tensors = [tensor for _, tensor in record.outputs] + record.losses + list(used.values())
+    record.dtypes, record.devices = {t.dtype for t in tensors}, {t.device.type for t in tensors}
+    record.outputs = [(layers.get(module, type(module).__name__), _host(tensor)) for module, tensor in record.outputs]
+    record.losses = [_host(loss) for loss in record.losses]
+    record.gradients = {name: _host(record.gradients[p]) for name, p in used.items() if p in record.gradients}
+    record.before = {name: _host(record.before.get(p, p)) for name, p in used.items()}
+    record.after = {name: _host(tensor) for name, tensor in (used | means).items()}
+    return record
+
+
+def _host(tensor: Any) -> Any:
+    return tensor.detach().cpu()

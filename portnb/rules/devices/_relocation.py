@@ -1,0 +1,304 @@
+"""Follows a stray CPU tensor back to where it is made, and writes the one move that puts it on the device."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from portnb.live import moves, objects
+from portnb.model import Undo
+from portnb.rules import MISSING, Editor, Evidence, placement
+from portnb.rules.devices._strays import converted
+from portnb.source import flow, scopes, tree
+from portnb.targets import xla
+
+_EXACT = re.compile(r"torch\.(zeros|ones|full|empty|eye|arange|linspace|tensor|as_tensor)")
+_RANDOM = re.compile(r"torch\.(rand|randn|randint|randperm|normal)")
+_WRAPPERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter", "torch.autograd.Variable")
+_HOST_USERS = re.compile(r"(numpy|sklearn|matplotlib|pandas|scipy|seaborn|torch\.utils\.data)\.")
+_LARGEST_TABLE = 256 * 2**20  # bytes
+
+
+class Relocation:
+    """`anchor` is an operand that is on the device, if the failure had one."""
+
+    def __init__(self, evidence: Evidence, anchor: ast.expr | None = None):
+        self.evidence, self.program, self.anchor = evidence, evidence.program, anchor
+        self.edit = Editor(evidence)
+        self.done: list[str] = []  # a phrase for each edit
+        self._lives: list[Callable[[], Undo | None]] = []
+
+    @property
+    def live(self) -> Callable[[], Undo] | None:
+        lives = self._lives
+        return (lambda: moves.together([action() for action in lives])) if lives else None
+
+    def move(self, node: ast.expr, value: Any) -> None:
+        if not self._where_made(node, value):
+            self.where_used(node, value)
+
+    def where_used(self, node: ast.expr, value: Any, suffix: str = "") -> None:
+        if objects.is_module(value):
+            return  # moving it at each call would take it from its optimizer
+        wrapping = converted(node, value, suffix or f".to({self._device(node)})", self.edit.fresh("part", node))
+        if wrapping and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            self.edit.wrap(node, *wrapping) if wrapping[0] else self.edit.append(node, wrapping[1])
+            self.done.append(f"move `{tree.brief(node, 40)}` where it is used")
+        elif wrapping:
+            self.edit.before(node, f"{tree.text(node)} = {wrapping[0]}{tree.text(node)}{wrapping[1]}")
+            self.done.append(f"move `{tree.brief(node, 40)}` before it is changed")
+
+    def make_learnable(self, node: ast.expr, value: Any) -> bool:
+        """For a leaf that is found after the fact, when no frame that uses it is running any more."""
+        sources = self.program.values(node)
+        if len(sources) != 1 or self._names_device(sources[0]) or not self._make_on_device(sources[0], value):
+            return False
+        holders = [self.evidence.variable(node)] if self.evidence.value(node) is value else []
+        if isinstance(node, ast.Attribute):
+            layers = (m for model in objects.modules(self.evidence.variables).values() for m in model.modules())
+            holders += [moves.Variable.attribute(m, node.attr) for m in layers if vars(m).get(node.attr) is value]
+        for holder in filter(None, holders[:1]):
+            self._lives.append(partial(holder.move, xla.device(), self.evidence.variables))
+        return True
+
+    # Following the tensor back
+
+    def _where_made(self, node: ast.expr, value: Any) -> bool:
+        if isinstance(node, ast.Attribute) and node.attr not in ("T", "mT", "data"):
+            return self._attribute(node, value)
+        if isinstance(node, ast.Name):
+            return self._name(node, value)
+        if isinstance(node, ast.Call) and (functions := flow.callees(self.program, node)):
+            return self._returned(functions[0])
+        if isinstance(node, ast.Call) and _EXACT.fullmatch(self.program.called(node)):
+            return self._make_on_device(node, value)
+        base = _base(node)  # a part of something that a module keeps, as in `self.mask[:n, :n]`
+        kept = isinstance(base, ast.Attribute) and objects.is_module(self.evidence.value(base.value))
+        return kept and base is not node and self._attribute(base, self.evidence.value(base))  # type: ignore[arg-type]
+
+    def _name(self, node: ast.Name, value: Any) -> bool:
+        bindings = self.program.bindings(node.id, node)
+        if len(bindings) == 1 and isinstance(bindings[0], ast.arg):
+            return self._parameter(node, bindings[0], value)
+        # Of `hidden = start()` and `_, hidden = rnn(x, hidden)`, only the first can have made it.
+        made = [(b, source) for b in bindings if (source := scopes.assigned(b)) and not self._names_device(source)]
+        if len(made) > 1:
+            made = [pair for pair in made if self.program.order(pair[0]) < self.program.order(node)]
+        if len(made) != 1 or self._has_host_use(node):
+            return False
+        binding, source = made[0]
+        base = _base(source)
+        if isinstance(base, ast.Name) and base is not source and self._comes_from_caller(base):
+            return self._parameter(base, self.program.bindings(base.id, base)[0], value)  # type: ignore[arg-type]
+        if self.program.has_run(binding) and not self._is_lasting(node, value):
+            return False
+        if not self._make_on_device(source, value):
+            return False
+        self._move_live(node)
+        return True
+
+    def _is_lasting(self, node: ast.expr, value: Any) -> bool:
+        """Whether something from an earlier cell is worth moving for good. Data that is used once is not."""
+        tensors = objects.tensors_in(value)
+        if objects.is_module(value) or any(tensor.requires_grad for tensor in tensors):
+            return True
+        repeated = tree.loops_around(node) or tree.function_of(node)
+        return bool(repeated) and sum(t.numel() * t.element_size() for t in tensors) <= _LARGEST_TABLE
+
+    def _comes_from_caller(self, name: ast.Name) -> bool:
+        bindings, function = self.program.bindings(name.id, name), tree.function_of(name)
+        return len(bindings) == 1 and isinstance(bindings[0], ast.arg) and _is_forward(function)
+
+    def _parameter(self, node: ast.Name, parameter: ast.AST, value: Any) -> bool:
+        """A model's input is moved by its caller. Any other function moves it once, as it starts."""
+        function, site = tree.function_of(node), self.evidence.site_of(node)
+        if function is None or site is None or tree.parent(tree.parent(parameter) or node) is not function:
+            return False
+        if _is_forward(function) or objects.is_module(value):
+            index = self.evidence.stack.index(site)
+            call = self.evidence.stack[index - 1].node if index else None
+            names = [arg.arg for arg in function.args.args][isinstance(tree.parent(function), ast.ClassDef) :]
+            position = names.index(node.id) if node.id in names else None
+            given = tree.argument(call, position, node.id) if isinstance(call, ast.Call) else None
+            passed = self.evidence.value(given)
+            if given is None or (passed is not MISSING and "cpu" not in objects.devices_of(passed)):
+                return False
+            self.anchor = call.func  # type: ignore[union-attr]
+            self.move(given, passed)
+            return True
+        wrapping = converted(node, value, f".to({self._device(function.body[-1], node)})", "part")
+        if not tree.loops_around(node) or wrapping is None or self._has_host_use(node):
+            return False
+        first = function.body[ast.get_docstring(function) is not None]
+        self.edit.before(first, f"{node.id} = {wrapping[0]}{node.id}{wrapping[1]}")
+        self.done.append(f"move `{node.id}` once, as `{function.name}` starts")
+        self._move_live(node)
+        return True
+
+    def _attribute(self, node: ast.Attribute, value: Any) -> bool:
+        owner, sources = self.evidence.value(node.value), self.program.values(node)
+        first = [s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"] or sources
+        if len(first) != 1 or self._names_device(first[0]) or owner is MISSING:
+            return False
+        source, target = first[0], moves.target_of(first[0])
+        follows_module = objects.is_module(owner) and self._is_on_device(owner)
+        if follows_module and objects.is_tensor(value) and not value.requires_grad:
+            if not (isinstance(target, ast.Attribute) and _is_in_init(source) and len(sources) == 1):
+                return False
+            start = tree.span(tree.statement_of(source))[0]
+            opening = f'{tree.text(target.value)}.register_buffer("{node.attr}", '
+            self.edit.splice(source, start, tree.span(source)[0], opening + "(" * _brackets(source))
+            end = tree.span(tree.statement_of(source))[1]
+            self.edit.splice(source, end, end, ", persistent=False)")
+            self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
+            self._lives.append(lambda: _make_buffers(type(owner), node.attr, owner, self.evidence))
+            return True
+        if not self._make_on_device(source, value):
+            return False
+        self._move_live(node)
+        return True
+
+    def _is_on_device(self, module: Any) -> bool:
+        """Whether a module, or one that holds it, has been moved."""
+        holders = (m for m in objects.modules(self.evidence.variables).values() if module in m.modules())
+        return any("xla" in objects.devices_of(holder) for holder in (module, *holders))
+
+    def _returned(self, function: tree.Function) -> bool:
+        """A function such as `init_hidden`, which makes its tensors from nothing."""
+        calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)]
+        makers = [c for c in calls if _EXACT.fullmatch(n := self.program.called(c)) or _RANDOM.fullmatch(n)]
+        returned = [n.value for n in tree.walk(function) if isinstance(n, ast.Return) and n.value]
+        parts = [p for value in returned for p in getattr(self.program.value(value), "elts", [value])]
+        made = [self._unwrapped(self.program.value(part)) for part in parts]
+        callers = flow.callers(self.program, function)
+        if not made or any(m not in makers or self._names_device(m) for m in made) or any(map(_is_in_init, callers)):
+            return False
+        return all([self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)])
+
+    # Writing the move
+
+    def _make_on_device(self, source: ast.expr, value: Any) -> bool:
+        if isinstance(source, (ast.Tuple, ast.List)) and type(value) in (tuple, list) and source.elts:
+            pairs = zip(source.elts, value, strict=False)
+            return any([self._make_on_device(*pair) for pair in pairs if "cpu" in objects.devices_of(pair[1])])
+        functions = flow.callees(self.program, source) if isinstance(source, ast.Call) else []
+        if functions and not objects.is_module(value) and self._returned(functions[0]):
+            return True
+        maker, device = self._unwrapped(source), self._device(source)
+        learns = objects.is_tensor(value) and value.is_leaf and value.requires_grad
+        asks_for_gradients = isinstance(maker, ast.Call) and tree.keyword(maker, "requires_grad")
+        if isinstance(maker, ast.Call) and _EXACT.fullmatch(self.program.called(maker)):
+            self.edit.set_keyword(maker, "device", device)
+        elif isinstance(maker, ast.Call) and asks_for_gradients:
+            # Drawn on the CPU as before, so that a seed gives the same numbers. `.to` alone would make no leaf.
+            self.edit.append(maker, f".to({device}).detach().requires_grad_({tree.text(asks_for_gradients.value)})")
+        elif learns and maker is source:
+            self.edit.append(source, f".detach().to({device}).requires_grad_()")
+        elif wrapping := converted(maker, value, f".to({device})", self.edit.fresh("part", source)):
+            self.edit.wrap(maker, *wrapping) if wrapping[0] else self.edit.append(maker, wrapping[1])
+        elif type(value) is list and all(map(objects.is_module, value)):
+            self.edit.wrap(source, f"[layer.to({device}) for layer in ", "]")
+        else:
+            return False
+        named = moves.target_of(source)
+        self.done.append(f"put `{tree.brief(named or source, 40)}` on the device where it is made")
+        return True
+
+    def _unwrapped(self, node: ast.expr) -> ast.expr:
+        """The tensor inside `nn.Parameter(...)`, `Variable(...)` and `.requires_grad_()`."""
+        while isinstance(node, ast.Call):
+            if self.program.called(node) in _WRAPPERS and node.args:
+                node = node.args[0]
+            elif tree.method_name(node) == "requires_grad_":
+                node = tree.receiver(node)
+            else:
+                break
+        return node
+
+    def _move_live(self, node: ast.expr) -> None:
+        if variable := self.evidence.variable(node):
+            self._lives.append(lambda: variable.move(xla.device(), self.evidence.variables))
+
+    def _device(self, at: ast.AST, near: ast.AST | None = None) -> str:
+        """In a module's method, the device of its inputs or its weights, so that the class still works anywhere."""
+        function, anchor = tree.function_of(at), self.anchor
+        owner = tree.parent(function) if function else None
+        in_module = isinstance(owner, ast.ClassDef) and any(item in owner.body for item in self._forwards())
+        if function is None or not in_module or function.name == "__init__":
+            return self.edit.device(near or at)
+        site = self.evidence.site_of(at)
+        for name in [anchor.id] if isinstance(anchor, ast.Name) else [arg.arg for arg in function.args.args]:
+            value = site.variables.get(name) if site else None
+            bound = self.program.bindings(name, at)
+            before = bound and all(self.program.order(b) < self.program.order(at) for b in bound)
+            if before and objects.is_tensor(value) and value.device.type == "xla":
+                return f"{name}.device"
+        instances = [m for held in objects.modules(self.evidence.variables).values() for m in held.modules()]
+        if any(type(m).__name__ == owner.name and next(m.parameters(), None) is not None for m in instances):  # type: ignore[union-attr]
+            return f"next({function.args.args[0].arg}.parameters()).device"
+        return self.edit.device(at)
+
+    def _forwards(self) -> list[tree.Function]:
+        return flow.methods_named(self.program, "forward")
+
+    def _names_device(self, source: ast.expr) -> bool:
+        """Whether an expression already says where its tensor goes. Then the fault is not there."""
+        calls = [node for node in ast.walk(source) if isinstance(node, ast.Call)]
+        given = [found for call in calls if (found := placement.device_argument(self.program, call))]
+        typed = [node for node in given if self.program.qualified(node).startswith("torch.")]
+        return len(given) > len(typed) or any(tree.method_name(call) == "cpu" for call in calls)
+
+    def _has_host_use(self, name: ast.Name) -> bool:
+        """Whether the same variable also goes to NumPy, a plot or a data set, which need it on the CPU."""
+        own = set(self.program.bindings(name.id, name))
+        for use in self.program.nodes(ast.Name):
+            if use.id == name.id and use is not name and own & set(self.program.bindings(use.id, use)):
+                calls = [a for a in tree.ancestors(use) if isinstance(a, ast.Call)]
+                if any(tree.method_name(c) == "numpy" or _HOST_USERS.match(self.program.called(c)) for c in calls):
+                    return True
+        return False
+
+
+def _base(node: ast.expr) -> ast.expr:
+    """The tensor that `x.view(-1)`, `x[:n]`, `x.T` or `x / 255` is made from."""
+    while True:
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")):
+            node = node.value
+        elif tree.method_name(node):
+            node = tree.receiver(node)
+        elif isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant):
+            node = node.left
+        elif isinstance(node, ast.UnaryOp):
+            node = node.operand
+        else:
+            return node
+
+
+def _brackets(source: ast.expr) -> int:
+    """How many brackets stand between an assignment's `=` and its value."""
+    between = tree.cell_of(source).text[: tree.span(source)[0]].rpartition("=")[2]
+    return between.count("(")
+
+
+def _is_forward(function: tree.Function | None) -> bool:
+    return function is not None and function.name in ("forward", "__call__")
+
+
+def _is_in_init(node: ast.AST) -> bool:
+    function = tree.function_of(node)
+    return function is not None and function.name == "__init__"
+
+
+def _make_buffers(kind: type, name: str, failed: Any, evidence: Evidence) -> None:
+    """Every live instance gets the buffer, on the device that the model around it is on."""
+    device, seen = xla.device(), set()
+    for model in [*objects.modules(evidence.variables).values(), failed]:
+        moved = model is failed or "xla" in objects.devices_of(model)
+        for module in model.modules():
+            if isinstance(module, kind) and module not in seen and objects.is_tensor(vars(module).get(name)):
+                seen.add(module)
+                tensor = vars(module).pop(name)
+                module.register_buffer(name, tensor.to(device) if moved else tensor, persistent=False)

@@ -1,0 +1,96 @@
+"""Finds, from the live values at a failure, the operands that are on the wrong device."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from portnb.live import objects
+from portnb.rules import MISSING, Evidence
+from portnb.source import tree
+
+
+@dataclass(frozen=True)
+class Operand:
+    node: ast.expr
+    value: Any
+    devices: frozenset[str]
+
+
+def operands(evidence: Evidence, node: ast.AST) -> list[Operand]:
+    """The parts of a failed operation that hold tensors, and those whose value is not known."""
+    found = []
+    for part in _parts(evidence, node):
+        value = evidence.value(part)
+        devices = frozenset(objects.devices_of(value))
+        unknown = value is MISSING and isinstance(part, (ast.Name, ast.Call, ast.Subscript, ast.Attribute))
+        if (devices and not objects.is_optimizer(value)) or unknown:
+            found.append(Operand(part, value, devices))
+    return found
+
+
+def _parts(evidence: Evidence, node: ast.AST) -> Iterator[ast.expr]:
+    parts: list[ast.expr] = []
+    if isinstance(node, ast.Call):
+        if objects.is_module(evidence.value(node.func)):
+            parts.append(node.func)
+        elif tree.method_name(node) and not evidence.program.called(node):
+            parts.append(tree.receiver(node))
+        parts += [*node.args, *(word.value for word in node.keywords)]
+    elif isinstance(node, ast.BinOp):
+        parts = [node.left, node.right]
+    elif isinstance(node, ast.Compare):
+        parts = [node.left, *node.comparators]
+    elif isinstance(node, ast.AugAssign):
+        parts = [node.target, node.value]
+    elif isinstance(node, ast.Subscript):
+        stored = getattr(tree.statement_of(node), "value", None) if isinstance(node.ctx, ast.Store) else None
+        parts = [node.value, node.slice, *filter(None, [stored])]
+    for part in parts:
+        yield from _unpacked(part)
+
+
+def _unpacked(node: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(node, (ast.List, ast.Tuple, ast.Dict)):
+        for item in node.values if isinstance(node, ast.Dict) else node.elts:
+            yield from _unpacked(item)
+    else:
+        yield node.value if isinstance(node, ast.Starred) else node
+
+
+def given_to_library(evidence: Evidence, device: str) -> bool:
+    """Whether the library call under the user's line was handed a tensor on this device."""
+    for _, variables in evidence.library_calls()[:1]:
+        given = [value for name, value in variables.items() if name != "self"]
+        return device in objects.devices_of(given)
+    return False
+
+
+def on_cpu(evidence: Evidence, found: list[Operand]) -> list[Operand]:
+    """The operands that are on the CPU while another is on XLA. A 0-d tensor is let be, if that is enough."""
+    if not any("xla" in operand.devices for operand in found):
+        return []
+    strays = [operand for operand in found if "cpu" in operand.devices]
+    if sized := [s for s in strays if any(tensor.dim() for tensor in objects.tensors_in(s.value))]:
+        return sized
+    unknown = [operand for operand in found if operand.value is MISSING]
+    return strays or (unknown if len(unknown) == 1 and given_to_library(evidence, "cpu") else [])
+
+
+def converted(node: ast.expr, value: Any, suffix: str, name: str) -> tuple[str, str] | None:
+    """What to write before and after an expression to apply `.cpu()` or the like to each of its tensors."""
+    kind = type(value)
+    parts = list(value.values()) if isinstance(value, dict) else value
+    if kind not in (list, tuple, dict) and not isinstance(value, dict):
+        return ("", suffix) if value is MISSING or hasattr(value, "to") else None
+    if not all(map(objects.is_tensor, parts)):
+        return None
+    bare = tree.is_atom(node)
+    opening, closing = ("", "") if bare else ("(", ")")
+    if isinstance(value, dict):
+        return f"{{key: {name}{suffix} for key, {name} in {opening}", f"{closing}.items()}}"
+    if kind is list:
+        return f"[{name}{suffix} for {name} in {opening}", f"{closing}]"
+    return f"tuple({name}{suffix} for {name} in {opening}", f"{closing})"

@@ -1,0 +1,150 @@
+"""A tensor or a layer is still on the CPU when it meets one on XLA.
+
+The message names no variable. portnb reads the live operands of the operation that failed, follows the stray
+one back to where it is made, and moves it there, once.
+
+    -self.mask = torch.ones(n, n).triu(1).bool()
+    +self.register_buffer("mask", torch.ones(n, n).triu(1).bool(), persistent=False)
+
+    -return torch.zeros(1, batch, 64)
+    +return torch.zeros(1, batch, 64, device=next(self.parameters()).device)
+
+A batch is moved where it is used. A tensor that learns stays a leaf under its optimizer. Where the user put a
+value on the CPU with `.cpu()`, the other operand comes to it.
+
+The fix is safe: the values are the same on either device.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.live import objects
+from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.devices import _strays
+from portnb.rules.devices._relocation import Relocation
+from portnb.source import flow, tree
+
+_MIXED = (
+    r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
+    r"|Input type \(XLA.*and weight type|tensor with unallocated storage|tensors are not at the same device"
+    r"|indices should be either on cpu|Expected all tensors to be on the same device|Check failed: xtensor"
+)
+_SET_DATA = r"set_data\(tensor\).*incompatible tensor type|attempting to assign a gradient with device type"
+_GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*cpu.*but got.*xla"
+MESSAGES = (_MIXED, _SET_DATA, _GRADIENT)
+SIGN = "Printing `.device` of each operand of the failing line shows `cpu` for one and `xla:0` for another."
+SOURCES = ("https://github.com/pytorch/xla/issues/3108", "https://github.com/pytorch/xla/issues/3226")
+_TITLE = "A tensor is on the wrong device"
+
+
+@on_error(_MIXED, rank=5)
+def mixed_operands(evidence: Evidence) -> Findings:
+    failed = evidence.site.node
+    found = _strays.operands(evidence, failed)
+    strays = _strays.on_cpu(evidence, found)
+    if not strays:
+        yield from _inside_a_layer(evidence, found)
+        return
+    placed = [operand for operand in found if "xla" in operand.devices]
+    relocation = Relocation(evidence, placed[0].node)
+    if _belongs_on_cpu(evidence, failed, strays) and not any(objects.is_module(o.value) for o in placed):
+        for operand in placed:
+            relocation.where_used(operand.node, operand.value, ".cpu()")
+    else:
+        for stray in strays:
+            relocation.move(stray.node, stray.value)
+    names = " and ".join(f"`{tree.brief(stray.node, 40)}`" for stray in strays)
+    cause = f"{names} {'is' if len(strays) == 1 else 'are'} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
+    yield evidence.finding(failed, _TITLE, cause, _fix(relocation))
+
+
+def _fix(relocation: Relocation, replay: bool = False) -> Any:
+    if not relocation.done:
+        return None
+    summary = ", and ".join(dict.fromkeys(relocation.done))
+    return relocation.edit.safe(f"{summary[0].upper()}{summary[1:]}.", live=relocation.live, replay=replay)
+
+
+def _belongs_on_cpu(evidence: Evidence, failed: ast.AST, strays: list[_strays.Operand]) -> bool:
+    """The user brought it there, or it is a data set that is being indexed."""
+    for stray in strays:
+        origins = [stray.node, *flow.origins(evidence.program, stray.node)]
+        if any(tree.method_name(node) == "cpu" for origin in origins for node in ast.walk(origin)):
+            return True
+    indexed = isinstance(failed, ast.Subscript) and strays[0].node is failed.value
+    return indexed and objects.is_tensor(strays[0].value) and strays[0].value.numel() > 2**24
+
+
+def _inside_a_layer(evidence: Evidence, found: list[_strays.Operand]) -> Findings:
+    """Every operand is on XLA, so the stray is something that a library's code holds or makes."""
+    if not any("xla" in operand.devices for operand in found):
+        return
+    for name, variables in reversed(evidence.library_calls()):
+        held = {**variables, **{f"self.{k}": v for k, v in getattr(variables.get("self"), "__dict__", {}).items()}}
+        strays = [key for key, value in held.items() if objects.is_tensor(value) and value.device.type == "cpu"]
+        if strays:
+            cause = (
+                f"What `{tree.brief(evidence.site.node)}` is given is on XLA, but inside it `{name}` uses "
+                f"`{strays[0]}`, which is on the CPU. That is not the notebook's code, so portnb does not edit it."
+            )
+            yield evidence.finding(evidence.site.node, _TITLE, cause)
+            return
+
+
+@on_error(_SET_DATA)
+def assigned_data(evidence: Evidence) -> Findings:
+    statement = evidence.site.statement
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+    if not (isinstance(statement, ast.Assign) and isinstance(target, ast.Attribute)):
+        return
+    owner, value = evidence.value(target.value), evidence.value(statement.value)
+    if objects.is_tensor(owner) and objects.is_tensor(value) and owner.device != value.device:
+        edit = Editor(evidence)
+        edit.append(statement.value, f".to({tree.operand(target.value)}.device)")
+        cause = (
+            f"`{tree.brief(target.value)}` is on {owner.device}, and its `.{target.attr}` cannot be set to "
+            f"`{tree.brief(statement.value, 40)}`, which is on {value.device}."
+        )
+        yield evidence.finding(statement, _TITLE, cause, edit.safe("Move the new values to its device first."))
+
+
+@on_error(_GRADIENT)
+def learnable_tensor(evidence: Evidence) -> Findings:
+    """`+ - * /` take a CPU tensor without complaint, and only its gradient has nowhere to go."""
+    losses = [t for o in _strays.operands(evidence, evidence.site.node) for t in objects.tensors_in(o.value)]
+    leaves = _cpu_leaves([loss.grad_fn for loss in losses])
+    relocation, names = Relocation(evidence), []
+    for node in evidence.program.nodes(ast.Name, ast.Attribute):
+        value = evidence.value(node) if isinstance(node.ctx, ast.Load) else None  # type: ignore[attr-defined]
+        if isinstance(node, ast.Attribute) and not objects.is_tensor(value) and tree.text(node.value) == "self":
+            value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
+        if any(value is leaf for leaf in leaves) and relocation.make_learnable(node, value):
+            leaves = [leaf for leaf in leaves if leaf is not value]
+            names.append(f"`{tree.brief(node, 40)}`")
+    if names or leaves:
+        cause = (
+            f"{' and '.join(names) or 'A tensor that learns'} stayed on the CPU. Arithmetic with XLA tensors accepts "
+            "that, but `backward()` then has a gradient on XLA for a tensor that is not there."
+        )
+        yield evidence.finding(evidence.site.node, _TITLE, cause, _fix(relocation, replay=True))
+
+
+def _is_attribute(evidence: Evidence, leaf: Any, name: str) -> bool:
+    models = objects.modules(evidence.variables).values()
+    return any(vars(module).get(name) is leaf for model in models for module in model.modules())
+
+
+def _cpu_leaves(roots: list[Any]) -> list[Any]:
+    """The CPU tensors that gradients reach without a move on the way."""
+    leaves, seen = [], set()
+    while roots:
+        node = roots.pop()
+        if node is None or node in seen or "ToCopy" in node.name():
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and node.variable.device.type == "cpu":
+            leaves.append(node.variable)
+        roots += [following for following, _ in node.next_functions]
+    return leaves

@@ -1,0 +1,67 @@
+"""Parameters that should learn got no gradient, or did not change.
+
+This is the general check behind the other rules. It looks at the live objects, so it also reports a cause that
+no rule knows: each parameter that an optimizer holds must get a gradient, and a sample of the small ones must
+have other values when the cell ends. It adds no compile, and never waits for a step.
+
+There is no fix, since the cause is not known.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.live import objects
+from portnb.live.learning import Learning
+from portnb.model import Check
+from portnb.rules import Evidence, Findings, on_end, training
+
+
+@on_end(needs="torch", rank=10)
+def did_it_learn(evidence: Evidence) -> Findings:
+    for record in evidence.memory.get("learning", ()):
+        if not record.steps or not record.count:
+            continue
+        name = next((p for p, o in objects.optimizers(evidence.variables).items() if o is record.optimizer()), "")
+        who = f"`{name}`" if name else "the optimizer"
+        idle, (compared, changed) = record.without_gradient(), record.compare()
+        frozen = record.had_rate and compared > 1 and not changed and len(idle) < record.count
+        evidence.memory.setdefault("checks", []).append(_check(record, who, len(idle), compared, changed, frozen))
+        steps = f"{record.steps} step{'s' * (record.steps > 1)}"
+        if idle:
+            names = _names(evidence, idle)
+            title = "The optimizer trains nothing" if len(idle) == record.count else "Some parameters never learn"
+            cause = (
+                f"In {steps}, {len(idle)} of the {record.count} parameters of {who} got no gradient{names}. "
+                "They are not on the way from the input to the loss, or the graph is cut after them."
+            )
+            yield evidence.finding(_place(evidence, record), title, cause)
+        elif frozen:
+            cause = (
+                f"After {steps} of {who}, none of the {compared} parameters that were compared has changed. Their "
+                "gradients are zero, or too small for their dtype at this learning rate."
+            )
+            yield evidence.finding(_place(evidence, record), "The weights do not change", cause)
+
+
+def _check(record: Learning, who: str, idle: int, compared: int, changed: int, frozen: bool) -> Check:
+    detail = f"{record.count - idle} of the {record.count} parameters of {who} got a gradient. "
+    if compared:
+        detail += f"Of the {compared} whose values were compared, {changed} changed."
+    else:
+        detail += "Their values were not compared: they are large, gone, or still to be computed."
+    return Check("parameters learn", "differed" if idle or frozen else "matched", detail)
+
+
+def _names(evidence: Evidence, parameters: list[Any]) -> str:
+    wanted, models = set(parameters), objects.modules(evidence.variables)
+    names = {p: f"`{path}.{name}`" for path, m in reversed(models.items()) for name, p in m.named_parameters() if p in wanted}
+    shown = [names[parameter] for parameter in parameters if parameter in names][:3]
+    return f": {', '.join(shown)}{', and others' * (len(parameters) > len(shown))}" if shown else ""
+
+
+def _place(evidence: Evidence, record: Learning) -> ast.AST:
+    steps = training.optimizer_steps(evidence)
+    own = (step for step in steps if evidence.value(getattr(step.func, "value", None)) is record.optimizer())
+    return next(own, steps[0] if steps else evidence.program.cell.tree.body[-1])

@@ -1,0 +1,101 @@
+"""An optimizer holds parameters that no model uses any more.
+
+The model was built again, given a new layer, or moved inside other code, after its optimizer was made. The
+optimizer goes on stepping the old tensors, and nothing raises. This is checked on the live objects when a loop
+first uses the optimizer, so it does not matter how it came about.
+
+    +optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+     for batch in loader:
+
+That fix is offered, since the optimizer's state starts anew. Where the model was only moved, a safe fix hands
+the optimizer the moved parameters, with `follow_the_move(optimizer, model)`, a short function pasted above it.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+from typing import Any
+
+from portnb.live import moves, objects, orphans
+from portnb.model import Fix
+from portnb.rules import Editor, Evidence, Findings, Site, on_reach
+from portnb.source import layout, tree
+from portnb.source.program import Program
+
+SOURCES = ("https://github.com/pytorch/xla/issues/1623",)
+
+
+def _uses(program: Program) -> list[ast.Call]:
+    return program.methods("zero_grad", "step")
+
+
+@on_reach(_uses, needs="torch")
+def holds_orphans(evidence: Evidence, call: ast.Call) -> Findings:
+    node = tree.receiver(call)
+    optimizer, seen = evidence.value(node), evidence.memory.setdefault("optimizers seen", set())
+    if not objects.is_optimizer(optimizer) or id(optimizer) in seen:
+        return
+    seen.add(id(optimizer))
+    lost = [p for p in orphans.orphans(optimizer, evidence.variables) if p.grad is None or optimizer.state]
+    if not lost:
+        return
+    trained = {id(p) for o in objects.optimizers(evidence.variables).values() for p in objects.tensors_in(o)}
+    sizes = {parameter.shape[1:] for parameter in lost}
+    for path, model in objects.modules(evidence.variables).items():
+        idle = [p for p in model.parameters() if id(p) not in trained and p.requires_grad]
+        if idle and _is_built_from(evidence, node, path) and sizes & {p.shape[1:] for p in idle}:
+            moved = orphans.were_moved(lost, optimizer, model)
+            how = "moved" if moved else "built again or changed"
+            cause = (
+                f"`{path}` was {how} after `{tree.brief(node)}` was made. {len(lost)} of the optimizer's "
+                f"{len(objects.tensors_in(optimizer))} parameters are no longer the model's, so they would never change."
+            )
+            fix = _follow(evidence, node, model) if moved else _rebuild(evidence, node)
+            yield evidence.finding(call, "The optimizer holds parameters that the model no longer uses", cause, fix)
+            return
+
+
+def _is_built_from(evidence: Evidence, optimizer: ast.expr, model: str) -> bool:
+    """Where the source shows which model the optimizer was made for, only that one is meant."""
+    builds = evidence.program.values(optimizer)
+    named = {tree.text(node) for build in builds for node in ast.walk(build) if isinstance(node, (ast.Name, ast.Attribute))}
+    return not builds or model in named or not any(objects.is_module(evidence.variables.get(name)) for name in named)
+
+
+def _start_of_training(site: Site) -> ast.stmt:
+    """The outermost statement, in a frame's own function, around the place where it stands."""
+    around = (a for a in (site.statement, *tree.ancestors(site.statement)) if isinstance(a, ast.stmt))
+    return [statement for statement in around if tree.function_of(statement) is tree.function_of(site.node)][-1]
+
+
+def _follow(evidence: Evidence, node: ast.expr, model: Any) -> Fix | None:
+    optimizer = evidence.value(node)
+    for site in evidence.stack:
+        names = [name for name, value in objects.optimizers(site.variables).items() if value is optimizer]
+        models = [name for name, value in objects.modules(site.variables).items() if value is model]
+        if names and models:
+            edit, start = Editor(evidence), _start_of_training(site)
+            loops = tree.loops_around(site.statement)
+            edit.before(loops[-1] if loops else site.statement, f"{edit.recipe('placement.follow_the_move', start)}({names[0]}, {models[0]})")
+            return edit.safe("Hand the optimizer the moved parameters.", live=partial(orphans.follow, optimizer, model))
+    return None
+
+
+def _rebuild(evidence: Evidence, node: ast.expr) -> Fix | None:
+    builds, optimizer = evidence.program.values(node), evidence.value(node)
+    scheduled = any("initial_lr" in group for group in optimizer.param_groups)  # by a scheduler of the old one
+    site = evidence.site_of(builds[0]) if len(builds) == 1 else None
+    if site is None and len(builds) == 1 and not tree.function_of(builds[0]):
+        site = evidence.stack[0]
+    if site is None or scheduled or not moves.target_of(builds[0]):
+        return None
+    edit = Editor(evidence)
+    edit.before(_start_of_training(site), layout.dedented(tree.statement_of(builds[0])))
+    risk = "The optimizer's state starts anew, and it trains layers that it did not."
+    return edit.unsafe("Build the optimizer again, before it is used.", risk, live=partial(_run_again, builds[0], optimizer, site))
+
+
+def _run_again(build: ast.expr, optimizer: Any, site: Site) -> None:
+    """The running code holds the old object, so that takes over the new one's contents."""
+    vars(optimizer).update(vars(eval(ast.unparse(build), dict(site.variables))))

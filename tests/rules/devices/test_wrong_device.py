@@ -1,0 +1,106 @@
+import textwrap
+
+import pytest
+
+SETUP = """
+import copy, numpy as np, torch, torch_xla
+import torch.nn.functional as F
+from torch import nn
+torch.manual_seed(0)
+x, labels = torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
+"""
+# Each has an earlier cell and a cell to port, which give `got`. It must equal what they give on the CPU.
+STRAYS = {
+    "a loss's weights": (
+        "criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 3.0]))",
+        "for _ in range(2):\n    got = criterion(x.to(device), labels.to(device))",
+        "criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 3.0])).to(device)",
+    ),
+    "a lookup table": (
+        "table = torch.arange(6.0).view(2, 3)\ndef look(ids):\n    return table[ids]",
+        "got = look(labels.to(device)) + look(labels.to(device))",
+        "table = torch.arange(6.0).view(2, 3).to(device)",
+    ),
+    "a hidden state made in forward": (
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = nn.LSTM(3, 2)
+            def forward(self, rows):
+                h, c = torch.zeros(1, 2), torch.randn(1, 2) * 0
+                return self.rnn(rows, (h, c))[0]
+        net = Net().to(device)
+        """,
+        "got = net(x.to(device))",
+        "torch.zeros(1, 2, device=rows.device)",
+    ),
+    "an input that forward reshapes": (
+        """
+        class Net(nn.Linear):
+            def forward(self, rows):
+                rows = rows.view(-1, 3)
+                return F.linear(rows, self.weight)
+        net = Net(3, 2).to(device)
+        """,
+        "got = net(x)",
+        "net(x.to(device))",
+    ),
+    "arguments of a function with a loop": (
+        """
+        net = nn.Linear(3, 2).to(device)
+        def total(rows):
+            result = 0
+            for _ in range(2):
+                result = result + net(rows)
+            return result
+        """,
+        "got = total(x)",
+        "    rows = rows.to(device)",
+    ),
+    "a batch in a comprehension": (
+        "net = nn.Linear(3, 2).to(device)",
+        "got = torch.cat([net(rows) for rows in x.split(2)])",
+        "net(rows.to(device))",
+    ),
+    "a second network": ("net = nn.Linear(3, 2)", "got = net(x.to(device))", "nn.Linear(3, 2).to(device)"),
+    "a value that the user brought to the CPU": (
+        "on_device = labels.to(device)",
+        "guess = x.to(device).argmax(1).cpu()\ngot = guess == on_device",
+        "on_device.cpu()",
+    ),
+    "a list to join": ("parts = list(x)", "parts.append(x[0].to(device))\ngot = torch.stack(parts)", "for part in parts"),
+    "a tensor that learns, from an earlier cell": (
+        "weight = torch.randn(3, 2, requires_grad=True)\nopt = torch.optim.SGD([weight], lr=0.1)",
+        "for _ in range(2):\n    (x.to(device) @ weight).sum().backward()\n    opt.step()\ngot = weight",
+        ".requires_grad_(True)",
+    ),
+    "a list for NumPy": ("", "got = torch.tensor(np.mean([v for v in x.to(device)[0]]))", ".cpu()"),
+    "a dict for pandas": ("import pandas as pd", "got = torch.tensor(pd.DataFrame({'a': x.to(device)[0]}).values)", ".cpu()"),
+    "a plot": (
+        "import matplotlib.pyplot as plt",
+        "plt.plot(x.to(device)[0])\ngot = torch.tensor([line.get_ydata() for line in plt.gca().lines])",
+        "[0].cpu()",
+    ),
+}
+SHOW = "got.detach().cpu().float().round(decimals=3).tolist()"
+
+
+@pytest.mark.parametrize(("earlier", "cell", "edit"), STRAYS.values(), ids=STRAYS)
+def test_a_stray_is_moved_once_and_the_values_are_the_cpus(nb, new_shell, earlier, cell, edit):
+    earlier = textwrap.dedent(earlier)
+    reference, exported = new_shell(portnb=False), new_shell(portnb=False)
+    wanted = reference.run(f"{SETUP}\ndevice = 'cpu'\n{earlier}\n{cell}\n{SHOW}").value
+    assert reference.attempt(f"{SETUP}\ndevice = torch_xla.device()\n{earlier}\n{cell}").error
+    nb.run(f"{SETUP}\ndevice = torch_xla.device()\n{earlier}")
+    nb.port(cell)
+    ported = nb.cells()
+    assert edit in "\n".join(ported)
+    assert nb.run(SHOW).value == wanted
+    assert exported.run("\n".join([*ported, SHOW])).value == wanted
+
+
+def test_work_that_is_on_the_cpu_on_purpose_is_left_alone(nb):
+    nb.run(SETUP)
+    result = nb.port("scaled = x.to('xla') * torch.tensor(2.0)\nhost = (x @ x.T).numpy()\nback = scaled.cpu().numpy()")
+    assert result.status == "clean"

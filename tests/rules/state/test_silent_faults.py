@@ -1,0 +1,197 @@
+import pytest
+
+SETUP = """
+import copy, torch, torch_xla
+import torch.nn.functional as F
+from torch import nn
+device = torch_xla.device()
+torch.manual_seed(0)
+x, y = torch.randn(8, 3), torch.randn(8, 1)
+start = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+def fit(net, opt, steps=2, where=device):
+    for _ in range(steps):
+        opt.zero_grad()
+        F.mse_loss(net(x.to(where)), y.to(where)).backward()
+        opt.step()
+        torch_xla.sync()
+def learned_like_the_cpu(net, steps):
+    twin = copy.deepcopy(start)
+    fit(twin, torch.optim.Adam(twin.parameters(), lr=0.1), steps, "cpu")
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), check_device=False, atol=1e-4, rtol=1e-3)
+"""
+BUILD = "model = copy.deepcopy(start)\nopt = torch.optim.Adam(model.parameters(), lr=0.1)\n"
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run(SETUP)
+    return nb
+
+
+@pytest.fixture
+def exported(nb, new_shell):
+    """Runs every cell so far, as ported, where portnb cannot be imported."""
+
+    def run(check):
+        shell = new_shell(portnb=False)
+        for cell in nb.cells():
+            shell.run(cell)
+        shell.run(check)
+
+    return run
+
+
+def test_a_move_just_below_the_optimizer_goes_above_it(nb, plain):
+    cell = BUILD + "model.to(device)\nfit(model, opt)"
+    plain.run(SETUP + cell)
+    assert "not close" in plain.attempt("learned_like_the_cpu(model, 2)").error
+    result = nb.port(cell)
+    assert result.source.index("model.to") < result.source.index("Adam") and "move_model" not in result.source
+    nb.run("learned_like_the_cpu(model, 2)")
+    assert nb.port(result.source).status == "clean"
+
+
+def test_an_optimizer_that_has_learned_on_the_cpu_keeps_its_state(nb, exported):
+    nb.run(BUILD + "fit(model, opt, 2, 'cpu')")
+    nb.port("model = model.to(device)\nfit(model, opt)")
+    nb.run("learned_like_the_cpu(model, 4)")
+    exported("learned_like_the_cpu(model, 4)")
+
+
+def test_a_move_in_an_earlier_cell_is_repaired(nb, exported):
+    nb.run(BUILD + "model.to(device)")
+    assert nb.port("fit(model, opt)").rules == ["optimizer-before-move"]
+    nb.run("learned_like_the_cpu(model, 2)")
+    exported("pass")
+
+
+def test_a_move_that_no_source_shows_is_followed(nb):
+    nb.run(BUILD + "getattr(model, 'to')(device)")
+    assert nb.port("fit(model, opt)").rules == ["stale-optimizer"]
+    nb.run("learned_like_the_cpu(model, 2)")
+
+
+def test_a_model_that_was_built_again_gets_an_offer(nb):
+    nb.run("model = copy.deepcopy(start).to(device)\nopt = torch.optim.Adam(model.parameters(), lr=0.1)\nfit(model, opt)")
+    nb.run("model = copy.deepcopy(start).to(device)")
+    result = nb.port("fit(model, opt)")
+    assert result.status == "offered" and result.rules == ["stale-optimizer", "not-learning"]
+    nb.port("fit(model, opt)", "--fix all")
+    nb.run("learned_like_the_cpu(model, 2)")
+
+
+def test_right_orders_and_a_last_move_to_the_cpu_are_left_alone(nb):
+    result = nb.port("""
+        model = copy.deepcopy(start)
+        model.to(device)
+        opt = torch.optim.Adam(model.parameters(), lr=0.1)
+        model.to(device)
+        fit(model, opt)
+        model.cpu()
+    """)
+    assert result.status == "clean", result.output
+
+
+def test_hooks_and_attributes_survive_the_move(nb, plain):
+    cell = """
+        model = copy.deepcopy(start)
+        model[0].weight.register_hook(lambda grad: grad * 0)
+        model[0].bias.no_decay = True
+        model.to(device)
+        model(x.to(device)).sum().backward()
+    """
+    check = "assert model[0].weight.grad.abs().sum() == 0 and model[0].bias.no_decay"
+    plain.run(SETUP)
+    plain.run(cell)
+    assert plain.attempt(check).error
+    plain.run(nb.port(cell).source)
+    plain.run(check)
+    nb.run(check)
+
+
+def test_a_tie_in_a_model_that_is_moved_as_it_is_made(nb):
+    nb.run("def make():\n    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))\n    net[1].weight = net[0].weight\n    return net")
+    result = nb.port("count = len(list(make().to(device).parameters()))\nnet = make().to(device)")
+    nb.run("assert count == 3 and net[0].weight is net[1].weight")
+    assert nb.port(result.source).status == "clean"
+
+
+def test_one_layer_used_twice_is_no_tie(nb):
+    assert nb.port("layer = nn.Linear(3, 3)\nnet = nn.Sequential(layer, layer).to(device)").status == "clean"
+
+
+def test_a_seed_is_left_alone_where_the_device_draws_nothing(nb):
+    assert nb.port("torch.manual_seed(1)\nnoise = torch.randn(3).to(device)").status == "clean"
+
+
+def test_a_whole_module_is_saved_from_the_cpu(nb):
+    nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(model, 'whole.pt')")
+    nb.run("assert torch.load('whole.pt', weights_only=False)[0].weight.device.type == 'cpu'")
+    nb.run("assert model[0].weight.device.type == 'xla'")
+
+
+def test_a_cpu_model_is_saved_as_it_was(nb):
+    assert nb.port("kept = x.to(device)\ntorch.save(start.state_dict(), 'start.pt')").status == "clean"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "table(ids.to(device))",
+        "criterion(torch.randn(3, 5).to(device), ids.to(device).view(-1))",
+        "torch.randn(3, 5).to(device).gather(1, ids[:, None].to(device))",
+        "table.weight[ids.to(device)]",
+    ],
+)
+def test_an_index_out_of_range_is_named(nb, call):
+    nb.run("table, criterion = nn.Embedding(5, 2).to(device), nn.CrossEntropyLoss()")
+    cell = f"for top in (3, 4, TOP):\n    ids = torch.tensor([0, 1, top])\n    got = {call}\n    torch_xla.sync()"
+    fine = nb.port(cell.replace("TOP", "4"))
+    assert fine.status == "clean" and "3 batches" in fine.report["checks"][0]["detail"]
+    assert "holds 5, which is out of range" in nb.port(cell.replace("TOP", "5")).said
+
+
+def test_an_ignored_label_is_in_range(nb):
+    cell = "F.cross_entropy(x.to(device), torch.tensor([0, 1, 2, 9, 9, 0, 0, 0]).to(device), ignore_index=9)"
+    assert nb.port(cell).status == "clean"
+
+
+def test_float64_stops_the_cell_before_the_weights_are_destroyed(nb):
+    nb.run(BUILD.replace("(start)", "(start).to(device)") + "x = x.double()")
+    result = nb.port("fit(model, opt)", fails=True)
+    assert result.status == "offered" and "float64" in result.error
+    nb.run("torch_xla.sync()\nx = x.float()\nlearned_like_the_cpu(model, 0)")
+
+
+def test_float64_that_a_model_converts_is_left_alone(nb):
+    result = nb.port("""
+        class Net(nn.Linear):
+            def forward(self, rows):
+                return super().forward(rows.float())
+        net = Net(3, 1).to(device)
+        got = net(x.double().to(device)).sum().item()
+    """)
+    assert result.status == "clean"
+
+
+def test_after_a_failed_sync_the_weights_are_back_and_the_loss_is_named(nb):
+    nb.run(BUILD.replace("(start)", "(start).to(device)") + "wide = x.double().to(device)")
+    cell = "loss = model(wide + 0).sum()\nloss.backward()\nopt.step()\ntorch_xla.sync()"
+    result = nb.port(cell, fails=True)
+    notes = " ".join(result.report["notes"])
+    assert "`model.0.weight`" in notes and "no copy" in notes and "`wide`" in result.said
+    nb.run("torch_xla.sync()\nlearned_like_the_cpu(model, 0)")
+
+
+def test_a_cause_that_no_rule_knows_is_still_reported(nb):
+    result = nb.port("""
+        model = copy.deepcopy(start).to(device)
+        model[1].register_forward_hook(lambda module, inputs, output: output.detach())
+        fit(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    """)
+    assert result.rules == ["not-learning"] and "`model.0.weight`" in result.said
+
+
+def test_weights_that_never_change_are_reported(nb):
+    result = nb.port("model = copy.deepcopy(start).to(device)\nfit(model, torch.optim.SGD(model.parameters(), lr=1e-30))")
+    assert "do not change" in result.said
