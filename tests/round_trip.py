@@ -2,21 +2,27 @@
 
 import pytest
 
+from portnb.engine import static
+from portnb.model import Options
+from portnb.source.cell import Cell
+
 
 @pytest.fixture
-def ported(new_shell):
+def ported(new_shell, tmp_path):
     """Runs one plain cell and ports the rest. The check must pass with and without portnb."""
 
-    def port(setup, *cells, check, options=""):
-        nb, plain, again = new_shell(), new_shell(portnb=False), new_shell()
+    def port(setup, *cells, check):
+        nb, plain = new_shell(), new_shell(portnb=False)
         nb.run(setup)
-        results = [nb.port(cell, options) for cell in cells]
+        results = [nb.port(cell) for cell in cells]
         sources = nb.cells()
         nb.run(check)
         for source in sources:
             plain.run(source)
-            assert again.port(source, options).source == source.strip("\n")
         plain.run(check)
+        again = static.check([Cell(source) for source in sources], Options(), tmp_path)
+        applied = {rule for result in results for rule in result.rules}
+        assert not [finding for finding in again.findings if finding.rule in applied] and not again.notes
         return results[-1]
 
     return port

@@ -1,7 +1,6 @@
 """What the first torch_xla API did, with ordinary autograd on today's torch-xla."""
 
 import copy
-import io
 import typing
 
 import torch
@@ -10,16 +9,14 @@ import torch_xla
 
 def copy_to_xla(model: torch.nn.Module) -> torch.nn.Module:
     """A copy of a model on the XLA device. The original stays where it is."""
-    if isinstance(model, torch.jit.ScriptModule):  # its deep copy would not learn
-        file = io.BytesIO()
-        torch.jit.save(model, file)
-        return torch.jit.load(io.BytesIO(file.getvalue())).to(torch_xla.device())
-    twin = copy.deepcopy(model)
-    slots = [(m, name, p) for m in twin.modules() for name, p in m.named_parameters(recurse=False)]
-    twin.to(torch_xla.device())
+    twin, device = copy.deepcopy(model), torch_xla.device()
     moved: dict = {}
-    for module, name, old in slots:  # the move unties shared weights
-        setattr(module, name, moved.setdefault(old, getattr(module, name)))
+    for module in twin.modules():  # `twin.to(device)` would untie shared weights, and refuses a trace
+        for name, old in list(module.named_parameters(recurse=False)):
+            new = torch.nn.Parameter(old.detach().to(device), old.requires_grad)
+            setattr(module, name, moved.setdefault(old, new))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
     return twin
 
 
@@ -50,10 +47,11 @@ class ModuleOnXla:
     def backward(self, *replicas: typing.Any) -> None:
         """Set the weights' gradients from those of the last outputs, averaged over the replicas."""
         self.model.zero_grad()
-        for outputs, gradients in zip(self.outputs, replicas, strict=True):
-            pairs = [(y, g) for y, g in zip(outputs, gradients, strict=False) if g is not None]
-            shares = [g.to(self.device) / len(replicas) for _, g in pairs]
-            torch.autograd.backward([y for y, _ in pairs], shares)
+        outputs = [y for replica in self.outputs for y in replica]
+        gradients = [g for replica in replicas for g in replica]
+        pairs = [(y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
+        shares = [g.to(self.device) / len(replicas) for _, g in pairs]
+        torch.autograd.backward([y for y, _ in pairs], shares)
 
     def parameters(self) -> list:
         """One list for each core in use."""
@@ -82,7 +80,7 @@ class ModelOnXla(ModuleOnXla):
             return tuple(y.detach().cpu() for y in super().__call__(inputs)[0])
         outputs = super().__call__(*inputs)
         if self.has_loss and torch.is_grad_enabled():
-            super().backward(*([torch.ones_like(loss)] for loss, _ in outputs))
+            super().backward(*([torch.ones_like(loss), None] for loss, _ in outputs))
             self.gradients = [(p, p.grad) for p in self.parameters_list()]
         return tuple(tuple(y.detach() for y in replica) for replica in outputs)
 

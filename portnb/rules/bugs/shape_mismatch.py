@@ -154,13 +154,15 @@ _KINDS: tuple[tuple[str, str, Callable[[Operation], str]], ...] = (
         _product,
     ),
     (
-        r"to have \d+ channels, but got|Kernel size can't be greater|input to conv\w+, but got|running_mean should "
-        r"contain|Given normalized_shape|must be equal to input_size|Expected hidden\S* size|expected \dD.* input \(got",
+        r"to have \d+ channels, but got|Kernel size can't be greater|input to conv\w+, but got"
+        r"|running_mean should contain|Given normalized_shape|must be equal to input_size"
+        r"|Expected hidden\S* size|expected \dD.* input \(got",
         "A layer's input has the wrong shape",
         _layer_input,
     ),
     (
-        r"not compatible for broadcasting|must match the (size of tensor|existing size)|match the broadcast shape",
+        r"not compatible for broadcasting|must match the (size of tensor|existing size)"
+        r"|match the broadcast shape",
         "These shapes do not broadcast",
         _broadcast,
     ),
@@ -181,8 +183,8 @@ _KINDS: tuple[tuple[str, str, Callable[[Operation], str]], ...] = (
     ),
     (r"out of range \(expected to be in range of \[.*\], but got -?\d", "There is no such dimension", _axis),
     (
-        r"to match target batch_size|Expected target size|must be the same as input size|multi-target not supported"
-        r"|different to the input size .* is deprecated",
+        r"to match target batch_size|Expected target size|must be the same as input size"
+        r"|multi-target not supported|different to the input size .* is deprecated",
         "The targets do not fit the predictions",
         _targets,
     ),

@@ -38,9 +38,7 @@ _ADVICE = {
         "An XLA tensor has no storage to read. Use a `.cpu()` copy."
     ),
     "Unknown device type xla for Dlpack": "Hand over a `.cpu()` copy.",
-    "'QuantizedXLA' backend": (
-        "torch's quantized layers run on the CPU. Quantize a copy: `copy.deepcopy(model).cpu()`."
-    ),
+    "'QuantizedXLA' backend": ("Quantized layers run on the CPU. Quantize `copy.deepcopy(model).cpu()`."),
     r"storage_device\.is_cpu\(\).*NestedTensorImpl": "XLA has no nested tensors. Pad the sequences and keep a mask.",
 }
 _TITLE = "This call works only on the CPU"

@@ -113,7 +113,7 @@ def _turn_off(evidence: Evidence, call: ast.Call, option: str) -> Undo:
 
 @on_error("|".join(MESSAGES))
 def computed_option(evidence: Evidence) -> Findings:
-    """The option's value was not to be seen in the source. Both refusals come before any tensor is changed."""
+    """The source did not show the option's value. Both refusals come before any tensor is changed."""
     option, node = "fused" if "fused" in evidence.message else "foreach", evidence.site.node
     calls = evidence.program.nodes(ast.Call) if option == "fused" else [node]
     chosen = [call for call in calls if isinstance(call, ast.Call) and _option(evidence, call) == option]

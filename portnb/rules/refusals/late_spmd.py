@@ -45,8 +45,8 @@ def written_too_late(evidence: Evidence) -> Findings:
         too_late = evidence.namespace is not None and xla_cores.is_too_late_for_spmd()
         if too_late or not isinstance(tree.parent(call), ast.Expr):
             continue
-        first = _first_use(program, call, earlier_cells=program.whole)
-        if first and _is_movable(program, call, first):
+        first = _first_use(program, call)
+        if first and not program.has_run(first) and _is_movable(program, call, first):
             edit = Editor(evidence)
             _call_above(edit, call, first)
             edit.remove(tree.statement_of(call))
@@ -62,7 +62,7 @@ def about_to_crash(evidence: Evidence, call: ast.Call) -> Findings:
     if not xla_cores.is_too_late_for_spmd():
         return
     program, edit = evidence.program, Editor(evidence)
-    first = _first_use(program, call, earlier_cells=True)
+    first = _first_use(program, call)
     guard = f'assert {edit.name("torch_xla.runtime.is_spmd", call)}(), "{_RESTART}"'
     if first and _is_movable(program, call, first):
         _call_above(edit, call, first)
@@ -87,10 +87,9 @@ def needs_restart(evidence: Evidence) -> Findings:
     yield evidence.finding(evidence.site.node, "SPMD needs a restart", cause)
 
 
-def _first_use(program: Program, call: ast.Call, earlier_cells: bool) -> ast.stmt | None:
+def _first_use(program: Program, call: ast.Call) -> ast.stmt | None:
     """The first statement before a call that starts the device, unless SPMD is on by then."""
-    function, home = tree.function_of(call), tree.cell_of(call)
-    cells = program.cells if earlier_cells else [home]
+    function, cells = tree.function_of(call), program.cells
     statements = function.body if function else [statement for cell in cells for statement in cell.tree.body]
     for statement in statements:
         if tree.contains(statement, call) or program.order(statement) > program.order(call):

@@ -76,7 +76,7 @@ def about_to_pack(evidence: Evidence, call: ast.Call) -> Findings:
     data = _data(call)
     assert data is not None
     value = evidence.value(data)
-    parts = [evidence.value(node) for node in ast.walk(data)] if value is MISSING else [value]
+    parts = [evidence.value(node) for node in tree.all_nodes(data)] if value is MISSING else [value]
     devices = {device for part in parts for device in objects.devices_of(part)}
     if "xla" in devices or (value is MISSING and not devices and placement.uses_xla(evidence)):
         yield _finding(evidence, call)

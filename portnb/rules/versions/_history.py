@@ -1,4 +1,4 @@
-"""Questions about the whole notebook, including cells that this one does not depend on and earlier versions."""
+"""Questions about the whole notebook, with cells that this one does not depend on and earlier versions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from portnb.source.program import Program
 
 
 def mentions(program: Program, pattern: str) -> bool:
-    """Whether the user wrote something in any cell, or in a helper file in reach. A fix may have removed it."""
+    """Whether the user wrote something in any cell, or in a helper file in reach. Fixes do not count."""
     helpers = {cell for statement in program.statements if (cell := tree.cell_of(statement)).path}
     return any(re.search(pattern, cell.original.text) for cell in (*program.cells, *helpers))
 

@@ -30,7 +30,7 @@ def unsupported_op(evidence: Evidence) -> Findings:
         f"`{tree.brief(node)}` gives a traced graph to TorchScript's symbolic differentiator, which knows "
         f"only a fixed list of ops, and `{op}` is not on it. "
         + ("Another loss does not help. " if "loss" in op or "entropy" in op else "")
-        + "Ordinary autograd has no such list: call the function, traced or not, and then `backward()` on its "
-        "result. That is also how today's torch-xla trains."
+        + "Ordinary autograd has no such list: call the function, traced or not, and then `backward()` on "
+        "its result. That is also how today's torch-xla trains."
     )
     yield evidence.finding(node, f"TorchScript cannot differentiate `{op}`", cause)

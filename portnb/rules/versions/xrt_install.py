@@ -75,7 +75,7 @@ def _expanded(program: Program, words: str, at: ast.AST) -> str:
 
     def assigned(match: re.Match[str]) -> str:
         binding = next(iter(program.bindings(match[1], at)), None)
-        parts = ast.walk(tree.statement_of(binding)) if isinstance(binding, ast.Name) else ()
+        parts = tree.all_nodes(tree.statement_of(binding)) if isinstance(binding, ast.Name) else ()
         return "".join(str(part.value) for part in parts if isinstance(part, ast.Constant)) or match[0]
 
     return re.sub(r"(?:\$\{?|\{)(\w+)\}?", assigned, words)

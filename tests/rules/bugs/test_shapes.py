@@ -34,7 +34,7 @@ def test_shape_errors_are_explained_and_never_fixed(nb):
     nb.run(START)
     for code, phrases in FAULTS.items():
         result = nb.port(code, "--fix all", fails=True)
-        assert result.rules == ["shape-mismatch"] and result.source == code, result.output
+        assert result.rules == ["shape-mismatch"] and result.source.strip() == code, result.output
         assert all(phrase in result.said for phrase in phrases), result.said
     assert nb.port("a @ b[:3]").status == "clean"
 

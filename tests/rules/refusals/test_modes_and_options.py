@@ -41,13 +41,14 @@ def test_inference_mode_on_the_cpu_stays(nb):
 @pytest.mark.parametrize(
     "call",
     [
-        "checkpoint(lambda a, scale: {'y': model(a[0]) * scale}, [x.to(device)], scale=1, use_reentrant=False)['y']",
+        "checkpoint(lambda a, k: {'y': model(a[0]) * k}, [x.to(device)], k=1, use_reentrant=False)['y']",
         "checkpoint_sequential(model, 2, x.to(device), use_reentrant=False)",
         "torch_xla.utils.checkpoint.checkpoint(model, x.to(device), use_reentrant=False)",
     ],
 )
 def test_checkpoints_keep_every_gradient(ported, call):
-    imports = "from torch.utils.checkpoint import checkpoint, checkpoint_sequential\nimport torch_xla.utils.checkpoint"
+    imports = "from torch.utils.checkpoint import checkpoint, checkpoint_sequential\n"
+    imports += "import torch_xla.utils.checkpoint"
     check = "twin(x).sum().backward()\nsame(gradients(model), gradients(twin))"
     assert ported(START, f"{imports}\n{call}.sum().backward()", check=check).rules == [
         "activation-checkpoint"

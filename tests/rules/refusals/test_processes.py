@@ -36,7 +36,7 @@ def test_spmd_in_time_stays(nb):
 @pytest.mark.parametrize(
     "build",
     [
-        "loader = DataLoader(TensorDataset(x.to('xla')), 2, num_workers=1, persistent_workers=True, timeout=20)",
+        "loader = DataLoader(TensorDataset(x.to('xla')), 2, num_workers=1, prefetch_factor=1, timeout=20)",
         """class Rows(Dataset):
         def __len__(self): return 4
         def __getitem__(self, i): return [x[i].to('xla')]

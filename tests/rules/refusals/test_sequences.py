@@ -55,7 +55,7 @@ def test_packing_on_the_cpu_and_a_working_gru_stay(nb):
     ("setup", "call"),
     [
         ("class Mine(nn.GRU): pass\n    gru = Mine(2, 2)", "gru(x)"),
-        ("gru = nn.GRU(2, 2)", "torch.jit.script(gru)(x)"),
+        ("gru = nn.GRU(2, 2)", "torch.jit.script(nn.Sequential(gru))(x)"),
     ],
 )
 def test_a_gru_on_the_cpu(ported, setup, call):

@@ -38,7 +38,8 @@ def port(tmp_path):
             "if True:\n    pass\n",
         ),
         (
-            'B = "gs://tpu-pytorch/wheels"\nW = "torch-{}-cp36.whl".format(1)\n!gsutil cp "$B/$W" .\n!pip install "$W"\n',
+            'B = "gs://tpu-pytorch/wheels"\nW = "torch-{}-cp36.whl".format(1)\n'
+            '!gsutil cp "$B/$W" .\n!pip install "$W"\n',
             'B = "gs://tpu-pytorch/wheels"\nW = "torch-{}-cp36.whl".format(1)\n',
         ),
     ],
@@ -52,7 +53,7 @@ def test_old_installs_go(port, before, after):
     [
         "!pip install torch==2.9.0 torch_xla[tpu]==2.9.0\n",
         "!pip install torch==1.9.0 timm\n",
-        "import os, torch_xla\nif 'COLAB_TPU_ADDR' in os.environ:\n    tf.connect(os.environ['COLAB_TPU_ADDR'])\n",
+        "import os, torch_xla\nif 'COLAB_TPU_ADDR' in os.environ:\n    tf.f(os.getenv('COLAB_TPU_ADDR'))\n",
         "import os\ntry:\n    address = os.environ['COLAB_TPU_ADDR']\nexcept KeyError:\n    address = None\n",
         "import os, torch_xla\nname = os.environ.get('TPU_NAME', 'local')\n",
         "import torch, torch_xla\nx = torch.ones(1).to('xla:1')\n",
