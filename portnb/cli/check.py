@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
+import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -18,10 +24,13 @@ from portnb.cli.terminal import printable
 from portnb.engine import static
 from portnb.model import Finding, Options
 from portnb.notebook import FileError
+from portnb.rules import registry
 from portnb.source import edits
 from portnb.source.cell import Cell
 from portnb.source.header import split_header
 from portnb.views.wording import count
+
+_FILES_A_WORKER = 8  # fewer are not worth a process
 
 
 @dataclass(frozen=True)
@@ -60,20 +69,33 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _results(inputs: Sequence[Path], options: Options) -> Iterator[Result]:
-    seen: set[str] = set()
+    files: dict[str, tuple[Path, bool]] = {}  # each once, with whether the user named it
     for named in inputs:
         paths = list(_notebooks_in(named)) if os.path.isdir(named) else [named]
         if not paths:
             yield Result(named, error=f"cannot check {named}: the folder holds no .ipynb file")
         for path in paths:
-            if (real := os.path.realpath(path)) in seen:
-                continue
-            seen.add(real)
-            try:
-                yield check_file(path, options)
-            except FileError as error:
-                stray = isinstance(error, notebook.OtherLanguage) and path != named
-                yield Result(path, notes=[f"Skipped: {error}."]) if stray else Result(path, error=str(error))
+            files.setdefault(os.path.realpath(path), (path, path == named))
+    registry.all_rules()
+    work = partial(_result, options)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1  # elsewhere, forking is not safe
+    workers = min(cores, len(files) // _FILES_A_WORKER)
+    if workers < 2:
+        yield from map(work, files.values())
+        return
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        yield from pool.map(work, files.values())
+
+
+def _result(options: Options, file: tuple[Path, bool]) -> Result:
+    path, named = file
+    try:
+        return check_file(path, options)
+    except FileError as error:
+        if isinstance(error, notebook.OtherLanguage) and not named:
+            return Result(path, notes=[f"Skipped: {error}."])
+        return Result(path, error=str(error))
 
 
 def _notebooks_in(folder: Path) -> Iterator[Path]:
@@ -94,6 +116,19 @@ def cells_of(book: notebook.Json) -> list[Cell]:
     return cells
 
 
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Syntax trees live until their notebook is done, so looking for garbage among them is wasted time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collecting_once()
 def check_file(path: Path, options: Options) -> Result:
     cells = cells_of(notebook.read(path))
     checked = static.check(cells, options, path.absolute().parent)
@@ -109,7 +144,7 @@ def check_file(path: Path, options: Options) -> Result:
 
 def _as_proposed(finding: Finding) -> Finding:
     """Nothing is applied to a file. A fix that is in the diff is one with no reason to wait."""
-    return replace(finding, fix=replace(finding.fix, applied=False)) if finding.fix else finding
+    return replace(finding, fix=replace(finding.fix, applied=False, live=None)) if finding.fix else finding
 
 
 def _as_text(result: Result, brief: bool) -> str:

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from portnb.engine.ledger import Change, Ledger
 from portnb.engine.review import Review
-from portnb.model import Finding, Options
+from portnb.model import Finding, Fix, Options
 from portnb.rules import Evidence
+from portnb.rules.registry import Trigger
+from portnb.source import edits
 from portnb.source.cell import Cell
+
+_LONG = 4000  # characters
 
 
 @dataclass(frozen=True)
@@ -24,21 +29,77 @@ class Checked:
 def check(cells: Sequence[Cell], options: Options, folder: Path) -> Checked:
     """Port a whole notebook's cells at once. `folder` is where its helper files are."""
     ledger = Ledger(cells, folder)
-    review = Review(ledger, options, has_xla=True)
-    latest: list[Evidence] = []
-
-    def evidence() -> Evidence:
-        if not latest:
-            latest.append(Evidence(ledger.whole(), options))
-        return latest[0]
-
-    def apply(finding: Finding, changes: list[Change]) -> None:
-        for _, cell in changes:
-            ledger.commit(cell)
-        review.keep(finding, changes)
-        latest.clear()
-
+    review = _Static(ledger, options)
     if cells:
-        review.look_ahead(evidence, apply)
+        review.look_ahead(review.evidence, review.apply)
+        review.evidence()
     helpers = [cell for cell in ledger.helpers.cells.values() if cell.previous]
     return Checked(list(ledger.cells.values()), helpers, review.findings, list(review.notes))
+
+
+class _Static(Review):
+    """Parsing a long cell after each fix would take quadratic time, so a rank's fixes go in together."""
+
+    def __init__(self, ledger: Ledger, options: Options):
+        super().__init__(ledger, options, has_xla=True)
+        self._evidence: Evidence | None = None
+        self._answers: dict[Trigger, list[Finding]] = {}  # for that evidence
+        self._queue: list[Finding] = []
+        self._queues = True  # until fixes fail to go in together
+
+    def evidence(self) -> Evidence:
+        if self._queue:
+            self._apply_queue()
+        self._evidence = self._evidence or Evidence(self.ledger.whole(), self.options)
+        return self._evidence
+
+    def ask(self, trigger: Trigger, evidence: Evidence, *arguments: Any) -> list[Finding]:
+        if trigger not in self._answers:
+            self._answers[trigger] = super().ask(trigger, evidence)
+        return self._answers[trigger]
+
+    def _waits(self, fix: Fix) -> bool:
+        cells = {edit.cell for edit in fix.edits} | {need.cell for need in fix.needs}
+        cell = self.ledger.cells.get(cells.pop()) if len(cells) == 1 else None
+        return self._queues and bool(fix.edits) and cell is not None and len(cell.text) > _LONG
+
+    def preview(self, fix: Fix) -> list[Change] | None:
+        if not self._waits(fix):
+            return super().preview(fix)
+        queued = (edit for finding in self._queue if finding.fix for edit in finding.fix.edits)
+        start, end = min(edit.start for edit in fix.edits), max(edit.end for edit in fix.edits)
+        near = [edit for edit in queued if edit.start <= end and start <= edit.end]
+        if any(a.cell == b.cell and a.start <= b.end and b.start <= a.end for a in near for b in fix.edits):
+            return None  # it is found afresh in the next pass
+        cell = self.ledger[fix.edits[0].cell]
+        return [(cell, cell)]
+
+    def apply(self, finding: Finding, changes: list[Change]) -> None:
+        if finding.fix and self._waits(finding.fix):
+            self._queue.append(finding)
+        else:
+            self._commit(changes)
+            self.keep(finding, changes)
+
+    def offer(self, finding: Finding, reason: str = "") -> None:
+        self._queues = False
+        super().offer(finding, reason)
+
+    def _commit(self, changes: list[Change]) -> None:
+        for _, cell in changes:
+            self.ledger.commit(cell)
+        self._evidence, self._answers = None, {}
+
+    def _apply_queue(self) -> None:
+        queue, self._queue = [(f, f.fix) for f in self._queue if f.fix], []
+        needs = tuple(need for _, fix in queue for need in fix.needs)
+        together = Fix("safe", "", tuple(edit for _, fix in queue for edit in fix.edits), needs)
+        if changes := super().preview(together):
+            for finding, fix in queue:
+                self.keep(finding, [edits.excerpt(self.ledger[fix.edits[0].cell], fix.edits)])
+            self._commit(changes)
+            return
+        self._queues = False
+        for finding, fix in queue:
+            if changes := self.preview(fix):
+                self.apply(finding, changes)

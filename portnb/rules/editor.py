@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from portnb.model import Edit, Fix, Need, Undo
 from portnb.rules.evidence import Evidence
@@ -26,6 +26,7 @@ _IMPORTS = {
     "torch.utils.checkpoint": "",
     "numpy": "np",
 }
+_CLOSING = re.compile(r"(?:\s|#[^\r\n]*+)*\)")
 Live = Callable[[], Undo | None]
 
 
@@ -92,7 +93,8 @@ class Editor:
             part in dropped or (isinstance(part, ast.keyword) and part.value in dropped) for part in parts
         ]
         if all(gone):
-            self.splice(call, spans[0][0], tree.span(call)[1] - 1, "")
+            shares_brackets = spans[0][1] == tree.span(call)[1]  # a lone generator
+            self.splice(call, spans[0][0] + shares_brackets, tree.span(call)[1] - 1, "")
             return
         for index in (index for index, is_gone in enumerate(gone) if is_gone):
             if all(gone[:index]):
@@ -112,7 +114,7 @@ class Editor:
         for index, part in enumerate(parts):
             start, end = tree.span(part)
             limit = tree.span(parts[index + 1])[0] if index + 1 < len(parts) else closing
-            while bracket := re.compile(r"\s*\)").match(source, end, max(limit, end)):
+            while bracket := _CLOSING.match(source, end, max(limit, end)):
                 start, end = source.rindex("(", 0, start), bracket.end()
             spans.append((start, end))
         return spans
@@ -160,6 +162,7 @@ class Editor:
         module = module or dotted.partition(".")[0]
         short = _IMPORTS.get(module, "")
         taken = self._is_taken(short or module.partition(".")[0], at)
+        taken = taken and not self._is_only_imported(short or module.partition(".")[0], module, at)
         if short and not taken:
             self.need(f"import {module} as {short}", at)
             return short + dotted[len(module) :]
@@ -175,9 +178,7 @@ class Editor:
         home = tree.cell_of(at)
         cells = [home] if home.path else [cell for cell in self.program.cells if "import" in cell.text]
         owners = [*(cell.tree for cell in cells), *filter(None, [tree.function_of(at)])]
-        names = {
-            n for o in owners for n, bound in scopes.bound_in(o).items() if isinstance(bound[0], ast.alias)
-        }
+        names = set().union(*map(_imported_names, owners))
         found = {}
         for name in sorted(names - {"*"}):
             latest = next(iter(self.program.bindings(name, at)), None)
@@ -195,6 +196,13 @@ class Editor:
         bound = (name in scopes.bound_in(cell.tree) for cell in cells if pattern.search(cell.text))
         return scopes.local_bindings(name, at) is not None or any(bound)
 
+    def _is_only_imported(self, name: str, module: str, at: ast.AST) -> bool:
+        """Whether every binding of a name, in later cells too, is an import of this module."""
+        cells = [cell for cell in (tree.cell_of(at), *self.program.cells) if name in cell.text]
+        bound = [binding for cell in cells for binding in scopes.bound_in(cell.tree).get(name, ())]
+        bound += scopes.local_bindings(name, at) or ()
+        return all(isinstance(b, ast.alias) and scopes.imported(b) in (module, name) for b in bound)
+
     def fresh(self, name: str, at: ast.AST) -> str:
         """A variable name that the user's code does not use."""
         candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
@@ -203,14 +211,19 @@ class Editor:
     def device(self, at: ast.AST) -> str:
         """The user's own variable for the XLA device, if one is in sight. Otherwise `torch_xla.device()`."""
         home = tree.cell_of(at)
-        cells = [home] if home.path else [cell for cell in self.program.cells if "xla" in cell.text]
-        for owner in [*filter(None, [tree.function_of(at)]), *(cell.tree for cell in reversed(cells))]:
-            for name, bound in scopes.bound_in(owner).items():
-                if self._is_xla(scopes.assigned(bound[-1])):
-                    seen = self.program.bindings(name, at)
-                    if seen and all(self._holds(b, at) and self._is_xla(scopes.assigned(b)) for b in seen):
-                        return name
+        owners = [*filter(None, [tree.function_of(at)]), *([home.tree] if home.path else [])]
+        if not home.path and "device names" not in self.program.cache:
+            cells = (cell for cell in reversed(self.program.cells) if "xla" in cell.text)
+            self.program.cache["device names"] = self._device_names(cell.tree for cell in cells)
+        for name in self._device_names(owners) + ([] if home.path else self.program.cache["device names"]):
+            seen = self.program.bindings(name, at)
+            if seen and all(self._holds(b, at) and self._is_xla(scopes.assigned(b)) for b in seen):
+                return name
         return f"{self.name('torch_xla.device', at)}()"
+
+    def _device_names(self, owners: Iterable[ast.AST]) -> list[str]:
+        bindings = (item for owner in owners for item in scopes.bound_in(owner).items())
+        return list({name: None for name, bound in bindings if self._is_xla(scopes.assigned(bound[-1]))})
 
     def _is_xla(self, node: ast.expr | None) -> bool:
         if isinstance(node, ast.Call) and self.program.called(node) == "torch.device" and node.args:
@@ -261,3 +274,8 @@ class Editor:
 
     def _all(self) -> tuple[Edit, ...]:
         return tuple(dict.fromkeys([*self.edits, *layout.removal(self._removed)]))
+
+
+@tree.remembered
+def _imported_names(scope: ast.AST) -> set[str]:
+    return {name for name, bound in scopes.bound_in(scope).items() if isinstance(bound[0], ast.alias)}

@@ -19,6 +19,19 @@ _keys = itertools.count(1)
 _IGNORE = re.compile(r"#\s*portnb:\s*ignore\b")
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """What `ast.iter_child_nodes` yields, in half the time."""
+    found: list[ast.AST] = []
+    values = node.__dict__
+    for name in node._fields:
+        value = values.get(name)
+        if isinstance(value, ast.AST):
+            found.append(value)
+        elif type(value) is list:
+            found += [item for item in value if isinstance(item, ast.AST)]
+    return found
+
+
 class Cell:
     """Immutable. `edited` makes the next version, which has the same `key`."""
 
@@ -65,7 +78,7 @@ class Cell:
     def _masked(self) -> tuple[str, dict[int, str]]:
         return (self.text, {}) if self.path or not re.search(r"[!%?]", self.text) else mask(self.text)
 
-    @property
+    @cached_property
     def escaped(self) -> dict[int, str]:
         """The IPython statements, by line number. In the tree each is the expression `0`."""
         return (
@@ -88,9 +101,9 @@ class Cell:
         tree.__dict__.update(cell=self, parent=None)
         while pending:
             node = pending.pop()
-            for child in ast.iter_child_nodes(node):
+            for child in children(node):
                 if child._fields or child._attributes:  # operators and contexts are shared between trees
-                    child.__dict__.update(cell=self, parent=node)
+                    child.cell, child.parent = self, node  # type: ignore[attr-defined]
                     pending.append(child)
         return tree
 
@@ -98,7 +111,7 @@ class Cell:
     def parses(self) -> bool:
         return self._tree is not None
 
-    @property
+    @cached_property
     def tree(self) -> ast.Module:
         """The tree that rules read. It is empty if the cell does not parse."""
         return self._tree or ast.Module([], [])

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from portnb.model import Edit
 from portnb.source import tree
 from portnb.source.cell import Cell
+
+_MARGIN = 3  # lines
+_LONG = 300  # lines, past which a diff does not align on common ones such as blank lines
 
 
 class Conflict(Exception):
@@ -67,6 +71,15 @@ def apply(cell: Cell, edits: Iterable[Edit]) -> Cell:
     return edited
 
 
+def excerpt(cell: Cell, edits: Iterable[Edit]) -> tuple[Cell, Cell]:
+    """Only the lines around some edits, before and after them: enough for a diff."""
+    ordered = sorted(dict.fromkeys(rebase(edit, cell) for edit in edits), key=lambda e: (e.start, e.end))
+    first = max(cell.line_at(ordered[0].start) - _MARGIN, cell.offset + 1)
+    start, end = cell.position(first), cell.position(cell.line_at(ordered[-1].end) + _MARGIN)
+    part = Cell(cell.text[start:end], cell.count, offset=first - 1, path=cell.path)
+    return part, part.edited([replace(e, start=e.start - start, end=e.end - start) for e in ordered])
+
+
 def follow(node: ast.AST, cell: Cell) -> ast.AST | None:
     """The node of a later version that this one became, if it is still there."""
     old = tree.cell_of(node)
@@ -93,10 +106,15 @@ def label(cell: Cell) -> str:
 def diff(before: Cell, after: Cell, context: int = 1) -> str:
     """A unified diff, with lines numbered as the editor numbers them."""
     old, new = ([line.rstrip("\r\n") for line in cell.lines] for cell in (before, after))
+    # Matching is slow, so it is spared the lines at either end that are the same.
+    head = max(len(os.path.commonprefix([old, new])) - _MARGIN - context, 0)
+    tail = max(len(os.path.commonprefix([old[head:][::-1], new[head:][::-1]])) - _MARGIN - context, 0)
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     lines = []
-    for group in difflib.SequenceMatcher(None, old, new, autojunk=False).get_grouped_opcodes(context):
+    for group in difflib.SequenceMatcher(None, old, new, len(new) > _LONG).get_grouped_opcodes(context):
         (_, i, _, j, _), (_, _, i_end, _, j_end) = group[0], group[-1]
-        lines.append(f"@@ -{i + 1 + before.offset},{i_end - i} +{j + 1 + after.offset},{j_end - j} @@")
+        first, second = head + i + 1 + before.offset, head + j + 1 + after.offset
+        lines.append(f"@@ -{first},{i_end - i} +{second},{j_end - j} @@")
         for tag, i, i_end, j, j_end in group:
             lines += [(" " if tag == "equal" else "-") + line for line in old[i:i_end]]
             lines += [] if tag == "equal" else ["+" + line for line in new[j:j_end]]

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any
 
 from portnb.source import scopes, tree
 from portnb.source.program import Program
 
 _CALLED_AS_OBJECT = ("forward", "__call__")
+
+
+def _per_program(function: Callable[[Program, Any], list[tree.T]]) -> Callable[[Program, Any], list[tree.T]]:
+    """Work a node's answer out once. Each caller gets a list of its own."""
+
+    @wraps(function)
+    def recall(program: Program, node: Any) -> list[tree.T]:
+        if (known := program.cache.get((function, node))) is None:
+            known = program.cache[function, node] = function(program, node)
+        return known.copy()
+
+    return recall
 
 
 def methods_named(program: Program, *names: str) -> list[tree.Function]:
@@ -22,6 +36,7 @@ def methods_named(program: Program, *names: str) -> list[tree.Function]:
     return [function for name in names for function in program.cache["methods"].get(name, ())]
 
 
+@_per_program
 def definitions(program: Program, node: ast.expr) -> list[tree.Function | ast.ClassDef]:
     """The user's functions and classes that a name or a dotted name stands for."""
     found: list[ast.AST] = program.bindings(node.id, node) if isinstance(node, ast.Name) else []
@@ -35,6 +50,7 @@ def _own(owner: ast.ClassDef, *names: str) -> list[tree.Function]:
     return [item for item in owner.body if isinstance(item, tree.FUNCTIONS) and item.name in names]
 
 
+@_per_program
 def callees(program: Program, call: ast.Call) -> list[tree.Function]:
     """The user's functions that a call is known to run. A method is matched by its name."""
     if defined := definitions(program, call.func):
@@ -64,7 +80,7 @@ def _accepts(method: tree.Function, call: ast.Call) -> bool:
 
 
 def classes_of(program: Program, node: ast.expr) -> list[ast.ClassDef]:
-    """The user's classes that an expression may be an instance of, looking through `.to(...)` and the like."""
+    """The user's classes that an expression may be an instance of, through `.to(...)` and the like."""
     found = []
     for value in origins(program, node):
         while tree.method_name(value) and not definitions(program, value.func):  # type: ignore[attr-defined]
@@ -85,6 +101,7 @@ def callers(program: Program, function: tree.Function) -> list[ast.Call]:
     return program.cache["callers"].get(function, [])
 
 
+@_per_program
 def passed(program: Program, parameter: ast.arg) -> list[ast.expr]:
     """The arguments that the calls in reach give to a parameter, and its default."""
     function = tree.enclosing(parameter, (*tree.FUNCTIONS, ast.Lambda))
@@ -105,6 +122,7 @@ def passed(program: Program, parameter: ast.arg) -> list[ast.expr]:
     return [value for value in given if value is not None] + default
 
 
+@_per_program
 def origins(program: Program, node: ast.expr) -> list[ast.expr]:
     """The expressions that a value may come from, through assignments, conditionals, parameters and returns.
 
@@ -201,7 +219,7 @@ def is_guarded(program: Program, node: ast.AST, *errors: str) -> bool:
 
 
 def catchers(program: Program, statement: ast.AST, inner: ast.AST) -> list[ast.expr | None]:
-    """The exception types that a statement catches from `inner`, a part of its body. None is a bare `except`."""
+    """The exception types that a statement catches from `inner` in its body. None is a bare `except`."""
     kinds: list[ast.expr | None] = []
     if isinstance(statement, (ast.Try, ast.TryStar)) and inner in statement.body:
         kinds = [handler.type for handler in statement.handlers if not _raises_again(handler)]

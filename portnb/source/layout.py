@@ -112,6 +112,7 @@ def nested(statements: Sequence[ast.stmt], opening: str, closing: str = "") -> l
     strings = [
         tree.span(n) for s in statements for n in ast.walk(s) if isinstance(n, (ast.Constant, ast.JoinedStr))
     ]
+    strings += [tree.span(n) for s in statements for n in ast.walk(s) if _is_ipython(n)]
     for line in range(cell.line_at(start) + 1, cell.line_at(end) + 1):
         at = cell.position(line)
         if cell.lines[line - 1 - cell.offset].strip() and not any(a < at < b for a, b in strings):
@@ -119,6 +120,10 @@ def nested(statements: Sequence[ast.stmt], opening: str, closing: str = "") -> l
     if closing:
         edits.append(edit(cell, end, end, f"\n{indent}{laid_out(closing, indent, cell)}"))
     return edits
+
+
+def _is_ipython(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and node.lineno in tree.cell_of(node).escaped
 
 
 def dedented(statement: ast.stmt) -> str:

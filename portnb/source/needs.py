@@ -10,13 +10,14 @@ from portnb.source import tree
 from portnb.source.cell import Cell
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
+_PASTED = (*_IMPORTS, *tree.FUNCTIONS, ast.ClassDef, ast.Assign)
 
 
 def place(cell: Cell, position: int, codes: Iterable[str]) -> list[Edit]:
     """Edits that put each piece of code above the top-level statement at `position`, unless it is there."""
     body = cell.tree.body
     above = [statement for statement in body if tree.span(statement)[1] < position]
-    present = {ast.dump(statement) for statement in above}
+    present = {ast.dump(statement) for statement in above if isinstance(statement, _PASTED)}
     missing = [code for code in dict.fromkeys(codes) if ast.dump(ast.parse(code).body[0]) not in present]
     imports = [code for code in missing if code.startswith(("import ", "from "))]
     definitions = [code for code in missing if code not in imports]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import builtins
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,6 +45,8 @@ class Program:
         self.helper = helper
         self._namespace = namespace or {}
         self._qualified: dict[ast.AST, str] = {}
+        self._bindings: dict[tuple[str, ast.AST], list[ast.AST]] = {}
+        self._binders: dict[str, list[int]] = {}
         self.cache: dict[Any, Any] = {}  # for what rules work out from this program and share
 
     # What is in reach
@@ -55,36 +58,45 @@ class Program:
 
     @cached_property
     def _index(self) -> dict[Any, list[Any]]:
+        """The nodes by type, and the method calls by name."""
         index: dict[Any, list[Any]] = defaultdict(list)
         for statement in self.statements:
-            for node in tree.all_nodes(statement):
-                index[type(node)].append(node)
-        for call in index[ast.Call]:
-            index["call", self.qualified(call.func)].append(call)
-            index["method", tree.method_name(call)].append(call)
-        for node in (*index[ast.Name], *index[ast.Attribute]):
-            if isinstance(node.ctx, ast.Load):
-                index["reference", self.qualified(node)].append(node)
+            for key, nodes in _indexed(statement).items():
+                index[key] += nodes
         return dict(index)
 
-    def _lookup(self, keys: Sequence[Any]) -> list[Any]:
-        return [node for key in keys for node in self._index.get(key, ())]
+    @cached_property
+    def _by_meaning(self) -> dict[Any, list[Any]]:
+        """The references and calls by dotted name. Most variables cannot have one, and are not looked up."""
+        index: dict[Any, list[Any]] = defaultdict(list)
+        for name in self.nodes(ast.Name):
+            node: Any = name
+            dotted = self.qualified(name) if isinstance(name.ctx, ast.Load) else ""
+            while dotted and isinstance(node.ctx, ast.Load):
+                index["reference", dotted].append(node)
+                around = tree.parent(node)
+                if isinstance(around, ast.Call) and around.func is node:
+                    index["call", dotted].append(around)
+                if not isinstance(around, ast.Attribute):
+                    break
+                node, dotted = around, f"{dotted}.{around.attr}"
+        return dict(index)
 
     def nodes(self, *kinds: type[tree.T]) -> list[tree.T]:
         """The nodes of these types that are in reach."""
-        return self._lookup(kinds)
+        return _lookup(self._index, kinds)
 
     def calls(self, *names: str) -> list[ast.Call]:
         """The calls of these dotted names, under whatever alias."""
-        return self._lookup([("call", name) for name in names])
+        return _lookup(self._by_meaning, [("call", name) for name in names])
 
     def methods(self, *names: str) -> list[ast.Call]:
         """The calls `anything.name(...)`."""
-        return self._lookup([("method", name) for name in names])
+        return _lookup(self._index, [("method", name) for name in names])
 
     def references(self, *names: str) -> list[ast.expr]:
         """Every mention of these dotted names: called, used as a decorator, or passed on."""
-        return self._lookup([("reference", name) for name in names])
+        return _lookup(self._by_meaning, [("reference", name) for name in names])
 
     def has_run(self, node: ast.AST) -> bool:
         """Whether a node is top-level code of an earlier cell. An edit there changes no live object."""
@@ -102,6 +114,11 @@ class Program:
 
     def bindings(self, name: str, at: ast.AST) -> list[ast.AST]:
         """The bindings that a name may have when `at` runs, latest first."""
+        if (name, at) not in self._bindings:
+            self._bindings[name, at] = self._find_bindings(name, at)
+        return self._bindings[name, at].copy()
+
+    def _find_bindings(self, name: str, at: ast.AST) -> list[ast.AST]:
         local = scopes.local_bindings(name, at)
         if local and (len(local) == 1 or tree.enclosing(local[0], ast.comprehension)):
             return local
@@ -120,7 +137,7 @@ class Program:
     def _candidates(
         self, name: str, at: ast.AST, local: list[ast.AST] | None
     ) -> Iterator[tuple[ast.AST, bool]]:
-        """Bindings from the latest back, each with whether it stands after `at` in the code that runs `at`."""
+        """Bindings from the latest back, each with whether it stands after `at` in the same running code."""
         home, scope = tree.cell_of(at), tree.scope_of(at)
         position = tree.span(at)[0]
         if local is not None:
@@ -130,19 +147,35 @@ class Program:
             return
         deferred = tree.function_of(at) is not None or isinstance(scope, ast.Lambda)
         place = self._places.get(home.key)
-        if place is None:
-            cells: Iterator[Cell] = iter([home])
-        else:
-            cells = self._binders(name, len(self.cells) - 1 if deferred else place, home)
+        cells = [home] if place is None else self._binding_cells(name, None if deferred else place, home)
         for cell in cells:
-            for binding in reversed(scopes.bound_in(cell.tree).get(name, ())):
-                yield binding, cell is home and not deferred and scopes.takes_effect(binding) > position
+            bound = scopes.bound_in(cell.tree).get(name, ())
+            in_order = cell is home and not deferred
+            count = len(bound)
+            if in_order and count > 1 and not isinstance(at, ast.Module):  # no later statement comes round
+                end = tree.span(tree.top_statement(at))[1]
+                count = bisect.bisect_right(bound, end, key=lambda b: tree.span(tree.top_statement(b))[0])
+            for index in range(count - 1, -1, -1):
+                yield bound[index], in_order and scopes.takes_effect(bound[index]) > position
 
-    def _binders(self, name: str, last: int, home: Cell) -> Iterator[Cell]:
-        for index in range(last, -1, -1):
-            cell = home if self.cells[index].key == home.key else self.cells[index]
-            if name in cell.text:  # spares parsing most cells
-                yield cell
+    def _binding_cells(self, name: str, last: int | None, home: Cell) -> Iterator[Cell]:
+        """The cells that may bind a name, from the one at index `last` back."""
+        if self.whole:
+            places = self._places_by_name.get(name, [])
+        elif (places := self._binders.get(name)) is None:  # a look at the text spares parsing most cells
+            places = self._binders[name] = [i for i, cell in enumerate(self.cells) if name in cell.text]
+        count = len(places) if last is None else bisect.bisect_right(places, last)
+        for index in range(count - 1, -1, -1):
+            cell = self.cells[places[index]]
+            yield home if cell.key == home.key else cell
+
+    @cached_property
+    def _places_by_name(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for index, cell in enumerate(self.cells):
+            for name in scopes.bound_in(cell.tree):
+                places[name].append(index)
+        return places
 
     def values(self, node: ast.AST) -> list[ast.expr]:
         """The expressions that were assigned to a name, or to an attribute of this name, latest first."""
@@ -163,9 +196,13 @@ class Program:
             for owner in self.nodes(ast.ClassDef):
                 for name, bindings in scopes.bound_in(owner).items():
                     stores[name] += bindings
-        found = self.cache["stores"].get(node.attr, [])[::-1]
+            for name, targets in list(stores.items()):
+                for target in targets:
+                    for around in tree.ancestors(target):
+                        if isinstance(around, ast.ClassDef):
+                            stores[around, name].append(target)
         owner = tree.enclosing(node, ast.ClassDef) if tree.text(node.value) == "self" else None
-        return [target for target in found if owner and tree.contains(owner, target)] or found
+        return (self.cache["stores"].get((owner, node.attr)) or self.cache["stores"].get(node.attr, []))[::-1]
 
     def value(self, node: ast.expr) -> ast.expr:
         """The one expression that a name or attribute stands for, or else the node itself."""
@@ -181,16 +218,29 @@ class Program:
 
         It is "" for anything that is not an imported or built-in name.
         """
+        if node in self._qualified:
+            return self._qualified[node]
         if not isinstance(node, (ast.Name, ast.Attribute)):
             return ""
-        if node not in self._qualified:
-            self._qualified[node] = ""  # ends a cycle of aliases
-            if isinstance(node, ast.Attribute):
-                base = self.qualified(node.value)
-                self._qualified[node] = base and f"{base}.{node.attr}"
-            else:
-                self._qualified[node] = self.meaning(node.id, node)
+        self._qualified[node] = ""  # ends a cycle of aliases
+        if isinstance(node, ast.Attribute):
+            base = self.qualified(node.value)
+            self._qualified[node] = base and f"{base}.{node.attr}"
+        elif not self.whole or self._may_be_imported(node):
+            self._qualified[node] = self.meaning(node.id, node)
         return self._qualified[node]
+
+    def _may_be_imported(self, name: ast.Name) -> bool:
+        return name.id in self._importable or bool(tree.cell_of(name).path)
+
+    @cached_property
+    def _importable(self) -> set[str]:
+        """The names that are imported or built in, and those that are assigned from one of these."""
+        pairs = [pair for cell in self.cells for pair in _aliases(cell.tree)]
+        names = {"", *vars(builtins), *_CUSTOM, *self._namespace}
+        while more := {name for name, origin in pairs if origin in names} - names:
+            names |= more
+        return names
 
     def meaning(self, name: str, at: ast.AST) -> str:
         """The dotted name that a plain name stands for at a place."""
@@ -211,3 +261,32 @@ class Program:
     def called(self, node: ast.AST | None) -> str:
         """The dotted name that a call calls, or ""."""
         return self.qualified(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _lookup(index: Mapping[Any, list[Any]], keys: Sequence[Any]) -> list[Any]:
+    return [node for key in keys for node in index.get(key, ())]
+
+
+@tree.remembered
+def _indexed(statement: ast.stmt) -> dict[Any, list[Any]]:
+    index: dict[Any, list[Any]] = defaultdict(list)
+    for node in tree.all_nodes(statement):
+        index[type(node)].append(node)
+    for call in index[ast.Call]:
+        index["method", tree.method_name(call)].append(call)
+    return index
+
+
+@tree.remembered
+def _aliases(module: ast.Module) -> set[tuple[str, str]]:
+    """Each name that is assigned from a dotted name, with that one's first part. It is "" for an import."""
+    found = set()
+    for index in map(_indexed, module.body):
+        found |= {(alias.asname or alias.name.partition(".")[0], "") for alias in index.get(ast.alias, ())}
+        for name in index.get(ast.Name, ()):
+            value = scopes.assigned(name) if isinstance(name.ctx, ast.Store) else None
+            while isinstance(value, ast.Attribute):
+                value = value.value
+            if isinstance(value, ast.Name):
+                found.add((name.id, value.id))
+    return found

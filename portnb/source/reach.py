@@ -26,9 +26,21 @@ class Reach:
         for cell in self.program.cells if self.program.whole else [self.program.cell]:
             for statement in cell.tree.body:
                 self._add(statement)
+        if self.program.whole and not any(map(self._imports_helper, self.found)):
+            return list(self.found)
         while self.pending:
             self._read(self.pending.pop())
         return sorted(self.found, key=self.program.order)
+
+    def _imports_helper(self, statement: ast.stmt) -> bool:
+        if "import" not in tree.cell_of(statement).text:
+            return False
+        for alias in (node for node in tree.all_nodes(statement) if isinstance(node, ast.alias)):
+            plain = isinstance(tree.parent(alias), ast.Import)
+            parts = (alias.name if plain else scopes.imported(alias)).split(".")
+            if any(self.program.helper(".".join(parts[: cut + 1])) for cut in range(len(parts))):
+                return True
+        return False
 
     def _add(self, statement: ast.stmt) -> None:
         if statement not in self.found:

@@ -4,17 +4,33 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
 from typing import Any, TypeVar
 
-from portnb.source.cell import Cell
+from portnb.source.cell import Cell, children
 
 T = TypeVar("T", bound=ast.AST)
+R = TypeVar("R")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
+
+
+def remembered(function: Callable[[Any], R]) -> Callable[[Any], R]:
+    """Keep a function's answer on the node. A cell's tree never changes, unlike one that is being built."""
+    key = f"_{function.__name__}"
+
+    @wraps(function)
+    def recall(node: Any) -> R:
+        known = node.__dict__
+        if key in known:
+            return known[key]
+        return known.setdefault(key, function(node)) if "cell" in known else function(node)
+
+    return recall
 
 
 def cell_of(node: ast.AST) -> Cell:
@@ -27,27 +43,36 @@ def parent(node: ast.AST) -> ast.AST | None:
 
 def ancestors(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes around this one, innermost first."""
-    while outer := parent(node):
+    while outer := node.__dict__.get("parent"):
         yield (node := outer)
 
 
 def contains(outer: ast.AST, node: ast.AST) -> bool:
-    return outer is node or any(around is outer for around in ancestors(node))
+    inner: ast.AST | None = node
+    while inner is not None and inner is not outer:
+        inner = inner.__dict__.get("parent")
+    return inner is outer
 
 
 def enclosing(node: ast.AST, kinds: type[T] | tuple[type[T], ...]) -> T | None:
-    return next((around for around in ancestors(node) if isinstance(around, kinds)), None)
+    around = parent(node)
+    while around is not None and not isinstance(around, kinds):
+        around = around.__dict__.get("parent")
+    return around
 
 
 def statement_of(node: ast.AST) -> ast.stmt:
     """The innermost statement that holds a node, or the node itself."""
-    return next(around for around in (node, *ancestors(node)) if isinstance(around, ast.stmt))
+    while not isinstance(node, ast.stmt):
+        node = node.__dict__["parent"]
+    return node
 
 
 def top_statement(node: ast.AST) -> ast.stmt:
     return [around for around in (node, *ancestors(node)) if isinstance(around, ast.stmt)][-1]
 
 
+@remembered
 def scope_of(node: ast.AST) -> ast.AST:
     """The function, lambda, class or module in which a node runs. Decorators and defaults run outside."""
     for around in ancestors(node):
@@ -90,17 +115,22 @@ def block_of(statement: ast.stmt) -> list[ast.stmt]:
     """The list of statements that holds this one."""
     around = parent(statement)
     assert around is not None
-    return next(block for block in blocks(around) if any(item is statement for item in block))
+    return next(block for block in blocks(around) if statement in block)
 
 
 def walk(node: ast.AST) -> Iterator[ast.AST]:
-    """A node and all inside it in source order, without entering the functions and classes that it defines."""
-    pending = [node]
+    """A node and all inside it in source order, but not inside the functions and classes that it defines."""
+    return iter(_walked(node))
+
+
+@remembered
+def _walked(node: ast.AST) -> list[ast.AST]:
+    found, pending = [], [node]
     while pending:
-        item = pending.pop()
-        yield item
+        found.append(item := pending.pop())
         if item is node or not isinstance(item, SCOPES):
-            pending += reversed(list(ast.iter_child_nodes(item)))
+            pending += children(item)[::-1]
+    return found
 
 
 def header(statement: ast.stmt) -> Iterator[ast.AST]:
@@ -118,6 +148,7 @@ def first_line(node: Any) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
+@remembered
 def span(node: Any) -> tuple[int, int]:
     """Where a node starts and ends in its cell's text. A definition starts at its first decorator."""
     cell = cell_of(node)
@@ -157,6 +188,8 @@ def is_atom(node: ast.AST) -> bool:
 
 def same(first: ast.AST, second: ast.AST) -> bool:
     """Whether two nodes are the same code, whether read or assigned to."""
+    if isinstance(first, ast.Name) or isinstance(second, ast.Name):
+        return getattr(first, "id", None) == getattr(second, "id", None)
     return type(first) is type(second) and ast.unparse(first) == ast.unparse(second)
 
 
@@ -222,7 +255,9 @@ def node_at(cell: Cell, position: tuple[int | None, ...]) -> ast.AST | None:
         return None
     # A method call that spans lines is given the line of the method's name, so only its end is exact.
     ending = (node for node in on_line(cell, end_line) if node.end_lineno == end_line)
-    exact = [n for n in ending if n.end_col_offset == end_column and (n.lineno, n.col_offset) <= (line, column)]
+    exact = [
+        n for n in ending if n.end_col_offset == end_column and (n.lineno, n.col_offset) <= (line, column)
+    ]
     if exact:
         return exact[-1]
     statements = (node for top in cell.tree.body for node in all_nodes(top) if isinstance(node, ast.stmt))
@@ -247,6 +282,6 @@ def all_nodes(statement: ast.AST) -> list[ast.AST]:
         found, pending = [], [statement]
         while pending:
             found.append(item := pending.pop())
-            pending += reversed([child for child in ast.iter_child_nodes(item) if "cell" in child.__dict__])
+            pending += [child for child in children(item)[::-1] if "cell" in child.__dict__]
         statement.__dict__["nodes"] = found
     return statement.__dict__["nodes"]

@@ -31,6 +31,30 @@ def test_folders_as_json_go_on_past_a_bad_file(save, portnb, tmp_path):
     assert "Skipped" in other["notes"][0]
 
 
+def test_many_files_come_back_in_order(save, tmp_path):
+    paths = [save(GPU if number % 2 else "x = 1", name=f"{number:02}.ipynb") for number in range(20)]
+    command = [sys.executable, "-m", "portnb", "check", tmp_path, "--format", "json"]
+    results = json.loads(subprocess.run(command, capture_output=True).stdout)
+    assert [(r["path"], len(r["findings"])) for r in results] == [
+        (str(p), i % 2) for i, p in enumerate(paths)
+    ]
+
+
+def test_a_long_cell_gets_the_same_fixes_as_its_parts(save, portnb):
+    parts = [f"# {'-' * 100}\nx{number} = torch.ones(2).cuda() + y.cuda()" for number in range(50)]
+    found = []
+    for cells in (parts, ["\n".join(parts)]):
+        (result,) = json.loads(portnb("check", save(GPU, *cells), "--format", "json")[1])
+        assert all("+" in finding["fix"]["diff"] for finding in result["findings"])
+        found.append([line for line in result["diff"].splitlines() if line.startswith("+x")])
+    assert found[0] == found[1] and len(found[0]) == 50 and "cuda" not in "".join(found[0])
+
+
+def test_an_import_in_a_later_cell_does_not_take_the_name(save, portnb):
+    said = portnb("check", save("import torch\nx = torch.ones(1).cuda()", GPU))[1]
+    assert "x = torch.ones(1).to(torch_xla.device())" in said
+
+
 def test_an_empty_folder_is_not_a_pass(portnb, tmp_path):
     status, _, errors = portnb("check", tmp_path)
     assert status == 2 and "no .ipynb" in errors
