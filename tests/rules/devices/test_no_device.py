@@ -1,0 +1,104 @@
+import pytest
+
+SETUP = """
+import copy
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+x, y = torch.randn(8, 3), torch.randint(2, (8,))
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=4)
+start = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+"""
+BUILD = "model = copy.deepcopy(start)\nadam = torch.optim.Adam(model.parameters(), lr=0.1)\n"
+LOOP = """
+for rows, labels in loader:
+    adam.zero_grad()
+    F.cross_entropy(model(rows), labels).backward()
+    adam.step()
+"""
+FUNCTION = """
+def step(net, optimizer, rows, labels):
+    optimizer.zero_grad()
+    loss = nn.CrossEntropyLoss()(net(rows.view(-1, 3)), labels)
+    loss.backward()
+    optimizer.step()
+
+def epoch():
+    for batch in loader:
+        step(model, adam, *batch)
+"""
+METHOD = """
+class Learner:
+    def __init__(self, net):
+        self.net = net
+        groups = [{"params": self.net[0].parameters()}, {"params": self.net[2].parameters()}]
+        self.adam = torch.optim.Adam(groups, lr=0.1)
+
+    def fit(self):
+        for index in torch.arange(8).split(4):
+            self.adam.zero_grad()
+            F.cross_entropy(self.net(x[index]), y[index]).backward()
+            self.adam.step()
+
+model = copy.deepcopy(start)
+learner = Learner(model)
+"""
+CHECK = """
+assert x.device.type == "cpu" and {{p.device.type for p in model.parameters()}} == {{"xla"}}
+twin = copy.deepcopy(start)
+twin_adam = torch.optim.Adam(twin.parameters(), lr=0.1)
+for rows, labels in list(loader) * {epochs}:
+    twin_adam.zero_grad()
+    F.cross_entropy(twin(rows), labels).backward()
+    twin_adam.step()
+torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False, atol=1e-4, rtol=1e-4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("earlier", "cell", "epochs"),
+    [
+        pytest.param([], BUILD + LOOP, 1, id="one cell"),
+        pytest.param([BUILD], LOOP, 1, id="built earlier"),
+        pytest.param([BUILD, "before = model(x).detach().numpy()", LOOP], LOOP, 2, id="used earlier"),
+        pytest.param([BUILD, FUNCTION, "epoch()"], "epoch()", 2, id="functions"),
+        pytest.param([], METHOD + "learner.fit()", 1, id="methods"),
+        pytest.param([METHOD], "learner.fit()", 1, id="live object"),
+    ],
+)
+def test_training_moves_and_keeps_what_it_learned(nb, plain, earlier, cell, epochs):
+    for code in (SETUP, *earlier):
+        nb.run(code)
+    result = nb.port(cell)
+    assert "no-device" in result.rules and "wrong-device" not in result.rules, result.output
+    ported, check = nb.cells(), CHECK.format(epochs=epochs)
+    nb.run(check)
+    for code in (*ported, check):
+        plain.run(code)
+    assert "no-device" not in nb.port(result.source).rules
+
+
+def test_the_fix_reads_as_it_would_be_written(nb):
+    nb.run(SETUP + "import torch_xla\ndevice = torch_xla.device()")
+    source = nb.port(BUILD + LOOP).source
+    assert "model = copy.deepcopy(start).to(device)" in source
+    assert "    rows, labels = rows.to(device), labels.to(device)\n" in source
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        BUILD.replace("(start)", "(start).to('cpu')") + LOOP,
+        BUILD.replace("(start)", "(start).cpu()") + LOOP,
+        (BUILD + LOOP).replace("model", "cpu_model"),
+        BUILD + FUNCTION,
+        "scores = start(x).detach().numpy()",
+        "table = nn.Embedding(4, 2, sparse=True)\nsgd = torch.optim.SGD(table.parameters(), lr=0.1)\n"
+        "table(y).sum().backward()\nsgd.step()",
+    ],
+)
+def test_work_that_belongs_on_the_cpu_stays(nb, cell):
+    nb.run(SETUP)
+    assert nb.port(cell).findings == []

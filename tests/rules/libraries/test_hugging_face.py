@@ -1,0 +1,75 @@
+import importlib.util
+
+import pytest
+
+
+def needs(package):
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
+
+
+BERT = """
+import os
+os.environ["HF_HUB_OFFLINE"] = "1"
+import torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+sizes = dict(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+model = BertForSequenceClassification(BertConfig(**sizes))
+start = model.classifier.weight.detach().clone()
+data = [{"input_ids": torch.randint(9, (4,)), "labels": torch.tensor(0)} for _ in range(4)]
+"""
+ARGUMENTS = """
+args = TrainingArguments("out", max_steps=1, report_to=[], save_strategy="no", disable_tqdm=True, {})
+"""
+TRAIN = "Trainer(model, args, train_dataset=data).train()"
+TRAINED = """
+weight = model.classifier.weight
+assert weight.device.type == "xla" and weight.dtype == torch.float32 and not torch.equal(weight.cpu(), start)
+"""
+
+
+@needs("transformers")
+def test_the_trainer_trains_on_xla(nb):
+    nb.run(BERT)
+    nb.run(ARGUMENTS.format(""))
+    assert "fused=True" in nb.attempt(TRAIN).error
+    result = nb.port(TRAIN)  # the arguments are alive from an earlier cell
+    assert "left to the Trainer" in result.said and result.source.strip() == TRAIN
+    nb.run(TRAINED)
+
+    cell = ARGUMENTS.format("fp16=True, tf32=True, gradient_checkpointing=True, torch_compile=True") + TRAIN
+    assert "tf32" in nb.attempt(cell).error
+    nb.run(BERT)
+    result = nb.port(cell)
+    assert set(result.rules) == {"transformers-trainer"} and "True)" not in result.source
+    nb.run(TRAINED)
+    assert nb.port(result.source).source == result.source
+
+    offered = nb.port("def later():\n    return TrainingArguments('out', optim='paged_adamw_8bit')")
+    assert offered.status == "offered"
+    assert nb.port("def later():\n    return TrainingArguments('out', use_cpu=True)").findings == []
+    assert "adamw_torch" in nb.port("trainer = Trainer(model, train_dataset=data)").source
+
+
+@needs("accelerate")
+def test_accelerate_keeps_its_loop(nb):
+    cell = """
+        import torch
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(mixed_precision="fp16")
+        model = torch.nn.Linear(3, 1)
+        bias = model.bias.detach().clone()
+        sgd = torch.optim.SGD(model.parameters(), lr=1.0)
+        model, sgd, loader = accelerator.prepare(model, sgd, torch.utils.data.DataLoader(torch.ones(4, 3), 2))
+        for rows in loader:
+            sgd.zero_grad()
+            accelerator.backward(model(rows).sum())
+            sgd.step()
+    """
+    result = nb.port(cell)
+    assert set(result.rules) == {"accelerate-setup"} and "left to Accelerate" in result.said, result.output
+    assert "sync" not in result.source and ".to(" not in result.source
+    nb.run("assert accelerator.scaler is None and model.bias.device.type == 'xla'")
+    nb.run("torch.testing.assert_close(model.bias.detach().cpu(), bias - 4)")
+    assert nb.port("def later():\n    return Accelerator(cpu=True, mixed_precision='fp16')").findings == []
