@@ -77,7 +77,7 @@ def _statement(edit: Editor, read: Read, branch: ast.If) -> list[ast.AST]:
 
 
 def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
-    """What each name holds after the statements, and what they return, as expressions of the values before."""
+    """What the statements assign and return, as expressions of the values before them."""
     names = dict(names)
     for index, statement in enumerate(statements):
         match statement:
@@ -152,6 +152,8 @@ class _Lowering:
     def value(self, node: ast.AST) -> Any:
         for part in reversed(list(ast.walk(node))):
             if isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield)):
+                raise _Declined
+            if isinstance(part, ast.keyword) and part.arg in ("inplace", "out", "training"):
                 raise _Declined
             if isinstance(part, ast.Call) and not _is_pure(self._evaluated(part.func)):
                 raise _Declined
@@ -240,7 +242,8 @@ def _without_item(node: Any) -> Any:
 def _is_pure(function: Any) -> bool:
     """Whether calling it in the branch that is not taken leaves no mark."""
     if objects.is_module(function):
-        return all(map(_is_pure_layer, function.modules()))
+        first = next(layer for layer in function.modules() if not layer._modules)
+        return all(map(_is_pure_layer, function.modules())) and not getattr(first, "inplace", False)
     name = f"{getattr(function, '__module__', None) or ''}.{getattr(function, '__name__', '_')}"
     is_torchs = name.startswith(("torch.", "math.")) or objects.is_tensor(getattr(function, "__self__", None))
     return (is_torchs and not _IMPURE.match(name)) or function in (abs, len, float, int, range)
@@ -248,4 +251,4 @@ def _is_pure(function: Any) -> bool:
 
 def _is_pure_layer(layer: Any) -> bool:
     has_state = layer.training and (any(True for _ in layer.buffers(False)) or hasattr(layer, "p"))
-    return not (has_state or getattr(layer, "inplace", False) or layer._forward_hooks)
+    return not (has_state or layer._forward_hooks)

@@ -26,7 +26,8 @@ NEEDS_GRAD = r"Cannot insert a Tensor that requires grad as a constant"
 UNKNOWN_LAYER = r"is not part of the active trace"
 DATA_DEPENDENT = (
     r"GuardOnDataDependentSymNode|data-dependent expression|Data-dependent (branching|jump)"
-    r"|Dynamic control flow is not supported|Unsupported.*(Tensor\.item|[Dd]ynamic shape operator|[Dd]ata dependent op)"
+    r"|Dynamic control flow is not supported"
+    r"|Unsupported.*(Tensor\.item|[Dd]ynamic shape operator|[Dd]ata dependent op)"
 )
 _PARAMETERS = {
     TRACE: ("func", "example_inputs"),
@@ -140,16 +141,20 @@ class Tracing:
 
     @property
     def retry(self) -> int | None:
-        """The frame to try again. A tracer that failed has done nothing that lasts, but a library may have."""
+        """The frame to try again, unless a library called the tracer and may have done more."""
         if self.evidence.error is None or not (self.api or self.kind == "compile"):
             return None
         return next(index for index, site in enumerate(self.evidence.stack) if site.node is self.node)
 
     @property
     def key(self) -> tuple[int, int]:
-        """Names the call across edits."""
-        cell = tree.cell_of(self.node)
-        return cell.key, cell.original_line(tree.span(self.node)[0])
+        return key_of(self.node)
+
+
+def key_of(call: ast.AST) -> tuple[int, int]:
+    """A call's cell and line, which name it across edits."""
+    cell = tree.cell_of(call)
+    return cell.key, cell.original_line(tree.span(call)[0])
 
 
 def _api(program: Program, node: ast.AST) -> str:
@@ -296,13 +301,18 @@ def on_tracing(*, needs: Needs, rank: int) -> Callable[[Callable[[Tracing], Find
 
     def decorate(rule: Callable[[Tracing], Findings]) -> Any:
         @wraps(rule)
-        def ask(evidence: Evidence, call: ast.Call) -> Findings:
+        def before(evidence: Evidence, call: ast.Call) -> Findings:
             asked = evidence.memory.setdefault("tracings asked", set())
             for tracing in standing(evidence, call):
                 if (rule, tracing.key, tracing.method) not in asked and not tracing.is_lazy:
                     asked.add((rule, tracing.key, tracing.method))
                     yield from rule(tracing)
 
-        return on_leave(calls, needs=needs, rank=rank)(on_reach(calls, needs=needs, rank=rank)(ask))
+        @wraps(rule)
+        def after(evidence: Evidence, call: ast.Call) -> Findings:
+            return before(evidence, call)
+
+        on_leave(calls, needs=needs, rank=rank)(after)
+        return on_reach(calls, needs=needs, rank=rank)(before)
 
     return decorate

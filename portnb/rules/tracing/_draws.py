@@ -80,7 +80,7 @@ def _operand(node: ast.expr) -> str:
 
 
 def _converted(edit: Editor, node: ast.expr) -> tuple[ast.expr, str | None, list[str]]:
-    """The outermost of `.astype(...)` and `torch.from_numpy(...)` around a node, its dtype, and its device."""
+    """The outermost `.astype(...)` or `torch.from_numpy(...)` around a node, its dtype and its device."""
     dtype: str | None = ""
     cast = tree.parent(tree.parent(node) or node)
     if isinstance(cast, ast.Call) and tree.method_name(cast) == "astype" and tree.receiver(cast) is node:

@@ -23,7 +23,7 @@ def stands_alone(tracing: Tracing) -> bool:
 
 
 def named(edit: Editor, tracing: Tracing, node: ast.expr, name: str, lines: list[str]) -> str:
-    """Code that stands for an argument. One that calls something gets a variable, whose line joins `lines`."""
+    """Code for an argument. One that calls something gets a variable, whose line joins `lines`."""
     if not any(isinstance(part, ast.Call) for part in ast.walk(node)):
         return tree.operand(node) if not isinstance(node, ast.Tuple) else ast.unparse(node)
     if not tree.contains(tracing.node, node):  # it stands in a dict that is already made

@@ -56,7 +56,11 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
     sides = [script_graphs.script_nodes(graph) for graph in pair]
     changed = script_graphs.differences(*([origin for _, origin in rows] for rows in sides))
     graphs, firsts = [], []
+    leading = [rows[positions[0]][0].op for rows, positions in zip(sides, changed, strict=True) if positions]
     for rows, positions, title in zip(sides, changed, titles, strict=True):
+        if leading != [script_graphs.CONSTANT] * 2:  # a constant is then only an argument of what differs
+            constants = {node.id for node, _ in rows if node.op == script_graphs.CONSTANT}
+            positions = sorted(positions, key=constants.__contains__)
         marks = dict.fromkeys(positions, "removed") | dict.fromkeys(positions[:1], "failing")
         graphs.append(_marked(tracing, rows, marks, title, derived))
         firsts += [(*rows[position], title.lower()) for position in positions[:1]]
@@ -65,7 +69,7 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
         return Parting(tuple(graphs), "The two graphs hold the same ops, joined differently.", None, "", ops)
     firsts.sort(key=lambda first: first[0].id)
     node, origin, title = firsts[0]
-    if len(firsts) == 1 or firsts[1][0].id != node.id:
+    if len(firsts) == 1:
         difference = f"`{node.op}`, which only the {title} has"
     elif firsts[1][0].op == node.op:
         what = "value" if node.op == script_graphs.CONSTANT else "arguments"

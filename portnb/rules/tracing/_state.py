@@ -1,4 +1,4 @@
-"""Running the user's model so that nothing of it lasts: modes, buffers, attributes, random streams, output."""
+"""Running a model so that nothing of it lasts: modes, buffers, attributes, random streams, output."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _restore_random(states: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def untouched(layers: Iterable[Any], generators: Iterable[Any] = ()) -> Iterator[None]:
-    """Inside, the layers work on copies of their buffers. All that they set or print is dropped afterwards."""
+    """Inside, the layers work on copies of their buffers. All that they set or print is dropped."""
     torch = sys.modules["torch"]
     layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
     stores = [vars(layer) for layer in layers]

@@ -22,6 +22,7 @@ _FLOATS: list[Callable[[Any, Any], Any]] = [
     lambda x, noise: noise * 1e-3,
 ]
 EVERY_PROBE = len(_FLOATS)
+STATISTICS = "statistics before a trace"  # in `Evidence.memory`: for each call, buffers and their copies
 
 
 def mapped(change: Callable[[Any], Any], inputs: Any) -> Any:
@@ -176,7 +177,7 @@ class Trial:
     def going_on(self, rebuild: Callable[[], Any] | None = None, then: Any = None) -> dict[str, Any]:
         """The arguments of `Editor.safe` for a fix that this trial stands for.
 
-        `rebuild` makes what the fixed call returns, for a statement that has already run. `then` is a live action.
+        `rebuild` makes what the fixed call returns, if its statement has run. `then` is a live action.
         """
         tracing, evidence = self.tracing, self.tracing.evidence
         target = moves.target_of(tracing.node) if tracing.done and rebuild else None
@@ -187,7 +188,7 @@ class Trial:
             if self.made is not None:
                 checks[:] = [*(check for check in checks if check.item != self.check.item), self.check]
             # A trace that failed in training mode has already counted its example in the running statistics.
-            for buffer, value in evidence.memory.pop("statistics before the trace", ()):
+            for buffer, value in evidence.memory.get(STATISTICS, {}).get(tracing.key, ()):
                 if evidence.error or tracing.done:
                     buffer.copy_(value)
             replaced = variable.set(rebuild()) if variable and rebuild else None
@@ -202,7 +203,7 @@ def run(
     count: int = 1,
     wanted: list[Any] | None = None,
 ) -> Trial:
-    """Build, and compare on `count` other inputs with the eager model, or with what it gave before an edit."""
+    """Build, and compare on `count` other inputs with the eager model, or with its `wanted` results."""
     item = f"The graph of {tracing.name} (line {tracing.key[1]}) against the eager code"
     made = attempt(tracing, build)
     if made is None:

@@ -1,8 +1,8 @@
 """Attention takes its fast path in the tracer's check and not in the trace, so the two graphs differ.
 
-In evaluation mode, and without gradients, `nn.MultiheadAttention` and `nn.TransformerEncoder` run as one fused
-op. `torch.jit.trace` records with gradients and checks without them, so it sees two graphs. `add_graph` meets
-this in any mode, since it traces in evaluation mode.
+In evaluation mode, and without gradients, `nn.MultiheadAttention` and `nn.TransformerEncoder` run as one
+fused op. `torch.jit.trace` records with gradients and checks without them, so it sees two graphs. `add_graph`
+meets this in any mode, since it traces in evaluation mode.
 
     +torch.backends.mha.set_fastpath_enabled(False)
     +try:
@@ -10,12 +10,13 @@ this in any mode, since it traces in evaluation mode.
     +finally:
     +    torch.backends.mha.set_fastpath_enabled(True)
 
-The fix is safe: both paths compute the same attention, the trace stays differentiable, and its check stays on.
-`torch.no_grad()` around the trace also ends the error, but records the fused op, which has no derivative.
+The fix is safe: both paths compute the same attention, the trace stays differentiable, and its check stays
+on. `torch.no_grad()` around the trace also ends the error, but records the fused op, which has no derivative.
 """
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,10 +42,17 @@ def attention_fast_path(evidence: Evidence) -> Findings:
     edit = Editor(evidence)
     switch = edit.name(_SWITCH, tracing.node)
     opening = f"{switch}(False)  # or the trace and its check take different paths\ntry:"
-    edit.nest([tree.statement_of(tracing.node)], opening, f"finally:\n    {switch}(True)")
+    statement, closing = tree.statement_of(tracing.node), f"finally:\n    {switch}(True)"
+    is_last = statement is evidence.program.cell.tree.body[-1] and isinstance(statement, ast.Expr)
+    if is_last and tracing.kind == "trace" and tracing.api and tree.parent(tracing.node) is statement:
+        name = edit.fresh("traced", statement)  # it is the cell's value, which a `try` would not show
+        edit.nest([statement], opening, f"{closing}\n{name}")
+        edit.wrap(tracing.node, f"{name} = ", "")
+    else:
+        edit.nest([statement], opening, closing)
     cause = (
-        f"The attention in {tracing.name} runs as one fused op when gradients are off. The tracer records with "
-        f"gradients and checks without them. {parting.sentence}"
+        f"The attention in {tracing.name} runs as one fused op when gradients are off. The tracer records "
+        f"with gradients and checks without them. {parting.sentence}"
     )
     fix = edit.safe("Turn attention's fast path off while tracing.", **trial.going_on())
     title = "Attention took its fast path in only one of two traces"

@@ -8,10 +8,10 @@ Both record one graph for every input, so they cannot follow a test whose answer
     +condition = count == 0
     +return torch.where(condition, values.mean(0), total / torch.where(condition, 1, count))
 
-The fix is safe. Both branches are then computed, so divisors, roots and logarithms get a harmless operand while
-their branch is not taken, and no NaN reaches the gradient. Weights of the branch that is not taken get a gradient
-of zero instead of none. The edited code is first compared with the old on several inputs. Branches that give
-different shapes, raise, or change any state are only explained.
+The fix is safe. Both branches are then computed, so divisors, roots and logarithms get a harmless operand
+while their branch is not taken, and no NaN reaches the gradient. Weights of the branch that is not taken get
+a gradient of zero instead of none. The edited code is first compared with the old on several inputs. Branches
+that give different shapes, raise, or change any state are only explained.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ def captured_branch(evidence: Evidence) -> Findings:
             replaced: list[ast.AST] = _branches.rewrite(edit, read)
         if replaced and (trial := _rewrites.tried(tracing, edit, seen, _trials.export)):
             cause = (
-                f"`{_lines.headline(replaced[0])}` depends on a tensor's value, and the graph of {tracing.name} "
-                "must serve every input."
+                f"`{_lines.headline(replaced[0])}` depends on a tensor's value, and the graph of "
+                f"{tracing.name} must serve every input."
             )
             fix = edit.safe("Compute both branches, and choose with `torch.where`.", **trial.going_on())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, replaced), trial)

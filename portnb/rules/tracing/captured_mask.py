@@ -3,9 +3,9 @@
     -return (guess - truth)[known].pow(2).mean()
     +return mean_where(zero_outside_mask(guess - truth, known).pow(2), known)
 
-The fix is safe: it sums the same elements, and NaN outside the mask reaches neither the value nor the gradient.
-It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's losses. The edited code
-is first compared with the old on several inputs.
+The fix is safe: it sums the same elements, and NaN outside the mask reaches neither the value nor the
+gradient. It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's losses.
+The edited code is first compared with the old on several inputs.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ def captured_mask(evidence: Evidence) -> Findings:
             continue
         if trial := _rewrites.tried(tracing, edit, seen, _trials.export):
             cause = (
-                f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(node.slice)}`, and the "
-                f"graph of {tracing.name} needs fixed shapes."
+                f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(node.slice)}`, "
+                f"and the graph of {tracing.name} needs fixed shapes."
             )
             fix = edit.safe("Reduce over the mask with fixed shapes.", **trial.going_on())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, [node]), trial)

@@ -1,7 +1,8 @@
-"""Python code depends on a tensor's value in a way that has no rewrite, under `torch.export` or `torch.compile`.
+"""Python code depends on a tensor's value in a way that has no rewrite, under `torch.export` or
+`torch.compile`.
 
-A loop that runs until a tensor says so, a slice whose end is a tensor's value, or branches of different shapes
-cannot be one graph of fixed shapes. The finding names the first such place in the user's code.
+A loop that runs until a tensor says so, a slice whose end is a tensor's value, or branches of different
+shapes cannot be one graph of fixed shapes. The finding names the first such place in the user's code.
 
 There is no fix. `torch.cond` and `torch.while_loop` record control flow, and `torch.compile` without
 `fullgraph=True` runs that part in Python.

@@ -1,14 +1,14 @@
 """The tracer cannot see a convolution that runs on XLA, and takes its result for a constant.
 
-With gradients on, it stops at "Cannot insert a Tensor that requires grad as a constant". Under `torch.no_grad()`
-it succeeds, and the trace gives the same answer for every input.
+With gradients on, it stops at "Cannot insert a Tensor that requires grad as a constant". Under
+`torch.no_grad()` it succeeds, and the trace gives the same answer for every input.
 
     -traced = torch.jit.trace(model, images)
     +traced = trace_on_cpu(model, images)
 
-The fix is safe. A copy of the model is traced on the CPU, and the trace is given the model's own weights, so it
-runs on XLA and trains as a trace should. The model does not move, so its optimizer keeps hold of it. `add_graph`
-gets a CPU copy. Where the CPU's trace does not run on XLA, the model is scripted instead.
+The fix is safe. A copy of the model is traced on the CPU, and the trace is given the model's own weights, so
+it runs on XLA and trains as a trace should. The model does not move, so its optimizer keeps hold of it.
+`add_graph` gets a CPU copy. Where the CPU's trace does not run on XLA, the model is scripted instead.
 """
 
 from __future__ import annotations
@@ -53,8 +53,8 @@ def _findings(tracing: Tracing) -> Findings:
         return
     which = f"the convolution in `{tree.brief(convolutions[0])}`" if convolutions[0] else "its convolutions"
     cause = (
-        f"{tracing.name} is on XLA, where the tracer cannot see {which}. It takes the result for a constant, so "
-        "the graph would ignore its input."
+        f"{tracing.name} is on XLA, where the tracer cannot see {which}. It takes the result for a "
+        "constant, so the graph would ignore its input."
     )
     repair = _draw_a_copy(tracing) if tracing.kind == "graph" else _trace_a_copy(tracing)
     fix, trial = repair or _examples.by_script(tracing, "which reads the source instead") or (None, None)

@@ -1,8 +1,8 @@
 """The tracer ran the model twice and recorded two different graphs, for a cause that no other rule knows.
 
 A trace holds the ops of one run. `torch.jit.trace` runs the model again to check it, so anything that changes
-from call to call shows: a counter, a carried state, the time, a random choice. The finding names the first node
-that differs and the line that recorded it, and draws both graphs.
+from call to call shows: a counter, a carried state, the time, a random choice. The finding names the first
+node that differs and the line that recorded it, and draws both graphs.
 
 There is no fix. `check_trace=False` ends the error, and leaves the first run's values frozen in the trace.
 """
@@ -12,7 +12,7 @@ from __future__ import annotations
 from portnb.rules import Evidence, Findings, on_error
 from portnb.rules.tracing import _calls, _graphs
 
-SIGN = "The model has no attention, builds nothing on its first call, and draws no NumPy or Python random numbers."
+SIGN = "The model has no attention, builds nothing on its first call, and draws no random numbers."
 
 
 @on_error(_calls.CHECK_FAILED, needs="torch", rank=80)
@@ -20,8 +20,8 @@ def graphs_differ(evidence: Evidence) -> Findings:
     tracing = _calls.failed(evidence, "trace", "graph")
     if tracing and (parting := _graphs.of_failed_check(tracing)):
         cause = (
-            f"{tracing.name} did something else when the tracer ran it again. {parting.sentence} What changes "
-            "there between calls must become an input or a buffer; `check_trace=False` would only freeze it."
+            f"{tracing.name} did something else when the tracer ran it again. {parting.sentence} "
+            "What changes there must become an input or a buffer; `check_trace=False` would only freeze it."
         )
         graphs = _graphs.comparison(parting.graphs)
         yield evidence.finding(

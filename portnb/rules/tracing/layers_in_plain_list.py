@@ -1,11 +1,13 @@
-"""Layers kept in a plain list or dict are not part of the model, and the tracer takes their weights for constants.
+"""Layers kept in a plain list or dict are not part of the model, and the tracer takes their weights for
+constants.
 
 `parameters()`, `to()` and `state_dict()` miss them too, so they are never trained, moved or saved.
 
     -self.floors = [nn.Linear(4, 4) for _ in range(depth)]
     +self.floors = nn.ModuleList([nn.Linear(4, 4) for _ in range(depth)])
 
-The fix is unsafe: optimizers that are built afterwards train these layers, and the model's checkpoints gain keys.
+The fix is unsafe: optimizers that are built afterwards train these layers, and the model's checkpoints gain
+keys.
 """
 
 from __future__ import annotations
@@ -40,8 +42,8 @@ def layers_in_plain_list(evidence: Evidence) -> Findings:
         edit.wrap(value, f"{edit.name(f'torch.nn.{kind}', value)}({'[' * bare}", f"{']' * bare})")
     owner, name, kind = holders[0]
     cause = (
-        f"`{type(owner).__name__}.{name}` is a plain `{type(getattr(owner, name)).__name__}`, so what it holds is "
-        f"not part of {tracing.name}: the tracer, `parameters()` and `state_dict()` all miss it."
+        f"`{type(owner).__name__}.{name}` is a plain `{type(getattr(owner, name)).__name__}`, so what it "
+        f"holds is not part of {tracing.name}: the tracer, `parameters()` and `state_dict()` all miss it."
     )
     fix, trial = None, None
     if all(_assigned(evidence, *place) for place in places):

@@ -4,8 +4,9 @@
     +    net(example)
      writer.add_graph(net, example)
 
-The fix is safe: the layers get the shapes that the example gives them. The call runs in evaluation mode, so no
-running statistics see the example, and each layer then has the mode that it had. It serves `torch.export` too.
+The fix is safe: the layers get the shapes that the example gives them. The call runs in evaluation mode, so
+no running statistics see the example, and each layer then has the mode that it had. It serves `torch.export`
+too.
 """
 
 from __future__ import annotations

@@ -6,8 +6,9 @@ gets the same draw.
     -noise = torch.from_numpy(np.random.standard_normal((500, 4)).astype("float32"))
     +noise = torch.randn((500, 4))
 
-The fix is unsafe: the distribution is the same, but the numbers come from torch's stream, which a NumPy or Python
-seed does not set. Normal, uniform and integer draws and permutations are covered; other draws are explained.
+The fix is unsafe: the distribution is the same, but the numbers come from torch's stream, which a NumPy or
+Python seed does not set. Normal, uniform and integer draws and permutations are covered; other draws are
+explained.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The model builds something on its first call, so the trace and its check record different graphs.
 
-A position table, an anchor grid or a layer that `forward` makes once and keeps is computed in the first run and
-read as a constant in the second.
+A position table, an anchor grid or a layer that `forward` makes once and keeps is computed in the first run
+and read as a constant in the second.
 
     +with torch.no_grad():
     +    model(example)

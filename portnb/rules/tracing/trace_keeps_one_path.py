@@ -1,14 +1,14 @@
 """A trace keeps the branch, or the number, that its example gave, and is wrong for other inputs.
 
-The tracer records ops and not Python. `if peak > 1:` and `x.max().item()` are settled once, by the example, and
-torch only warns.
+The tracer records ops and not Python. `if peak > 1:` and `x.max().item()` are settled once, by the example,
+and torch only warns.
 
     -shipped = torch.jit.trace(limiter, example)
     +shipped = torch.jit.script(limiter)
 
-The fix is safe: a script keeps the control flow, and it is first compared with the eager model on several inputs.
-Where the model cannot be scripted, the branch becomes `torch.where` and the number stays a tensor. A test of a
-shape, a check that only raises or prints, and a drawing made by `add_graph` are left alone.
+The fix is safe: a script keeps the control flow, and it is first compared with the eager model on several
+inputs. Where the model cannot be scripted, the branch becomes `torch.where` and the number stays a tensor. A
+test of a shape, a check that only raises or prints, and a drawing made by `add_graph` are left alone.
 """
 
 from __future__ import annotations

@@ -1,13 +1,13 @@
 """A model is traced in training mode, and the trace keeps that mode for good.
 
-`eval()` has no effect on a trace. Dropout goes on dropping, batch normalisation goes on using each batch's own
-statistics, and a layer that is skipped at random in training makes the tracer's two graphs differ.
+`eval()` has no effect on a trace. Dropout goes on dropping, batch normalisation goes on using each batch's
+own statistics, and a layer that is skipped at random in training makes the tracer's two graphs differ.
 
     +with in_eval_mode(model):
          traced = torch.jit.trace(model, example)
 
-The fix is unsafe, since the trace then computes what the model does in evaluation mode. Each layer gets its mode
-back. A trace that the cell goes on to train, or that is made with `check_trace=False`, is left alone.
+The fix is unsafe, since the trace then computes what the model does in evaluation mode. Each layer gets its
+mode back. A trace that the cell goes on to train, or that is made with `check_trace=False`, is left alone.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import ast
 from typing import Any
 
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
+from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
 from portnb.rules.tracing import _calls, _examples, _graphs, _reads, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import flow, tree
@@ -28,14 +28,21 @@ _TITLE = "The model is traced in training mode"
 
 @on_reach(_calls.calls, needs="torch", rank=-1)
 def keep_statistics(evidence: Evidence, call: ast.Call) -> Findings:
-    """Copy the running statistics, so that a trace which has to be made again counts its example only once."""
+    """Copy the running statistics, so that a trace which is made again counts its example only once."""
     model = evidence.value(call.args[0]) if call.args else None
     layers = (
         model.modules() if objects.is_module(model) and tree.method_name(call) != _calls.ADD_GRAPH else ()
     )
     is_lazy = objects.lookup("torch.nn.parameter.is_lazy")
     buffers = [buffer for layer in layers if _counts_batches(layer) for buffer in layer.buffers()]
-    evidence.memory["statistics before the trace"] = [(b, b.clone()) for b in buffers if not is_lazy(b)]
+    copies = [(buffer, buffer.clone()) for buffer in buffers if not is_lazy(buffer)]
+    evidence.memory[_trials.STATISTICS] = {_calls.key_of(call): copies}
+    yield from ()
+
+
+@on_leave(_calls.calls, needs="torch", rank=90)
+def forget_statistics(evidence: Evidence, call: ast.Call) -> Findings:
+    evidence.memory.pop(_trials.STATISTICS, None)
     yield from ()
 
 

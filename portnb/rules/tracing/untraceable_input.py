@@ -6,9 +6,9 @@ The tracer takes only tensors, in tuples, lists and dicts, and passes a dict as 
     +traced = torch.jit.trace(model, (tokens, torch.tensor(0.5)))
 
 These fixes are safe: leaving out last arguments that equal their defaults, passing a dict as
-`example_kwarg_inputs`, passing a number as a tensor where the trace then follows other values of it, scripting
-the model, and giving `add_graph` a wrapper. For `torch.jit.trace` the wrapper is offered, since it fixes the
-arguments that are not tensors for good.
+`example_kwarg_inputs`, passing a number as a tensor where the trace then follows other values of it,
+scripting the model, and giving `add_graph` a wrapper. For `torch.jit.trace` the wrapper is offered, since it
+fixes the arguments that are not tensors for good.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ def untraceable_input(evidence: Evidence) -> Findings:
         for leaf in others
     ]
     cause = (
-        f"The example for {tracing.name} holds {shown[0] if shown else 'a container of mixed items'}, and the "
-        "tracer takes only tensors."
+        f"The example for {tracing.name} holds {shown[0] if shown else 'a container of mixed items'}, "
+        "and the tracer takes only tensors."
     )
     repair = (
         _examples.by_script(tracing, "which takes other arguments too") if not _drops_all(tracing) else None
@@ -71,7 +71,7 @@ def keyword_arguments_in_a_dict(evidence: Evidence) -> Findings:
         repair: Any = edit.safe("Pass the dict as keyword arguments.", **trial.going_on()), trial
     else:
         repair = _examples.by_wrapper(tracing, _RISK, stars="**") or (None, None)
-    cause = f"The tracer passes `{tree.brief(example)}` as one argument, and {tracing.name} wants its items by name."
+    cause = f"The tracer passes `{tree.brief(example)}` whole, and {tracing.name} wants its items by name."
     yield evidence.finding(tracing.node, _TITLE, cause, repair[0], _graphs.comparison((), repair[1]))
 
 

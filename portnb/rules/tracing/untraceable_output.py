@@ -4,9 +4,9 @@
     +writer.add_graph(model, rows, use_strict_trace=False)
 
 A dict of tensors needs only `strict=False`, which is safe: the trace returns the same dict. For other values,
-`add_graph` gets a wrapper that returns the tensors alone, and `torch.jit.trace` becomes `torch.jit.script`; both
-are safe. Where the model cannot be scripted, the wrapper is offered, since the trace then returns less. The model
-itself is never changed.
+`add_graph` gets a wrapper that returns the tensors alone, and `torch.jit.trace` becomes `torch.jit.script`;
+both are safe. Where the model cannot be scripted, the wrapper is offered, since the trace then returns less.
+The model itself is never changed.
 """
 
 from __future__ import annotations

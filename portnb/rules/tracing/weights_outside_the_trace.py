@@ -1,7 +1,9 @@
-"""The traced code uses a tensor that needs gradients and is neither an input nor a weight of the traced model.
+"""The traced code uses a tensor that needs gradients and is neither an input nor a weight of the traced
+model.
 
-This happens when a function or a `lambda` that calls a model is traced instead of the model, and when a learnable
-tensor is not an `nn.Parameter`. The finding names the tensor or the model, and the line that uses it.
+This happens when a function or a `lambda` that calls a model is traced instead of the model, and when a
+learnable tensor is not an `nn.Parameter`. The finding names the tensor or the model, and the line that uses
+it.
 
 There is no fix: detaching the tensor would freeze it, and which module should own it is the author's choice.
 """
@@ -15,7 +17,7 @@ from portnb.rules import Evidence, Findings, on_error
 from portnb.rules.tracing import _calls, _graphs
 from portnb.source import tree
 
-SIGN = "What is traced is a plain function, or the model keeps a tensor with `requires_grad` as a plain attribute."
+SIGN = "A plain function is traced, or the model keeps a learnable tensor as a plain attribute."
 
 
 @on_error(f"{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch", rank=80)
@@ -33,8 +35,8 @@ def weights_outside_the_trace(evidence: Evidence) -> Findings:
                     else "an `nn.Parameter` or an input"
                 )
                 cause = (
-                    f"`{tree.brief(node)}` needs gradients but is not part of {tracing.name}, so the tracer could "
-                    f"only keep it as a constant. Make it {advice}."
+                    f"`{tree.brief(node)}` needs gradients but is not part of {tracing.name}, so the "
+                    f"tracer could only keep it as a constant. Make it {advice}."
                 )
                 yield evidence.finding(
                     node, "Weights lie outside the trace", cause, None, _graphs.comparison(())

@@ -33,7 +33,7 @@ def started(new_shell):
 
 @pytest.fixture
 def repaired(started, new_shell):
-    """Sees a cell fail or go wrong, ports it, and checks it in the kernel and as a notebook without portnb."""
+    """Sees a cell fail or go wrong, ports it, and checks it in the kernel and without portnb."""
 
     def repair(setup, cell, check, *, error, rules, options=""):
         broken = started(setup, portnb=False)

@@ -17,7 +17,8 @@ class Net(nn.Module):
     def forward(self, x):
 {textwrap.indent(textwrap.dedent(body), " " * 8)}
 """
-    return f"{source}\n{source.replace('Net', 'Old')}\nnet, old = Net(), Old()\nold.load_state_dict(net.state_dict())"
+    made = "net, old = Net(), Old()\nold.load_state_dict(net.state_dict())"
+    return f"{source}\n{source.replace('Net', 'Old')}\n{made}"
 
 
 SAME_AS_OLD = f"""

@@ -32,9 +32,13 @@ def test_a_nested_encoder_traced_in_a_function_stays_differentiable(repaired):
     assert "check_trace" not in result.source and "_transformer_encoder_layer_fwd" in result.said
     result.shell.run("""
         first, second = portnb.last_report().findings[0].graphs.before
-        assert [node.op for node in second.nodes if node.mark == "failing"] == ["_transformer_encoder_layer_fwd"]
-        assert not first.derived and any((node.shape, node.device) == ("[2, 3, 8]", "cpu") for node in first.nodes)
+        assert [n.op for n in second.nodes if n.mark == "failing"] == ["_transformer_encoder_layer_fwd"]
+        assert not first.derived and ("[2, 3, 8]", "cpu") in [(n.shape, n.device) for n in first.nodes]
     """)
+
+
+def test_a_trace_that_is_the_cells_value_is_still_shown(started):
+    assert "Tagger" in started(ENCODER).port("torch.jit.trace(net, torch.randn(2, 3, 8))").value
 
 
 def test_attention_under_trace_module(repaired):
@@ -79,7 +83,6 @@ def test_a_cached_grid_is_built_before_the_trace_and_statistics_are_counted_once
 def test_a_layer_made_in_the_first_call(repaired):
     setup = """
         class Late(nn.Module):
-            out = None
             def forward(self, x):
                 if "top" not in self._modules:
                     self.top = nn.Linear(x.shape[1], 2)
@@ -88,7 +91,7 @@ def test_a_layer_made_in_the_first_call(repaired):
     """
     check = "x = torch.randn(2, 5); same(traced(x), late(x))"
     cell = "traced = torch.jit.trace(late, torch.ones(2, 5))"
-    repaired(setup, cell, check, error="Cannot insert|active trace", rules=["state-built-in-forward"])
+    repaired(setup, cell, check, error=DIFFERED, rules=["state-built-in-forward"])
 
 
 @pytest.mark.parametrize("call", ["torch.jit.trace(net, x)", "torch.export.export(net, (x,)).module()"])

@@ -71,7 +71,8 @@ def test_a_batch_dict_is_passed_by_name(repaired):
 
 def test_values_that_the_tracer_takes_are_left_alone(left_alone):
     left_alone("""
-        traced = torch.jit.trace(lambda batch: (batch["a"] + 1, batch["b"]), {"a": torch.ones(2), "b": torch.ones(2)})
+        batch = {"a": torch.ones(2), "b": torch.ones(2)}
+        traced = torch.jit.trace(lambda batch: (batch["a"] + 1, batch["b"]), batch)
     """)
 
 

@@ -46,7 +46,10 @@ def test_a_model_that_cannot_be_scripted_is_rewritten(repaired):
                 return y * scale
         gate = Gate()
     """
-    check = "for x in torch.tensor([[4.0, 9.0], [-3.0, 1.0]]): same(traced(x), x.abs().max() * (x.sqrt() if x[0] > 0 else -x))"
+    check = """
+        for x in torch.tensor([[4.0, 9.0], [-3.0, 1.0]]):
+            same(traced(x), x.abs().max() * (x.sqrt() if x[0] > 0 else -x))
+    """
     repaired(
         setup,
         "traced = torch.jit.trace(gate, torch.ones(2))",
