@@ -20,6 +20,8 @@ Json = dict[str, Any]
 
 LARGEST = 200_000_000  # bytes
 DEEPEST = 100  # levels of JSON
+_KINDS = ("code", "markdown", "raw")
+_NEWEST_MINOR = 5  # a later one may have new kinds of cell, which are kept
 _TOO_DEEP = f"its JSON is nested past the limit of {DEEPEST} levels"
 _LOOKALIKES = {
     b"<": "it is a web page, not a notebook; download the raw file",
@@ -107,12 +109,15 @@ def _in_version_4(book: Any) -> Json:
         raise ValueError(f"it is in nbformat {book['nbformat']!r:.20}, and portnb reads versions 3 and 4")
     if not isinstance(book.get("cells"), list):
         raise ValueError("it is not a notebook: it has no list of `cells`")
-    if not isinstance(book.setdefault("nbformat_minor", 0), int):
-        raise ValueError("its `nbformat_minor` is not a whole number")
+    if book.get("nbformat_minor", 0) not in range(100):
+        raise ValueError("its `nbformat_minor` is not a version number")
+    book.update(nbformat=4, nbformat_minor=int(book.get("nbformat_minor", 0)))  # some tools write 4.0
     _require_metadata(book, "its")
     for number, cell in enumerate(book["cells"], 1):
         if not isinstance(cell, dict) or not isinstance(cell.get("cell_type"), str):
             raise ValueError(f"cell {number} has no `cell_type`")
+        if (kind := cell["cell_type"]) not in _KINDS and book["nbformat_minor"] <= _NEWEST_MINOR:
+            raise ValueError(f"cell {number}'s `cell_type` is {kind!r:.30}, and not code, markdown or raw")
         lines = cell.get("source")
         if not all(isinstance(line, str) for line in (lines if isinstance(lines, list) else [lines])):
             raise ValueError(f"cell {number} has no `source` that is text")

@@ -39,9 +39,10 @@ def book_with(**fields):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\\n", "\\r\\n").encode(),
         lambda text: json.dumps(json.loads(text), separators=(",", ":")).encode(),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
         lambda text: json.dumps(VERSION_3).encode(),
     ],
-    ids=["bom", "utf-16", "crlf", "crlf in cells", "one line", "version 3"],
+    ids=["bom", "utf-16", "crlf", "crlf in cells", "one line", "4.0", "version 3"],
 )
 def test_each_form_reads_as_a_clean_file_does(save, portnb, saved):
     path = save(CELL, name="我的 notebook.ipynb")
@@ -83,6 +84,7 @@ BAD = {
     "list of `cells`": book_with(cells={}),
     "cell 1 has no `cell_type`": book_with(cells=[None]),
     "cell 1 has no `source`": book_with(cells=[{"cell_type": "code", "source": [1]}]),
+    "`cell_type` is 'Code'": book_with(cells=[{"cell_type": "Code", "source": "x = 1"}]),
     "`metadata`": book_with(metadata=[1]),
     "its language is R": book_with(metadata={"kernelspec": {"language": "R"}}),
     "nested past the limit": b"[" * 1_000_000,
