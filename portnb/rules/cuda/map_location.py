@@ -16,7 +16,6 @@ The fix is safe: the same values are loaded. Tensors that shared memory in the f
 from __future__ import annotations
 
 import ast
-import io
 
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
 from portnb.rules.cuda import _gpu, _guards, _moves
@@ -67,13 +66,7 @@ def refused_location(evidence: Evidence) -> Findings:
         else:
             edit.set_keyword(call, "map_location", '"cpu"')
         cause = f"The file that `{tree.brief(call)}` reads was saved from a device that is not here."
-    file = evidence.value(tree.argument(call, 0, "f"))
-
-    def rewind() -> None:
-        file.seek(0)
-
-    fix = edit.safe(_summary(edit), live=rewind if isinstance(file, io.IOBase) else None, retry=-1)
-    yield evidence.finding(call, _TITLE, cause, fix)
+    yield evidence.finding(call, _TITLE, cause, edit.safe(_summary(edit)))
 
 
 def _location(program: Program, call: ast.Call) -> ast.expr | None:

@@ -113,8 +113,11 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
 
 def _move_batches_by_source(edit: Editor, found: list[Unplaced]) -> None:
     """Without live values, what the model and the loss are given is taken to be tensors."""
-    names = {tree.text(item.model).rpartition(".")[2] for item in found}
-    for statement in _batches.step_statements(edit.program):
+    program, names = edit.program, {tree.text(item.model).rpartition(".")[2] for item in found}
+    first_move = min(program.order(item.model) for item in found)
+    for statement in _batches.step_statements(program):
+        if not tree.function_of(statement) and program.order(statement) < first_move:
+            continue
         calls = [node for node in tree.walk(statement) if isinstance(node, ast.Call)]
         models = [call for call in calls if tree.text(call.func).rpartition(".")[2] in names]
         given = [part for call in models for part in call.args[:1]]

@@ -35,14 +35,8 @@ def test_a_whole_model(repairs):
     repairs("map-location", SAVED, "fresh = torch.load('whole.pt', 'cuda', weights_only=False)", check=LOADED)
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
-        "fresh.load_state_dict(torch.load('gpu.pt')['model'])",
-        "with open('gpu.pt', 'rb') as file:\n    saved = torch.load(file)\nfresh.load_state_dict(saved['model'])",
-    ],
-)
-def test_a_file_saved_from_a_gpu(repairs, cell):
+def test_a_file_saved_from_a_gpu(repairs):
+    cell = "fresh.load_state_dict(torch.load('gpu.pt')['model'])"
     repairs("map-location", SAVED, FROM_A_GPU, cell, check=LOADED)
 
 
@@ -54,7 +48,8 @@ def test_a_file_saved_from_a_gpu(repairs, cell):
         "fresh = nn.DataParallel(fresh)\nfresh.load_state_dict(layer.state_dict())",
         "if torch.cuda.device_count() > 1:\n    fresh = nn.DataParallel(fresh)\n"
         "fresh.module.load_state_dict(layer.state_dict())",
-        "fresh.load_state_dict(layer.state_dict())\nout = nn.parallel.data_parallel(fresh, x.to(device), [0, 1])",
+        "fresh.load_state_dict(layer.state_dict())\n"
+        "out = nn.parallel.data_parallel(fresh, x.to(device), [0, 1])",
     ],
 )
 def test_data_parallel(repairs, cell):

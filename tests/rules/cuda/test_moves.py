@@ -10,7 +10,8 @@ MOVED = "on_xla(out, wanted)"
         "gpu = 0\nout = layer.cuda(device=gpu)(x.to(gpu, non_blocking=True)) + torch.zeros(2, device=0)",
         "layer.cuda()\nout = layer(x.cuda(layer.weight.get_device()))",
         "out = layer.npu()(x.mlu())",
-        "def run(model, *parts):\n    return model.cuda()(*map(lambda t: t.cuda(), parts))\nout = run(layer, x)",
+        "def run(model, *parts):\n    return model.cuda()(*map(lambda t: t.cuda(), parts))\n"
+        "out = run(layer, x)",
     ],
 )
 def test_moves(repairs, cell):
@@ -37,15 +38,18 @@ def test_the_users_own_method_stays_and_its_body_is_ported(repairs):
     [
         "if torch.cuda.is_available():\n    layer.cuda()\n    x = x.cuda()\nout = layer(x)",
         "gpu = torch.cuda.device_count() > 0\nif gpu: layer, x = layer.cuda(), x.cuda()\nout = layer(x)",
-        "gpu = torch.cuda.is_available()\nmove = lambda t: t if not gpu else t.cuda()\nout = move(layer)(move(x))",
+        "gpu = torch.cuda.is_available()\nmove = lambda t: t if not gpu else t.cuda()\n"
+        "out = move(layer)(move(x))",
         "def move(t):\n    if not torch.cuda.is_available():\n        return t\n    return t.cuda()\n"
         "out = move(layer)(move(x))",
         "gpu = False\nif torch.cuda.is_available():\n    gpu = True\n"
         "if gpu and len(x):\n    layer, x = layer.cuda(), x.cuda()\nout = layer(x)",
-        "import argparse\nargs = argparse.Namespace(off=False)\nargs.cuda = not args.off and torch.cuda.is_available()\n"
+        "import argparse\nargs = argparse.Namespace(off=False)\n"
+        "args.cuda = not args.off and torch.cuda.is_available()\n"
         "def run(t, gpu):\n    return layer.cuda()(t.cuda()) if gpu else layer(t)\nout = run(x, args.cuda)",
         "layer.cuda()\nif layer.weight.is_cuda:\n    x = x.cuda()\nout = layer(x)",
-        "dev = torch.device('cuda')\nif dev.type == 'cuda':\n    layer.cuda()\n    x = x.to(dev)\nout = layer(x)",
+        "dev = torch.device('cuda')\nif dev.type == 'cuda':\n    layer.cuda()\n    x = x.to(dev)\n"
+        "out = layer(x)",
         "if torch.npu.is_available():\n    layer, x = layer.npu(), x.npu()\nout = layer(x)",
     ],
 )

@@ -60,7 +60,8 @@ def test_casts_that_mean_the_cpu_stay(leaves_alone):
     ],
 )
 def test_autocast(repairs, context):
-    cell = f"layer.to(device)\nwith {context}:\n    out = layer(x.to(device))\narray = out.detach().cpu().numpy()"
+    cell = f"layer.to(device)\nwith {context}:\n    out = layer(x.to(device))\n"
+    cell += "array = out.detach().cpu().numpy()"
     check = "assert out.dtype == torch.bfloat16 and abs(array - wanted.numpy()).max() < 0.05"
     repairs("cuda-autocast", DEVICE, cell, check=check)
 

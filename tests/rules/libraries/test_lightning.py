@@ -1,4 +1,4 @@
-"""Wherever torch-xla can be imported, building a Lightning Trainer asks a cloud address for the TPU's version.
+"""Where torch-xla can be imported, building a Lightning Trainer asks a cloud address for the TPU's version.
 
 So the cells here only define `build`, and it is called in a process that cannot import torch-xla.
 """
