@@ -4,6 +4,7 @@ import pytest
 
 from portnb.engine import static
 from portnb.model import Options
+from portnb.rules import registry
 from portnb.source.cell import Cell
 
 
@@ -21,8 +22,8 @@ def ported(new_shell, tmp_path):
             plain.run(source)
         plain.run(check)
         again = static.check([Cell(source) for source in sources], Options(), tmp_path)
-        applied = {rule for result in results for rule in result.rules}
-        assert not [finding for finding in again.findings if finding.rule in applied] and not again.notes
+        families = {registry.all_rules()[finding.rule].family for finding in again.findings}
+        assert families.isdisjoint({"versions", "refusals"}) and not again.notes, again
         return results[-1]
 
     return port

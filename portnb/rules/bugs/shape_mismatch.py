@@ -162,7 +162,7 @@ _KINDS: tuple[tuple[str, str, Callable[[Operation], str]], ...] = (
     ),
     (
         r"not compatible for broadcasting|must match the (size of tensor|existing size)"
-        r"|match the broadcast shape",
+        r"|match the broadcast shape|Attempting to broadcast a dimension",
         "These shapes do not broadcast",
         _broadcast,
     ),

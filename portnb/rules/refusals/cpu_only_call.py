@@ -39,7 +39,7 @@ _ADVICE = {
     ),
     "Unknown device type xla for Dlpack": "Hand over a `.cpu()` copy.",
     "'QuantizedXLA' backend": ("Quantized layers run on the CPU. Quantize `copy.deepcopy(model).cpu()`."),
-    r"storage_device\.is_cpu\(\).*NestedTensorImpl": "XLA has no nested tensors. Pad the sequences and keep a mask.",
+    r"storage_device\.is_cpu\(\).*NestedTensorImpl": "XLA has no nested tensors. Pad, and keep a mask.",
 }
 _TITLE = "This call works only on the CPU"
 

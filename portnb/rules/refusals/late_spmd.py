@@ -15,6 +15,7 @@ The fix is safe: the code could not run in its old order.
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
 from portnb.rules.editor import XLA_DEVICE_CALLS
@@ -73,9 +74,8 @@ def about_to_crash(evidence: Evidence, call: ast.Call) -> Findings:
         f"This kernel has used the device without SPMD, so after `{tree.brief(call)}` the next tensor would "
         "kill it."
     )
-    yield evidence.finding(
-        call, _TITLE, cause, edit.safe("Turn SPMD on first, and stop here until a restart.")
-    )
+    fix = edit.safe("Turn SPMD on first, and stop here until a restart.")
+    yield replace(evidence.finding(call, _TITLE, cause, fix), halts=True)
 
 
 @on_error(_RESTART.replace("()", r"\(\)"))

@@ -16,6 +16,7 @@ The fix is safe: the packed values are the same. XLA still compiles once for eac
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from portnb.live import objects
 from portnb.model import Finding
@@ -79,7 +80,8 @@ def about_to_pack(evidence: Evidence, call: ast.Call) -> Findings:
     parts = [evidence.value(node) for node in tree.all_nodes(data)] if value is MISSING else [value]
     devices = {device for part in parts for device in objects.devices_of(part)}
     if "xla" in devices or (value is MISSING and not devices and placement.uses_xla(evidence)):
-        yield _finding(evidence, call)
+        unsorted = evidence.value(tree.argument(call, 3, "enforce_sorted")) is False
+        yield replace(_finding(evidence, call), halts=unsorted)
 
 
 def _finding(evidence: Evidence, call: ast.Call) -> Finding:

@@ -36,11 +36,11 @@ SOURCES = ("https://github.com/pytorch/xla/issues/8860",)
 _REPLACEMENT, _STOCK = "torch_xla.experimental.gru.GRU", "torch.nn.modules.rnn.GRU"
 
 
-@on_source(rank=1)
+@on_source(rank=-1)  # before `packed-sequence` replaces the calls
 def fed_packed_sequences(evidence: Evidence) -> Findings:
-    program = evidence.program
-    names = _constructions(evidence)
-    if names and program.calls(*RECIPES) and (names := refused(evidence, names, "AssertionError")):
+    packers = [tree.enclosing(call, ast.ClassDef) for call in evidence.program.calls(*RECIPES)]
+    names = [name for name in _constructions(evidence) if tree.enclosing(name, ast.ClassDef) in packers]
+    if names := refused(evidence, names, "AssertionError"):
         yield _finding(evidence, names[0], names, _live_layers(evidence), "takes no packed sequence")
 
 

@@ -18,6 +18,7 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.versions import _history
 from portnb.source import flow, tree
@@ -61,13 +62,16 @@ def xrt_settings(evidence: Evidence) -> Findings:
             "set or read it."
         )
         edit = Editor(evidence)
-        if _is_test(use) and not isinstance(tree.statement_of(use), ast.Assert):
+        statement = tree.statement_of(use)
+        if not isinstance(statement, ast.Assert) and (_is_test(use) or _is_flag(program, use)):
             if _is_about_xla(program, use):
                 _ask_for_package(edit, use)
                 yield evidence.finding(use, _TITLE, cause, edit.safe("Ask whether torch-xla is there."))
-        elif _is_behind_test(program, use):
-            continue
-        elif (dead := _dependents(program, tree.statement_of(use))) is None:
+        elif _is_behind_test(program, use) or (
+            isinstance(use, ast.Call) and not isinstance(statement, ast.Assert)
+        ):
+            continue  # it never runs, or it cannot fail
+        elif (dead := _dependents(program, statement)) is None:
             if isinstance(use, ast.Subscript):
                 yield evidence.finding(use, _TITLE, f"{cause} Remove the code that needs the address.")
         else:
@@ -81,9 +85,7 @@ def _use(program: Program, key: ast.Constant) -> ast.expr | None:
     around = tree.parent(key)
     if isinstance(around, ast.Subscript) and program.qualified(around.value) == "os.environ":
         return around
-    if isinstance(around, ast.Call) and re.fullmatch(
-        r"os\.(getenv|environ\.(get|setdefault))", program.called(around)
-    ):
+    if isinstance(around, ast.Call) and re.fullmatch(r"os\.(getenv|environ\.get)", program.called(around)):
         return around
     if isinstance(around, ast.Compare) and isinstance(around.ops[0], (ast.In, ast.NotIn)):
         names = map(program.qualified, ast.walk(around.comparators[0]))
@@ -109,6 +111,15 @@ def _is_test(use: ast.expr) -> bool:
         or bool(_none_check(use))
         or getattr(around, "test", None) is node
     )
+
+
+def _is_flag(program: Program, use: ast.expr) -> bool:
+    """`on_tpu = os.getenv(...)`, where the variable is only tested."""
+    target = moves.target_of(use)
+    if not (isinstance(use, ast.Call) and isinstance(target, ast.Name)):
+        return False
+    reads = (n for n in program.nodes(ast.Name) if n.id == target.id and isinstance(n.ctx, ast.Load))
+    return all(map(_is_test, reads))
 
 
 def _none_check(use: ast.expr) -> ast.Compare | None:

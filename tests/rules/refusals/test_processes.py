@@ -72,3 +72,17 @@ def test_a_call_with_no_port_is_named(nb):
     assert nb.port("torch.ones(2).apply_(abs).share_memory_()").status == "clean"
     result = nb.port("torch.ones(2).to('xla').apply_(abs)", fails=True)
     assert result.rules == ["cpu-only-call"] and result.status == "failed"
+
+
+@pytest.mark.parametrize(
+    "fatal",
+    [
+        "torch_xla.device()\nxr.use_spmd()\ntorch.ones(1).to('xla') + 1",
+        "x = torch.ones(2, 1).to('xla')\n"
+        "torch.nn.utils.rnn.pack_padded_sequence(x, x[0].long(), False, False)",
+    ],
+    ids=["spmd", "packing"],
+)
+def test_the_kernel_survives_a_fix_that_is_not_applied(nb, fatal):
+    nb.run(START)
+    assert "portnb stopped the cell" in nb.port(fatal, "--fix none", fails=True).error

@@ -114,3 +114,8 @@ def test_several_missing_cores_are_an_offer(nb):
 
 def test_cores_that_exist_stay(nb):
     assert nb.port(f"import os\nos.environ['CPU_NUM_DEVICES'] = '3'\n{TWO_CORES}").status == "clean"
+
+
+def test_a_flag_that_holds_the_address(port):
+    before = "import os, torch_xla\non_tpu = os.getenv('COLAB_TPU_ADDR')\nsize = 128 if on_tpu else 8\n"
+    assert 'on_tpu = importlib.util.find_spec("torch_xla") is not None' in port(before)
