@@ -17,9 +17,8 @@ def gru_cell_by_gru(
     if (b_ih is None) != (b_hh is None):
         raise NotImplementedError("gru_cell_by_gru needs both biases or neither")
     weights = [weight for weight in (w_ih, w_hh, b_ih, b_hh) if weight is not None]
-    return torch.gru(
-        input[None], hx[None], weights, b_ih is not None, 1, 0.0, torch.is_grad_enabled(), False, False
-    )[1][0]
+    train = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace is checked under no_grad
+    return torch.gru(input[None], hx[None], weights, b_ih is not None, 1, 0.0, train, False, False)[1][0]
 
 
 class GRUCellByGRU(torch.nn.GRUCell):
@@ -27,7 +26,7 @@ class GRUCellByGRU(torch.nn.GRUCell):
 
     def forward(self, input: torch.Tensor, hx: torch.Tensor | None = None) -> torch.Tensor:
         batch = torch.atleast_2d(input)
-        hidden = batch.new_zeros(len(batch), self.hidden_size) if hx is None else torch.atleast_2d(hx)
+        hidden = batch.new_zeros(batch.size(0), self.hidden_size) if hx is None else torch.atleast_2d(hx)
         hidden = gru_cell_by_gru(batch, hidden, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         return hidden[0] if input.dim() == 1 else hidden
 

@@ -118,6 +118,7 @@ def test_a_trace_holds_the_new_op(nb):
     nb.run(SETUP)
     nb.port("m = nn.GRUCell(6, 3)\nfused = torch.jit.trace(m, x[0, 0])", MLU)
     nb.run("assert 'aten::gru_cell' not in str(fused.inlined_graph)")
+    nb.run("torch.testing.assert_close(fused(x[0, 0, :2]), m(x[0, 0, :2]))")
 
 
 def test_layers_that_the_source_does_not_build(nb, plain):
