@@ -1,4 +1,4 @@
-"""Gives each differentiation finding its "after" graph: that of the first backward pass that ran with the fix."""
+"""Gives each differentiation finding its "after" graph, from the first backward pass with the fix."""
 
 from __future__ import annotations
 

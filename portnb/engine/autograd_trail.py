@@ -1,4 +1,4 @@
-"""Keeps the autograd trail, from the first few visits to each statement of a cell that runs a backward pass."""
+"""Keeps the autograd trail, from the first visits to each statement of a cell with a backward pass."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from portnb.live import autograd_graph, autograd_trail, frames, objects
 from portnb.live.autograd_trail import Change, Pass, Seen, Trail, Visit, changed_by, expressions
 from portnb.live.peek import MISSING, peek
 from portnb.model import Fix
+from portnb.rules import Evidence
 from portnb.source import tree
 
 _VISITS = 3  # to a statement that changes a tensor in place or runs a backward pass
+_OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.ListComp)
 _MOST_VISITS = 5000
 _MOST_NODES = 3000  # recorded of one backward pass
 
@@ -66,7 +68,7 @@ class AutogradTrail(Observer):
             return False
         visit.end = sys.modules["torch"].autograd._get_sequence_nr()
         value, again = reader(statement, frame), False
-        self._look(visit, value, (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.ListComp))
+        self._look(visit, value, _OPERATIONS)
         for position, node in enumerate(expressions(statement)):
             if target := changed_by(node):
                 tensor = value(node) if objects.is_tensor(value(node)) else value(target)
@@ -80,17 +82,26 @@ class AutogradTrail(Observer):
         self._repeats[statement] += 1
         return again and self._repeats[statement] < _VISITS
 
+    def failing(self, evidence: Evidence) -> None:
+        """The statements that an error ends may have run a forward pass of their own."""
+        for site in evidence.stack:
+            if visit := self._open.pop((site.statement, id(site.frame)), None):
+                visit.end = sys.modules["torch"].autograd._get_sequence_nr()
+                self._look(visit, lambda node, done=site.values: done.get(node, MISSING), _OPERATIONS)  # type: ignore[misc]
+
     @staticmethod
     def _look(visit: Visit, value: Callable[[ast.AST], Any], kinds: tuple[type, ...]) -> None:
         for position, node in enumerate(expressions(visit.statement)):
             stored = isinstance(getattr(node, "ctx", None), ast.Store) and changed_by(node) is not node
-            if isinstance(node, kinds) and not stored and not tree.enclosing(node, tree.COMPREHENSIONS):
-                if (found := value(node)) is not MISSING:
-                    visit.seen[position] = Seen.of(found)
+            wanted = isinstance(node, kinds) and not stored and not tree.enclosing(node, tree.COMPREHENSIONS)
+            if wanted and (found := value(node)) is not MISSING:
+                visit.seen[position] = Seen.of(found)
 
     def _change(self, visit: Visit, position: int, tensor: Any, target: ast.expr, frame: FrameType) -> Change:
         base = _base(tensor)
-        old = base.grad_fn.next_functions[0][0] if base.grad_fn and base.grad_fn.next_functions else None
+        old = base.grad_fn
+        if old and visit.grad_enabled and old.next_functions:  # the change has added a node of its own
+            old = old.next_functions[0][0]
         is_weight = base.is_leaf and base.requires_grad
         return Change(
             visit,
@@ -98,6 +109,7 @@ class AutogradTrail(Observer):
             tensor._version,
             (tuple(tensor.shape), tuple(base.shape)),
             autograd_graph.number(old) if old else None,
+            base.requires_grad,
             is_weight,
             "" if is_weight else self._sharer(base, target, frame),
         )
@@ -131,11 +143,10 @@ class AutogradTrail(Observer):
         """What was recorded of a statement that has been rewritten no longer holds."""
         outdated = set()
         for visit in self.trail.visits:
-            if successor := successors.get(visit.statement):
-                if successor.own and not successor.changed:
-                    visit.statement = successor.own
-                    continue
-            if tree.cell_of(visit.statement) is not self.run.latest(tree.cell_of(visit.statement)):
+            successor = successors.get(visit.statement)
+            if successor and successor.own and not successor.changed:
+                visit.statement = successor.own
+            elif tree.cell_of(visit.statement) is not self.run.latest(tree.cell_of(visit.statement)):
                 outdated.add(id(visit))
         self.trail.visits[:] = [visit for visit in self.trail.visits if id(visit) not in outdated]
         self.trail.changes[:] = [change for change in self.trail.changes if id(change.visit) not in outdated]

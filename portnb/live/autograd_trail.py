@@ -71,6 +71,7 @@ class Change:
     version: int
     shapes: tuple[tuple[int, ...], ...]  # its own, and that of the tensor that it views
     previous: int | None  # the number of the node that gave its old value
+    tracked: bool  # it requires a gradient now
     is_weight: bool
     shared_with: str  # a variable through which later code sees the change
 
@@ -101,16 +102,23 @@ class Trail:
     def seen(self, node: ast.expr) -> Seen | None:
         """What an expression gave when it last ran with gradients on, if that was recorded."""
         statement = tree.statement_of(node)
-        for visit in reversed(self.visits):
-            if visit.statement is statement and visit.grad_enabled and node in expressions(statement):
-                if seen := visit.seen.get(expressions(statement).index(node)):
-                    return seen
-        return None
+        if node not in expressions(statement):
+            return None
+        position = expressions(statement).index(node)
+        visits = (v for v in reversed(self.visits) if v.statement is statement and v.grad_enabled)
+        return next((visit.seen[position] for visit in visits if position in visit.seen), None)
 
     def makers(self, node: Any) -> list[ast.stmt]:
         """The statements that were running when an autograd node was made, outermost first."""
+        if autograd_graph.op_name(node) == "NotImplemented":  # it has no number of its own
+            made = (v for v in self.visits for at, seen in v.seen.items() if _is_underivable(v, at, seen))
+            return [visit.statement for visit in made][:1]
         number = autograd_graph.number(node)
         return [visit.statement for visit in self.visits if visit.start <= number < visit.end]
+
+
+def _is_underivable(visit: Visit, position: int, seen: Seen) -> bool:
+    return seen.op == "NotImplemented" and not isinstance(expressions(visit.statement)[position], ast.Name)
 
 
 def place(node: ast.AST) -> str:

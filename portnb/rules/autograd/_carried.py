@@ -93,6 +93,7 @@ def _detached(name: str, value: Any, depth: int = 0) -> str:
         return f"{name}.detach()"
     part = "part" + "_" * depth
     if isinstance(value, dict):
-        return f"{{key: {_detached(part, next(iter(value.values())), depth + 1)} for key, {part} in {name}.items()}}"
+        entry = _detached(part, next(iter(value.values())), depth + 1)
+        return f"{{key: {entry} for key, {part} in {name}.items()}}"
     each = f"{_detached(part, value[0], depth + 1)} for {part} in {name}"
     return f"tuple({each})" if isinstance(value, tuple) else f"[{each}]"

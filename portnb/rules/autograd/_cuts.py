@@ -16,7 +16,9 @@ from portnb.source import flow, tree
 WRAPPERS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "DoubleTensor", "Variable")
 DETACHERS = ("detach", "data")
 NUMBERS = ("item", "tolist", "numpy")
+_WITH_INDICES = ("max", "min", "topk", "sort")
 _DISCRETE = (
+    "indices",
     "argmax",
     "argmin",
     "argsort",
@@ -70,7 +72,13 @@ def has_graph(backward: Backward, node: ast.expr) -> bool:
 
 def find(backward: Backward) -> list[Cut]:
     program, found = backward.evidence.program, []
-    for node in backward.upstream:
+    for node, fed in backward.upstream.items():
+        if _op(backward, node) in _WITH_INDICES and isinstance(fed, ast.Name) and isinstance(node, ast.Call):
+            taken = seen(backward, fed)  # `_, predicted = torch.max(scores, 1)`
+            sources_with_graph = [part for part in operands(node) if has_graph(backward, part)]
+            if taken and not taken.tracked and sources_with_graph:
+                found.append(Cut(node, sources_with_graph[0], "index"))
+                continue
         if tells_form(program, node) or not isinstance(
             node, (ast.Call, ast.Attribute, ast.Compare, ast.Subscript)
         ):

@@ -75,7 +75,7 @@ def _call(edit: Editor, call: ast.Call, target: ast.expr) -> None:
 
 
 def in_place_layers(evidence: Evidence, kinds: Callable[[str], bool]) -> dict[str, list[Any]]:
-    """The live layers with `inplace=True`, by dotted class name, of the classes whose names `kinds` accepts."""
+    """The live layers with `inplace=True`, by dotted class name, if `kinds` accepts that class."""
     found: dict[str, list[Any]] = {}
     for model in objects.modules(evidence.variables).values():
         for layer in model.modules():

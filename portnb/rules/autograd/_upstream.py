@@ -22,7 +22,7 @@ def callee(program: Program, node: ast.AST) -> str:
 def upstream(
     program: Program, start: ast.expr, stop: Callable[[ast.expr], bool] = lambda node: False
 ) -> dict[ast.expr, ast.expr | None]:
-    """The expressions behind one, nearest first, each with the one that it feeds. It does not look behind a `stop`."""
+    """The expressions behind one, nearest first, each with the one that it feeds, as far as a `stop`."""
     found: dict[ast.expr, ast.expr | None] = {start: None}
     pending = deque([start])
     while pending and len(found) < _MOST:

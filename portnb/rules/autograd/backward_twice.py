@@ -71,7 +71,7 @@ def backward_twice(evidence: Evidence) -> Findings:
     yield evidence.finding(first.call, _TITLE, cause, fix, graphs)
 
 
-_RUN_AGAIN = "An earlier cell made that graph. Give its first pass `retain_graph=True`, and run the forward pass again."
+_RUN_AGAIN = "An earlier cell made it. Give the first pass `retain_graph=True`, and run both cells again."
 
 
 def _keeps_graph(call: Any) -> bool:

@@ -15,6 +15,7 @@ stepped too early, as in old GAN loops, running the forward pass again with the 
 from __future__ import annotations
 
 import ast
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -45,11 +46,20 @@ class _Stale:
     shape: tuple[int, ...]
     version: int
     expected: int
+    has_history: bool
 
     @property
     def origins(self) -> list[Any]:
         """The nodes that may have made it: the saver itself, its inputs, and what they view."""
         return [self.node, *(base for source in inputs(self.node) for base in with_bases(source))]
+
+    @property
+    def weight(self) -> Any:
+        """The tensor that learns, if that is what has changed."""
+        leaves = (leaf for origin in self.origins if (leaf := autograd_graph.leaf(origin)) is not None)
+        return next(
+            (x for x in leaves if x._version == self.version and x.numel() == math.prod(self.shape)), None
+        )
 
 
 @on_error(_MESSAGE, needs="torch")
@@ -57,13 +67,19 @@ def changed_in_place(evidence: Evidence) -> Findings:
     if (backward := Backward.failed(evidence)) is None:
         return
     stale = [
-        _Stale(node, tuple(map(int, re.findall(r"\d+", said[1]))), int(said[2]), int(said[3]))
+        _Stale(
+            node,
+            tuple(map(int, re.findall(r"\d+", said[1]))),
+            int(said[2]),
+            int(said[3]),
+            "output" in said[0],
+        )
         for node, message in backward.complaining(_MESSAGE).items()
         if (said := _DETAILS.search(message))
     ]
     culprits: dict[ast.expr, tuple[Change, list[_Stale]]] = {}
     for one in stale:
-        if change := _culprit(backward, one):
+        if one.weight is None and (change := _culprit(backward, one)):
             culprits.setdefault(change.node, (change, []))[1].append(one)
     if culprits:
         yield from (_by_statement(backward, change, victims) for change, victims in culprits.values())
@@ -74,12 +90,18 @@ def changed_in_place(evidence: Evidence) -> Findings:
 def _culprit(backward: Backward, stale: _Stale) -> Change | None:
     """The first recorded change, after the tensor was saved, that fits its version and its place or shape."""
     origins = set(map(number, stale.origins))
-    for change in backward.trail.changes:
-        in_time = change.visit.end > number(stale.node) and stale.expected < change.version <= stale.version
-        fits = stale.shape in change.shapes if change.previous is None else change.previous in origins
-        if in_time and fits and not change.is_weight:
-            return change
-    return None
+    timely = [
+        change
+        for change in backward.trail.changes
+        if change.visit.end > number(stale.node) and stale.expected < change.version <= stale.version
+    ]
+    linked = (change for change in timely if change.previous in origins)
+    alike = (
+        change
+        for change in timely
+        if change.previous is None and stale.shape in change.shapes and change.tracked == stale.has_history
+    )
+    return next(linked, None) or next(alike, None)
 
 
 def _saved_by(backward: Backward, stale: _Stale) -> str:
@@ -94,7 +116,11 @@ def _by_statement(backward: Backward, change: Change, victims: list[_Stale]) -> 
     cause = f"`{tree.brief(shown)}` overwrites {_saved_by(backward, victims[0])}."
     _out_of_place.rewrite(edit, node)
     fix: Fix | None = None
-    if edit.edits and backward.can_redo(victim.node for victim in victims):
+    if (
+        edit.edits
+        and (change.visit.grad_enabled or not change.tracked)
+        and backward.can_redo(victim.node for victim in victims)
+    ):
         risk = f"`{change.shared_with}` holds the same tensor, and would no longer see the change."
         summary = _out_of_place.SUMMARY
         fix = (
@@ -105,14 +131,7 @@ def _by_statement(backward: Backward, change: Change, victims: list[_Stale]) -> 
 
 def _by_optimizer(backward: Backward, stale: list[_Stale]) -> Finding | None:
     evidence = backward.evidence
-    weights = {
-        one: leaf
-        for one in stale
-        for origin in one.origins
-        if (leaf := autograd_graph.leaf(origin)) is not None
-        and leaf._version == one.version
-        and sorted(leaf.shape) == sorted(one.shape)
-    }
+    weights = {one: one.weight for one in stale if one.weight is not None}
     if not weights:
         return None
     nodes = [one.node for one in weights]
@@ -156,7 +175,7 @@ def _forward_again(backward: Backward, step: ast.stmt, nodes: list[Any]) -> Fix 
         return None
     edit = Editor(backward.evidence)
     edit.after(step, "\n".join(ast.unparse(s) if "\n" in tree.text(s) else tree.text(s) for s in again))
-    risk = "The loss is then that of the stepped weights. To use the old ones, step after this backward pass instead."
+    risk = "The loss is then that of the stepped weights. To use the old ones, step later instead."
     return edit.unsafe("Run that part of the forward pass again after the step.", risk, replay=True)
 
 
@@ -187,7 +206,7 @@ def _by_layer(backward: Backward, stale: list[_Stale]) -> Finding | None:
 
 
 def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.Call | None:
-    """A call of one of these layers whose argument is read again, with the value that the layer left in it."""
+    """A call of one of these layers whose argument is read again, as the layer left it."""
     program = evidence.program
     for call in program.nodes(ast.Call):
         if (
@@ -208,6 +227,6 @@ def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.C
 def _unexplained(backward: Backward, stale: list[_Stale]) -> Finding:
     makers = backward.trail.makers(stale[0].node) if stale else []
     saved = _saved_by(backward, stale[0]) if stale else "a tensor that was saved for the backward pass"
-    cause = f"Something changed {saved}. portnb did not see the change, so it may be in a library or an earlier cell."
+    cause = f"Something changed {saved}. The change may be in a library or an earlier cell."
     at = makers[-1] if makers else backward.call
     return backward.evidence.finding(at, _TITLE, cause, None, backward.graphs([one.node for one in stale]))

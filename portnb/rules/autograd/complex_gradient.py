@@ -92,7 +92,7 @@ def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, replay: boo
     edit = Editor(evidence)
     if _is_einsum(evidence, call):
         title, recipe = "XLA gets the gradient of a complex `einsum` wrong", "einsum.einsum_by_matmul"
-        cause = f"`{tree.brief(call)}` is complex. On XLA its value is right and its gradient is not, with no error."
+        cause = f"`{tree.brief(call)}` is complex, so XLA gives it a wrong gradient, with no error."
         summary, fits = "Compute it by matrix products.", not objects.is_tensor(evidence.value(call.args[0]))
     else:
         title, recipe = "A complex `abs` stays complex on XLA", "elementwise.complex_abs_by_parts"

@@ -89,7 +89,7 @@ def _reason(cut: Cut) -> str:
     if cut.op in _cuts.NUMBERS or (isinstance(cut.node, ast.Call) and isinstance(cut.node.func, ast.Name)):
         return f"{code} turns {source} into plain numbers, which have no graph."
     return (
-        f"The {cut.op} in {code} gives discrete values, which have no gradient. Train on {source} itself, with "
+        f"The {cut.op} in {code} gives discrete values, which have no gradient. Train on {source}, with "
         "a loss such as cross-entropy, and keep this for the metrics."
     )
 
@@ -115,7 +115,7 @@ def _leaves_torch(backward: Backward, node: ast.expr | None) -> bool:
 
 
 def _wrapper_around(backward: Backward, node: ast.expr) -> ast.Call | None:
-    """The outer call in `torch.tensor(x.item())`, `Variable(x.data)` or `torch.tensor([x.item() for x in xs])`."""
+    """The outer call in `torch.tensor(x.item())`, also with a comprehension, or in `Variable(x.data)`."""
     program, around = backward.evidence.program, tree.parent(node)
     around = tree.parent(around) if isinstance(around, ast.ListComp) and around.elt is node else around
     unpacks = (
@@ -175,7 +175,7 @@ def _never_recorded(backward: Backward) -> Finding:
         at = switches[0]
         cause = f"The loss is computed under `{tree.brief(at)}`, where autograd records nothing."
     elif not objects.lookup("torch.is_grad_enabled")():
-        cause = "Gradients are switched off, by `no_grad` or `set_grad_enabled(False)`, so autograd records nothing."
+        cause = "`no_grad` or `set_grad_enabled(False)` is in force, so autograd records nothing."
     elif modules and not any(value.tracked for value in modules.values()):
         at = next(iter(modules))
         cause = f"Every parameter of `{tree.brief(at)}` is frozen, with `requires_grad=False`."

@@ -64,7 +64,7 @@ def integer_gradient(evidence: Evidence) -> Findings:
     graphs = refused_op(evidence, node, "requires_grad", [data] if data else [])
     cause = f"`{tree.brief(holder or node)}` holds integers, and is asked for a gradient."
     if use := holder and _use_as_ids(evidence, holder):
-        advice = f"`{tree.brief(use)}` needs them as integers. Drop the request, or ask it of the embedded vectors."
+        advice = f"`{tree.brief(use)}` needs them as integers, so drop the request."
         yield evidence.finding(node, _TITLE, f"{cause} {advice}", None, graphs)
     elif objects.is_instance(value, "torch.nn.Parameter"):
         yield evidence.finding(node, _TITLE, f"{cause} Leave this parameter frozen.", None, graphs)

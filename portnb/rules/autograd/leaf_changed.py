@@ -91,7 +91,8 @@ def _in_layer(evidence: Evidence, title: str) -> Findings:
     if layer is None:
         return
     edit, name, failed = Editor(evidence), type(layer).__name__, evidence.site.node
-    calls, live = _out_of_place.rewrite_layers(edit, _out_of_place.in_place_layers(evidence, name.__eq__))
+    layers = _out_of_place.in_place_layers(evidence, name.__eq__) or {f"torch.nn.{name}": [layer]}
+    calls, live = _out_of_place.rewrite_layers(edit, layers)
     cause = f"In `{tree.brief(failed)}`, `{name}(inplace=True)` overwrites an input that autograd must keep."
     fix = edit.safe("Turn `inplace` off.", live=live) if calls else None
     graphs = refused_op(evidence, failed, name, failed.args if isinstance(failed, ast.Call) else [])

@@ -23,13 +23,11 @@ from typing import Any
 from portnb.live import autograd_graph
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.autograd import _substitutes
+from portnb.rules.autograd import _cuts, _substitutes
 from portnb.rules.autograd._failure import Backward
 from portnb.source import tree
 
-SIGN = (
-    "The message names the op. A name that ends in `_backward` means that a second derivative was asked for."
-)
+SIGN = "The message names the op. If it ends in `_backward`, a second derivative was asked for."
 SOURCES = (
     "https://github.com/pytorch/pytorch/issues/116350",
     "https://github.com/pytorch/pytorch/issues/34704",
@@ -118,7 +116,7 @@ def missing_derivative(evidence: Evidence) -> Findings:
     subject = f"`{op.name}`" if at is backward.call else f"`{op.name}`, which `{tree.brief(at)}` runs"
     if second:
         title = f"`{op.name}` has no second derivative"
-        cause = f"`{tree.brief(backward.call)}` differentiates a gradient, and torch cannot do that for {subject}."
+        cause = f"`{tree.brief(backward.call)}` needs a second derivative that torch lacks for {subject}."
         advice = "Take the inner gradient without `create_graph=True`, which is a first-order approximation."
     else:
         title = f"`{op.name}` has no derivative"
@@ -142,18 +140,17 @@ def _uses(backward: Backward, op: _Op, makers: set[ast.stmt]) -> list[Any]:
     if op is _FLOOR:
         operators = program.nodes(ast.BinOp) + program.nodes(ast.AugAssign)
         found += [node for node in operators if isinstance(node.op, ast.FloorDiv)]
-        found = [node for node in found if _is_tracked(backward, node, makers)]
+        found = [node for node in found if _is_tracked(backward, node)]
     found = list(dict.fromkeys(found))
-    return [n for n in found if tree.statement_of(n) in makers or n in backward.upstream]
+    return [
+        n for n in found if tree.statement_of(n) in makers or getattr(n, "target", n) in backward.upstream
+    ]
 
 
-def _is_tracked(backward: Backward, node: Any, makers: set[ast.stmt]) -> bool:
-    """Tells a tensor's `//` from that of two sizes. Inside a comprehension no value was recorded."""
-    if seen := backward.trail.seen(node.target if isinstance(node, ast.AugAssign) else node):
-        return seen.tracked
-    statement = tree.statement_of(node)
-    divisions = [part for part in ast.walk(statement) if isinstance(part, ast.FloorDiv)]
-    return statement in makers and len(divisions) == 1
+def _is_tracked(backward: Backward, node: Any) -> bool:
+    """Tells a tensor's `//` from that of two sizes."""
+    parts = [node.target, node.value] if isinstance(node, ast.AugAssign) else [node]
+    return any(_cuts.has_graph(backward, part) for part in parts)
 
 
 def _fix(backward: Backward, op: _Op, uses: list[Any], makers: list[list[ast.stmt]]) -> Fix | None:

@@ -50,7 +50,7 @@ def operands(node: ast.AST) -> list[ast.expr]:
 
 
 def sparse_value(evidence: Evidence, node: ast.expr) -> Any:
-    """The sparse tensor that an expression gave. For rows whose value was not kept, the one they came from."""
+    """The sparse tensor that an expression gave. For rows that were not kept, the one they came from."""
     value = evidence.value(node)
     if value is MISSING and _selects(evidence.program, node):
         value = next(filter(is_sparse, map(evidence.value, operands(node))), None)

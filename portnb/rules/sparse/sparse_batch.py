@@ -45,10 +45,11 @@ def sparse_batch(evidence: Evidence) -> Findings:
         yield evidence.finding(failed, _TITLE, cause, edit.safe(_SUMMARY))
         return
     loader = _running_loader(evidence)
-    if loader is None or loader.collate_fn is not objects.lookup(_DEFAULTS[0]):
+    if loader is not None and loader.collate_fn is not objects.lookup(_DEFAULTS[0]):
         return
     cause = "The loader's data set gives sparse tensors, and the default `collate_fn` stacks only dense ones."
-    if not (calls := _constructors(evidence, loader)):
+    calls = _constructors(evidence, loader)
+    if not calls:
         yield evidence.finding(failed, _TITLE, f"{cause} Call `.to_dense()` on each sample in `__getitem__`.")
         return
     edit = Editor(evidence)
@@ -59,8 +60,11 @@ def sparse_batch(evidence: Evidence) -> Findings:
         else:
             edit.set_keyword(call, "collate_fn", name)
     # One call in a function may have made several loaders.
-    others = [other for other in _loaders(evidence) if _constructors(evidence, other) == calls]
-    fix = edit.safe(_SUMMARY, live=lambda: _collate_densely([loader, *others], evidence.namespace or {}))
+    made = [one for one in (loader, *_loaders(evidence)) if one is not None]
+    made = [one for one in made if _constructors(evidence, one) == calls]
+    fix = edit.safe(
+        _SUMMARY, live=(lambda: _collate_densely(made, evidence.namespace or {})) if made else None
+    )
     yield evidence.finding(calls[0], _TITLE, cause, fix)
 
 
@@ -88,11 +92,13 @@ def _constructors(evidence: Evidence, loader: Any) -> list[ast.Call]:
         or tree.constant(given, True) is None
         or program.qualified(given) in _DEFAULTS
     ]
+    if loader is None:  # no variable holds it
+        return [call for call in calls if tree.statement_of(call) is evidence.site.statement]
+    held = {call: evidence.value(moves.target_of(call)) for call in calls}
+    calls = [c for c in calls if held[c] is loader or not objects.is_instance(held[c], _LOADERS[0])]
     holders = [n for n in program.nodes(ast.Name, ast.Attribute, ast.Call) if evidence.value(n) is loader]
     origins = [origin for node in holders for origin in flow.origins(program, node)]
-    exact = [c for c in calls if c in origins or evidence.value(moves.target_of(c)) is loader]
-    elsewhere = [c for c in calls if objects.is_instance(evidence.value(moves.target_of(c)), _LOADERS[0])]
-    return exact or [call for call in calls if call not in elsewhere]
+    return [call for call in calls if call in origins or held[call] is loader] or calls
 
 
 def _collate_densely(loaders: list[Any], namespace: dict[str, Any]) -> Undo:

@@ -84,6 +84,6 @@ def _call(evidence: Evidence, edit: Editor, call: ast.Call, parts: list[ast.expr
     elif name == "flatten" and not rest:
         edit.replace(call, f"{edit.recipe(_RESHAPE, call)}({tree.text(source)}, -1)")
     elif name == "flatten" and values == [1] and not tree.keyword(call, "end_dim"):
-        if isinstance(source, (ast.Name, ast.Attribute)):
-            text = tree.text(source)
+        text = tree.text(source)
+        if isinstance(source, (ast.Name, ast.Attribute)):  # it is written twice
             edit.replace(call, f"{edit.recipe(_RESHAPE, call)}({text}, {text}.shape[0], -1)")

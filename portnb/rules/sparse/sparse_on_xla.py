@@ -153,13 +153,18 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
 
 
 def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
-    """The live places of a matrix that is assigned once and only multiplied with, so can be converted once."""
+    """The live places of a matrix that is assigned once and only multiplied with."""
     program = evidence.program
     values = program.values(node)
     local = isinstance(node, ast.Name) and scopes.local_bindings(node.id, node)
     if len(values) != 1 or local or moves.target_of(values[0]) is None:
         return []
-    if not all(_tensors.is_product(program, use) for use in _tensors.uses(program, values[0])):
+    uses = _tensors.uses(program, values[0])
+    if not all(_tensors.is_product(program, use) for use in uses):
+        return []
+    if min(uses, key=program.order, default=None) is not _tensors.taker(
+        node
+    ):  # an earlier one ran on the CPU
         return []
     if isinstance(node, ast.Attribute) and objects.is_module(owner := evidence.value(node.value)):
         layers = {

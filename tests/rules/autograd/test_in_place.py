@@ -1,0 +1,99 @@
+import pytest
+
+pytestmark = pytest.mark.no_device
+
+CELL = """
+def forward(x):
+    h = (x @ w).sigmoid()
+    spare = x * 2
+    spare += 1
+    {}
+    return h * spare
+forward(x).sum().backward()
+"""
+CHANGES = {
+    "h += x - 1": "h = h + x - 1",
+    "h *= x + 1": "h = h * (x + 1)",
+    "h.mul_(3)": "h = h * 3",
+    "h = h.clamp_(max=0.5)": "h = h.clamp(max=0.5)",
+    "h[:, 0] = 0": "h = h * torch.tensor([0, 1, 1])",
+    "h[0] += 1": "h = h + torch.eye(4)[0, :, None]",
+    "h[0].zero_()": "h = h * (1 - torch.eye(4)[0, :, None])",
+    "F.leaky_relu(h, inplace=True)": "pass",
+    "h = h.exp().add_(1)": "h = h.exp() + 1",
+}
+
+
+@pytest.mark.parametrize(("change", "correct"), CHANGES.items(), ids=CHANGES)
+def test_the_line_that_changed_a_saved_tensor(change, correct, repair):
+    result = repair(CELL.format(change), CELL.format(correct), error="inplace operation")
+    assert [(f["rule"], f["line"]) for f in result.findings] == [("changed-in-place", 6)]
+    assert "spare += 1" in result.source
+
+
+def test_a_recurrence_that_fills_one_tensor(repair):
+    cell = (
+        "h = torch.ones(4, 3)\nfor t in range(1, 4):\n    h[t] = (h[t - 1] @ w).tanh()\nh[3].sum().backward()"
+    )
+    correct = "h = torch.ones(3)\nfor t in range(3):\n    h = (h @ w).tanh()\nh.sum().backward()"
+    repair(cell, correct, error="inplace operation")
+
+
+def test_a_mask_that_is_updated_after_its_use(repair):
+    cell = "mask = torch.ones(4, 3)\nloss = (x @ w * mask).sum()\nmask[0] = 0\nloss.backward()"
+    assert repair(cell, "(x @ w).sum().backward()").findings[0]["line"] == 4
+
+
+def test_a_layer_with_inplace(repair):
+    setup = "net = nn.Sequential(nn.Sigmoid(), nn.ReLU(inplace=True))"
+    result = repair("net(x @ w).sum().backward()", "(x @ w).sigmoid().sum().backward()", setup=setup)
+    assert "`ReLU(inplace=True)` overwrites" in result.said
+
+
+def test_a_change_that_another_variable_sees_is_only_offered(started):
+    result = started.port("h = (x @ w).exp()\nkept = h\nh += 1\n(h * kept).sum().backward()", fails=True)
+    assert result.status == "offered" and "`kept`" in result.findings[0]["fix"]["waiting"]
+
+
+def test_harmless_changes_are_left_alone(started):
+    assert started.port("h = x @ w\nh += 1\nh[0] = 0\nh.relu_().sum().backward()").rules == []
+
+
+LEAVES = {
+    "update": (
+        "for _ in range(2):\n    (x @ w).pow(2).sum().backward()\n    w -= 0.1 * w.grad\n    w.grad = None",
+        "for _ in range(2):\n    w = w - 0.1 * torch.autograd.grad((x @ w).pow(2).sum(), w)[0]",
+        "w",
+    ),
+    "initialisation": ("w[0] = 1\nw.clamp_(0, 2)", "w.data[0] = 1\nw.data.clamp_(0, 2)", "w"),
+    "sum": (
+        "total = torch.zeros(1, requires_grad=True)\ntotal += (x @ w).sum()\ntotal.backward()",
+        "(x @ w).sum().backward()",
+        "w.grad",
+    ),
+    "layer": ("nn.ReLU(True)(w).sum().backward()", "w.relu().sum().backward()", "w.grad"),
+    "one of several views": (
+        "a, b = (x @ w).chunk(2)\na *= 2\n(a * b).sum().backward()",
+        "a, b = (x @ w).chunk(2)\n(2 * a * b).sum().backward()",
+        "w.grad",
+    ),
+}
+
+
+@pytest.mark.parametrize(("cell", "correct", "result"), LEAVES.values(), ids=LEAVES)
+def test_a_leaf_that_is_changed(cell, correct, result, repair):
+    assert set(repair(cell, correct, result).rules) == {"leaf-changed"}
+
+
+def test_a_change_with_two_readings_is_only_offered(started):
+    assert started.port("w *= 2", fails=True).status == "offered"
+
+
+@pytest.mark.parametrize("call", ["torch.mm(x, w, out=y)", "torch.mm(x, w, out=y[:4])"])
+def test_out(call, repair):
+    cell = f"y = torch.zeros(4, 3)\n{call}\ny.pow(2).sum().backward()"
+    assert repair(cell, "(x @ w).pow(2).sum().backward()", error="out=").rules == ["out-argument"]
+
+
+def test_out_without_gradients_is_left_alone(started):
+    assert started.port("y = torch.zeros(4, 3)\ntorch.add(x, x, out=y)").rules == []
