@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 # Comments may stand above the magic, as Colab's `#@title` does, and so may `%%time` and its kind.
 _HEADER = re.compile(
-    r"((?:[ \t]*(?:#.*|%%(?:time|capture|prun)\b.*)?\r?\n)*)[ \t]*%%port_tpu(?![\w-])(.*?)(?:\r?\n|\Z)"
+    r"((?:[ \t]*(?:#.*|%%(?:time|capture|prun)\b.*)?\r?\n)*+)[ \t]*%%port_tpu(?![\w-])(.*?)(?:\r?\n|\Z)"
 )
 
 

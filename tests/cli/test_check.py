@@ -78,3 +78,8 @@ def test_it_runs_nothing_and_imports_neither_torch_nor_ipython(save, tmp_path):
     done = subprocess.run([sys.executable, "-c", script, "check", path], cwd=tmp_path, capture_output=True)
     assert b"device-choice" in done.stdout and done.stdout.strip().endswith(b"set()")
     assert not (tmp_path / "ran").exists()
+
+
+def test_many_comment_lines_with_crlf_do_not_hang(save, portnb):
+    comments = "# a line\r\n" * 200
+    assert portnb("check", save(comments + "x = 1", f"{comments}%%port_tpu\r\n{GPU}"))[0] == 1
