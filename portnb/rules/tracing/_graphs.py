@@ -67,7 +67,6 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
     ops = frozenset(rows[i][0].op for rows, positions in zip(sides, changed, strict=True) for i in positions)
     if not firsts:
         return Parting(tuple(graphs), "The two graphs hold the same ops, joined differently.", None, "", ops)
-    firsts.sort(key=lambda first: first[0].id)
     node, origin, title = firsts[0]
     if len(firsts) == 1:
         difference = f"`{node.op}`, which only the {title} has"
@@ -78,7 +77,7 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
         )
     else:
         difference = f"`{node.op}` in the {title} against `{firsts[1][0].op}` in the {firsts[1][2]}"
-    line = _line_of(tracing, origin)
+    line = next(filter(None, (_line_of(tracing, first[1]) for first in firsts)), None)
     where = f", from `{_lines.headline(line)}` ({_lines.place(line)})" if line else ""
     where = where or (f", in the layer `{origin.layer}`" if origin.layer else "")
     return Parting(tuple(graphs), f"The graphs first part at {difference}{where}.", line, origin.layer, ops)
@@ -125,7 +124,7 @@ def comparison(before: Sequence[Graph], trial: Trial | None = None) -> Compariso
     """`before` beside the graph of a trial, in which the ops that the first graph lacks are marked."""
     note = "" if before else STOPPED
     if trial is None:
-        return Comparison(tuple(before), (), note, "No fix is known.")
+        return Comparison(_remarked(before, lambda node: "failing"), (), note, "No fix is known.")
     if trial.made is None:
         return Comparison(tuple(before), (), note, "Another fault still stops the tracer after this fix.")
     if objects.is_instance(trial.made, "torch.export.ExportedProgram"):
@@ -139,4 +138,15 @@ def comparison(before: Sequence[Graph], trial: Trial | None = None) -> Compariso
         nodes.append(replace(node, mark="added") if is_new else node)
         if known is not None:
             known[node.op] -= 1
-    return Comparison(tuple(before), (replace(after, nodes=tuple(nodes)),), note)
+    kept = {node.op for node in after.nodes}
+    before = _remarked(before, lambda node: "" if node.op in kept else "removed")
+    return Comparison(before, (replace(after, nodes=tuple(nodes)),), note)
+
+
+def _remarked(graphs: Sequence[Graph], mark: Callable[[Node], Any]) -> tuple[Graph, ...]:
+    """A node that differs between two traces counts as removed only if the fix does remove it."""
+
+    def changed(node: Node) -> Node:
+        return replace(node, mark=mark(node)) if node.mark == "removed" else node
+
+    return tuple(replace(graph, nodes=tuple(map(changed, graph.nodes))) for graph in graphs)

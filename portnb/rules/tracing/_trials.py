@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Check, Undo
 from portnb.rules.tracing._calls import Tracing
+from portnb.source import tree
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 FAILED: Any = object()  # in place of the result of a run that raised
@@ -182,6 +185,7 @@ class Trial:
         tracing, evidence = self.tracing, self.tracing.evidence
         target = moves.target_of(tracing.node) if tracing.done and rebuild else None
         variable = evidence.variable(target) if target else None
+        path = _saved_to(tracing) if tracing.done and rebuild else None
 
         def live() -> Undo:
             checks = evidence.memory.setdefault("checks", [])
@@ -191,10 +195,23 @@ class Trial:
             for buffer, value in evidence.memory.get(STATISTICS, {}).get(tracing.key, ()):
                 if evidence.error or tracing.done:
                     buffer.copy_(value)
+            if path and rebuild:
+                rebuild().save(os.fspath(path))
             replaced = variable.set(rebuild()) if variable and rebuild else None
             return moves.together([replaced, then and then()])
 
-        return {"live": live, "retry": tracing.retry, "replay": tracing.done and variable is None}
+        return {"live": live, "retry": tracing.retry, "replay": tracing.done and not (variable or path)}
+
+
+def _saved_to(tracing: Tracing) -> Any:
+    """The file that `trace(...).save(path)` or `torch.jit.save(trace(...), path)` has just written."""
+    around = tree.parent(tracing.node)
+    call = tree.parent(around) if isinstance(around, ast.Attribute) else around
+    if not isinstance(call, ast.Call) or tree.method_name(call) != "save" or call.keywords:
+        return None
+    path = tracing.evidence.value(call.args[-1]) if call.args else None
+    is_torchs = isinstance(around, ast.Attribute) or tracing.evidence.program.called(call) == "torch.jit.save"
+    return path if is_torchs and isinstance(path, (str, os.PathLike)) else None
 
 
 def run(

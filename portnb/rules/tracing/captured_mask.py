@@ -4,16 +4,14 @@
     +return mean_where(zero_outside_mask(guess - truth, known).pow(2), known)
 
 The fix is safe: it sums the same elements, and NaN outside the mask reaches neither the value nor the
-gradient. It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's losses.
-The edited code is first compared with the old on several inputs.
+gradient. It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's
+functional losses. The edited code is first compared with the old on several inputs.
 """
 
 from __future__ import annotations
 
 import ast
 
-from portnb.live import objects
-from portnb.live.peek import MISSING, peek
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.tracing import _calls, _graphs, _reads, _rewrites, _trials
 from portnb.source import tree
@@ -22,6 +20,14 @@ SIGN = "The message names `aten.nonzero`, and the line that it quotes indexes wi
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 _TOTAL = {"abs", "square", "pow", "exp", "tanh", "sigmoid", "relu", "clamp", "float", "neg", "sin", "cos"}
 _PARTIAL = {"log", "log1p", "sqrt"}  # their derivative may be infinite at the zeros outside the mask
+_POINTWISE_LOSSES = {
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy_with_logits",
+}
+_CLASS_LOSSES = {"cross_entropy", "nll_loss"}
 
 
 @on_error(_calls.DATA_DEPENDENT, needs="torch", rank=2)
@@ -29,16 +35,11 @@ def captured_mask(evidence: Evidence) -> Findings:
     if not (tracing := _calls.failed(evidence, "export", "compile")):
         return
     seen = _reads.watch(tracing)
-    reads = {read.node: read for read in seen.of("mask") if isinstance(read.node, ast.Subscript)}
-    for node, read in reads.items():
-        assert isinstance(node, ast.Subscript)
+    selections = [read.node for read in seen.of("mask") if isinstance(read.node, ast.Subscript)]
+    for node in selections:
         edit = Editor(evidence)
-        alike = [
-            other
-            for other in reads
-            if isinstance(other, ast.Subscript) and tree.same(other.slice, node.slice)
-        ]
-        if not (_as_loss(edit, node, read) or _as_reductions(edit, node, alike)):
+        alike = [other for other in selections if tree.same(other.slice, node.slice)]
+        if not (_as_loss(edit, node) or _as_reductions(edit, node, alike)):
             continue
         if trial := _rewrites.tried(tracing, edit, seen, _trials.export):
             cause = (
@@ -51,18 +52,30 @@ def captured_mask(evidence: Evidence) -> Findings:
             return
 
 
-def _as_loss(edit: Editor, node: ast.Subscript, read: _reads.Read) -> bool:
+def _as_loss(edit: Editor, node: ast.Subscript) -> bool:
+    """Rewrite `F.mse_loss(scores[mask], target[mask])` and its kind."""
     call = tree.parent(node)
     if not isinstance(call, ast.Call) or len(call.args) != 2 or call.args[0] is not node:
         return False
-    target = call.args[1]
-    loss = peek(call.func, lambda part: read.variables.get(getattr(part, "id", ""), MISSING))
-    home = (type(loss) if objects.is_module(loss) else loss).__module__ if callable(loss) else ""
-    if home not in ("torch.nn.modules.loss", "torch.nn.functional") or not isinstance(target, ast.Subscript):
+    target, name = call.args[1], edit.program.called(call).removeprefix("torch.nn.functional.")
+    reduction = tree.constant(tree.argument(call, None, "reduction") or ast.Constant("mean"))
+    if not isinstance(target, ast.Subscript) or not tree.same(node.slice, target.slice):
         return False
-    parts = [call.func, node.value, target.value, node.slice, *call.keywords]
-    edit.replace(call, f"{edit.recipe('masked.loss_where', call)}({', '.join(map(tree.text, parts))})")
-    return tree.same(node.slice, target.slice)
+    if name not in _POINTWISE_LOSSES | _CLASS_LOSSES or reduction not in ("mean", "sum"):
+        return False
+    mask, zeroed = tree.text(node.slice), edit.recipe("masked.zero_outside_mask", call)
+    edit.replace(node, f"{zeroed}({tree.text(node.value)}, {mask})")
+    if name in _CLASS_LOSSES:
+        ignored = tree.argument(call, None, "ignore_index")
+        label = tree.text(ignored) if ignored else "-100"
+        edit.replace(
+            target, f"{tree.operand(target.value)}.masked_fill(~{tree.operand(node.slice)}, {label})"
+        )
+        return True
+    edit.replace(target, f"{zeroed}({tree.text(target.value)}, {mask})")
+    edit.set_keyword(call, "reduction", '"none"')
+    edit.wrap(call, f"{edit.recipe(f'masked.{reduction}_where', call)}(", f", {mask})")
+    return True
 
 
 def _as_reductions(edit: Editor, node: ast.Subscript, alike: list[ast.Subscript]) -> bool:

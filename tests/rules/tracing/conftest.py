@@ -42,7 +42,7 @@ def repaired(started, new_shell):
         nb = started(setup)
         result = nb.port(cell, options)
         assert (result.rules, result.status) == (rules, "repaired"), result.output
-        assert [check["outcome"] for check in result.report["checks"]] == ["matched"], result.output
+        assert {check["outcome"] for check in result.report["checks"]} == {"matched"}, result.output
         nb.run("import portnb; assert portnb.last_report().findings[-1].graphs.after[0].nodes")
         notebook, plain = nb.cells(), new_shell(portnb=False)
         nb.run(check)

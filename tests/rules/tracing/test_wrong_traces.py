@@ -6,10 +6,10 @@ CNN = """
     class Small(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv, self.norm = nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)
+            self.conv, self.norm = nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2, affine=False)
             self.attend = nn.MultiheadAttention(4, 2, batch_first=True)
         def forward(self, x):
-            x = self.norm(self.conv(x))
+            x = self.conv(self.norm(x))
             return self.attend(x, x, x)[0] if attends else x
     attends = False
     net, x = Small().to(device).eval(), torch.randn(3, 2, 4).to(device)
@@ -31,6 +31,18 @@ def test_a_loop_on_the_data_is_scripted(repaired, example):
     )
     result = repaired(setup, cell, check, error="not close", rules=["trace-keeps-one-path"])
     assert result.source.strip() == "traced = torch.jit.script(shrink)"
+
+
+@pytest.mark.no_device
+def test_a_trace_that_was_saved_at_once_is_saved_right(repaired):
+    setup = """
+        class Flip(nn.Module):
+            def forward(self, x):
+                return x if x.sum() > 0 else -x
+    """
+    cell = "torch.jit.trace(Flip().eval(), torch.ones(2)).save('flip.pt')"
+    check = "same(torch.jit.load('flip.pt')(-torch.ones(2)), torch.ones(2))"
+    repaired(setup, cell, check, error="not close", rules=["trace-keeps-one-path"])
 
 
 @pytest.mark.no_device
