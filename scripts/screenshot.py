@@ -37,13 +37,13 @@ def main() -> None:
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        open_lab(Path(folder), [SETUP, CELL, ""], 1040, 1700, 1.5) as lab,
+        open_lab(Path(folder), [SETUP, CELL], 1040, 1700, 1.5) as lab,
     ):
         if given.dark:
             lab.theme("JupyterLab Dark")
         lab.run(0)
         lab.run(1).get_by_role("button", name="Undo").wait_for()
-        lab.run(2)  # so that the ported cell is not the selected one
+        lab.select(0)
         lab.cell(1).screenshot(path=given.path)
 
 

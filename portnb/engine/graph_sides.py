@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ Line = tuple[int, int]  # a cell's key, and a line of it as the user wrote it
 _SYNCS = ("sync(", "mark_step(", "barrier=True", "DeviceLoader(")
 _MOVES_THE_WORK = ("device-choice", "no-device")
 _MOST_OPERANDS = 4
+_FIRST_OPS = 12  # shown where a fix added no op of its own
 _OFFERED = "The fix has not been applied, so this side has not run."
 
 
@@ -45,12 +46,14 @@ def failure(evidence: Evidence, tape: OpRecorder | None) -> Graph:
 
 def _failing_call(evidence: Evidence) -> tuple[str, list[tuple[str, Any]]]:
     """The innermost call that was given tensors: in a library if there is one, or else the user's own."""
-    for name, variables in reversed(evidence.library_calls()):
+    calls = evidence.library_calls()
+    for depth, (_, variables) in reversed(list(enumerate(calls, 1))):
         if operands := [pair for key, value in variables.items() for pair in _named(key, value)]:
             layer = variables.get("self")
             own = list(layer._parameters.items()) if objects.is_module(layer) else []
             operands += [pair for key, value in own for pair in _named(key, value)]
-            return ".".join(name.split(".")[-2:]), list({id(t): (key, t) for key, t in operands}.values())
+            name = _public_name([name for name, _ in calls[:depth]])
+            return name, list({id(t): (key, t) for key, t in operands}.values())
     node = evidence.site.node
     parts: list[ast.AST] = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Call):
@@ -59,6 +62,13 @@ def _failing_call(evidence: Evidence) -> tuple[str, list[tuple[str, Any]]]:
     parts = [item for part in parts for item in getattr(part, "elts", [part]) if isinstance(item, ast.expr)]
     operands = [pair for part in parts for pair in _named(tree.brief(part, 28), evidence.value(part))]
     return tree.brief(node.func if isinstance(node, ast.Call) else node, 32), operands
+
+
+def _public_name(calls: list[str]) -> str:
+    """The innermost of these dotted names that a user would know, as `Linear.forward` or `linear`."""
+    public = [name for name in calls if "<" not in name and not name.rpartition(".")[2].startswith("_")]
+    owner, name = (public or calls)[-1].split(".")[-2:]
+    return f"{owner}.{name}" if owner[0].isupper() else name
 
 
 def _named(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -79,6 +89,8 @@ def of_error(
         return Comparison(before, after_note=why) if before else None
     graph = _marked(tape, "What ran after the fix", _Change([finding]), start)
     end = _end_of(line, tape, start)
+    if end > start + _FIRST_OPS and not any(node.mark for node in graph.nodes if node.id < end):
+        graph, end = replace(graph, title="The first ops after the fix"), start + _FIRST_OPS
     after = replace(graph, nodes=tuple(node for node in graph.nodes if node.id < end))
     if not any(node.id >= start for node in after.nodes):
         return Comparison(before, after_note="The fixed code ran no op here.") if before else None
@@ -98,7 +110,7 @@ def _end_of(line: Line, tape: OpRecorder, start: int) -> int:
 
 
 def of_step(
-    findings: Sequence[Finding], tape: OpRecorder, title: str, earlier: OpRecorder | None
+    findings: Sequence[Finding], tape: OpRecorder, title: str, earlier: OpRecorder | None, ran_before: bool
 ) -> Comparison | None:
     """One step, for findings whose fixes were either all applied or all offered. None if it shows nothing."""
     change = _Change(findings)
@@ -106,37 +118,58 @@ def of_step(
         ran = _marked(tape, title, change.reversed(), mark="removed")
         return Comparison((ran,), after_note=_OFFERED) if ran.nodes else None
     after = _marked(tape, title, change)
-    if earlier:
-        return Comparison((_marked(earlier, "The first step", change.reversed(), mark="removed"),), (after,))
+    if earlier and after.nodes:
+        before = _marked(earlier, "A step before the fix", change.reversed(), mark="removed")
+        if all(node.op != op_graph.EARLY_RUN for node in after.nodes):
+            before = _with_mark(before, "removed", lambda node: node.op == op_graph.EARLY_RUN)
+        return Comparison((before,), (after,))
     moved = any(finding.rule in _MOVES_THE_WORK for finding in findings)
     if moved and any(node.device.startswith("xla") for node in after.nodes):
-        if change.removed and "cpu" not in change.removed and "cuda" in change.removed:
-            return Comparison((), (after,), "The original asks for a GPU, so it cannot run here.")
-        return _moved(after)
+        return _moved(after, "cuda" if "cuda" in change.removed and "cpu" not in change.removed else "cpu")
+    if any(finding.rule == "host-read" for finding in findings) and (deferred := _deferred(after)):
+        return deferred
     if not any(node.mark for node in after.nodes):
         return None
     if all(node.kind == "boundary" for node in after.nodes if node.mark):
         before = op_graph.without(after, lambda node: bool(node.mark))
         return Comparison((replace(before, title="The same step, with no end", derived=True),), (after,))
-    return Comparison((), (after,), "The fix was applied before this code ran, so the original did not run.")
+    if ran_before:
+        return Comparison((), (after,), "The ops before the fix were not recorded.")
+    return Comparison((), (after,), "The fix was applied before the cell started, so this side never ran.")
 
 
-def _moved(after: Graph) -> Comparison:
-    """Without the fix the same ops would have run on the CPU, with no transfers and no step's end."""
+def _moved(after: Graph, device: str) -> Comparison:
+    """Without the fix the same ops would have been sent to another device, which has no steps to end."""
     devices = {node.id: node.device for node in after.nodes}
 
-    def is_new(node: Node) -> bool:
-        transfer = node.op == "to" and any(devices.get(source) != node.device for source in node.inputs)
-        return transfer or node.kind == "boundary"
+    def is_transfer(node: Node) -> bool:
+        return node.op == "to" and any(devices.get(source) != node.device for source in node.inputs)
 
-    marked = (
-        replace(n, mark="added") if is_new(n) and n.op != op_graph.EARLY_RUN else n for n in after.nodes
+    before = op_graph.without(after, lambda n: n.kind == "boundary" or (device == "cpu" and is_transfer(n)))
+    nodes = (
+        replace(n, device=device if n.device.startswith("xla") else n.device, mark="") for n in before.nodes
     )
-    kept = op_graph.without(after, is_new).nodes
-    nodes = tuple(replace(node, device=node.device and "cpu", mark="") for node in kept)
-    return Comparison(
-        (Graph("The same ops, on the CPU", nodes, derived=True),), (replace(after, nodes=tuple(marked)),)
-    )
+    title = "The same ops, on the CPU" if device == "cpu" else "The same ops, on the GPU that is not here"
+    before = _with_mark(Graph(title, tuple(nodes), derived=True), "removed", is_transfer)
+    return Comparison((before,), (_with_mark(after, "added", is_transfer),))
+
+
+def _deferred(after: Graph) -> Comparison | None:
+    """Without the fix, the read that now follows the sync would have made XLA run the graph once more."""
+    sync = next((node for node in after.nodes if node.op == op_graph.SYNC), None)
+    reads = (n for n in after.nodes if sync and n.id > sync.id and n.op == "item" and n.inputs[0] < sync.id)
+    if sync is None or (read := next(reads, None)) is None:
+        return None
+    early = Node(-1, op_graph.EARLY_RUN, inputs=read.inputs, mark="removed", kind="boundary")
+    nodes = [replace(node, mark="") for node in after.nodes if node.id <= sync.id]
+    nodes[-1:-1] = [early, replace(read, inputs=(early.id,), mark="removed")]
+    moved = (replace(n, inputs=(sync.id,), mark="added") if n is read else n for n in after.nodes)
+    before = Graph("The same step, read before its end", tuple(nodes), derived=True)
+    return Comparison((before,), (replace(after, nodes=tuple(moved)),))
+
+
+def _with_mark(graph: Graph, mark: Any, chosen: Callable[[Node], bool]) -> Graph:
+    return replace(graph, nodes=tuple(replace(n, mark=mark) if chosen(n) else n for n in graph.nodes))
 
 
 def _marked(tape: OpRecorder, title: str, change: _Change, start: int = 0, mark: Any = "added") -> Graph:

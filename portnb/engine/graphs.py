@@ -1,7 +1,9 @@
 """Gives a before/after graph to the findings that come without one.
 
 Nothing is recorded until a rule has found something. Then one step is: the cell's first for a finding made
-before the run, and the one under way for a finding made during it.
+before the run, and the one under way for a finding made during it. The exception is a loop whose first steps
+run their graph early or keep compiling: one of its steps is recorded at once, to have a "before" for the
+finding that is about to come.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import ast
 import sys
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +22,14 @@ from portnb.live.op_graph import OpRecorder
 from portnb.model import Finding, Fix, Graph, Report
 from portnb.rules import Evidence, registry
 from portnb.source import flow, tree
+from portnb.targets import xla
 
 if TYPE_CHECKING:
     from portnb.engine.run import Run
 
 _FAMILIES = ("devices", "sparse", "speed")  # their faults show in the ops; for the others, only errors do
 _MOST_TAKES = 6
+_TURNS_WATCHED = 4
 # These read or replace the dispatcher's modes, or run the code in other processes.
 _SENSITIVE = {
     "compile",
@@ -59,6 +64,7 @@ class _Subject:
     failure: Graph | None = None
     take: _Take | None = None
     start: int = 0  # how many of its take's nodes came before its fix
+    ran_before: bool = False  # it was found while the cell ran
     earlier: _Take | None = None  # a whole step from before it was found
 
 
@@ -72,6 +78,7 @@ class Graphs(Observer):
         self._current: list[_Subject] = []  # for the step under way
         self._frames: set[int] = set()
         self._top = 0
+        self._turns: dict[ast.stmt, list[tuple[int, ...]]] = {}  # XLA's counters as each turn began
         self._takes: list[_Take] = []
         self._take: _Take | None = None
         self._nodes: dict[tuple[CodeType, int], ast.AST | None] = {}
@@ -89,9 +96,8 @@ class Graphs(Observer):
             subject.line = graph_sides.line_of(evidence.site.node)
             subject.failure = graph_sides.failure(evidence, self._take and self._take.recorder)
         else:
-            subject.earlier = next(
-                (take for take in self._takes if take.loop and take is not self._take), None
-            )
+            steps = [take for take in self._takes if take.loop and take is not self._take]
+            subject.earlier, subject.ran_before = steps[-1] if steps else None, True
             self.run.arm()
         self._current.append(subject)
         self._frames = {id(site.frame) for site in evidence.stack}
@@ -127,7 +133,12 @@ class Graphs(Observer):
             self._stop()
             self._record(self._waiting, {id(frame)}, graph_sides.line_of(loop))
             self._waiting = []
-        return self._take is not None and self._take.loop is not None
+        turns = self._turns.setdefault(loop, [])
+        if len(turns) < _TURNS_WATCHED:
+            turns.append(tuple(map(xla.counter, ("MarkStep", "CachedCompile", "UncachedCompile"))))
+            if not self._takes and _is_wasteful(turns):
+                self._record([], {id(frame)}, graph_sides.line_of(loop))
+        return len(turns) < _TURNS_WATCHED or bool(self._take and self._take.loop)
 
     def finish(self) -> None:
         for take in self._takes:
@@ -147,10 +158,14 @@ class Graphs(Observer):
                     finding, subject.failure, tape, subject.start, subject.line
                 )
             elif subject.take and finding.fix:
-                steps.setdefault((subject.take, subject.earlier, finding.fix.applied), []).append(finding)
-        for (take, earlier, _), findings in steps.items():
-            title = "The first step" if take.loop else "What ran next"
-            shared = graph_sides.of_step(findings, take.recorder, title, earlier and earlier.recorder)
+                steps.setdefault(
+                    (subject.take, subject.earlier, subject.ran_before, finding.fix.applied), []
+                ).append(finding)
+        for (take, earlier, ran_before, _), findings in steps.items():
+            title = "The first step" if take.loop else "The next step" if earlier else "What ran next"
+            shared = graph_sides.of_step(
+                findings, take.recorder, title, earlier and earlier.recorder, ran_before
+            )
             graphs.update({finding.key: shared for finding in findings})
         if fault := next((take.recorder.fault for take in self._takes if take.recorder.fault), None):
             self.run.note(f"The graph is incomplete ({type(fault).__name__}: {fault}).")
@@ -221,7 +236,7 @@ class Graphs(Observer):
         """The user's expressions that an op ran under, innermost first. False for portnb's own ops."""
         nodes = []
         while frame and frame.f_globals.get("__name__") != "portnb.engine.run":
-            if frame.f_code is Runtime.unheard.__code__:
+            if frame.f_code is Runtime.unheard.__code__ or _is_own_hook(frame):
                 return False
             if (place := (frame.f_code, frame.f_lasti)) not in self._nodes:
                 ours = stack.is_ours(frame)
@@ -235,6 +250,23 @@ class Graphs(Observer):
 
 
 _QUIET = (ast.Import, ast.ImportFrom, *tree.SCOPES)
+
+
+def _is_own_hook(frame: FrameType) -> bool:
+    """A hook of portnb's on an optimizer, such as the one that copies weights for a checkpoint."""
+    caller = frame.f_back
+    return bool(
+        caller and caller.f_code.co_qualname.endswith("hook_step.<locals>.wrapper")
+    ) and stack.is_ours(frame)
+
+
+def _is_wasteful(turns: list[tuple[int, ...]]) -> bool:
+    """Whether the last turn was one step that ran several graphs, or the third in a row to compile."""
+    costs = [[new - old for old, new in zip(*pair, strict=True)] for pair in pairwise(turns)]
+    if not costs or costs[-1][0] > 1:
+        return False
+    syncs, cached, compiled = costs[-1]
+    return cached + compiled > syncs == 1 or sum(cost[2] > 0 for cost in costs) >= 3
 
 
 def _ends(take: _Take, statement: ast.stmt, frame: FrameType) -> bool:

@@ -31,9 +31,12 @@ class Lab:
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
 
+    def select(self, index):
+        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+
     def run(self, index):
         """Run a cell, wait for it to end, and return its output area."""
-        self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
+        self.select(index)
         self.command("notebook:run-cell")
         return self.cell(index).locator(".jp-Cell-outputArea")
 

@@ -46,6 +46,7 @@ def test_a_missing_sync_shows_one_real_step_and_derives_the_other(nb):
     before, after = sides(nb)
     assert (before[0], after[0]) == (True, False)
     assert marked(after) == [("sync", "added")] and "sync" not in [node[0] for node in before[1]]
+    assert ("to", "[3, 4]", "cpu", "") not in after[1]  # the checkpoint's copy is not the user's op
     assert after[1].count(("addmm", "[8, 3]", "xla:0", "")) == 1
 
 
@@ -55,6 +56,35 @@ def test_a_device_choice_shows_the_ops_on_each_device(nb):
     before, after = sides(nb)
     assert before[0] and {node[2] for node in before[1]} <= {"cpu", ""}
     assert ("to", "[8, 4]", "xla:0", "added") in after[1]
+
+
+def test_a_read_inside_the_step_moves_below_the_sync(nb):
+    nb.run(MODEL + "    losses = []")
+    result = nb.port("""
+        for batch in batches:
+            loss = model(batch.to(device)).sum()
+            losses.append(loss.item())
+            loss.backward()
+            optimizer.step()
+            torch_xla.sync()
+    """)
+    before, after = sides(nb, result.rules.index("host-read"))
+    assert before[0] and marked(before) == [("XLA runs the graph early", "removed"), ("item", "removed")]
+    assert [node[0] for node in after[1][-2:]] == ["sync", "item"]
+
+
+def test_a_slow_loop_shows_a_real_step_on_each_side(nb):
+    nb.run(MODEL + "    weight = torch.ones(4, device=device, requires_grad=True)")
+    result = nb.port("""
+        for batch in torch.randn(8, 8, 4):
+            errors = batch.to(device) * weight
+            loss = errors[errors > 0].sum()
+            loss.backward()
+            torch_xla.sync()
+    """)
+    before, after = sides(nb, result.rules.index("boolean-mask"))
+    assert not before[0] and "removed" in dict(marked(before)).values()
+    assert not after[0] and "added" in dict(marked(after)).values()
 
 
 def test_an_offer_shows_what_ran_and_no_after(nb):
