@@ -24,9 +24,8 @@ def trace_on_cpu(model: torch.nn.Module, example_inputs: typing.Any, **options: 
     tree_map_only = torch.utils._pytree.tree_map_only
     inputs, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (example_inputs, options))
     traced = torch.jit.trace(copy.deepcopy(model).cpu(), inputs, **options)
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    weights.update(model.named_buffers(remove_duplicate=False))
-    for path, tensor in weights.items():
+    weights = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    for path, tensor in weights:
         *layers, name = path.split(".")
         owner = traced
         for layer in layers:

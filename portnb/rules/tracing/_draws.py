@@ -31,7 +31,7 @@ def rewrite(edit: Editor, call: ast.Call, module: str) -> bool:
     if not (formula := _formula(edit, call, module)):
         return False
     test = tree.enclosing(call, (ast.If, ast.IfExp, ast.While))
-    if test and tree.contains(test.test, call):
+    if isinstance(test, (ast.If, ast.IfExp, ast.While)) and tree.contains(test.test, call):
         return False
     whole, dtype, moves = _converted(edit, call)
     is_array = module == "numpy.random" and not formula.endswith("(())")

@@ -112,7 +112,7 @@ def _read(tracing: Tracing, kind: Kind, from_input: bool) -> Read:
     if node and kind == "branch":
         tests = (item for item in (node, *tree.ancestors(node)) if isinstance(item, TESTS))
         node = next((test for test in tests if test is node or tree.contains(test.test, node)), node)
-    return Read(kind, node, from_input, dict(frames.variables(frame)) if node else {})
+    return Read(kind, node, from_input, dict(frames.variables(frame)) if frame and node else {})
 
 
 def tested_by(read: Read) -> ast.AST | None:

@@ -29,7 +29,7 @@ _TITLE = "The model is traced in training mode"
 @on_reach(_calls.calls, needs="torch", rank=-1)
 def keep_statistics(evidence: Evidence, call: ast.Call) -> Findings:
     """Copy the running statistics, so that a trace which is made again counts its example only once."""
-    model = evidence.value(call.args[0]) if call.args else None
+    model = evidence.value(tree.argument(call, 0))
     layers = (
         model.modules() if objects.is_module(model) and tree.method_name(call) != _calls.ADD_GRAPH else ()
     )
