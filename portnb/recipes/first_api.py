@@ -84,7 +84,7 @@ class ModelOnXla(ModuleOnXla):
             self.gradients = [(p, p.grad) for p in self.parameters_list()]
         return tuple(tuple(y.detach() for y in replica) for replica in outputs)
 
-    def backward(self, outputs: typing.Any) -> None:  # type: ignore[override]
+    def backward(self, outputs: typing.Any) -> None:
         """Send `outputs[i].grad` back to the weights. With a loss, the call has worked them out already."""
         if self.has_loss:
             for parameter, gradient in self.gradients:

@@ -46,7 +46,7 @@ def failed_operation(evidence: Evidence) -> Operation:
     for name, variables in reversed(evidence.library_calls()):
         if name.startswith("torch.nn.modules.") and name.endswith(".forward"):
             layer, given = variables.get("self"), variables.get("input")
-            shape = tuple(given.shape) if objects.is_tensor(given) else None  # type: ignore[union-attr]
+            shape = tuple(given.shape) if objects.is_tensor(given) else None
             return Operation(*facts, layer, _name_of(evidence, layer), shape)
     return Operation(*facts)
 

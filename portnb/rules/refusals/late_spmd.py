@@ -27,7 +27,12 @@ MESSAGES = ("Replicating tensors already initialized on non-virtual XLA device",
 SIGN = "The kernel dies soon after `use_spmd()`."
 SOURCES = ("https://github.com/pytorch/xla/issues/9735",)
 _USE_SPMD = "torch_xla.runtime.use_spmd"
-_STARTERS = (*XLA_DEVICE_CALLS, "torch_xla.devices", "torch_xla.manual_seed", "torch_xla.sync")
+_STARTERS: tuple[str, ...] = (
+    *XLA_DEVICE_CALLS,
+    "torch_xla.devices",
+    "torch_xla.manual_seed",
+    "torch_xla.sync",
+)
 _STARTERS += tuple(
     f"torch_xla.core.xla_model.{name}" for name in ("get_xla_supported_devices", "mark_step", "set_rng_state")
 )

@@ -31,7 +31,7 @@ def once_imported(program: Program, name: ast.Name) -> str:
     for cell in (tree.cell_of(name), *reversed(program.cells)):
         if "torch_xla" in cell.original.text:
             bound = scopes.bound_in(cell.original.tree)
-            for binding in bound.get(name.id) or bound.get("*", ()):
+            for binding in bound.get(name.id) or bound.get("*", []):
                 if isinstance(binding, ast.alias) and scopes.imported(binding).startswith("torch_xla"):
                     return scopes.imported(binding).replace("*", name.id)
     return ""

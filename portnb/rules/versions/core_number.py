@@ -131,5 +131,5 @@ def _renumber(evidence: Evidence, node: ast.expr, number: int) -> Undo | None:
     held = variable.read() if variable else None
     is_device = isinstance(held, str) or objects.is_instance(held, "torch.device")
     if variable and is_device and str(held) == f"xla:{number}":
-        return variable.set(type(held)("xla:0"))  # type: ignore[misc]
+        return variable.set("xla:0" if isinstance(held, str) else objects.lookup("torch.device")("xla:0"))
     return None

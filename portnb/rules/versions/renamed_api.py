@@ -133,7 +133,8 @@ def old_names(evidence: Evidence) -> Findings:
     program = evidence.program
     if not _history.mentions(program, "torch_xla"):
         return
-    for node in (*program.nodes(ast.Attribute), *program.nodes(ast.Name)):
+    nodes: list[ast.Attribute | ast.Name] = [*program.nodes(ast.Attribute), *program.nodes(ast.Name)]
+    for node in nodes:
         if isinstance(tree.parent(node), ast.Attribute) or not isinstance(node.ctx, ast.Load):
             continue
         old = _old_meaning(program, node)
