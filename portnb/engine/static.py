@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from portnb.engine.ledger import Change, Ledger
 from portnb.engine.review import Review
-from portnb.model import Finding, Fix, Options
+from portnb.model import Finding, Fix, Need, Options
 from portnb.rules import Evidence
 from portnb.rules.registry import Trigger
 from portnb.source import edits
@@ -63,9 +64,16 @@ class _Static(Review):
         cell = self.ledger.cells.get(cells.pop()) if len(cells) == 1 else None
         return self._queues and bool(fix.edits) and cell is not None and len(cell.text) > _LONG
 
+    def _is_met(self, need: Need) -> bool:
+        """Whether another fix has put this import or definition in an earlier cell."""
+        if need.cell not in self.ledger.cells:
+            return False
+        earlier = itertools.takewhile(lambda cell: cell.key != need.cell, self.ledger.cells.values())
+        return any(f"\n{need.code}\n" in f"\n{cell.text}" for cell in earlier if cell.previous)
+
     def preview(self, fix: Fix) -> list[Change] | None:
         if not self._waits(fix):
-            return super().preview(fix)
+            return super().preview(replace(fix, needs=tuple(n for n in fix.needs if not self._is_met(n))))
         queued = (edit for finding in self._queue if finding.fix for edit in finding.fix.edits)
         start, end = min(edit.start for edit in fix.edits), max(edit.end for edit in fix.edits)
         near = [edit for edit in queued if edit.start <= end and start <= edit.end]

@@ -80,6 +80,8 @@ class Editor:
             len(spans) == 1 and spans[0][1] == tree.span(call)[1]
         ):  # a generator that shares the call's brackets
             self.wrap(call.args[0], "(", f", {code})")
+        elif spans and (place := layout.line_below(tree.cell_of(call), *spans[-1])):
+            self.splice(call, place[0], place[0], f"\n{place[1]}{code},")
         elif spans:
             self.splice(call, spans[-1][1], spans[-1][1], f", {code}")
         else:
@@ -258,7 +260,7 @@ class Editor:
         self, summary: str, *, live: Live | None = None, replay: bool = False, retry: int | None = None
     ) -> Fix:
         """A fix that keeps the code's meaning. See `Fix` for the arguments."""
-        return Fix("safe", summary, self._all(), tuple(self.needs), "", live, replay, retry)
+        return Fix("safe", summary, self._all(), self._first_needs(), "", live, replay, retry)
 
     def unsafe(
         self,
@@ -270,7 +272,17 @@ class Editor:
         retry: int | None = None,
     ) -> Fix:
         """A fix that changes results or guesses intent, as `risk` says."""
-        return Fix("unsafe", summary, self._all(), tuple(self.needs), risk, live, replay, retry)
+        return Fix("unsafe", summary, self._all(), self._first_needs(), risk, live, replay, retry)
+
+    def _first_needs(self) -> tuple[Need, ...]:
+        """Cells share their names, so only the first that needs a thing gets it. Helper files do not."""
+        places = self.program.places
+        first: dict[str, int] = {}
+        for need in sorted(
+            (need for need in self.needs if need.cell in places), key=lambda n: places[n.cell]
+        ):
+            first.setdefault(need.code, need.cell)
+        return tuple(need for need in self.needs if need.cell not in places or first[need.code] == need.cell)
 
     def _all(self) -> tuple[Edit, ...]:
         return tuple(dict.fromkeys([*self.edits, *layout.removal(self._removed)]))

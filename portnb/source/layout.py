@@ -67,6 +67,13 @@ def line_end(statement: ast.stmt) -> int:
     return rest.end() if rest else end
 
 
+def line_below(cell: Cell, start: int, end: int) -> tuple[int, str] | None:
+    """For an argument on a line of its own, with a comma: the end of that line, and its indentation."""
+    lead = cell.text[cell.position(cell.line_at(start)) : start]
+    rest = re.compile(r"[ \t]*,[ \t]*(#[^\r\n]*)?(?=[\r\n])").match(cell.text, end)
+    return (rest.end(), lead) if rest and not lead.strip() else None
+
+
 def before(statement: ast.stmt, code: str) -> list[Edit]:
     cell, indent, start = tree.cell_of(statement), indentation(statement), tree.span(statement)[0]
     return [*own_line(statement), edit(cell, start, start, f"{laid_out(code, indent, cell)}\n{indent}")]

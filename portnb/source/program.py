@@ -104,10 +104,11 @@ class Program:
 
     def order(self, node: ast.AST) -> tuple[int, int]:
         """A key that sorts nodes by cell and position. Helper files come first."""
-        return self._places.get(tree.cell_of(node).key, -1), tree.span(node)[0]
+        return self.places.get(tree.cell_of(node).key, -1), tree.span(node)[0]
 
     @cached_property
-    def _places(self) -> dict[int, int]:
+    def places(self) -> dict[int, int]:
+        """Each cell's index, by its key."""
         return {cell.key: index for index, cell in enumerate(self.cells)}
 
     # Names
@@ -146,7 +147,7 @@ class Program:
                 yield binding, direct and scopes.takes_effect(binding) > position
             return
         deferred = tree.function_of(at) is not None or isinstance(scope, ast.Lambda)
-        place = self._places.get(home.key)
+        place = self.places.get(home.key)
         cells = [home] if place is None else self._binding_cells(name, None if deferred else place, home)
         for cell in cells:
             bound = scopes.bound_in(cell.tree).get(name, ())

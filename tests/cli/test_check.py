@@ -83,3 +83,8 @@ def test_it_runs_nothing_and_imports_neither_torch_nor_ipython(save, tmp_path):
 def test_many_comment_lines_with_crlf_do_not_hang(save, portnb):
     comments = "# a line\r\n" * 200
     assert portnb("check", save(comments + "x = 1", f"{comments}%%port_tpu\r\n{GPU}"))[0] == 1
+
+
+def test_an_import_is_added_once(save, portnb):
+    cells = [f"x{number} = torch.ones(1).cuda()" for number in range(3)]
+    assert portnb("check", save("import torch", *cells))[1].count("+import torch_xla") == 1

@@ -281,3 +281,9 @@ def check_porting(seed, seen, folder):
 
 def test_porting_twice_changes_nothing(tmp_path):
     for_each_seed(check_porting, folder=tmp_path)
+
+
+def test_a_new_argument_gets_its_own_line_where_the_others_have_one():
+    cell = Cell("f(\r\n\ta,  # first\r\n)")
+    new = edited(cell, lambda editor: editor.set_keyword(cell.tree.body[0].value, "k", "1"))
+    assert new.text == "f(\r\n\ta,  # first\r\n\tk=1,\r\n)"
