@@ -45,6 +45,14 @@ class _Loop:
     later: deque[Step] = field(default_factory=lambda: deque(maxlen=LATER_STEPS))
 
 
+def _only_yields(loop: ast.stmt) -> bool:
+    """A turn of a generator's loop spans a turn of the loop that it feeds, which is the one to measure."""
+    nodes = list(tree.walk(loop))
+    return any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in nodes) and not any(
+        tree.method_name(node) in ("backward", "sync", "mark_step") for node in nodes
+    )
+
+
 class Loops(Observer):
     """A healthy turn costs one reading of the counters. Only a turn after a suspect one is sampled."""
 
@@ -99,7 +107,7 @@ class Loops(Observer):
 
     def _loop(self, statement: ast.stmt) -> _Loop:
         if (loop := self._loops.get(statement)) is None:
-            loop = self._loops[statement] = _Loop(Profile(statement))
+            loop = self._loops[statement] = _Loop(Profile(statement), watched=not _only_yields(statement))
         return loop
 
     def _abandon(self, loop: _Loop) -> None:

@@ -62,7 +62,7 @@ class Sampler:
 
     def __init__(self, loop: ast.stmt, frame: FrameType, reading: Reading, hashes: bool):
         self.sample = Sample()
-        self._hashes, self._reading = hashes, reading
+        self._hashes, self._reading, self._nodes = hashes, reading, xla_metrics.nodes_run()
         self._open: list[tuple[ast.stmt, int]] = [(loop, id(frame))]  # begun, and not known to have ended
         self._note(_places(loop, ast.Store), frames.variables(frame))
 
@@ -101,7 +101,7 @@ class Sampler:
 
     def close(self, cost: Cost) -> Sample:
         self._charge(self._open[0][0])
-        self.sample.cost = cost
+        self.sample.cost, self.sample.nodes = cost, xla_metrics.nodes_run() - self._nodes
         return self.sample
 
     def _charge(self, statement: ast.stmt) -> None:

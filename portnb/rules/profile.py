@@ -52,6 +52,7 @@ class Sample:
     """One turn, statement by statement. A statement that ran several times is seen at its first."""
 
     cost: Cost = Cost()
+    nodes: int = 0  # in the graphs that ran
     costs: dict[ast.stmt, Cost] = field(
         default_factory=dict
     )  # in the order they began; each without its body

@@ -42,6 +42,12 @@ def read() -> Reading:
     )
 
 
+def nodes_run() -> int:
+    """The sum of the sizes of all the graphs that have run. It is too slow to ask at every step."""
+    data = _native()._xla_metric_data("TensorsGraphSize")
+    return int(data[1]) if data else 0
+
+
 def graph_hash(tensors: Sequence[Any]) -> bytes | None:
     """The key under which the work pending for these XLA tensors would be compiled. Nothing is run."""
     native = _native()

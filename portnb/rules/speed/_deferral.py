@@ -53,9 +53,10 @@ def leaves(statement: ast.stmt) -> bool:
 
 
 class Planner:
-    """For statements that run one after another, up to a sync."""
+    """For statements that run one after another, up to a sync. `updates` says that the sync steps too."""
 
-    def __init__(self, evidence: Evidence, statements: Sequence[ast.stmt]):
+    def __init__(self, evidence: Evidence, statements: Sequence[ast.stmt], updates: bool = False):
+        self.updates = updates
         self.evidence, self.program, self.statements = evidence, evidence.program, statements
         self.values = Values(evidence, statements)
         self._written: dict[ast.stmt, set[str]] = {}
@@ -77,7 +78,7 @@ class Planner:
             if not (reads or crossed):
                 continue
             kept = [read for read in reads if self._keeps(read, index)]
-            if statement not in pinned and self._can_move(statement, kept):
+            if statement not in pinned and self._can_move(index, kept):
                 plan.moved.append(statement)
                 plan.kept[statement] = kept
             elif crossed:
@@ -102,7 +103,9 @@ class Planner:
         rebound = path(read.tensor) in later
         return not read.shown and (rebound or any(map(self._outlives_step, tree.walk(read.tensor))))
 
-    def _can_move(self, statement: ast.stmt, kept: list[Read]) -> bool:
+    def _can_move(self, index: int, kept: list[Read]) -> bool:
+        statement = self.statements[index]
+        passes_work = self.updates or index + 1 < len(self.statements)
         if not isinstance(statement, (ast.Expr, ast.Assign, ast.AugAssign, ast.If, ast.With)) or leaves(
             statement
         ):
@@ -115,7 +118,7 @@ class Planner:
                 return False
             if "rand" in self.program.called(node) or training.is_sync(self.program, node):
                 return False
-            if self._outlives_step(node):
+            if passes_work and self._outlives_step(node):
                 return False
         return True
 

@@ -30,11 +30,11 @@ def training_units(evidence: Evidence) -> dict[Unit, ast.AST]:
         if unit := _unit_of(program, step):
             units[unit] = step
     _merge_into_callers(evidence, units)
-    inside = {node for unit in units for node in flow.runs(program, unit.body)}
     for call in (*program.methods("backward"), *program.calls("torch.autograd.grad")):
-        for loop in _nearest_loops(program, call):
-            own = loop not in inside or takes_batches(evidence, loop)
-            if own and loop not in units and not any(unit in units for unit in _functions_in(program, loop)):
+        for loop in _nearest_loops(program, call) if is_backward(program, call) else ():
+            if loop in units or any(function in units for function in _functions_in(program, loop)):
+                continue
+            if takes_batches(evidence, loop) or not any(loop in flow.runs(program, u.body) for u in units):
                 units[loop] = call
     program.cache["training units"] = units
     return units
@@ -79,15 +79,22 @@ def _merge_into_callers(evidence: Evidence, units: dict[Unit, ast.AST]) -> None:
 
 def each_turn(program: Program, statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
     """The nodes that statements may run, in the functions that they call too, outside any further loop."""
+    for statement in statements:
+        if (key := ("each turn", statement)) not in program.cache:
+            program.cache[key] = list(_outside_loops(program, statement))
+        yield from program.cache[key]
+
+
+def _outside_loops(program: Program, statement: ast.stmt) -> Iterator[ast.AST]:
     seen: set[ast.AST] = set()
-    pending: list[ast.AST] = list(statements)
+    pending: list[ast.AST] = [statement]
     while pending:
         yield (node := pending.pop())
         if isinstance(node, ast.Call):
             fresh = [function for function in flow.callees(program, node) if function not in seen]
             seen.update(fresh)
             pending += [part for function in fresh for part in (*function.decorator_list, *function.body)]
-        if not isinstance(node, (*tree.LOOPS, *tree.SCOPES)):
+        if not isinstance(node, (ast.Name, *tree.LOOPS, *tree.SCOPES)):
             pending += ast.iter_child_nodes(node)
 
 
@@ -116,7 +123,7 @@ def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
         calls = [call for call in calls if path(call.func) not in own and is_model(evidence, call.func)]
         if not calls or any(is_backward(program, node) for node in flow.runs(program, loop.body)):
             continue
-        if is_part_of_step(evidence, loop) and not without_gradients(program, loop):
+        if not (named or without_gradients(program, loop)) and is_part_of_step(evidence, loop):
             continue
         if _carries(Values(evidence, loop.body), loop.body):
             yield loop, min(calls, key=lambda call: (not tree.contains(loop, call), tree.span(call)))
@@ -218,8 +225,10 @@ def on_device(evidence: Evidence, unit: Unit) -> bool:
     program = evidence.program
     if any(places(evidence, call) for call in program.calls("torch.set_default_device")):
         return True
-    moved = [tree.receiver(c) for c in program.methods("to") if isinstance(tree.parent(c), ast.Expr)]
-    moved = [node for node in moved if places(evidence, tree.statement_of(node).value)]  # type: ignore[attr-defined]
+    calls = [call for call in program.methods("to") if isinstance(tree.parent(call), ast.Expr)]
+    moved = [tree.receiver(call) for call in calls if places(evidence, call)]
+    if not tree.function_of(unit.body[0]):
+        moved = [n for n in moved if tree.function_of(n) or program.order(n) < program.order(unit)]
     homes = {origin for node in moved for origin in flow.origins(program, node)}
     pending: list[ast.AST] = [*unit.body, *([unit.iter] if isinstance(unit, ast.For) else [])]
     seen: set[ast.AST] = set()

@@ -18,8 +18,10 @@ _SHOWING_CALLS = ("print", "str", "repr", "format")
 _SHOWING_METHODS = ("format", "add_scalar", "set_postfix", "info", "debug", "warning", "write")
 _ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
 _WEIGHTS = ("grad", "weight", "bias", "parameters")
+_MAKERS = r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model"
 _MODEL_NAME = re.compile(
-    r"(.*_)?(model|net|network|lm|encoder|decoder|classifier|generator|discriminator|criterion|loss_?f\w*)\d*",
+    r"(.*_)?(model|net|network|lm|encoder|decoder|classifier|generator|discriminator"
+    r"|criterion|loss_?f\w*)\d*",
     re.IGNORECASE,
 )
 
@@ -41,7 +43,23 @@ def path(node: ast.AST) -> str:
 
 
 def is_backward(program: Program, node: ast.AST) -> bool:
-    return tree.method_name(node) == "backward" or program.called(node) == "torch.autograd.grad"
+    if not isinstance(node, ast.Call):
+        return False
+    if tree.method_name(node) == "backward":
+        return bool(program.called(node)) or (len(node.args) < 2 and tree.text(tree.receiver(node)) != "self")
+    return program.called(node) == "torch.autograd.grad"
+
+
+def may_read(program: Program, nodes: Iterable[ast.AST]) -> bool:
+    """A quick test that spares `Values` most blocks."""
+    return any(
+        isinstance(node, ast.JoinedStr)
+        or tree.method_name(node) in (*_READ_METHODS, *_SHOWING_METHODS)
+        or program.called(node) in (*_READ_CALLS, *_SHOWING_CALLS, "wandb.log")
+        or (isinstance(node, ast.Call) and _moves_to_cpu(node))
+        or _is_percent_format(node)
+        for node in nodes
+    )
 
 
 def is_in_place(node: ast.AST) -> bool:
@@ -77,9 +95,7 @@ def _made_as_module(program: Program, node: ast.expr, depth: int = 2) -> bool:
         if (made := unchained(origin, program)) is not origin and depth:
             if _made_as_module(program, made, depth - 1):
                 return True
-        elif re.match(
-            r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model", program.called(made)
-        ):
+        elif re.match(_MAKERS, program.called(made)):
             return True
         elif isinstance(made, ast.Call):
             owners = [item for item in flow.definitions(program, made.func) if isinstance(item, ast.ClassDef)]
@@ -97,8 +113,8 @@ class Values:
         self.reads: dict[ast.stmt, list[Read]] = {}
         self.computes: set[ast.stmt] = set()  # those that leave a new tensor in a variable or a container
         statements = list(statements)
-        calls = [n for s in statements for n in tree.walk(s) if tree.method_name(n) == "backward"]
-        roots = (call.args[0] if call.args else tree.receiver(call) for call in calls)  # type: ignore[attr-defined]
+        calls = [c for c in self.program.methods("backward") if any(tree.contains(s, c) for s in statements)]
+        roots = (call.args[0] if call.args else tree.receiver(call) for call in calls)
         self._losses = {root.id for root in roots if isinstance(root, ast.Name)}
         for statement in statements:
             self.reads[statement] = []
@@ -129,7 +145,7 @@ class Values:
         if isinstance(node, ast.Name):
             return node.id in self.pending
         if isinstance(node, ast.Attribute):
-            known = node.attr in _WEIGHTS or path(node) in self.pending or self.is_tensor(node.value)
+            known = node.attr in _WEIGHTS or tree.text(node) in self.pending or self.is_tensor(node.value)
             return known and node.attr not in _ABOUT and not self.program.qualified(node)
         if isinstance(node, ast.Call):
             return self._gives_tensor(node)
@@ -163,10 +179,10 @@ class Values:
     def _reading_function(self, call: ast.Call) -> bool:
         """A function of the user's, such as `accuracy(scores, labels)`, that returns a number."""
         functions = [f for f in flow.definitions(self.program, call.func) if isinstance(f, tree.FUNCTIONS)]
-        returns = [node for f in functions for node in tree.walk(f) if isinstance(node, ast.Return)]
-        return bool(returns) and all(
-            any(tree.method_name(node) in _READ_METHODS for node in ast.walk(item)) for item in returns
-        )
+        nodes = [node for function in functions for node in tree.walk(function)]
+        if any(is_backward(self.program, node) for node in nodes):  # it may log, and return its loss
+            nodes = [inner for node in nodes if isinstance(node, ast.Return) for inner in ast.walk(node)]
+        return any(tree.method_name(node) in _READ_METHODS for node in nodes)
 
     def _read(self, node: ast.AST) -> list[Read]:
         if isinstance(node, ast.FormattedValue) and self.is_tensor(node.value):

@@ -23,7 +23,7 @@ from portnb.rules.profile import Profile
 from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Deferral, Planner, is_computed
 from portnb.rules.speed._text import with_variables
-from portnb.rules.speed._values import Read, path
+from portnb.rules.speed._values import Read, may_read, path
 from portnb.source import layout, tree
 
 SOURCES = ("https://github.com/pytorch/xla/pull/2770",)
@@ -44,11 +44,15 @@ def read_before_sync(evidence: Evidence) -> Findings:
         unit = next(iter(tree.loops_around(sync)), None) or tree.function_of(sync)
         if not (unit and isinstance(sync, ast.Expr) and training.is_sync(program, sync.value)):
             continue
-        if program.has_run(sync) or not placement.uses_xla(evidence):
+        block = tree.block_of(sync)
+        if program.has_run(sync) or not may_read(
+            program, _steps.each_turn(program, block[: block.index(sync)])
+        ):
             continue
-        planner = Planner(evidence, _since_last_sync(evidence, sync))
+        updates = program.called(call) == training.OPTIMIZER_STEP
+        planner = Planner(evidence, _since_last_sync(evidence, sync), updates)
         plan = planner.plan()
-        if not plan.moved or not _steps.on_device(evidence, unit):
+        if not plan.moved or not placement.uses_xla(evidence) or not _steps.on_device(evidence, unit):
             continue
         read = planner.values.reads[plan.moved[0]][0].node
         cause = (

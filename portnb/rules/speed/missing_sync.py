@@ -19,12 +19,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop, on_source, placement, training
 from portnb.rules.profile import LONG_GRAPH, Profile, TensorFact
 from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Planner, is_computed, is_unconditional, leaves
 from portnb.rules.speed._values import Values, is_backward, is_in_place, is_model
 from portnb.source import flow, layout, tree
+from portnb.targets import xla
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6948",)
 _TIDYING = ("step", "zero_grad", "update", "update_parameters")
@@ -72,16 +74,16 @@ def unsynced_step(evidence: Evidence) -> Findings:
 @on_loop(rank=50)  # after the rules that know another cause of compiles
 def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     """For the loops that the source does not show to be steps."""
-    loop, settled = profile.loop, profile.settled
+    loop = profile.loop
     assert isinstance(loop, tree.LOOPS)
     if profile.explained - {"cpu-fallback"} or any(turn.syncs for turn in profile.recent):
         return
-    compiling = len(settled) >= 3 and all(turn.compiles for turn in settled[-3:])
-    if not (compiling or profile.pending_turns == LONG_GRAPH) or _within_a_step(evidence, loop):
+    sizes = [sample.nodes for sample in profile.samples if sample.cost.compiles][-3:]
+    compiling = len(sizes) == 3 and sizes[0] < sizes[1] < sizes[2] and not _changes_shape(profile)
+    silent = profile.pending_turns == LONG_GRAPH and _carries_a_tensor(evidence, loop)
+    if not (compiling or silent) or _within_a_step(evidence, loop):
         return
     if any(training.is_sync(evidence.program, node) for node in flow.runs(evidence.program, loop.body)):
-        return
-    if compiling and not _grows(profile):
         return
     edit = Editor(evidence)
     sync = f"{edit.name('torch_xla.sync', loop)}()  # ends the step: XLA runs it here"
@@ -91,16 +93,37 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
         edit.before(stop, sync)
     else:
         edit.after(loop.body[-1], sync)
-    seen = "each has compiled a new graph" if compiling else "nothing has run, while the graph has grown"
+    seen = "each has compiled a larger graph" if compiling else "nothing has run, while the graph has grown"
     cause = f"XLA only records operations until a step ends. None ended in {profile.turns} turns, and {seen}."
     yield evidence.finding(loop, "The loop builds one endless graph", cause, edit.safe(_SUMMARY))
 
 
-def _grows(profile: Profile) -> bool:
-    """Whether the graphs differ though the shapes do not."""
+def _carries_a_tensor(evidence: Evidence, loop: ast.stmt) -> bool:
+    """Whether each turn computes on the last one's result, which no later backward pass will need."""
+    over = getattr(loop, "iter", None)
+    if over and "range(" not in tree.text(over) and not _steps.takes_batches(evidence, loop):
+        return False
+    names = [
+        node
+        for statement in tree.blocks(loop)[0]
+        for node in tree.walk(statement)
+        if isinstance(node, ast.Name)
+    ]
+    written = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    for name in (name for name in names if name.id in written):
+        bindings = evidence.program.bindings(name.id, name)
+        reads = isinstance(name.ctx, ast.Load) or isinstance(tree.parent(name), ast.AugAssign)
+        if reads and any(not tree.contains(loop, binding) for binding in bindings):
+            value = evidence.value(name)
+            if objects.is_tensor(value) and not value.requires_grad and xla.is_pending(value):
+                return True
+    return False
+
+
+def _changes_shape(profile: Profile) -> bool:
     facts = (fact for sample in profile.samples for fact in sample.facts.items())
     shapes = {(node, fact.shape) for node, fact in facts if isinstance(fact, TensorFact) and fact.on_xla}
-    return len(shapes) == len({node for node, _ in shapes})
+    return len(shapes) > len({node for node, _ in shapes})
 
 
 def _within_a_step(evidence: Evidence, loop: ast.stmt) -> bool:
@@ -140,10 +163,11 @@ def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: T
 
 
 def _runs(evidence: Evidence, statement: ast.stmt) -> list[ast.AST]:
-    """What a statement does in this step: an evaluation loop that it calls has steps of its own."""
-    if isinstance(statement, tree.SCOPES):
+    """What a statement does in this step: an inner loop of steps, or an evaluation, has its own."""
+    if isinstance(statement, tree.SCOPES) or statement in _steps.training_units(evidence):
         return []
-    return [*tree.walk(statement), *_steps.each_turn(evidence.program, [statement])]
+    nodes = list(_steps.each_turn(evidence.program, [statement]))
+    return nodes + list(tree.walk(statement)) if tree.blocks(statement) else nodes
 
 
 def _reads_after_work(evidence: Evidence, block: list[ast.stmt], last: ast.stmt, works: Test) -> bool:

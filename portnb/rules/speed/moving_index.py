@@ -105,13 +105,11 @@ def _is_written(evidence: Evidence, node: ast.Subscript) -> bool:
             target = tree.receiver(other)
         elif isinstance(other, ast.AugAssign):
             target = other.target
-        elif (
-            isinstance(other, ast.Subscript)
-            and isinstance(other.ctx, ast.Store)
-            or isinstance(other, ast.keyword)
-            and other.arg == "out"
-        ):
-            target = other.value
+        elif isinstance(other, (ast.Subscript, ast.keyword)):
+            writes = (
+                other.arg == "out" if isinstance(other, ast.keyword) else isinstance(other.ctx, ast.Store)
+            )
+            target = other.value if writes else None
         if target is None or not (_is_view(target, node) or path(target) in names):
             continue
         if path(target) != path(node.value) or _is_view(target, node) or _used_after(names, other):

@@ -58,7 +58,14 @@ def whole_batch(evidence: Evidence) -> Findings:
     loops += [loop for loop in program.nodes(ast.For) if _steps.without_gradients(program, loop)]
     nodes = dict.fromkeys(node for loop in loops for node in _steps.each_turn(program, loop.body))
     moves = [node for node in nodes if tree.method_name(node) == "to" and _steps.places(evidence, node)]
-    moves = [move for move in moves if _is_batch(evidence, tree.receiver(move)) and not _is_split(move)]
+    moves = [move for move in moves if _is_batch(evidence, tree.receiver(move))]
+    for step in list(_steps.training_units(evidence).values())[:1] if not moves else ():
+        cause = (
+            "No batch is moved with `.to(device)` inside this step, so portnb cannot tell what to split, and "
+            "every core does the same work. Call `xs.mark_sharding` on the batch."
+        )
+        yield evidence.finding(step, "The batch is not shared out", cause)
+    moves = [move for move in moves if not _is_split(move)]
     edit = Editor(evidence)
     for move in moves:
         edit.wrap(move, f"{edit.recipe('cores.split_over_cores', move)}(", ")")
@@ -110,4 +117,4 @@ def _is_batch(evidence: Evidence, node: ast.expr) -> bool:
                 pending += [source for source in sources if source and source not in seen]
             if tree.loops_around(item) and flow.definitions(program, name):  # such as `get_batch()`
                 return True
-    return isinstance(node, ast.Name) and any(map(tree.function_of, program.values(node)))
+    return False

@@ -10,8 +10,9 @@ for the rest of the step. Hand-written gradient clipping is the usual case.
     +for p in model.parameters():
     +    p.grad.mul_(factor)
 
-The fix is safe, and is made where the branch only scales or shifts tensors. A branch that prints,
-skips the step or needs a gradient through its factor stays, and `host-read` names it.
+The fix is safe. It is made where the branch only scales or shifts tensors, or chooses a factor, as `min`,
+`max` and a conditional expression do too. A branch that prints, skips the step or needs a gradient through
+its factor stays, and `host-read` names it.
 """
 
 from __future__ import annotations
@@ -21,40 +22,93 @@ import ast
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed._text import with_variables
-from portnb.rules.speed._values import path
 from portnb.source import tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1777",)
 _METHODS = {"mul_": 1, "div_": 1, "add_": 0, "sub_": 0}  # each with the operand that changes nothing
 _OPERATORS = {ast.Mult: 1, ast.Div: 1, ast.Add: 0, ast.Sub: 0}
+_REDUCTIONS = ("norm", "sum", "mean", "max", "min", "std")
+_POINTWISE = ("abs", "square", "sqrt", "detach")
 Change = tuple[ast.expr, int]  # an operand, and what stands for it where the condition is false
 
 
 @on_loop()
 def branch_on_tensor(evidence: Evidence, profile: Profile) -> Findings:
-    for branch, cost in profile.statements():
-        if not (isinstance(branch, ast.If) and cost.executions and not cost.syncs) or branch.orelse:
+    for statement, cost in profile.statements():
+        if not cost.executions or cost.syncs or tree.text(statement).startswith("elif"):
             continue
-        condition, changes = _condition(profile, branch.test), _changes(profile, branch.body)
-        if not (condition and changes) or tree.text(branch).startswith("elif"):
-            continue
-        written = {name for statement in branch.body for name in tree.names_written(statement)}
-        if any(tree.names_read(operand) & written for operand, _ in changes):
-            continue
-        edit, lines, names = Editor(evidence), [], {}
-        for operand, neutral in changes:
-            stem = ("factor" if neutral else "shift") + (str(len(lines) + 1) if lines else "")
-            names[operand] = edit.fresh(stem, branch)
-            where = edit.name("torch.where", branch)
-            lines.append(f"{names[operand]} = {where}({condition}, {tree.text(operand)}, {neutral})")
-        lines += [with_variables(statement, names) for statement in branch.body]
-        edit.replace(branch, "\n".join(lines))
-        cause = (
-            f"Python needs the value of `{tree.brief(branch.test)}` to choose a branch, so the host "
-            "waits for the device in the middle of each step, and the step runs as more than one graph."
-        )
-        fix = edit.safe("Choose on the device, with `torch.where`.")
-        yield evidence.finding(branch, "A branch waits for the device", cause, fix)
+        edit = Editor(evidence)
+        if _scale_always(edit, profile, statement) or _choose_on_device(evidence, edit, profile, statement):
+            cause = (
+                f"Python has to compare tensors for `{tree.brief(getattr(statement, 'test', statement))}`, "
+                "so the host waits for the device in the middle of each step, which runs as several graphs."
+            )
+            fix = edit.safe("Choose on the device, with `torch.where`.")
+            yield evidence.finding(statement, "A branch waits for the device", cause, fix)
+
+
+def _scale_always(edit: Editor, profile: Profile, branch: ast.stmt) -> bool:
+    """Run a branch's body in every step, with a factor that changes nothing where it would not have run."""
+    if not isinstance(branch, ast.If) or branch.orelse:
+        return False
+    condition, changes = _condition(profile, branch.test), _changes(profile, branch.body)
+    if not (condition and changes):
+        return False
+    written = {name for statement in branch.body for name in tree.names_written(statement)}
+    computed = any(isinstance(node, ast.Call) for operand, _ in changes for node in ast.walk(operand))
+    if any(tree.names_read(operand) & written for operand, _ in changes):
+        return False
+    if computed and (len(changes) > 1 or tree.blocks(branch.body[0])):  # it may use what the body changes
+        return False
+    lines: list[str] = []
+    names: dict[ast.expr, str] = {}
+    for operand, neutral in changes:
+        stem = ("factor" if neutral else "shift") + (str(len(lines) + 1) if lines else "")
+        names[operand], where = edit.fresh(stem, branch), edit.name("torch.where", branch)
+        lines.append(f"{names[operand]} = {where}({condition}, {tree.text(operand)}, {neutral})")
+    edit.replace(branch, "\n".join([*lines, *(with_variables(item, names) for item in branch.body)]))
+    return True
+
+
+def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statement: ast.stmt) -> bool:
+    """For `a = b if test else c`, its form as a statement, and `a = min(b, c)`."""
+    blocks = [statement.body, statement.orelse] if isinstance(statement, ast.If) else [[statement]]
+    parts = [part for block in blocks for part in block if isinstance(part, ast.Assign) and len(block) == 1]
+    if len(parts) != len(blocks) or len({ast.unparse(t) for part in parts for t in part.targets}) != 1:
+        return False
+    target, value = parts[0].targets[0], parts[0].value
+    if isinstance(statement, ast.If):
+        condition, sides = _condition(profile, statement.test), [part.value for part in parts]
+    elif isinstance(value, ast.IfExp):
+        condition, sides = _condition(profile, value.test), [value.body, value.orelse]
+    elif isinstance(value, ast.Call) and (name := evidence.program.called(value)) in ("min", "max"):
+        sides = [] if value.keywords else value.args[::-1]
+        condition = (" < " if name == "min" else " > ").join(map(tree.text, sides))
+    else:
+        return False
+    if not (condition and len(sides) == 2 and all(_is_factor(profile, side) for side in sides)):
+        return False
+    if not any(_tensors(profile, side) for side in sides) or not _only_multiplies(evidence, target):
+        return False
+    chosen = f"{edit.name('torch.where', statement)}({condition}, {', '.join(map(tree.text, sides))})"
+    edit.replace(statement, f"{tree.text(target)} = {chosen}")
+    return True
+
+
+def _only_multiplies(evidence: Evidence, target: ast.expr) -> bool:
+    """Whether a variable is used only in arithmetic, where a tensor does as well as a number."""
+    if not isinstance(target, ast.Name):
+        return False
+    for use in evidence.program.nodes(ast.Name):
+        if (
+            use.id == target.id
+            and isinstance(use.ctx, ast.Load)
+            and tree.scope_of(use) is tree.scope_of(target)
+        ):
+            around = tree.parent(use)
+            if not (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS):
+                return False
+    return True
 
 
 def _condition(profile: Profile, test: ast.expr) -> str:
@@ -63,65 +117,74 @@ def _condition(profile: Profile, test: ast.expr) -> str:
         return ""
     if not isinstance(test.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE)):
         return ""
-    text, tensors = tree.text(test), []
+    text = tree.text(test)
     for side in (test.left, test.comparators[0]):
         if tree.method_name(side) == "item":
             text, side = text.replace(tree.text(side), tree.operand(tree.receiver(side))), tree.receiver(side)
-        if not _is_plain(profile, side):
+        if not _is_scalar(profile, side):
             return ""
-        tensors += filter(None, map(profile.tensor, ast.walk(side)))
-    return text if tensors and all(tensor.shape == () for tensor in tensors) else ""
+    return text if _tensors(profile, test) else ""
 
 
-def _is_plain(profile: Profile, node: ast.expr) -> bool:
-    """Arithmetic on numbers and tensors, which is harmless to work out whichever way the branch goes."""
+def _tensors(profile: Profile, node: ast.expr) -> list[TensorFact]:
+    """The tensors that an expression is computed from: `p.grad` for `p.grad.norm()`, and not `p`."""
+    if isinstance(node, (ast.Name, ast.Attribute)) and (tensor := profile.tensor(node)):
+        return [tensor]
+    parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+    return [tensor for part in parts for tensor in _tensors(profile, part)]
+
+
+def _is_scalar(profile: Profile, node: ast.expr) -> bool:
+    """Arithmetic that gives one number, and is harmless to work out whichever way the branch goes."""
     if isinstance(node, ast.BinOp):
         divides = isinstance(node.op, (ast.Div, ast.FloorDiv, ast.Mod))
-        by_tensor = any(map(profile.tensor, ast.walk(node)))
-        if divides and not by_tensor and not tree.constant(node.right):
+        if divides and not _tensors(profile, node) and not tree.constant(node.right):
             return False
-        return _is_plain(profile, node.left) and _is_plain(profile, node.right)
-    return isinstance(profile.fact(node) if path(node) else tree.constant(node), (TensorFact, int, float))
+        return _is_scalar(profile, node.left) and _is_scalar(profile, node.right)
+    if (
+        isinstance(node, ast.Call)
+        and tree.method_name(node) in _REDUCTIONS
+        and not (node.args or node.keywords)
+    ):
+        inner = tree.receiver(node)
+        while tree.method_name(inner) in _POINTWISE:
+            inner = tree.receiver(inner)
+        return isinstance(inner, (ast.Name, ast.Attribute)) and profile.tensor(inner) is not None
+    fact = profile.fact(node) if isinstance(node, (ast.Name, ast.Attribute)) else tree.constant(node)
+    return isinstance(fact, (int, float)) or (isinstance(fact, TensorFact) and fact.shape == ())
 
 
-def _changes(profile: Profile, block: list[ast.stmt]) -> list[Change] | None:
+def _is_factor(profile: Profile, node: ast.expr) -> bool:
+    """A gradient through the side that is not taken could be NaN."""
+    return _is_scalar(profile, node) and not any(tensor.requires_grad for tensor in _tensors(profile, node))
+
+
+def _changes(profile: Profile, block: list[ast.stmt]) -> list[Change]:
+    """What a block does, if it only scales or shifts tensors. Otherwise it is empty."""
     found: list[Change] = []
     for statement in block:
-        guard = isinstance(statement, ast.If) and tree.text(statement.test).endswith(".grad is not None")
-        if isinstance(statement, (ast.For, ast.If)) and (guard or isinstance(statement, ast.For)):
-            inner = None if statement.orelse else _changes(profile, statement.body)
+        if isinstance(statement, ast.For) or (
+            isinstance(statement, ast.If) and tree.text(statement.test).endswith(".grad is not None")
+        ):
+            inner = [] if statement.orelse else _changes(profile, statement.body)
         else:
-            inner = (change := _change(profile, statement)) and [change]  # type: ignore[assignment]
+            inner = _change(profile, statement)
         if not inner:
-            return None
+            return []
         found += inner
     return found
 
 
-def _change(profile: Profile, statement: ast.stmt) -> Change | None:
-    value = getattr(statement, "value", None)
-    if (
-        isinstance(statement, ast.Expr)
-        and isinstance(value, ast.Call)
-        and tree.method_name(value) in _METHODS
-    ):
-        if len(value.args) != 1 or value.keywords:
-            return None
-        target, operand, neutral = tree.receiver(value), value.args[0], _METHODS[tree.method_name(value)]
-    elif isinstance(statement, ast.AugAssign) and type(statement.op) in _OPERATORS:
-        target, operand, neutral = statement.target, statement.value, _OPERATORS[type(statement.op)]
-    elif isinstance(statement, ast.Assign) and len(statement.targets) == 1:
-        target, value = statement.targets[0], statement.value
-        if isinstance(value, ast.BinOp) and type(value.op) in _OPERATORS and tree.same(value.left, target):
-            target, operand, neutral = value.left, value.right, _OPERATORS[type(value.op)]
-        else:
-            return None
-    else:
-        return None
+def _change(profile: Profile, statement: ast.stmt) -> list[Change]:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(target, method), [operand], [])):
+            neutral = _METHODS.get(method)
+        case ast.AugAssign(target, operator, operand):
+            neutral = _OPERATORS.get(type(operator))
+        case ast.Assign([stored], ast.BinOp(target, operator, operand)) if tree.same(stored, target):
+            neutral = _OPERATORS.get(type(operator))
+        case _:
+            return []
     known = profile.tensor(target)
-    if not (known.dtype.startswith(("float", "bfloat")) if known else ".grad" in tree.text(target)):
-        return None
-    tensors = [tensor for node in ast.walk(operand) if (tensor := profile.tensor(node))]
-    if not _is_plain(profile, operand) or any(tensor.requires_grad or tensor.shape for tensor in tensors):
-        return None
-    return operand, neutral
+    floating = "float" in known.dtype if known else ".grad" in tree.text(target)
+    return [(operand, neutral)] if neutral is not None and floating and _is_factor(profile, operand) else []

@@ -35,6 +35,7 @@ def step(forward="", backward=""):
         step("log.append((out.argmax(1) == y).sum().item())"),
         step("print(model.weight.norm().item())\nprint('step', i)"),
         step("log.append(model.bias.tolist())"),
+        step("guesses = out.argmax(-1).cpu().detach().numpy()\nlog.append(int(guesses.sum()))"),
         step(backward="log.append(model.weight.grad.abs().max().item())"),
         step(backward="norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)\nprint(norm.item())"),
     ],
@@ -78,6 +79,24 @@ def test_a_read_that_the_step_needs_is_named_and_stays(xla, cell):
         norm = model.weight.grad.norm()
         if 0.5 < norm: model.weight.grad.data.div_(norm)
         """,
+        """
+        for p in model.parameters():
+            if p.grad.abs().max() > 0.2:
+                p.grad = p.grad * (0.2 / p.grad.abs().max())
+        """,
+        """
+        norm = model.weight.grad.norm()
+        scale = min(1.0, 0.5 / norm)
+        model.weight.grad.mul_(scale)
+        """,
+        """
+        norm = model.weight.grad.norm()
+        if norm > 0.5:
+            scale = 0.5 / norm
+        else:
+            scale = 1.0
+        model.weight.grad *= scale
+        """,
     ],
 )
 def test_a_branch_that_scales_stays_on_the_device(port, branch):
@@ -89,3 +108,10 @@ def test_a_branch_that_scales_stays_on_the_device(port, branch):
 def test_reads_after_a_sync_and_of_the_host_are_fine(xla):
     cell = step("print(len(x), out.shape, batches[i][1].sum().item())")
     assert xla.port(cell.replace("sync()", "sync()\n    log.append(accuracy(out, y))")).findings == []
+
+
+def test_a_progress_bar_with_the_learning_rate_moves_below_the_sync(port):
+    bar = "from tqdm import tqdm\nimport io\nbar = tqdm(file=io.StringIO())\n"
+    shown = "bar.set_postfix(loss=loss.item(), lr=opt.param_groups[0]['lr'])\n    torch_xla.sync()\n"
+    ported = port(bar + step().replace("torch_xla.sync()\n", shown) + "print(bar.postfix)")
+    assert (ported.result.rules, ported.executions) == (["host-read"], 8)

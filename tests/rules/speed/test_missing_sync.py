@@ -170,6 +170,18 @@ LEFT_ALONE = {
             opt.step()
             torch_xla.sync()
         """,
+    "moving data and weights": """
+        kept, total = [], 0
+        for i in range(40):
+            x = batches[i % 8][0].to(device)
+            kept.append(x * 2)
+            total += len(x)
+        """,
+    "a different graph on purpose": """
+        x = batches[0][0].to(device)
+        for function in (F.relu, F.gelu, F.silu):
+            print(function(x).sum().item())
+        """,
     "torch_xla.step": """
         for x, y in batches:
             with torch_xla.step():
@@ -218,3 +230,14 @@ def test_a_loop_without_a_model_is_found_by_measuring(port):
         """)
     assert ported.result.rules == ["missing-sync"]
     assert ported.syncs == 40
+
+
+def test_a_growing_graph_that_is_read_is_found_by_measuring(port):
+    ported = port("""
+        heat = batches[0][0].to(device)
+        for _ in range(8):
+            heat = heat + 0.1 * (heat.roll(1, 0) - heat)
+            print(heat.max().item())
+        """)
+    assert ported.result.rules == ["missing-sync"]
+    assert ported.compiles <= 3
