@@ -59,13 +59,15 @@ class AutogradGraphs(Observer):
         """Added ops are those that the failed pass did not have, or else those of the line that was fixed."""
         assert wanted.finding.graphs is not None
         graph = autograd_graph.convert(nodes, "Autograd graph")
-        before = {(node.op, node.shape) for side in wanted.finding.graphs.before for node in side.nodes}
+        before = {
+            (node.op.lower(), node.shape) for side in wanted.finding.graphs.before for node in side.nodes
+        }
         trail = self.run.memory.get(autograd_trail.KEY, autograd_trail.Trail())
         fixed = [visit for visit in trail.visits if _covers(visit.statement, wanted.finding)]
         marked = []
         for live, node in zip(nodes, graph.nodes, strict=True):
             if wanted.failed_at:
-                added = (node.op, node.shape) not in before
+                added = (node.op.lower(), node.shape) not in before
             else:
                 added = any(visit.start <= autograd_graph.number(live) < visit.end for visit in fixed)
             marked.append(replace(node, mark="added") if added and node.kind == "op" else node)

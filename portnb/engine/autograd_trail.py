@@ -102,6 +102,8 @@ class AutogradTrail(Observer):
         old = base.grad_fn
         if old and visit.grad_enabled and old.next_functions:  # the change has added a node of its own
             old = old.next_functions[0][0]
+        if old and autograd_graph.op_name(old) == "CopySlices" and autograd_graph.number(old) >= visit.start:
+            old = old.next_functions[0][0]  # `x[i] += y` writes twice
         is_weight = base.is_leaf and base.requires_grad
         return Change(
             visit,

@@ -97,3 +97,22 @@ def test_out(call, repair):
 
 def test_out_without_gradients_is_left_alone(started):
     assert started.port("y = torch.zeros(4, 3)\ntorch.add(x, x, out=y)").rules == []
+
+
+def test_a_step_before_a_later_backward_offers_a_new_forward_pass(repair, started):
+    cell = """
+        def train(optimizer):
+            hidden = x @ w
+            score = (hidden @ w).tanh()
+            optimizer.zero_grad()
+            score.sum().backward(retain_graph=True)
+            optimizer.step()
+            {}
+            score.pow(2).sum().backward()
+        train(torch.optim.SGD([w], 0.1))
+    """
+    offered = started.port(cell.format(""), fails=True)
+    assert offered.status == "offered" and "`optimizer.step()` changes the weights" in offered.said
+    setup = "sgd = torch.optim.SGD([w], 0.1)"
+    cell = cell.replace("torch.optim.SGD([w], 0.1)", "sgd")
+    repair(cell.format(""), cell.format("score = (x @ w @ w).tanh()"), setup=setup, options="--fix all")

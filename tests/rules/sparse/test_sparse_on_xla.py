@@ -121,3 +121,10 @@ def test_a_table_that_is_kept_on_the_cpu_is_left_alone(nb):
     result = nb.port("for ids in links % 6:\n    words(ids).to(device).sum().backward()")
     assert "sparse-gradient" not in result.rules
     nb.run("assert words.weight.grad.is_sparse")
+
+
+def test_a_single_step_is_repaired_after_it_fails(nb):
+    nb.run(TABLE.format(layer="Embedding", optimizer="SparseAdam(model.parameters(), 0.1)"))
+    result = nb.port("model(batches[0].to(device)).backward()\noptimizer.step()")
+    assert "sparse-gradient" in result.rules
+    nb.run("assert (model.words.weight != twin.words.weight).any(1).tolist() == [True] * 2 + [False] * 4")
