@@ -5,6 +5,7 @@ imports them once, without starting the device, and each shell is forked from it
 """
 
 import contextlib
+import faulthandler
 import importlib.util
 import io
 import multiprocessing
@@ -18,16 +19,11 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["PORTNB_DEBUG"] = "1"
 os.environ.setdefault("MPLBACKEND", "agg")
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
-_PRELOADED = [
-    "torch",
-    "torch._dynamo",
-    "torch_xla",
-    "IPython.core.interactiveshell",
-    "portnb.magics",
-    "shells",
-]
+# The server takes its path from the environment.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
+_PATIENCE = 120  # seconds for one cell
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(_PRELOADED)
+_context.set_forkserver_preload(["preloaded"])
 
 
 @dataclass
@@ -72,6 +68,7 @@ def _serve(pipe, folder):
             pipe.send(eval(code, {"magics": sys.modules.get("portnb.magics"), "shell": shell}))
             continue
         output = io.StringIO()
+        faulthandler.dump_traceback_later(_PATIENCE - 5, file=sys.__stderr__)
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
             result = shell.run_cell(code, store_history=True)
         error = result.error_before_exec or result.error_in_exec
@@ -79,6 +76,7 @@ def _serve(pipe, folder):
         text = re.sub(r"\x1b\[[0-9;]*m", "", output.getvalue())
         pipe.send((error and f"{type(error).__name__}: {error}", text, value))
         del result, error
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Shell:
@@ -94,7 +92,7 @@ class Shell:
 
     def _ask(self, kind, code):
         self._pipe.send((kind, code))
-        assert self._pipe.poll(300), "the cell ran past 300 s"
+        assert self._pipe.poll(_PATIENCE), f"the cell ran past {_PATIENCE} s"
         return self._pipe.recv()
 
     def attempt(self, code):

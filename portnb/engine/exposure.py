@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -68,3 +70,9 @@ def may_hook_optimizers(program: Program) -> bool:
     return all(function is None or can_watch(program, function) for function in functions) and not any(
         call.args and getattr(call.args[0], "attr", "") == "step" for call in program.calls(*_DYNAMO)
     )
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """For portnb's own tensor work. A dispatch mode would record it, and make XLA tensors of another kind."""
+    modes = sys.modules.get("torch.utils._python_dispatch")
+    return modes._disable_current_modes() if modes and modes._len_torch_dispatch_stack() else nullcontext()

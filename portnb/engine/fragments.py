@@ -11,7 +11,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from portnb.engine.compiler import Compiler, inner_code
-from portnb.engine.instrument import BREAK, CONTINUE, RETURN, RUNTIME, Instrumenter, exits
+from portnb.engine.instrument import BREAK, CONTINUE, RETURN, RUNTIME, Instrumenter, exits, is_yield
 from portnb.live import frames
 from portnb.live.objects import HIDDEN
 from portnb.source import tree
@@ -39,6 +39,8 @@ def can_run(statements: Sequence[ast.stmt], original: ast.stmt) -> bool:
     """Whether statements can stand in for `original` in a frame that was compiled with it."""
     suspends = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
     nodes = [node for s in statements if not isinstance(s, tree.SCOPES) for node in tree.walk(s)]
+    if statements and is_yield(original) and is_yield(statements[-1]):
+        nodes.remove(statements[-1].value)  # type: ignore[attr-defined]
     if any(isinstance(node, suspends) for node in nodes) or not exits(statements) <= exits([original]):
         return False
     function = tree.function_of(statements[0]) if statements else None
@@ -110,7 +112,7 @@ class Fragments:
             if function:
                 substitutes |= _explicit_super(statements, function)
             body = _parsed(_ONCE.format(way=way), first)
-            body[1].body[:0] = self.instrumenter(substitutes).block(statements)
+            body[1].body[:0] = self.instrumenter(substitutes).fragment(statements)
             if function and parameters is not None:
                 body = _as_function(body, function, parameters, first)
             code = self.compiler.compile(body, tree.cell_of(first), self.runtime)

@@ -72,6 +72,14 @@ def operands(statement: ast.stmt) -> list[ast.expr]:
     return found
 
 
+def is_yield(statement: ast.stmt) -> bool:
+    return (
+        isinstance(statement, ast.Expr)
+        and isinstance(statement.value, ast.Yield)
+        and bool(statement.value.value)
+    )
+
+
 def turned_name(loop: ast.stmt) -> str:
     """The hidden variable that says whether a loop has begun a turn."""
     return f"{HIDDEN}turned_{len(tree.loops_around(loop))}"
@@ -128,10 +136,16 @@ class Instrumenter(Copier):
         self.new_slot, self.watches = new_slot, watches
         self.substitutes = substitutes or {}
         self._kept: dict[ast.AST, str] = {}
+        self._tail: Sequence[ast.stmt] = ()
         self._moves: dict[ast.AST, tuple[int, ast.expr]] = {}
 
     def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         return [part for statement in statements for part in self._guarded(statement)]
+
+    def fragment(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """Statements that will run apart from the frame that they belong to."""
+        self._tail = statements[-1:]
+        return self.block(statements)
 
     def node(self, node: Any) -> Any:
         if not isinstance(node, ast.AST):
@@ -181,6 +195,9 @@ class Instrumenter(Copier):
         if isinstance(copy, ast.Return):  # so that `leave` comes between the value and the return
             copy = make.assign(RESULT, copy.value or make(ast.Constant, None))
             end.append(make(ast.Return, make(ast.Name, RESULT, _LOAD)))
+        elif is_yield(statement):  # likewise; a fragment hands its value to the generator's own frame
+            copy, result = make.assign(RESULT, copy.value.value), make(ast.Name, RESULT, _LOAD)
+            end.append(make(ast.Return, result) if statement in self._tail else make.yielding(result))
         elif isinstance(copy, ast.Expr) and isinstance(tree.parent(statement), ast.Module):
             copy.value = make.call("evaluated", number, copy.value)
         clear = make.clear(len(kept))
@@ -188,8 +205,11 @@ class Instrumenter(Copier):
         handler = make(ast.ExceptHandler, None, None, [make(ast.If, unfixed, [*clear, make(ast.Raise)], [])])
         body.append(make(ast.Try, [copy], [handler], [], []))
         onward = make.dispatch(exits([statement]))
-        body.append(make(ast.If, make.asks("leave", number), [*clear, *onward], []))
-        return [make(ast.If, make.asks("enter", number), onward, [*body, *clear, *end])]
+        if is_yield(statement):
+            result = make(ast.Call, make.runtime("returned"), [], [])
+            onward = [make(ast.Return, result) if statement in self._tail else make.yielding(result)]
+        body.append(make(ast.If, make.asks("leave", number), [*clear, *onward], [*clear, *end]))
+        return [make(ast.If, make.asks("enter", number), onward, body)]
 
 
 def _is_declaration(statement: ast.stmt) -> bool:
@@ -224,6 +244,9 @@ class _Maker:
 
     def assign(self, name: str, value: ast.expr) -> ast.stmt:
         return self(ast.Assign, [self(ast.Name, name, _STORE)], value)
+
+    def yielding(self, value: ast.expr) -> ast.stmt:
+        return self(ast.Expr, self(ast.Yield, value))
 
     def clear(self, count: int) -> list[ast.stmt]:
         names = [self(ast.Name, f"{HIDDEN}{index}", _STORE) for index in range(count)]

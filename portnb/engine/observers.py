@@ -12,8 +12,13 @@ from portnb.engine.stepping import Stepping
 from portnb.engine.verify import Verifier
 from portnb.engine.wreckage import Wreckage
 
-OBSERVERS: list[type[Observer]] = [AutogradTrail, AutogradGraphs, 
+OBSERVERS: list[type[Observer]] = [
+    AutogradTrail,
+    AutogradGraphs,
     Stepping,
     Verifier,
     Wreckage,
-Graphs, Limits, Loops]
+    Graphs,
+    Limits,
+    Loops,
+]

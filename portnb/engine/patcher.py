@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from portnb.engine import exposure
 from portnb.engine.functions import Functions, module_of
 from portnb.engine.ledger import Change
 from portnb.model import Fix, Undo
@@ -36,8 +37,9 @@ class Patcher:
             if needed and module is not None and (new.key != waits_for or fix.live):
                 exec(compiler.plain(needed, new), module)
         # The live action goes first. If it fails, the source is as it was and the error is still the user's.
-        if fix.live and (undo := fix.live()):
-            self.undos.append(undo)
+        with exposure.unrecorded():
+            if fix.live and (undo := fix.live()):
+                self.undos.append(undo)
         for old, new in changes:
             compiler.ledger.commit(new)
             self.changes.append((old, new))

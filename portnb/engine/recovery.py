@@ -98,7 +98,8 @@ class Recovery:
             return
         run.notify("failing", evidence)
         for _, rank in itertools.groupby(triggers, key=lambda trigger: trigger.rank):
-            answers = [found for trigger in rank if (found := run.review.ask(trigger, evidence))]
+            with exposure.unrecorded():
+                answers = [found for trigger in rank if (found := run.review.ask(trigger, evidence))]
             if answers:
                 # One rule's fix is tried at a time. If the error comes back, the rules are asked again.
                 ready = (found for found in answers if any(map(self._applies_itself, found)))
@@ -170,7 +171,8 @@ class Recovery:
         """Restore the checkpoint and apply the fixes that asked for it. Returns whether to run from there."""
         findings, self.replays, self._examined = self.replays, [], None
         with self.run.contained("checkpoint"):
-            self.run.checkpoints.restore()
+            with exposure.unrecorded():
+                self.run.checkpoints.restore()
             for finding in findings:
                 self._apply(finding)
             self.run.note(

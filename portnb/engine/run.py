@@ -188,7 +188,9 @@ class Run:
             own = stack.site(slot.compiled, frame, self.compiler, self.runtime, slot.now.own)
             sites += [own] if own else []
         ran = self._code is not None
-        evidence = Evidence(self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory)
+        evidence = Evidence(
+            self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory
+        )
         self._evidence = evidence if self._here else None  # kept while the cell stands still
         return evidence
 
@@ -203,7 +205,9 @@ class Run:
         return self.review.triggers(moment)
 
     def ask(self, trigger: Trigger, *arguments: Any) -> list[Finding]:
-        return self.settle(self.review.ask(trigger, self.evidence(), *arguments))
+        with exposure.unrecorded():
+            found = self.review.ask(trigger, self.evidence(), *arguments)
+        return self.settle(found)
 
     def consult(self, moment: Moment, *arguments: Any) -> list[Finding]:
         return [finding for trigger in self.triggers(moment) for finding in self.ask(trigger, *arguments)]

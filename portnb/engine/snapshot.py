@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from portnb.engine import exposure
 from portnb.live import objects
 from portnb.live.peek import MISSING
 from portnb.targets import xla
@@ -127,7 +128,8 @@ class Snapshot:
         if xla.is_pending(tensor):
             record.copy = xla.constant(tensor)
         elif tensor.device.type != "meta" and tensor.layout == sys.modules["torch"].strided:
-            record.copy = tensor.detach().to("cpu", copy=True)
+            with exposure.unrecorded():
+                record.copy = tensor.detach().to("cpu", copy=True)
             self.bytes += _size(tensor)
 
     def before_step(self, optimizer: Any) -> bool:

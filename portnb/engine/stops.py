@@ -10,7 +10,7 @@ from typing import Any
 
 from portnb.engine.observer import Observer, RunView
 from portnb.rules.registry import Moment, Trigger
-from portnb.source import edits, tree
+from portnb.source import edits, pasting, tree
 
 SAMPLING_SHARE = 0.005  # of the run's time, for the rules that go on sampling
 _MOVES_SEEN = 20  # for each call that moves a module
@@ -33,7 +33,7 @@ class Stops(Observer):
         return self._stop("leave", statement)
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
-        self._asked[call] += 1
+        self._asked[call] += 1 + _MOVES_SEEN * pasting.is_pasted(call)  # `move_model` knows what it does
         for trigger in self.run.triggers("move") if self._asked[call] <= _MOVES_SEEN else ():
             now = edits.follow(call, self.run.latest(tree.cell_of(call)))
             if now and tree.method_name(now) == tree.method_name(call):
@@ -53,7 +53,9 @@ class Stops(Observer):
             stops = self._selected("leave").values()
             wanted = any(trigger.sampled for asked in stops for trigger, _ in asked)
             loops = program.nodes(*tree.LOOPS) if wanted else []
-            calling = (loop for loop in loops if any(tree.method_name(n) in _TORCH_WORK for n in ast.walk(loop)))
+            calling = (
+                loop for loop in loops if any(tree.method_name(n) in _TORCH_WORK for n in ast.walk(loop))
+            )
             program.cache["sampling loops"] = set(calling)
         return program.cache["sampling loops"]
 

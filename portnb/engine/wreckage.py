@@ -28,16 +28,22 @@ class Wreckage(Observer):
                 lost.append(path)
             _refill(tensor, copy, 0 if path.endswith(".grad") else float("nan"))
         if revived:
-            self.run.note(f"The failed sync destroyed {_listed(revived)}. They are back as they were before this cell's training.")
+            self.run.note(
+                f"The failed sync destroyed {_listed(revived)}. They are back as they were before this cell's training."
+            )
         if lost:
-            self.run.note(f"The failed sync destroyed {_listed(lost)}, and there was no copy. They now hold NaN (0 if they are integers), so that the device works again.")
+            self.run.note(
+                f"The failed sync destroyed {_listed(lost)}, and there was no copy. Each now holds a single NaN (0 for integers), so that the device works again."
+            )
 
 
 def _tensors(evidence: Evidence) -> Iterator[tuple[str, Any]]:
     for path, value in objects.survey(evidence.variables):
         found: list[tuple[str, Any]] = [(path, value)] if objects.is_tensor(value) else []
         if objects.is_module(value):
-            found = [(f"{path}.{name}", part) for name, part in (*value.named_parameters(), *value.named_buffers())]
+            found = [
+                (f"{path}.{name}", part) for name, part in (*value.named_parameters(), *value.named_buffers())
+            ]
         elif objects.is_optimizer(value):
             states = [part for state in value.state.values() for part in objects.tensors_in(state)]
             found = [(f"{path}.state[{index}]", part) for index, part in enumerate(states)]
@@ -51,7 +57,9 @@ def _refill(tensor: Any, copy: Any, filling: float) -> None:
     """Each later sync fails for as long as a destroyed tensor is alive, and only new `.data` revives one."""
     if copy is None:
         # Even its shape is gone, so one number stands in for it.
-        copy = objects.lookup("torch.tensor")([filling if tensor.is_floating_point() else 0], dtype=tensor.dtype)
+        copy = objects.lookup("torch.tensor")(
+            [filling if tensor.is_floating_point() else 0], dtype=tensor.dtype
+        )
     if tensor.grad_fn is not None and tensor._base is None:
         tensor.detach_()  # its graph holds more of them
     tensor.data = copy.to(tensor.device)

@@ -23,14 +23,20 @@ class Learning:
         wanted = [parameter for parameter in objects.tensors_in(optimizer) if parameter.requires_grad]
         self.count = len(wanted)
         self._without_gradient = [weakref.ref(parameter) for parameter in wanted]
-        small = [p for p in wanted if p.numel() <= _LARGEST and p.device.type != "meta" and not xla.is_pending(p)]
+        small = [
+            p for p in wanted if p.numel() <= _LARGEST and p.device.type != "meta" and not xla.is_pending(p)
+        ]
         spread = small[:: max(1, -(-len(small) // _MOST))]
-        self._start = [(weakref.ref(parameter), parameter.detach().to("cpu", copy=True)) for parameter in spread]
+        self._start = [
+            (weakref.ref(parameter), parameter.detach().to("cpu", copy=True)) for parameter in spread
+        ]
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
         if self.steps <= _EVERY_STEP_UNTIL or self.steps % _THEN_EVERY == 0:
-            self._without_gradient = [r for r in self._without_gradient if (p := r()) is not None and p.grad is None]
+            self._without_gradient = [
+                r for r in self._without_gradient if (p := r()) is not None and p.grad is None
+            ]
             rates = (group.get("lr", 1) for group in optimizer.param_groups)
             self.had_rate = self.had_rate or any(objects.is_tensor(rate) or rate != 0 for rate in rates)
 

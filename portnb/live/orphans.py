@@ -15,7 +15,9 @@ def orphans(optimizer: Any, variables: Mapping[str, Any]) -> list[Any]:
     for path, value in objects.survey(variables):
         if objects.is_module(value):
             held.update(map(id, value.parameters()))
-        elif objects.is_tensor(value) and not (path.endswith("]") and objects.is_instance(value, "torch.nn.Parameter")):
+        elif objects.is_tensor(value) and not (
+            path.endswith("]") and objects.is_instance(value, "torch.nn.Parameter")
+        ):
             held.add(id(value))
     return [p for p in objects.tensors_in(optimizer) if id(p) not in held and p.requires_grad]
 

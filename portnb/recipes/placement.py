@@ -38,7 +38,11 @@ def optimizers_of(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
     """Every optimizer that holds a parameter of the model, for where none is at hand by name."""
     own = set(model.parameters())
     found = [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
-    return [o for o in found if any(p in own for group in vars(o).get("param_groups", ()) for p in group["params"])]
+    return [
+        o
+        for o in found
+        if any(p in own for group in vars(o).get("param_groups", ()) for p in group["params"])
+    ]
 
 
 def to_cpu(value: object) -> object:

@@ -67,7 +67,9 @@ class Evidence:
 
     def value(self, node: ast.AST | None) -> Any:
         """The live value of an expression, or MISSING. None of the user's code is run to get it."""
-        site = self.site_of(node) if node else None
+        if not isinstance(node, ast.expr):
+            return MISSING
+        site = self.site_of(node)
 
         def known(part: ast.AST) -> Any:
             if site and part in site.values:

@@ -120,14 +120,22 @@ def destination(evidence: Evidence, call: ast.Call) -> str:
     value = evidence.value(given) if evidence.site_of(given) else None
     if isinstance(value, str) or objects.is_instance(value, "torch.device"):
         return next((kind for kind in ("xla", "cpu") if str(value).startswith(kind)), "")
-    return "xla" if is_xla(evidence, given) else "cpu" if device_kinds(evidence.program, given) == {"cpu"} else ""
+    return (
+        "xla"
+        if is_xla(evidence, given)
+        else "cpu"
+        if device_kinds(evidence.program, given) == {"cpu"}
+        else ""
+    )
 
 
 def is_on_xla(evidence: Evidence, node: ast.expr) -> bool | None:
     """Whether a model or tensor is on XLA, by its live value or by a move in the source. None if unknown."""
     program, devices = evidence.program, objects.devices_of(evidence.value(node))
     origins = flow.origins(program, node)
-    moves = [call for call in program.methods("to") if call in origins or tree.same(tree.receiver(call), node)]
+    moves = [
+        call for call in program.methods("to") if call in origins or tree.same(tree.receiver(call), node)
+    ]
     if "xla" in devices or any(destination(evidence, call) == "xla" for call in moves):
         return True
     return False if devices or all(isinstance(origin, ast.Call) for origin in origins) else None

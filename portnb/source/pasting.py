@@ -33,3 +33,15 @@ def recipe_code(dotted: str) -> tuple[str, ...]:
         wanted.add(statement := pending.pop())
         pending += {by_name[used] for used in tree.names_read(statement) & by_name.keys()} - wanted
     return tuple(tree.text(statement) for statement in _module(module).tree.body if statement in wanted)
+
+
+@cache
+def _all_text() -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in _FOLDER.glob("*.py"))
+
+
+def is_pasted(node: ast.AST) -> bool:
+    """Whether a node stands in a recipe that a fix has pasted. That code is right as it is."""
+    top = tree.top_statement(node)
+    described = isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)) and ast.get_docstring(top) is not None
+    return described and "\n" + tree.text(top).replace("\r", "") in _all_text()

@@ -91,7 +91,9 @@ def constant(tensor: Any) -> Any:
     """A CPU copy of a 0 or 1 that XLA holds as a constant, read without a compile. None for anything else."""
     if tensor.dim() or is_destroyed(tensor):
         return None
-    if not re.fullmatch(r"IR \{\s*%0 = \S+ prim::Constant[^\n]*\s*\}\s*", _native()._get_xla_tensors_text([tensor])):
+    if not re.fullmatch(
+        r"IR \{\s*%0 = \S+ prim::Constant[^\n]*\s*\}\s*", _native()._get_xla_tensors_text([tensor])
+    ):
         return None
     found = re.search(r"constant\(([01])\)", _native()._get_xla_tensors_hlo([tensor]))
     return found and sys.modules["torch"].tensor(int(found[1]), dtype=tensor.dtype)

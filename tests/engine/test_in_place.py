@@ -1,23 +1,10 @@
-"""The engine's ways of going on after a fix, with a stand-in fault: `broken(x)` fails, and `mended(x)` is its fix."""
+"""The engine's ways of going on after a fix."""
 
 import pytest
+from stand_in import RULE
 
 pytestmark = pytest.mark.no_device
 
-RULE = """
-from portnb.rules import Editor, registry
-import ast
-
-def rename(evidence):
-    for call in evidence.program.nodes(ast.Call):
-        if ast.unparse(call.func) == "broken":
-            edit = Editor(evidence)
-            edit.replace(call.func, "mended")
-            yield evidence.finding(call, "Broken", "It is.", edit.safe("Mend it.", replay="replay" in evidence.message))
-
-trigger = registry.Trigger("stand-in", "error", rename, "torch", pattern="is broken")
-registry.all_rules()["stand-in"] = registry.Rule("stand-in", "tests", "A stand-in.", (trigger,))
-"""
 FAULT = """
 import math, torch
 log = []
@@ -133,7 +120,8 @@ def test_a_replay_restores_the_state_and_prints_nothing_twice(nb):
         twin = copy.deepcopy(model)
         twin_optimizer, state = torch.optim.Adam(twin.parameters()), torch.get_rng_state()
     """)
-    result = nb.port("""
+    result = nb.port(
+        """
         for step in range(3):
             print("step", step)
             log.append(step)
@@ -141,7 +129,9 @@ def test_a_replay_restores_the_state_and_prints_nothing_twice(nb):
             optimizer.step()
             if step == 1:
                 broken(0, "replay")
-    """)
+    """,
+        "--ignore no-device",
+    )
     assert [line for line in result.output.splitlines() if line.startswith("step")] == [
         "step 0",
         "step 1",

@@ -63,7 +63,9 @@ def test_a_step_in_a_method_is_compared(nb):
                 self.opt.step()
                 return loss.item()
     """)
-    result = nb.port("trainer = Trainer(torch.device('cuda'))\nfor x, y in batches:\n    trainer.step(x, y)", "--verify")
+    result = nb.port(
+        "trainer = Trainer(torch.device('cuda'))\nfor x, y in batches:\n    trainer.step(x, y)", "--verify"
+    )
     assert outcomes(result) == ["matched"] * 4, result.output
 
 
@@ -126,7 +128,10 @@ def test_a_wrong_fix_differs_at_its_module(nb):
 
 
 def test_an_original_that_fails_on_the_cpu_is_replaced_by_the_ported_code_there(nb):
-    cell = TRAIN.replace("    optimizer.zero_grad()", "    optimizer.zero_grad()\n    x = x.cuda().type(torch.cuda.FloatTensor)")
+    cell = TRAIN.replace(
+        "    optimizer.zero_grad()",
+        "    optimizer.zero_grad()\n    x = x.cuda().type(torch.cuda.FloatTensor)",
+    )
     result = nb.port(cell, "--verify")
     assert outcomes(result) == ["matched"] * 4 and "compared with the ported code" in result.output
 

@@ -20,18 +20,30 @@ _SMALL = 1e-2  # a tensor this far below the others of its kind holds mostly the
 
 
 def tolerance(ported: Record, original: Record, on_tpu: bool) -> float:
-    by_dtype = max((_BY_DTYPE.get(str(dtype), _FLOAT64) for dtype in ported.dtypes | original.dtypes), default=_FLOAT64)
+    by_dtype = max(
+        (_BY_DTYPE.get(str(dtype), _FLOAT64) for dtype in ported.dtypes | original.dtypes), default=_FLOAT64
+    )
     return max(by_dtype, _ON_A_TPU if on_tpu and "xla" in ported.devices else 0)
 
 
 def compare(ported: Record, original: Record, allowed: float) -> list[Check]:
     outputs = _numbered(ported.outputs), _numbered(original.outputs)
-    losses = [{f"loss {index + 1}" if index else "the loss": loss for index, loss in enumerate(r.losses)} for r in (ported, original)]
+    losses = [
+        {f"loss {index + 1}" if index else "the loss": loss for index, loss in enumerate(r.losses)}
+        for r in (ported, original)
+    ]
     gradients = dict(reversed(original.gradients.items()))  # in the order that a backward pass reaches them
     return [
         _check("outputs", *outputs, allowed, "no module was called", both=True),
         _check("loss", losses[0], losses[1], allowed, "there is no `backward()`"),
-        _check("gradients", ported.gradients, gradients, allowed, "nothing got a gradient", _floor(gradients.values())),
+        _check(
+            "gradients",
+            ported.gradients,
+            gradients,
+            allowed,
+            "nothing got a gradient",
+            _floor(gradients.values()),
+        ),
         _weights(ported, original, allowed),
     ]
 
@@ -61,7 +73,15 @@ def _gap(ours: Any, theirs: Any, floor: float) -> float:
     return _largest(difference) / max(_largest(theirs), floor, 1e-30)
 
 
-def _check(item: str, ours: dict[str, Any], theirs: dict[str, Any], allowed: float, why_not: str, floor: float = 0.0, both: bool = False) -> Check:
+def _check(
+    item: str,
+    ours: dict[str, Any],
+    theirs: dict[str, Any],
+    allowed: float,
+    why_not: str,
+    floor: float = 0.0,
+    both: bool = False,
+) -> Check:
     """With `both`, only what both runs have is compared: a fix may replace a layer."""
     names = [name for name in theirs if name in ours or not both]
     if not names:
@@ -73,8 +93,14 @@ def _check(item: str, ours: dict[str, Any], theirs: dict[str, Any], allowed: flo
         worst = max(worst, gap := _gap(ours[name], theirs[name], floor))
         if gap > allowed:
             size = "in shape, or in where it is NaN" if gap == float("inf") else f"by {gap:.2g} of its size"
-            return Check(item, "differed", f"`{name}` is the first that differs, {size}. {allowed:g} is allowed.")
-    return Check(item, "matched", f"{len(names)} compared. The largest difference is {worst:.1g} of the size, and {allowed:g} is allowed.")
+            return Check(
+                item, "differed", f"`{name}` is the first that differs, {size}. {allowed:g} is allowed."
+            )
+    return Check(
+        item,
+        "matched",
+        f"{len(names)} compared. The largest difference is {worst:.1g} of the size, and {allowed:g} is allowed.",
+    )
 
 
 def _weights(ported: Record, original: Record, allowed: float) -> Check:
@@ -85,7 +111,11 @@ def _weights(ported: Record, original: Record, allowed: float) -> Check:
     floor = _floor(original.gradients.values())
     learning = [name for name, gradient in ported.gradients.items() if _largest(gradient) > 0]
     if learning and all(ported.after[name].equal(ported.before[name]) for name in learning):
-        return Check(item, "differed", f"`{learning[0]}` has a gradient, and the step changed neither it nor any other.")
+        return Check(
+            item,
+            "differed",
+            f"`{learning[0]}` has a gradient, and the step changed neither it nor any other.",
+        )
     ours, theirs = {}, {}
     for name, after in original.after.items():
         # Adam and its kind make a full step of a gradient's sign, which for one near zero is rounding.

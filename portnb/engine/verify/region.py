@@ -19,7 +19,9 @@ class Unverifiable(Exception):
 @dataclass(frozen=True)
 class Region:
     block: list[ast.stmt]  # neighbours, from the first that is run to the last
-    skipped: frozenset[ast.stmt]  # those among them that touch the outside, and give nothing that the rest needs
+    skipped: frozenset[
+        ast.stmt
+    ]  # those among them that touch the outside, and give nothing that the rest needs
 
     @property
     def statements(self) -> list[ast.stmt]:
@@ -35,9 +37,15 @@ def step_block(evidence: Evidence) -> list[ast.stmt] | None:
     ends = steps or [call for call in program.methods("backward") if call in running]
     if not ends:
         return None
-    loops = [loop for loop in tree.loops_around(ends[0]) if any(tree.method_name(n) == "backward" for n in flow.runs(program, loop.body))]
+    loops = [
+        loop
+        for loop in tree.loops_around(ends[0])
+        if any(tree.method_name(n) == "backward" for n in flow.runs(program, loop.body))
+    ]
     body = (loops[0] if loops else tree.scope_of(ends[0])).body  # type: ignore[attr-defined]
-    last = max(index for index, statement in enumerate(body) if any(tree.contains(statement, end) for end in ends))
+    last = max(
+        index for index, statement in enumerate(body) if any(tree.contains(statement, end) for end in ends)
+    )
     return [s for s in body[: last + 1] if not isinstance(s, (ast.Global, ast.Nonlocal))]
 
 
@@ -53,7 +61,9 @@ def trim(block: list[ast.stmt], evidence: Evidence) -> Region:
         statement = block[index]
         nodes = [] if isinstance(statement, tree.SCOPES) else list(tree.walk(statement))
         if culprit := effects.culprit(nodes, ~Effect.OUTSIDE):
-            works = any(tree.method_name(n) in ("backward", "step") for n in flow.runs(evidence.program, [statement]))
+            works = any(
+                tree.method_name(n) in ("backward", "step") for n in flow.runs(evidence.program, [statement])
+            )
             computes = any(Effect.MODULE in effects.of_node(node) for node in nodes)
             if works or computes or index == len(block) - 1:
                 shown = culprit.iter if isinstance(culprit, (ast.For, ast.comprehension)) else culprit
@@ -81,7 +91,9 @@ def in_version(region: Region, cell: Cell) -> list[ast.stmt]:
         blocks = [block for node in alike for block in tree.blocks(node)]
     else:
         blocks = [cell.tree.body]
-    found = [s for block in blocks for s in block if first <= lines_of(s) <= last and lines_of(s) not in skipped]
+    found = [
+        s for block in blocks for s in block if first <= lines_of(s) <= last and lines_of(s) not in skipped
+    ]
     if not found:
         raise Unverifiable("a fix rewrote the whole step")
     return found

@@ -15,7 +15,12 @@ from portnb.live import objects
 from portnb.targets import xla
 
 _SHARED_FROM = 2**23  # elements of a CPU tensor that does not learn: a data set, which a step only reads
-_STATEFUL = ("torch.nn.Module", "torch.optim.Optimizer", "torch.optim.lr_scheduler.LRScheduler", "torch.amp.GradScaler")
+_STATEFUL = (
+    "torch.nn.Module",
+    "torch.optim.Optimizer",
+    "torch.optim.lr_scheduler.LRScheduler",
+    "torch.amp.GradScaler",
+)
 
 
 class Shadow:
@@ -36,10 +41,18 @@ class Shadow:
         self._kept = _duplicate((dict(variables), [cell.cell_contents for cell in self._cells]), to_cpu)
 
     @contextmanager
-    def standing_in(self, namespace: dict[str, Any], local_names: set[str], on_cpu: bool) -> Iterator[dict[str, Any]]:
+    def standing_in(
+        self, namespace: dict[str, Any], local_names: set[str], on_cpu: bool
+    ) -> Iterator[dict[str, Any]]:
         """Yields fresh copies as a namespace. Meanwhile the real one, and closures, hold the copies too."""
-        variables, contents = _duplicate(self._kept, lambda t: _copy(t, "cpu" if on_cpu else self._homes.get(id(t), "cpu")))
-        real, real_contents, real_random = dict(namespace), [cell.cell_contents for cell in self._cells], random_state()
+        variables, contents = _duplicate(
+            self._kept, lambda t: _copy(t, "cpu" if on_cpu else self._homes.get(id(t), "cpu"))
+        )
+        real, real_contents, real_random = (
+            dict(namespace),
+            [cell.cell_contents for cell in self._cells],
+            random_state(),
+        )
         try:
             namespace.update({name: value for name, value in variables.items() if name not in local_names})
             for cell, value in zip(self._cells, contents, strict=True):
@@ -84,7 +97,9 @@ def _copy(tensor: Any, device: Any) -> Any:
     if objects.is_instance(tensor, "torch.nn.Parameter"):
         values = objects.lookup("torch.nn.Parameter")(values, tensor.requires_grad)
     if tensor.is_leaf and tensor.requires_grad:
-        values.requires_grad_().grad = None if tensor.grad is None else tensor.grad.detach().to(device, copy=True)
+        values.requires_grad_().grad = (
+            None if tensor.grad is None else tensor.grad.detach().to(device, copy=True)
+        )
     return values
 
 
@@ -110,9 +125,15 @@ def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
 
 
 def _is_copied(value: Any) -> bool:
-    if isinstance(value, type) or objects.is_instance(value, "torch.utils.data.Dataset") or hasattr(value, "__next__"):
+    if (
+        isinstance(value, type)
+        or objects.is_instance(value, "torch.utils.data.Dataset")
+        or hasattr(value, "__next__")
+    ):
         return False
     generators = ("torch.Generator", "numpy.random.Generator", "numpy.random.RandomState", "random.Random")
     small_array = objects.is_instance(value, "numpy.ndarray") and value.size <= _SHARED_FROM
-    plain = type(value).__name__ in ("SimpleNamespace", "Namespace", "method") or objects.is_users(type(value))
+    plain = type(value).__name__ in ("SimpleNamespace", "Namespace", "method") or objects.is_users(
+        type(value)
+    )
     return plain or small_array or objects.is_instance(value, *_STATEFUL, *generators)

@@ -63,7 +63,9 @@ class _Comparable(TorchFunctionMode):
             return function(*args, **kwargs)
         self.record.drew |= kwargs.get("training", True) and kwargs.get("p", 1) != 0
         device = kwargs.pop("device", None) or next((t.device for t in objects.tensors_in(args)), "cpu")
-        args, kwargs = tree_map(lambda value: value.cpu() if torch.is_tensor(value) else value, (args, kwargs))
+        args, kwargs = tree_map(
+            lambda value: value.cpu() if torch.is_tensor(value) else value, (args, kwargs)
+        )
         return function(*args, **kwargs).to(device)
 
 
@@ -75,7 +77,11 @@ def run(code: CodeType, namespace: dict[str, Any], on_cpu: bool) -> Record:
     record = Record()
     models = objects.modules(namespace)
     for layer in (layer for model in models.values() for layer in model.modules()):
-        if isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase)) and layer.training and layer.dropout:
+        if (
+            isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase))
+            and layer.training
+            and layer.dropout
+        ):
             layer.dropout, record.silenced = 0.0, True
 
     def finished(module: Any, inputs: Any, output: Any) -> None:
@@ -83,7 +89,9 @@ def run(code: CodeType, namespace: dict[str, Any], on_cpu: bool) -> Record:
 
     def stepping(optimizer: Any, *arguments: Any) -> None:
         record.stepped = True
-        record.before |= {p: p.detach().clone() for p in objects.tensors_in(optimizer) if p not in record.before}
+        record.before |= {
+            p: p.detach().clone() for p in objects.tensors_in(optimizer) if p not in record.before
+        }
         _keep_gradients(record, [*objects.tensors_in(optimizer), *_learners(namespace).values()], optimizer)
 
     silence = io.StringIO()
@@ -125,11 +133,17 @@ def _named(record: Record, namespace: Mapping[str, Any]) -> Record:
     _keep_gradients(record, list(learners.values()))
     used = {name: p for name, p in learners.items() if p in record.gradients or p in record.before}
     ran = dict.fromkeys(module for module, _ in record.outputs)
-    means = {f"{layers[m]}.running_mean": m.running_mean for m in ran if m in layers and getattr(m, "running_mean", None) is not None}
+    means = {
+        f"{layers[m]}.running_mean": m.running_mean
+        for m in ran
+        if m in layers and getattr(m, "running_mean", None) is not None
+    }
     record.normalised = bool(means)
     tensors = [tensor for _, tensor in record.outputs] + record.losses + list(used.values())
     record.dtypes, record.devices = {t.dtype for t in tensors}, {t.device.type for t in tensors}
-    record.outputs = [(layers.get(module, type(module).__name__), _host(tensor)) for module, tensor in record.outputs]
+    record.outputs = [
+        (layers.get(module, type(module).__name__), _host(tensor)) for module, tensor in record.outputs
+    ]
     record.losses = [_host(loss) for loss in record.losses]
     record.gradients = {name: _host(record.gradients[p]) for name, p in used.items() if p in record.gradients}
     record.before = {name: _host(record.before.get(p, p)) for name, p in used.items()}

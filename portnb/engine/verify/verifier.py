@@ -59,17 +59,26 @@ class Verifier(Observer):
             return False
         program = evidence.program
         forwards = flow.methods_named(program, "forward")
-        read = {node.id for node in flow.runs(program, [*found.block, *forwards]) if isinstance(node, ast.Name)}
+        read = {
+            node.id for node in flow.runs(program, [*found.block, *forwards]) if isinstance(node, ast.Name)
+        }
         variables = frames.variables(frame)
         self._locals = set(frames.locals_of(frame)) | {""} if frames.is_function(frame) else set()
-        self._shadow = Shadow({name: variables[name] for name in sorted(read | self._locals) if name in variables} | self._stateful(variables))
+        self._shadow = Shadow(
+            {name: variables[name] for name in sorted(read | self._locals) if name in variables}
+            | self._stateful(variables)
+        )
         self._region, self._captures = found, self._captures + 1
         return True
 
     @staticmethod
     def _stateful(variables: Mapping[str, Any]) -> dict[str, Any]:
         """Models and optimizers are copied whether or not the step is seen to name them."""
-        return {n: v for n, v in objects.user_variables(variables) if objects.is_module(v) or objects.is_optimizer(v)}
+        return {
+            n: v
+            for n, v in objects.user_variables(variables)
+            if objects.is_module(v) or objects.is_optimizer(v)
+        }
 
     def amend(self, report: Report) -> Report:
         if not self.run.options.verify:
@@ -79,12 +88,17 @@ class Verifier(Observer):
                 raise Unverifiable("the cell did not finish" if report.error else self._reason)
             checks = self._compare(self._region)
         except Unverifiable as reason:
-            checks = [Check(item, "not checked", f"{str(reason)[0].upper()}{str(reason)[1:]}.") for item in comparison.ITEMS]
+            checks = [
+                Check(item, "not checked", f"{str(reason)[0].upper()}{str(reason)[1:]}.")
+                for item in comparison.ITEMS
+            ]
         findings = report.findings
         if wrong := [check for check in checks if check.outcome == "differed"]:
             assert self._region is not None
             cause = f"In {wrong[0].item}: {wrong[0].detail}"
-            found: Finding = self.run.evidence().finding(self._region.block[0], "The ported step differs from the original", cause)
+            found: Finding = self.run.evidence().finding(
+                self._region.block[0], "The ported step differs from the original", cause
+            )
             findings = (*findings, replace(found, rule="verify"))
         return replace(report, checks=(*report.checks, *checks), findings=findings)
 
@@ -106,15 +120,30 @@ class Verifier(Observer):
                     raise error
                 original = self._trial(ported_code, on_cpu=True)
             except Exception:
-                raise Unverifiable(f"there is nothing to compare with: the original fails on the CPU ({_first_line(error)})") from None
+                raise Unverifiable(
+                    f"there is nothing to compare with: the original fails on the CPU ({_first_line(error)})"
+                ) from None
         on_tpu = xla.started() and "CPU backend" not in xla.describe()[1]
         checks = comparison.compare(ported, original, comparison.tolerance(ported, original, on_tpu))
         allowances = [
-            (ported.drew, "Both runs drew their random numbers, dropout's too, from one stream on the CPU; the device's own differs."),
+            (
+                ported.drew,
+                "Both runs drew their random numbers, dropout's too, from one stream on the CPU; the device's own differs.",
+            ),
             (ported.silenced, "Dropout inside attention and recurrent layers was switched off."),
-            (ported.normalised, "BatchNorm's running variance is left out: XLA's is biased, and the CPU's is not."),
+            (
+                ported.normalised,
+                "BatchNorm's running variance is left out: XLA's is biased, and the CPU's is not.",
+            ),
         ]
-        self.run.note(" ".join([f"--verify ran one step on copies. {against}", *(text for applies, text in allowances if applies)]))
+        self.run.note(
+            " ".join(
+                [
+                    f"--verify ran one step on copies. {against}",
+                    *(text for applies, text in allowances if applies),
+                ]
+            )
+        )
         return checks
 
     def _trial(self, statements: list[ast.stmt], on_cpu: bool) -> Record:
@@ -122,7 +151,11 @@ class Verifier(Observer):
 
         assert self._shadow is not None
         program, compiler = self.run.program, self.run.functions.compiler
-        work = [s for s in statements if not (isinstance(s, ast.Expr) and on_cpu and training.is_sync(program, s.value))]
+        work = [
+            s
+            for s in statements
+            if not (isinstance(s, ast.Expr) and on_cpu and training.is_sync(program, s.value))
+        ]
         once = ast.parse("for _ in (0,): pass").body[0]  # so that `continue` and `break` end the step
         once.body = [_Returns().visit(s) for s in Copier(compiler.host.translate).block(work)]  # type: ignore[attr-defined]
         code = compiler.compile([ast.fix_missing_locations(once)], tree.cell_of(statements[0]))

@@ -43,7 +43,9 @@ class Relocation:
     def where_used(self, node: ast.expr, value: Any, suffix: str = "") -> None:
         if objects.is_module(value):
             return  # moving it at each call would take it from its optimizer
-        wrapping = converted(node, value, suffix or f".to({self._device(node)})", self.edit.fresh("part", node))
+        wrapping = converted(
+            node, value, suffix or f".to({self._device(node)})", self.edit.fresh("part", node)
+        )
         if wrapping and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             self.edit.wrap(node, *wrapping) if wrapping[0] else self.edit.append(node, wrapping[1])
             self.done.append(f"move `{tree.brief(node, 40)}` where it is used")
@@ -58,8 +60,12 @@ class Relocation:
             return False
         holders = [self.evidence.variable(node)] if self.evidence.value(node) is value else []
         if isinstance(node, ast.Attribute):
-            layers = (m for model in objects.modules(self.evidence.variables).values() for m in model.modules())
-            holders += [moves.Variable.attribute(m, node.attr) for m in layers if vars(m).get(node.attr) is value]
+            layers = (
+                m for model in objects.modules(self.evidence.variables).values() for m in model.modules()
+            )
+            holders += [
+                moves.Variable.attribute(m, node.attr) for m in layers if vars(m).get(node.attr) is value
+            ]
         for holder in filter(None, holders[:1]):
             self._lives.append(partial(holder.move, xla.device(), self.evidence.variables))
         return True
@@ -84,7 +90,9 @@ class Relocation:
         if len(bindings) == 1 and isinstance(bindings[0], ast.arg):
             return self._parameter(node, bindings[0], value)
         # Of `hidden = start()` and `_, hidden = rnn(x, hidden)`, only the first can have made it.
-        made = [(b, source) for b in bindings if (source := scopes.assigned(b)) and not self._names_device(source)]
+        made = [
+            (b, source) for b in bindings if (source := scopes.assigned(b)) and not self._names_device(source)
+        ]
         if len(made) > 1:
             made = [pair for pair in made if self.program.order(pair[0]) < self.program.order(node)]
         if len(made) != 1 or self._has_host_use(node):
@@ -140,7 +148,9 @@ class Relocation:
 
     def _attribute(self, node: ast.Attribute, value: Any) -> bool:
         owner, sources = self.evidence.value(node.value), self.program.values(node)
-        first = [s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"] or sources
+        first = [
+            s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"
+        ] or sources
         if len(first) != 1 or self._names_device(first[0]) or owner is MISSING:
             return False
         source, target = first[0], moves.target_of(first[0])
@@ -174,7 +184,11 @@ class Relocation:
         parts = [p for value in returned for p in getattr(self.program.value(value), "elts", [value])]
         made = [self._unwrapped(self.program.value(part)) for part in parts]
         callers = flow.callers(self.program, function)
-        if not made or any(m not in makers or self._names_device(m) for m in made) or any(map(_is_in_init, callers)):
+        if (
+            not made
+            or any(m not in makers or self._names_device(m) for m in made)
+            or any(map(_is_in_init, callers))
+        ):
             return False
         return all([self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)])
 
@@ -183,7 +197,9 @@ class Relocation:
     def _make_on_device(self, source: ast.expr, value: Any) -> bool:
         if isinstance(source, (ast.Tuple, ast.List)) and type(value) in (tuple, list) and source.elts:
             pairs = zip(source.elts, value, strict=False)
-            return any([self._make_on_device(*pair) for pair in pairs if "cpu" in objects.devices_of(pair[1])])
+            return any(
+                [self._make_on_device(*pair) for pair in pairs if "cpu" in objects.devices_of(pair[1])]
+            )
         functions = flow.callees(self.program, source) if isinstance(source, ast.Call) else []
         if functions and not objects.is_module(value) and self._returned(functions[0]):
             return True
@@ -194,7 +210,9 @@ class Relocation:
             self.edit.set_keyword(maker, "device", device)
         elif isinstance(maker, ast.Call) and asks_for_gradients:
             # Drawn on the CPU as before, so that a seed gives the same numbers. `.to` alone would make no leaf.
-            self.edit.append(maker, f".to({device}).detach().requires_grad_({tree.text(asks_for_gradients.value)})")
+            self.edit.append(
+                maker, f".to({device}).detach().requires_grad_({tree.text(asks_for_gradients.value)})"
+            )
         elif learns and maker is source:
             self.edit.append(source, f".detach().to({device}).requires_grad_()")
         elif wrapping := converted(maker, value, f".to({device})", self.edit.fresh("part", source)):
@@ -257,7 +275,9 @@ class Relocation:
         for use in self.program.nodes(ast.Name):
             if use.id == name.id and use is not name and own & set(self.program.bindings(use.id, use)):
                 calls = [a for a in tree.ancestors(use) if isinstance(a, ast.Call)]
-                if any(tree.method_name(c) == "numpy" or _HOST_USERS.match(self.program.called(c)) for c in calls):
+                if any(
+                    tree.method_name(c) == "numpy" or _HOST_USERS.match(self.program.called(c)) for c in calls
+                ):
                     return True
         return False
 
@@ -265,7 +285,9 @@ class Relocation:
 def _base(node: ast.expr) -> ast.expr:
     """The tensor that `x.view(-1)`, `x[:n]`, `x.T` or `x / 255` is made from."""
     while True:
-        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")):
+        if isinstance(node, ast.Subscript) or (
+            isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")
+        ):
             node = node.value
         elif tree.method_name(node):
             node = tree.receiver(node)

@@ -24,7 +24,9 @@ MESSAGES = (_TO_NUMPY,)
 SOURCES = ("https://github.com/keras-team/keras/pull/20042",)
 
 
-@on_error(_TO_NUMPY + r"|unsupported operand type.*'numpy\.\w+' and 'Tensor'|setting an array element with a seq")
+@on_error(
+    _TO_NUMPY + r"|unsupported operand type.*'numpy\.\w+' and 'Tensor'|setting an array element with a seq"
+)
 def to_numpy(evidence: Evidence) -> Findings:
     failed = evidence.site.node
     found = _strays.operands(evidence, failed)
@@ -48,5 +50,7 @@ def to_numpy(evidence: Evidence) -> Findings:
             edit.append(operand.node, wrapping[1])
     names = " and ".join(f"`{tree.brief(operand.node, 40)}`" for operand in placed)
     reader = tree.brief(failed.func, 40) if isinstance(failed, ast.Call) else "NumPy"
-    cause = f"{names} {'is' if len(placed) == 1 else 'are'} on XLA, and `{reader}` reads only the CPU's memory."
+    cause = (
+        f"{names} {'is' if len(placed) == 1 else 'are'} on XLA, and `{reader}` reads only the CPU's memory."
+    )
     yield evidence.finding(failed, "NumPy cannot read the device", cause, edit.safe("Copy to the CPU first."))

@@ -18,13 +18,16 @@ The fix is safe: the values are the same on either device.
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.model import Fix
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, placement
 from portnb.rules.devices import _strays
 from portnb.rules.devices._relocation import Relocation
 from portnb.source import flow, tree
+from portnb.source.program import Program
 
 _MIXED = (
     r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
@@ -36,6 +39,8 @@ _GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*cpu.*but g
 MESSAGES = (_MIXED, _SET_DATA, _GRADIENT)
 SIGN = "Printing `.device` of each operand of the failing line shows `cpu` for one and `xla:0` for another."
 SOURCES = ("https://github.com/pytorch/xla/issues/3108", "https://github.com/pytorch/xla/issues/3226")
+_LOSS = re.compile(r"torch\.nn\.(\w+Loss|functional\.\w*(cross_entropy|_loss)\w*)")
+_WEIGHTS = ("weight", "pos_weight")
 _TITLE = "A tensor is on the wrong device"
 
 
@@ -60,7 +65,7 @@ def mixed_operands(evidence: Evidence) -> Findings:
     yield evidence.finding(failed, _TITLE, cause, _fix(relocation))
 
 
-def _fix(relocation: Relocation, replay: bool = False) -> Any:
+def _fix(relocation: Relocation, replay: bool = False) -> Fix | None:
     if not relocation.done:
         return None
     summary = ", and ".join(dict.fromkeys(relocation.done))
@@ -82,8 +87,13 @@ def _inside_a_layer(evidence: Evidence, found: list[_strays.Operand]) -> Finding
     if not any("xla" in operand.devices for operand in found):
         return
     for name, variables in reversed(evidence.library_calls()):
-        held = {**variables, **{f"self.{k}": v for k, v in getattr(variables.get("self"), "__dict__", {}).items()}}
-        strays = [key for key, value in held.items() if objects.is_tensor(value) and value.device.type == "cpu"]
+        held = {
+            **variables,
+            **{f"self.{k}": v for k, v in getattr(variables.get("self"), "__dict__", {}).items()},
+        }
+        strays = [
+            key for key, value in held.items() if objects.is_tensor(value) and value.device.type == "cpu"
+        ]
         if strays:
             cause = (
                 f"What `{tree.brief(evidence.site.node)}` is given is on XLA, but inside it `{name}` uses "
@@ -91,6 +101,41 @@ def _inside_a_layer(evidence: Evidence, found: list[_strays.Operand]) -> Finding
             )
             yield evidence.finding(evidence.site.node, _TITLE, cause)
             return
+
+
+def _weighted_losses(program: Program) -> list[ast.Call]:
+    """The calls of a loss that was given weights."""
+    weighted = [
+        call
+        for call in program.nodes(ast.Call)
+        if _LOSS.fullmatch(program.called(call))
+        and (
+            any(word.arg in _WEIGHTS for word in call.keywords)
+            or (call.args and "Loss" in program.called(call))
+        )
+    ]
+    if not weighted:
+        return []
+    modules = [c for c in program.nodes(ast.Call) if {*flow.origins(program, c.func)} & {*weighted}]
+    return [call for call in weighted if "functional" in program.called(call)] + modules
+
+
+@on_reach(_weighted_losses)
+def weights_of_a_loss(evidence: Evidence, call: ast.Call) -> Findings:
+    """The forward pass takes them from the CPU without complaint, and uploads them at every step."""
+    given = [word.value for word in call.keywords if word.arg in _WEIGHTS] or [call.func]
+    others = [node for argument in call.args for node in ast.walk(argument) if isinstance(node, ast.expr)]
+    moved = (isinstance(n, ast.Call) and placement.destination(evidence, n) == "xla" for n in others)
+    if objects.devices_of(value := evidence.value(given[0])) != {"cpu"}:
+        return
+    if any(moved) or any("xla" in objects.devices_of(evidence.value(node)) for node in others):
+        relocation = Relocation(evidence)
+        relocation.move(given[0], value)
+        cause = (
+            f"The weights in `{tree.brief(given[0], 40)}` are on the CPU, and the loss is computed on XLA."
+        )
+        if fix := _fix(relocation):
+            yield evidence.finding(call, _TITLE, cause, fix)
 
 
 @on_error(_SET_DATA)
@@ -107,7 +152,9 @@ def assigned_data(evidence: Evidence) -> Findings:
             f"`{tree.brief(target.value)}` is on {owner.device}, and its `.{target.attr}` cannot be set to "
             f"`{tree.brief(statement.value, 40)}`, which is on {value.device}."
         )
-        yield evidence.finding(statement, _TITLE, cause, edit.safe("Move the new values to its device first."))
+        yield evidence.finding(
+            statement, _TITLE, cause, edit.safe("Move the new values to its device first.")
+        )
 
 
 @on_error(_GRADIENT)
@@ -118,7 +165,11 @@ def learnable_tensor(evidence: Evidence) -> Findings:
     relocation, names = Relocation(evidence), []
     for node in evidence.program.nodes(ast.Name, ast.Attribute):
         value = evidence.value(node) if isinstance(node.ctx, ast.Load) else None  # type: ignore[attr-defined]
-        if isinstance(node, ast.Attribute) and not objects.is_tensor(value) and tree.text(node.value) == "self":
+        if (
+            isinstance(node, ast.Attribute)
+            and not objects.is_tensor(value)
+            and tree.text(node.value) == "self"
+        ):
             value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
         if any(value is leaf for leaf in leaves) and relocation.make_learnable(node, value):
             leaves = [leaf for leaf in leaves if leaf is not value]

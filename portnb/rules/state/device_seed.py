@@ -23,7 +23,9 @@ SOURCES = ("https://github.com/pytorch/xla/issues/2092",)
 _SEEDS_DEVICE = ("torch_xla.manual_seed", "torch_xla.core.xla_model.set_rng_state")
 _MUST_COME_FIRST = re.compile(r"torch_xla\..*(use_spmd|spawn|launch)")  # seeding starts the device
 _DROPOUT = re.compile(r"torch\.(nn\.(functional\.)?)?(\w*dropout\w*|rrelu|gumbel_softmax)", re.IGNORECASE)
-_LIKE_ITS_INPUT = re.compile(r"torch\.(rand\w*_like|bernoulli|multinomial|poisson|distributions\.[\w.]*[A-Z]\w+)")
+_LIKE_ITS_INPUT = re.compile(
+    r"torch\.(rand\w*_like|bernoulli|multinomial|poisson|distributions\.[\w.]*[A-Z]\w+)"
+)
 _WITH_A_DEVICE = re.compile(r"torch\.(rand|randn|randint|randperm|normal)")
 _HAS_DROPOUT = re.compile(r"torch\.nn\.(Transformer(\w+Layer)?|MultiheadAttention|LSTM|GRU|RNN)")
 
@@ -32,7 +34,9 @@ _HAS_DROPOUT = re.compile(r"torch\.nn\.(Transformer(\w+Layer)?|MultiheadAttentio
 def unseeded_device(evidence: Evidence) -> Findings:
     program = evidence.program
     seeds = program.calls("torch.manual_seed", "torch.random.manual_seed")
-    seeds = [seed for seed in seeds if isinstance(tree.parent(seed), ast.Expr) and not _is_paired(evidence, seed)]
+    seeds = [
+        seed for seed in seeds if isinstance(tree.parent(seed), ast.Expr) and not _is_paired(evidence, seed)
+    ]
     if not seeds or not placement.uses_xla(evidence) or not (draw := _draw_on_device(evidence)):
         return
     starts_late = evidence.options.cores == "all" or any(
@@ -40,7 +44,11 @@ def unseeded_device(evidence: Evidence) -> Findings:
     )
     for seed in seeds:
         given = tree.argument(seed, 0, "seed")
-        if given is None or placement.only_with_accelerator(program, seed) or (starts_late and not tree.function_of(seed)):
+        if (
+            given is None
+            or placement.only_with_accelerator(program, seed)
+            or (starts_late and not tree.function_of(seed))
+        ):
             continue
         edit = Editor(evidence)
         repeatable = not any(isinstance(node, ast.Call) for node in ast.walk(given))
@@ -62,13 +70,16 @@ def _is_paired(evidence: Evidence, seed: ast.Call) -> bool:
     function = tree.function_of(seed)
     others = [call for call in evidence.program.calls(*_SEEDS_DEVICE) if tree.function_of(call) is function]
     return any(tree.cell_of(call) is tree.cell_of(seed) for call in others) or any(
-        evidence.program.order(call) > evidence.program.order(seed) and not _is_added(evidence, call) for call in others
+        evidence.program.order(call) > evidence.program.order(seed) and not _is_added(evidence, call)
+        for call in others
     )
 
 
 def _is_added(evidence: Evidence, call: ast.Call) -> bool:
     """Whether a seed of the device belongs to another seed of the CPU, in its own cell."""
-    return any(tree.cell_of(seed) is tree.cell_of(call) for seed in evidence.program.calls("torch.manual_seed"))
+    return any(
+        tree.cell_of(seed) is tree.cell_of(call) for seed in evidence.program.calls("torch.manual_seed")
+    )
 
 
 def _draw_on_device(evidence: Evidence) -> str:
@@ -77,13 +88,19 @@ def _draw_on_device(evidence: Evidence) -> str:
         name, device = program.called(call), tree.argument(call, None, "device")
         rate = tree.argument(call, None, "dropout")
         if _WITH_A_DEVICE.fullmatch(name):
-            draws = device is not None and not tree.keyword(call, "generator") and placement.device_kinds(program, device) != {"cpu"}
+            draws = (
+                device is not None
+                and not tree.keyword(call, "generator")
+                and placement.device_kinds(program, device) != {"cpu"}
+            )
         elif _HAS_DROPOUT.fullmatch(name):
             draws = tree.constant(rate, 1) != 0 if rate else "Transformer" in name
         elif _LIKE_ITS_INPUT.fullmatch(name):
             draws = bool(call.args or call.keywords) and not _is_host_data(evidence, call)
         else:
-            draws = bool(_DROPOUT.fullmatch(name)) and 0 not in map(tree.constant, [*call.args, *(w.value for w in call.keywords if w.arg == "p")])
+            draws = bool(_DROPOUT.fullmatch(name)) and 0 not in map(
+                tree.constant, [*call.args, *(w.value for w in call.keywords if w.arg == "p")]
+            )
         if draws:
             return f"`{tree.brief(call, 40)}`"
     for node in {node.id: node for node in program.nodes(ast.Name)}.values():

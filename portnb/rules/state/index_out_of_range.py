@@ -49,15 +49,25 @@ class _Use:
 
 
 def _candidates(program: Program) -> list[ast.expr]:
-    found: list[ast.expr] = [*program.calls(*_LOSSES, f"{_F}.embedding", f"{_F}.one_hot", "torch.gather", "torch.index_select")]
+    found: list[ast.expr] = [
+        *program.calls(*_LOSSES, f"{_F}.embedding", f"{_F}.one_hot", "torch.gather", "torch.index_select")
+    ]
     found += [call for call in program.methods("gather", "index_select") if not program.called(call)]
     for call in program.nodes(ast.Call):
-        if call.args + call.keywords and not program.called(call) and isinstance(call.func, (ast.Name, ast.Attribute)):
+        if (
+            call.args + call.keywords
+            and not program.called(call)
+            and isinstance(call.func, (ast.Name, ast.Attribute))
+        ):
             made = [node for origin in flow.origins(program, call.func) for node in ast.walk(origin)]
-            if _LAYER_NAMES.search(tree.text(call.func)) or any(_LAYERS.match(program.called(node)) for node in made):
+            if _LAYER_NAMES.search(tree.text(call.func)) or any(
+                _LAYERS.match(program.called(node)) for node in made
+            ):
                 found.append(call)
     for node in program.nodes(ast.Subscript):
-        if isinstance(node.ctx, ast.Load) and any(_may_be_tensor(program, part) for part in _index_parts(node)):
+        if isinstance(node.ctx, ast.Load) and any(
+            _may_be_tensor(program, part) for part in _index_parts(node)
+        ):
             found.append(node)
     return found
 
@@ -105,7 +115,11 @@ def _use(evidence: Evidence, node: ast.Call | ast.Subscript) -> _Use | None:
     value = evidence.value
 
     def size(tensor: ast.expr | None, dimension: Any) -> int:
-        known = objects.is_tensor(found := value(tensor)) and type(dimension) is int and found.dim() > max(dimension, -1 - dimension)
+        known = (
+            objects.is_tensor(found := value(tensor))
+            and type(dimension) is int
+            and found.dim() > max(dimension, -1 - dimension)
+        )
         return found.shape[dimension] if known else 0
 
     if isinstance(node, ast.Subscript):
@@ -113,28 +127,51 @@ def _use(evidence: Evidence, node: ast.Call | ast.Subscript) -> _Use | None:
         plain = not any(tree.constant(part, 0) in (None, ...) for part in parts)
         axes = [axis for axis, part in enumerate(parts) if objects.is_tensor(value(part))]
         count = size(node.value, axes[-1]) if axes and plain else 0
-        return _Use(parts[axes[-1]], count, "An index", f"`{tree.brief(node.value, 30)}`", -count) if count else None
+        return (
+            _Use(parts[axes[-1]], count, "An index", f"`{tree.brief(node.value, 30)}`", -count)
+            if count
+            else None
+        )
     name, layer = evidence.program.called(node), value(node.func)
     while objects.is_instance(layer, "torch.nn.Sequential") and len(layer):
         layer = layer[0]
-    if objects.is_module(layer) and hasattr(layer, "get_input_embeddings") and not objects.is_users(type(layer)):
+    if (
+        objects.is_module(layer)
+        and hasattr(layer, "get_input_embeddings")
+        and not objects.is_users(type(layer))
+    ):
         layer = next((m for m in layer.modules() if objects.is_instance(m, "torch.nn.Embedding")), None)
     first = tree.argument(node, 0, "input") or tree.argument(node, None, "input_ids")
     if name in _LOSSES or objects.is_instance(layer, "torch.nn.CrossEntropyLoss", "torch.nn.NLLLoss"):
         given, labels = tree.argument(node, None, "ignore_index"), tree.argument(node, 1, "target")
         ignored = value(given) if given else getattr(layer, "ignore_index", -100)
         count = size(first, 1) or size(first, 0)
-        return _Use(labels, count, "A class label", f"{count} classes", 0, ignored) if labels and count and type(ignored) is int else None
+        return (
+            _Use(labels, count, "A class label", f"{count} classes", 0, ignored)
+            if labels and count and type(ignored) is int
+            else None
+        )
     if objects.is_instance(layer, "torch.nn.Embedding", "torch.nn.EmbeddingBag") or name == f"{_F}.embedding":
         count = size(tree.argument(node, 1, "weight"), 0) if name else layer.num_embeddings
         return _Use(first, count, "An embedding id", f"a table of {count} rows") if first and count else None
     if name == f"{_F}.one_hot":
         count = value(tree.argument(node, 1, "num_classes"))
-        return _Use(first, count, "A class label", f"{count} classes") if first and type(count) is int and count > 0 else None
+        return (
+            _Use(first, count, "A class label", f"{count} classes")
+            if first and type(count) is int and count > 0
+            else None
+        )
     if (name.rpartition(".")[2] or tree.method_name(node)) in ("gather", "index_select"):
         source, shift = (first, 1) if name else (tree.receiver(node), 0)
-        count, index = size(source, value(tree.argument(node, shift, "dim"))), tree.argument(node, shift + 1, "index")
-        return _Use(index, count, "An index", f"`{tree.brief(source, 30)}`") if source and index and count else None
+        count, index = (
+            size(source, value(tree.argument(node, shift, "dim"))),
+            tree.argument(node, shift + 1, "index"),
+        )
+        return (
+            _Use(index, count, "An index", f"`{tree.brief(source, 30)}`")
+            if source and index and count
+            else None
+        )
     return None
 
 
@@ -151,7 +188,11 @@ def _computed(evidence: Evidence, node: ast.expr) -> tuple[Any, bool]:
             node = tree.receiver(node)
         elif isinstance(node, ast.Subscript) and best[0] is None:
             node, exact = node.value, False
-        elif isinstance(node, ast.Name) and best[0] is None and (source := evidence.program.value(node)) is not node:
+        elif (
+            isinstance(node, ast.Name)
+            and best[0] is None
+            and (source := evidence.program.value(node)) is not node
+        ):
             if node.id in tree.names_read(source):
                 break
             node = source
@@ -164,7 +205,10 @@ def _computed(evidence: Evidence, node: ast.expr) -> tuple[Any, bool]:
 def coverage(evidence: Evidence) -> Findings:
     if tally := evidence.memory.get("indices"):
         detail = f"{tally.checked} batches of labels, ids or indices were read: the first {FIRST_BATCHES} at each place, then a sample."
-        detail += f" {tally.unread} were computed on the device, and reading them would have split the step." * bool(tally.unread)
+        detail += (
+            f" {tally.unread} were computed on the device, and reading them would have split the step."
+            * bool(tally.unread)
+        )
         outcome = "differed" if tally.faulty else "matched" if tally.checked else "not checked"
         evidence.memory.setdefault("checks", []).append(Check("indices in range", outcome, detail))  # type: ignore[arg-type]
     yield from ()

@@ -32,7 +32,9 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 @on_move(rank=1)
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if _moves.changes_device(evidence, call, module) and not _is_tied_again(call):
-        yield from _finding(evidence, call, module, _moves.ties(module), _moves.redirect(module, tree.method_name(call), []))
+        yield from _finding(
+            evidence, call, module, _moves.ties(module), _moves.redirect(module, tree.method_name(call), [])
+        )
 
 
 @on_source(rank=11)
@@ -50,30 +52,47 @@ def in_source(evidence: Evidence) -> Findings:
             if broken and not all(_has(model, name) for names in ties for name in names):
                 continue
             live = partial(_tie, model, ties, evidence) if broken else None
-            yield from _finding(evidence, call, model, ties, live, apart=bool(broken) and _differ(model, ties))
+            yield from _finding(
+                evidence, call, model, ties, live, apart=bool(broken) and _differ(model, ties)
+            )
 
 
-def _finding(evidence: Evidence, call: ast.Call, model: Any, ties: list[list[str]], live: Any, apart: bool = False) -> Iterator[Finding]:
+def _finding(
+    evidence: Evidence, call: ast.Call, model: Any, ties: list[list[str]], live: Any, apart: bool = False
+) -> Iterator[Finding]:
     parameters = list(model.named_parameters()) if objects.is_module(model) else []
     hooked = [name for name, p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
     marked = [name for name, p in parameters if any(not key.startswith("_") for key in vars(p))]
     if evidence.program.has_run(call) and not _set_before(evidence, call):
         hooked = marked = []  # they were put there after the move
     losses = [f"the tie between `{names[0]}` and `{names[1]}`" for names in ties[:2]]
-    losses += [f"the gradient hook on `{name}`" for name in hooked[:1]] + [f"the attributes of `{name}`" for name in marked[:1]]
+    losses += [f"the gradient hook on `{name}`" for name in hooked[:1]] + [
+        f"the attributes of `{name}`" for name in marked[:1]
+    ]
     if not losses or not _moves.can_rewrite(call):
         return
-    holder = moves.target_of(call) or (tree.receiver(call) if isinstance(tree.parent(call), ast.Expr) else None)
-    if isinstance(holder, (ast.Name, ast.Attribute)) and not hooked and not marked and sum(map(len, ties)) <= 4:
+    holder = moves.target_of(call) or (
+        tree.receiver(call) if isinstance(tree.parent(call), ast.Expr) else None
+    )
+    if (
+        isinstance(holder, (ast.Name, ast.Attribute))
+        and not hooked
+        and not marked
+        and sum(map(len, ties)) <= 4
+    ):
         edit, summary = Editor(evidence), "Tie the weights again after the move."
         path = partial(_path, tree.text(holder))
-        edit.after(call, "\n".join(f"{path(other)} = {path(names[0])}" for names in ties for other in names[1:]))
+        edit.after(
+            call, "\n".join(f"{path(other)} = {path(names[0])}" for names in ties for other in names[1:])
+        )
     else:
         edit, summary = _moves.rewrite(evidence, call), "Move the model in a way that keeps them."
     risk = "The two have been trained apart, and the second one's values are dropped."
     fix = edit.unsafe(summary, risk, live=live) if apart else edit.safe(summary, live=live)
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, which drops {' and '.join(losses)}."
-    yield evidence.finding(call, "Tied weights come apart" if ties else "The move drops what was set on parameters", cause, fix)
+    yield evidence.finding(
+        call, "Tied weights come apart" if ties else "The move drops what was set on parameters", cause, fix
+    )
 
 
 def _path(holder: str, name: str) -> str:
@@ -89,15 +108,22 @@ def _is_tied_again(call: ast.Call) -> bool:
     """Whether one of the next statements ties weights."""
     block, statement = tree.block_of(tree.statement_of(call)), tree.statement_of(call)
     following = block[block.index(statement) + 1 :][:3]
-    return any(re.fullmatch(r".*\.tie_weights\(\)|.+\.(weight|bias)\w* = [\w.\[\]]+", tree.text(s)) for s in following)
+    return any(
+        re.fullmatch(r".*\.tie_weights\(\)|.+\.(weight|bias)\w* = [\w.\[\]]+", tree.text(s))
+        for s in following
+    )
 
 
 def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
     """`self.head.weight = self.embedding.weight`, in the `__init__` of the model's class."""
     for owner in flow.classes_of(evidence.program, tree.receiver(call))[:1]:
-        for method in (item for item in owner.body if isinstance(item, ast.FunctionDef) and item.name == "__init__"):
+        for method in (
+            item for item in owner.body if isinstance(item, ast.FunctionDef) and item.name == "__init__"
+        ):
             for statement in method.body:
-                if tie := re.fullmatch(r"self\.([\w.]+\.weight) = self\.([\w.]+\.weight)", tree.text(statement)):
+                if tie := re.fullmatch(
+                    r"self\.([\w.]+\.weight) = self\.([\w.]+\.weight)", tree.text(statement)
+                ):
                     yield [tie[2], tie[1]]
 
 

@@ -25,8 +25,26 @@ from portnb.targets import xla
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1929",)
 _F = "torch.nn.functional"
-_FUNCTIONS = (f"{_F}.linear", "torch.addmm", "torch.baddbmm", f"{_F}.binary_cross_entropy", f"{_F}.conv1d", f"{_F}.conv2d")
-_KEEP_DTYPE = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "contiguous", "detach", "clone")
+_FUNCTIONS = (
+    f"{_F}.linear",
+    "torch.addmm",
+    "torch.baddbmm",
+    f"{_F}.binary_cross_entropy",
+    f"{_F}.conv1d",
+    f"{_F}.conv2d",
+)
+_KEEP_DTYPE = (
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "contiguous",
+    "detach",
+    "clone",
+)
 _FROM_NUMPY = ("torch.from_numpy", "torch.tensor", "torch.as_tensor")
 _TITLE = "float64 meets float32"
 
@@ -34,7 +52,11 @@ _TITLE = "float64 meets float32"
 def _calls(program: Program) -> list[ast.Call]:
     """Calls of what may be a module, and of the functions that cannot mix the two."""
     unknown = [call for call in program.nodes(ast.Call) if call.args and not program.called(call)]
-    layers = [call for call in unknown if isinstance(call.func, ast.Name) or tree.text(call.func).startswith("self.")]
+    layers = [
+        call
+        for call in unknown
+        if isinstance(call.func, ast.Name) or tree.text(call.func).startswith("self.")
+    ]
     return layers + program.calls(*_FUNCTIONS)
 
 
@@ -46,7 +68,9 @@ def about_to_mix(evidence: Evidence, call: ast.Call) -> Findings:
     layer = evidence.value(call.func)
     if evidence.program.called(call) or objects.is_instance(layer, "torch.nn.BCELoss"):
         others = [evidence.value(argument) for argument in call.args if argument not in wide]
-        mixed = any(objects.is_tensor(v) and v.device.type == "xla" and "float32" in str(v.dtype) for v in others)
+        mixed = any(
+            objects.is_tensor(v) and v.device.type == "xla" and "float32" in str(v.dtype) for v in others
+        )
     else:
         weight = next(layer.parameters(), None) if _takes_input_as_it_is(layer) else None
         mixed = weight is not None and weight.device.type == "xla" and "float32" in str(weight.dtype)
@@ -55,7 +79,11 @@ def about_to_mix(evidence: Evidence, call: ast.Call) -> Findings:
     edit, variables = Editor(evidence), []
     for argument in wide:
         made = evidence.program.value(argument)
-        if made is not argument and objects.is_tensor(evidence.value(argument)) and _is_used_only_here(evidence, argument):
+        if (
+            made is not argument
+            and objects.is_tensor(evidence.value(argument))
+            and _is_used_only_here(evidence, argument)
+        ):
             variables.append(evidence.variable(argument))
             argument = made
         edit.append(argument, ".float()")
@@ -64,7 +92,9 @@ def about_to_mix(evidence: Evidence, call: ast.Call) -> Findings:
         f"`{tree.brief(wide[0], 40)}` is float64, and `{tree.brief(call.func, 40)}` works in float32. XLA would fail "
         "only at the next sync, and destroy the weights with it."
     )
-    fix = edit.unsafe("Convert it to float32.", "float32 keeps about 7 digits, and float64 about 16.", live=live)
+    fix = edit.unsafe(
+        "Convert it to float32.", "float32 keeps about 7 digits, and float64 about 16.", live=live
+    )
     yield replace(evidence.finding(call, _TITLE, cause, fix), halts=True)
 
 
@@ -75,14 +105,20 @@ def _narrow(variables: list[Any]) -> None:
 
 def _is_used_only_here(evidence: Evidence, name: ast.expr) -> bool:
     """Then it can be converted once, where it is made."""
-    uses = [node for node in evidence.program.nodes(ast.Name) if isinstance(node.ctx, ast.Load) and tree.same(node, name)]
+    uses = [
+        node
+        for node in evidence.program.nodes(ast.Name)
+        if isinstance(node.ctx, ast.Load) and tree.same(node, name)
+    ]
     return uses == [name]
 
 
 def _takes_input_as_it_is(layer: Any) -> bool:
     """The user's own `forward` may convert its input, so its layers are looked at when they are reached."""
     while objects.is_instance(layer, "torch.nn.Sequential") and len(layer):
-        layer = next((part for part in layer if objects.is_users(type(part)) or list(part.parameters())), None)
+        layer = next(
+            (part for part in layer if objects.is_users(type(part)) or list(part.parameters())), None
+        )
     return objects.is_module(layer) and not objects.is_users(type(layer))
 
 
@@ -98,7 +134,9 @@ def _dtype(evidence: Evidence, node: ast.expr) -> str:
         elif isinstance(node, ast.Call) and tree.method_name(node) in (*_KEEP_DTYPE, "to", "double"):
             if tree.method_name(node) == "double":
                 return "float64"
-            if tree.method_name(node) == "to" and (len(node.args + node.keywords) > 1 or not placement.destination(evidence, node)):  # type: ignore[operator]
+            if tree.method_name(node) == "to" and (
+                len(node.args + node.keywords) > 1 or not placement.destination(evidence, node)
+            ):  # type: ignore[operator]
                 return ""
             node = tree.receiver(node)
         else:
@@ -110,7 +148,11 @@ def _dtype(evidence: Evidence, node: ast.expr) -> str:
 @on_error(r"Seen floating point types of different precisions")
 def failed_in_sync(evidence: Evidence) -> Findings:
     found = objects.survey(evidence.variables)
-    wide = [f"`{path}`" for path, v in found if objects.is_tensor(v) and v.device.type == "xla" and "float64" in str(v.dtype)]
+    wide = [
+        f"`{path}`"
+        for path, v in found
+        if objects.is_tensor(v) and v.device.type == "xla" and "float64" in str(v.dtype)
+    ]
     cause = "An operation in this step mixed float64 with float32, which XLA refuses only when it compiles the step."
     cause += f" On the device in float64: {', '.join(wide[:4])}. Convert with `.float()`." if wide else ""
     yield evidence.finding(evidence.site.node, _TITLE, cause)

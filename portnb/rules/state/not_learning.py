@@ -23,15 +23,21 @@ def did_it_learn(evidence: Evidence) -> Findings:
     for record in evidence.memory.get("learning", ()):
         if not record.steps or not record.count:
             continue
-        name = next((p for p, o in objects.optimizers(evidence.variables).items() if o is record.optimizer()), "")
+        name = next(
+            (p for p, o in objects.optimizers(evidence.variables).items() if o is record.optimizer()), ""
+        )
         who = f"`{name}`" if name else "the optimizer"
         idle, (compared, changed) = record.without_gradient(), record.compare()
         frozen = record.had_rate and compared > 1 and not changed and len(idle) < record.count
-        evidence.memory.setdefault("checks", []).append(_check(record, who, len(idle), compared, changed, frozen))
+        evidence.memory.setdefault("checks", []).append(
+            _check(record, who, len(idle), compared, changed, frozen)
+        )
         steps = f"{record.steps} step{'s' * (record.steps > 1)}"
         if idle:
             names = _names(evidence, idle)
-            title = "The optimizer trains nothing" if len(idle) == record.count else "Some parameters never learn"
+            title = (
+                "The optimizer trains nothing" if len(idle) == record.count else "Some parameters never learn"
+            )
             cause = (
                 f"In {steps}, {len(idle)} of the {record.count} parameters of {who} got no gradient{names}. "
                 "They are not on the way from the input to the loss, or the graph is cut after them."
@@ -56,7 +62,12 @@ def _check(record: Learning, who: str, idle: int, compared: int, changed: int, f
 
 def _names(evidence: Evidence, parameters: list[Any]) -> str:
     wanted, models = set(parameters), objects.modules(evidence.variables)
-    names = {p: f"`{path}.{name}`" for path, m in reversed(models.items()) for name, p in m.named_parameters() if p in wanted}
+    names = {
+        p: f"`{path}.{name}`"
+        for path, m in reversed(models.items())
+        for name, p in m.named_parameters()
+        if p in wanted
+    }
     shown = [names[parameter] for parameter in parameters if parameter in names][:3]
     return f": {', '.join(shown)}{', and others' * (len(parameters) > len(shown))}" if shown else ""
 

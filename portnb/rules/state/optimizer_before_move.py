@@ -24,6 +24,7 @@ from portnb.live import moves, objects, orphans
 from portnb.rules import Editor, Evidence, Findings, on_move, on_source, placement, training
 from portnb.rules.state import _moves
 from portnb.source import flow, layout, scopes, tree
+from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1623",)
 _TITLE = "The optimizer would train nothing"
@@ -52,7 +53,9 @@ def built_first(evidence: Evidence) -> Findings:
         else:
             edit, summary = _moves.rewrite(evidence, call, names), "Move the optimizer with the model."
         optimizers = [evidence.value(target) for target, _ in built]
-        repairs = program.has_run(call) and objects.is_module(model) and all(map(objects.is_optimizer, optimizers))
+        repairs = (
+            program.has_run(call) and objects.is_module(model) and all(map(objects.is_optimizer, optimizers))
+        )
         live = partial(_reconnect, optimizers, model) if repairs else None
         yield evidence.finding(call, _TITLE, _cause(call, names), edit.safe(summary, live=live))
 
@@ -63,12 +66,22 @@ def _reconnect(optimizers: list[Any], model: Any) -> None:
     model.zero_grad()  # no optimizer has been clearing them
 
 
+def _parameters_by_root(program: Program) -> dict[str, list[ast.Call]]:
+    """The calls of `parameters()`, under each name in what they are called on."""
+    if "parameters" not in program.cache:
+        program.cache["parameters"] = found = {}
+        for use in program.methods("parameters", "named_parameters"):
+            for name in tree.names_read(tree.receiver(use)):
+                found.setdefault(name, []).append(use)
+    return program.cache["parameters"]
+
+
 def _built_before(evidence: Evidence, move: ast.Call) -> Iterator[tuple[ast.expr, ast.stmt]]:
     """The optimizers that were given this model's parameters while it was still on the CPU."""
     program, model = evidence.program, tree.receiver(move)
     if not isinstance(model, (ast.Name, ast.Attribute)):
         return
-    for use in program.methods("parameters", "named_parameters"):
+    for use in _parameters_by_root(program).get(getattr(tree.root_name(model), "id", ""), ()):
         owner = tree.receiver(use)
         build = next((a for a in tree.ancestors(use) if training.builds_optimizer(program, a)), None)
         target = build and moves.target_of(build)
@@ -76,7 +89,9 @@ def _built_before(evidence: Evidence, move: ast.Call) -> Iterator[tuple[ast.expr
             continue
         if tree.function_of(use) is not tree.function_of(move) or program.order(use) > program.order(move):
             continue
-        if isinstance(model, ast.Name) and program.bindings(model.id, use) != program.bindings(model.id, move):
+        if isinstance(model, ast.Name) and program.bindings(model.id, use) != program.bindings(
+            model.id, move
+        ):
             continue
         if isinstance(target, ast.Name) and target not in program.bindings(target.id, move):
             continue
@@ -88,18 +103,28 @@ def _was_moved(evidence: Evidence, model: ast.expr, at: ast.AST) -> bool:
     program = evidence.program
     values = program.values(next(n for n in ast.walk(tree.receiver(at)) if tree.same(n, model)))
     made = [value for value in values if program.order(value) < program.order(at)]
-    if not made or any(program.called(n) == "" and tree.method_name(n) in ("to", "cuda") for v in made for n in ast.walk(v)):
+    if not made or any(
+        program.called(n) == "" and tree.method_name(n) in ("to", "cuda") for v in made for n in ast.walk(v)
+    ):
         return True  # where it comes from is not known, the live check decides
     if any("move_model" in tree.text(value) or "device" in tree.text(value) for value in made):
         return True
     moved = [c for c in program.methods("to") if tree.same(tree.receiver(c), model)]
-    moved += [c for c in program.nodes(ast.Call) if tree.text(c.func) == "move_model" and tree.same(c.args[0], model)]
+    moved += [
+        c
+        for c in program.nodes(ast.Call)
+        if tree.text(c.func) == "move_model" and tree.same(c.args[0], model)
+    ]
     return any(program.order(made[0]) < program.order(call) < program.order(at) for call in moved)
 
 
 def _is_rebuilt(target: ast.expr, move: ast.Call) -> bool:
     """Whether the next thing that happens to the optimizer's name is a new optimizer."""
-    later = (n for n in tree.walk(tree.scope_of(move)) if type(n) is type(target) and tree.span(n) > tree.span(move))
+    later = (
+        n
+        for n in tree.walk(tree.scope_of(move))
+        if type(n) is type(target) and tree.span(n) > tree.span(move)
+    )
     uses = [node for node in later if tree.same(node, target)]
     return any(scopes.assigned(node) is not None for node in uses)
 
@@ -109,8 +134,17 @@ def _can_go_above(evidence: Evidence, move: ast.stmt, build: ast.stmt) -> bool:
     if build not in block or not isinstance(move, (ast.Expr, ast.Assign)):
         return False
     between = block[block.index(build) : block.index(move)]
-    touched = {name for s in between for name in tree.names_written(s) | (tree.names_read(s) if s is not build else set())}
-    bound = {alias.asname or alias.name.partition(".")[0] for s in between for alias in ast.walk(s) if isinstance(alias, ast.alias)}
+    touched = {
+        name
+        for s in between
+        for name in tree.names_written(s) | (tree.names_read(s) if s is not build else set())
+    }
+    bound = {
+        alias.asname or alias.name.partition(".")[0]
+        for s in between
+        for alias in ast.walk(s)
+        if isinstance(alias, ast.alias)
+    }
     return not (touched | bound) & tree.names_read(move)
 
 
@@ -119,7 +153,11 @@ def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:
     program, steps = evidence.program, set(training.optimizer_steps(evidence))
     for site in evidence.stack:
         scope = tree.scope_of(site.statement)
-        later = [n for n in tree.walk(scope) if isinstance(n, ast.Call) and tree.span(n) > tree.span(site.statement)]
+        later = [
+            n
+            for n in tree.walk(scope)
+            if isinstance(n, ast.Call) and tree.span(n) > tree.span(site.statement)
+        ]
         if steps & set(flow.runs(program, [*tree.loops_around(site.statement), *later])):
             return True
     return False
@@ -145,4 +183,6 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         edit = _moves.rewrite(evidence, call, [f"*optimizers_of({tree.text(tree.receiver(call))})"])
         edit.recipe("placement.optimizers_of", call)
     live = _moves.redirect(module, tree.method_name(call), list(held.values()))
-    yield evidence.finding(call, _TITLE, _cause(call, list(held)), edit.safe("Move the optimizer with the model.", live=live))
+    yield evidence.finding(
+        call, _TITLE, _cause(call, list(held)), edit.safe("Move the optimizer with the model.", live=live)
+    )

@@ -39,7 +39,9 @@ def saved_state(evidence: Evidence) -> Findings:
         parts = [node for origin in flow.origins(program, saved) for node in ast.walk(origin)]
         owners = [tree.receiver(node) for node in parts if tree.method_name(node) == "state_dict"]
         models = [owner for owner in owners if not training.is_optimizer(evidence, owner)]
-        if any(placement.is_on_xla(evidence, model) is not False for model in models if not _is_scheduler(model)):
+        if any(
+            placement.is_on_xla(evidence, model) is not False for model in models if not _is_scheduler(model)
+        ):
             yield _finding(evidence, call, saved, plain=True)
 
 
@@ -49,7 +51,12 @@ def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
     if saved is None or _is_moved(evidence.program, saved):
         return
     parts = [node for node in ast.walk(saved) if isinstance(node, (ast.Name, ast.Attribute))]
-    whole = [p for p in parts if not isinstance(around := tree.parent(p), ast.Attribute) or around.attr in ("state_dict", "detach", "clone")]
+    whole = [
+        p
+        for p in parts
+        if not isinstance(around := tree.parent(p), ast.Attribute)
+        or around.attr in ("state_dict", "detach", "clone")
+    ]
     values = [value for part in whole if "xla" in objects.devices_of(value := evidence.value(part))]
     if values:
         nested = [value for value in values if objects.is_module(value) or not objects.is_tensor(value)]
@@ -72,4 +79,6 @@ def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, plain: bool) -
     else:
         edit.wrap(saved, f"{edit.recipe('placement.to_cpu', call)}(", ")")
     cause = f"`{tree.brief(saved)}` holds XLA tensors, and a file of those opens only where torch-xla is installed."
-    return evidence.finding(call, "The checkpoint would open only on XLA", cause, edit.safe("Save CPU copies."))
+    return evidence.finding(
+        call, "The checkpoint would open only on XLA", cause, edit.safe("Save CPU copies.")
+    )

@@ -20,7 +20,7 @@ from typing import Any
 from portnb.live import moves, objects, orphans
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, Site, on_reach
-from portnb.source import layout, tree
+from portnb.source import flow, layout, tree
 from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1623",)
@@ -42,31 +42,41 @@ def holds_orphans(evidence: Evidence, call: ast.Call) -> Findings:
         return
     trained = {id(p) for o in objects.optimizers(evidence.variables).values() for p in objects.tensors_in(o)}
     sizes = {parameter.shape[1:] for parameter in lost}
-    for path, model in objects.modules(evidence.variables).items():
-        idle = [p for p in model.parameters() if id(p) not in trained and p.requires_grad]
-        if idle and _is_built_from(evidence, node, path) and sizes & {p.shape[1:] for p in idle}:
-            moved = orphans.were_moved(lost, optimizer, model)
-            how = "moved" if moved else "built again or changed"
-            cause = (
-                f"`{path}` was {how} after `{tree.brief(node)}` was made. {len(lost)} of the optimizer's "
-                f"{len(objects.tensors_in(optimizer))} parameters are no longer the model's, so they would never change."
-            )
-            fix = _follow(evidence, node, model) if moved else _rebuild(evidence, node)
-            yield evidence.finding(call, "The optimizer holds parameters that the model no longer uses", cause, fix)
-            return
+    builds = _builds(evidence, node)
+    named = [evidence.value(part) for build in builds for part in ast.walk(build)]
+    candidates = {
+        path: model
+        for path, model in objects.modules(evidence.variables).items()
+        if sizes & {p.shape[1:] for p in model.parameters() if id(p) not in trained and p.requires_grad}
+    }
+    # The model that the optimizer was built from, or else the one that the loop has at hand.
+    at_hand = list(objects.modules(evidence.site.variables.maps[0]).values())  # type: ignore[attr-defined]
+    for known in (named, at_hand):
+        if len(meant := [path for path, model in candidates.items() if any(model is v for v in known)]) == 1:
+            break
+    else:
+        return  # not-learning reports it, with no guess at a fix
+    path, model = meant[0], candidates[meant[0]]
+    moved = orphans.were_moved(lost, optimizer, model)
+    cause = (
+        f"`{path}` was {'moved' if moved else 'built again or changed'} after `{tree.brief(node)}` was made. "
+        f"{len(lost)} of the optimizer's {len(objects.tensors_in(optimizer))} parameters are no longer the "
+        "model's, so its own would never change."
+    )
+    fix = _follow(evidence, node, model) if moved else _rebuild(evidence, node)
+    yield evidence.finding(call, "The optimizer holds parameters that the model no longer uses", cause, fix)
 
 
-def _is_built_from(evidence: Evidence, optimizer: ast.expr, model: str) -> bool:
-    """Where the source shows which model the optimizer was made for, only that one is meant."""
-    builds = evidence.program.values(optimizer)
-    named = {tree.text(node) for build in builds for node in ast.walk(build) if isinstance(node, (ast.Name, ast.Attribute))}
-    return not builds or model in named or not any(objects.is_module(evidence.variables.get(name)) for name in named)
+def _builds(evidence: Evidence, optimizer: ast.expr) -> list[ast.expr]:
+    return [origin for origin in flow.origins(evidence.program, optimizer) if isinstance(origin, ast.Call)]
 
 
 def _start_of_training(site: Site) -> ast.stmt:
     """The outermost statement, in a frame's own function, around the place where it stands."""
     around = (a for a in (site.statement, *tree.ancestors(site.statement)) if isinstance(a, ast.stmt))
-    return [statement for statement in around if tree.function_of(statement) is tree.function_of(site.node)][-1]
+    return [statement for statement in around if tree.function_of(statement) is tree.function_of(site.node)][
+        -1
+    ]
 
 
 def _follow(evidence: Evidence, node: ast.expr, model: Any) -> Fix | None:
@@ -77,14 +87,21 @@ def _follow(evidence: Evidence, node: ast.expr, model: Any) -> Fix | None:
         if names and models:
             edit, start = Editor(evidence), _start_of_training(site)
             loops = tree.loops_around(site.statement)
-            edit.before(loops[-1] if loops else site.statement, f"{edit.recipe('placement.follow_the_move', start)}({names[0]}, {models[0]})")
-            return edit.safe("Hand the optimizer the moved parameters.", live=partial(orphans.follow, optimizer, model))
+            edit.before(
+                loops[-1] if loops else site.statement,
+                f"{edit.recipe('placement.follow_the_move', start)}({names[0]}, {models[0]})",
+            )
+            return edit.safe(
+                "Hand the optimizer the moved parameters.", live=partial(orphans.follow, optimizer, model)
+            )
     return None
 
 
 def _rebuild(evidence: Evidence, node: ast.expr) -> Fix | None:
-    builds, optimizer = evidence.program.values(node), evidence.value(node)
-    scheduled = any("initial_lr" in group for group in optimizer.param_groups)  # by a scheduler of the old one
+    builds, optimizer = _builds(evidence, node), evidence.value(node)
+    scheduled = any(
+        "initial_lr" in group for group in optimizer.param_groups
+    )  # by a scheduler of the old one
     site = evidence.site_of(builds[0]) if len(builds) == 1 else None
     if site is None and len(builds) == 1 and not tree.function_of(builds[0]):
         site = evidence.stack[0]
@@ -93,7 +110,11 @@ def _rebuild(evidence: Evidence, node: ast.expr) -> Fix | None:
     edit = Editor(evidence)
     edit.before(_start_of_training(site), layout.dedented(tree.statement_of(builds[0])))
     risk = "The optimizer's state starts anew, and it trains layers that it did not."
-    return edit.unsafe("Build the optimizer again, before it is used.", risk, live=partial(_run_again, builds[0], optimizer, site))
+    return edit.unsafe(
+        "Build the optimizer again, before it is used.",
+        risk,
+        live=partial(_run_again, builds[0], optimizer, site),
+    )
 
 
 def _run_again(build: ast.expr, optimizer: Any, site: Site) -> None:

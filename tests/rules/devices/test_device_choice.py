@@ -3,7 +3,10 @@ import pytest
 SETUP = "import argparse, torch\nfrom torch import nn"
 CHOICES = {
     "a string": ('where = "cuda" if torch.cuda.is_available() else "cpu"', "where"),
-    "a flag": ('gpu = torch.cuda.is_available()\ndev = torch.device("cuda:0") if gpu else torch.device("cpu")', "dev"),
+    "a flag": (
+        'gpu = torch.cuda.is_available()\ndev = torch.device("cuda:0") if gpu else torch.device("cpu")',
+        "dev",
+    ),
     "if and elif": (
         'if torch.cuda.is_available():\n    d = "cuda"\n    print("GPU")\n'
         'elif torch.backends.mps.is_available():\n    d = "mps"\nelse:\n    d = "cpu"',
@@ -19,7 +22,10 @@ CHOICES = {
         '    return torch.device("cpu")\nd = pick()',
         "d",
     ),
-    "a class": ('class Config:\n    device = "cuda" if torch.cuda.is_available() else "cpu"', "Config.device"),
+    "a class": (
+        'class Config:\n    device = "cuda" if torch.cuda.is_available() else "cpu"',
+        "Config.device",
+    ),
     "an attribute": (
         "class Job:\n    def __init__(self):\n"
         '        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")\njob = Job()',
@@ -36,7 +42,11 @@ ON_XLA = "assert net.weight.device.type == got.device.type == 'xla'"
 
 @pytest.mark.parametrize(("choice", "name"), CHOICES.values(), ids=CHOICES)
 def test_an_earlier_choice_and_its_model_move_to_xla(nb, plain, choice, name):
-    nb.run(f"{SETUP}\n{choice}\nnet = nn.Linear(2, 2).to({name})\nwanted = net(torch.ones(2)).tolist()".replace("torch.ones(2)", f"torch.ones(2).to({name})"))
+    nb.run(
+        f"{SETUP}\n{choice}\nnet = nn.Linear(2, 2).to({name})\nwanted = net(torch.ones(2)).tolist()".replace(
+            "torch.ones(2)", f"torch.ones(2).to({name})"
+        )
+    )
     assert nb.run("net.weight.device.type").value == "'cpu'"
     result = nb.port(f"got = net(torch.ones(2, device={name}))")
     assert result.rules == ["device-choice"] and result.report["device"] == "xla:0"
@@ -62,10 +72,14 @@ def test_a_gpu_with_no_fallback_becomes_xla(nb, plain, cell):
 
 
 def test_undo_brings_the_device_and_the_model_back(nb):
-    nb.run(f"{SETUP}\n{CHOICES['a string'][0]}\nnet = nn.Linear(2, 2).to(where)\nopt = torch.optim.SGD(net.parameters())")
+    nb.run(
+        f"{SETUP}\n{CHOICES['a string'][0]}\nnet = nn.Linear(2, 2).to(where)\nopt = torch.optim.SGD(net.parameters())"
+    )
     nb.port("got = net(torch.ones(2, device=where))")
     nb.run("%port_tpu undo")
-    nb.run("assert where == net.weight.device.type == 'cpu' and opt.param_groups[0]['params'][0] is net.weight")
+    nb.run(
+        "assert where == net.weight.device.type == 'cpu' and opt.param_groups[0]['params'][0] is net.weight"
+    )
 
 
 @pytest.mark.parametrize(

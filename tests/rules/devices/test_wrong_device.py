@@ -11,11 +11,6 @@ x, labels = torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
 """
 # Each has an earlier cell and a cell to port, which give `got`. It must equal what they give on the CPU.
 STRAYS = {
-    "a loss's weights": (
-        "criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 3.0]))",
-        "for _ in range(2):\n    got = criterion(x.to(device), labels.to(device))",
-        "criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 3.0])).to(device)",
-    ),
     "a lookup table": (
         "table = torch.arange(6.0).view(2, 3)\ndef look(ids):\n    return table[ids]",
         "got = look(labels.to(device)) + look(labels.to(device))",
@@ -69,14 +64,22 @@ STRAYS = {
         "guess = x.to(device).argmax(1).cpu()\ngot = guess == on_device",
         "on_device.cpu()",
     ),
-    "a list to join": ("parts = list(x)", "parts.append(x[0].to(device))\ngot = torch.stack(parts)", "for part in parts"),
+    "a list to join": (
+        "parts = list(x)",
+        "parts.append(x[0].to(device))\ngot = torch.stack(parts)",
+        "for part in parts",
+    ),
     "a tensor that learns, from an earlier cell": (
         "weight = torch.randn(3, 2, requires_grad=True)\nopt = torch.optim.SGD([weight], lr=0.1)",
         "for _ in range(2):\n    (x.to(device) @ weight).sum().backward()\n    opt.step()\ngot = weight",
         ".requires_grad_(True)",
     ),
     "a list for NumPy": ("", "got = torch.tensor(np.mean([v for v in x.to(device)[0]]))", ".cpu()"),
-    "a dict for pandas": ("import pandas as pd", "got = torch.tensor(pd.DataFrame({'a': x.to(device)[0]}).values)", ".cpu()"),
+    "a dict for pandas": (
+        "import pandas as pd",
+        "got = torch.tensor(pd.DataFrame({'a': x.to(device)[0]}).values)",
+        ".cpu()",
+    ),
     "a plot": (
         "import matplotlib.pyplot as plt",
         "plt.plot(x.to(device)[0])\ngot = torch.tensor([line.get_ydata() for line in plt.gca().lines])",
@@ -102,5 +105,23 @@ def test_a_stray_is_moved_once_and_the_values_are_the_cpus(nb, new_shell, earlie
 
 def test_work_that_is_on_the_cpu_on_purpose_is_left_alone(nb):
     nb.run(SETUP)
-    result = nb.port("scaled = x.to('xla') * torch.tensor(2.0)\nhost = (x @ x.T).numpy()\nback = scaled.cpu().numpy()")
+    result = nb.port(
+        "scaled = x.to('xla') * torch.tensor(2.0)\nhost = (x @ x.T).numpy()\nback = scaled.cpu().numpy()"
+    )
     assert result.status == "clean"
+
+
+@pytest.mark.parametrize(
+    "call", ["criterion(scores, wanted)", "F.cross_entropy(scores, wanted, weight=weights)"]
+)
+def test_the_weights_of_a_loss_are_moved_where_they_are_made(nb, call):
+    nb.run(SETUP + "weights = torch.tensor([1.0, 2.0, 3.0])\ncriterion = nn.CrossEntropyLoss(weight=weights)")
+    result = nb.port(f"""
+        scores, wanted = x.to("xla").requires_grad_(), labels.to("xla")
+        for _ in range(2):
+            loss = {call}
+            loss.backward()
+    """)
+    assert "--- In [2]" in result.findings[result.rules.index("wrong-device")]["fix"]["diff"]
+    nb.run("assert 'xla' in (weights.device.type, criterion.weight.device.type)")
+    nb.run("torch.testing.assert_close(loss.cpu(), F.cross_entropy(x, labels, weights.cpu()))")

@@ -72,7 +72,9 @@ def test_a_move_that_no_source_shows_is_followed(nb):
 
 
 def test_a_model_that_was_built_again_gets_an_offer(nb):
-    nb.run("model = copy.deepcopy(start).to(device)\nopt = torch.optim.Adam(model.parameters(), lr=0.1)\nfit(model, opt)")
+    nb.run(
+        "model = copy.deepcopy(start).to(device)\nopt = torch.optim.Adam(model.parameters(), lr=0.1)\nfit(model, opt)"
+    )
     nb.run("model = copy.deepcopy(start).to(device)")
     result = nb.port("fit(model, opt)")
     assert result.status == "offered" and result.rules == ["stale-optimizer", "not-learning"]
@@ -110,7 +112,9 @@ def test_hooks_and_attributes_survive_the_move(nb, plain):
 
 
 def test_a_tie_in_a_model_that_is_moved_as_it_is_made(nb):
-    nb.run("def make():\n    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))\n    net[1].weight = net[0].weight\n    return net")
+    nb.run(
+        "def make():\n    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))\n    net[1].weight = net[0].weight\n    return net"
+    )
     result = nb.port("count = len(list(make().to(device).parameters()))\nnet = make().to(device)")
     nb.run("assert count == 3 and net[0].weight is net[1].weight")
     assert nb.port(result.source).status == "clean"
@@ -193,5 +197,7 @@ def test_a_cause_that_no_rule_knows_is_still_reported(nb):
 
 
 def test_weights_that_never_change_are_reported(nb):
-    result = nb.port("model = copy.deepcopy(start).to(device)\nfit(model, torch.optim.SGD(model.parameters(), lr=1e-30))")
+    result = nb.port(
+        "model = copy.deepcopy(start).to(device)\nfit(model, torch.optim.SGD(model.parameters(), lr=1e-30))"
+    )
     assert "do not change" in result.said

@@ -1,0 +1,161 @@
+"""What portnb costs beside the plain cell: loading, once a cell, for each step, from an error to its fix, and memory.
+
+python benchmarks/overhead.py            # all of it, as a Markdown table
+python benchmarks/overhead.py step       # one part: load, once, step, fix or large
+"""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+
+SETUP = """
+import time, torch, torch_xla
+import torch.nn.functional as F
+from torch import nn
+device = torch_xla.device()
+torch.manual_seed(0)
+
+class Net(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, rows):
+        for layer in self.layers:
+            rows = F.relu(layer(rows))
+        return self.head(rows)
+
+model = Net({width}, {depth}).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+criterion = nn.CrossEntropyLoss()
+batch = torch.randn({rows}, {width}), torch.randint(10, ({rows},))
+"""
+LOOP = """
+marks = [time.perf_counter()]
+for step in range({steps}):
+    x, y = batch[0].to(device), batch[1].to(device)
+    optimizer.zero_grad()
+    loss = criterion(model(x), y)
+    loss.backward()
+    optimizer.step()
+    torch_xla.sync()
+    last = loss.item()
+    marks.append(time.perf_counter())
+"""
+MAGIC = "%%port_tpu\n"
+
+
+def new_shell(**sizes):
+    from IPython import InteractiveShell
+    from traitlets.config import Config
+
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    if sizes:
+        timed(shell, "%load_ext portnb")
+        timed(shell, SETUP.format(**sizes))
+        timed(shell, LOOP.format(steps=3))
+    return shell
+
+
+def timed(shell, cell):
+    start = time.perf_counter()
+    shell.run_cell(cell, store_history=True).raise_error()
+    return time.perf_counter() - start
+
+
+def load():
+    return timed(new_shell(), "%load_ext portnb")
+
+
+def once():
+    """A cell of one step, so that what is left is the cost of a cell. The first is the kernel's first."""
+    shell, cell = new_shell(width=256, depth=3, rows=128), LOOP.format(steps=1)
+    return [timed(shell, MAGIC + cell) - timed(shell, cell) for _ in range(9)]
+
+
+def step():
+    """Pairs of runs, in alternating order. The time is the whole loop's, with every measurement in it."""
+    shell, steps, pairs = new_shell(width=256, depth=3, rows=128), 400, []
+    for turn in range(11):
+        seconds = {}
+        for prefix in ("", MAGIC)[:: 1 if turn % 2 else -1]:
+            timed(shell, prefix + LOOP.format(steps=steps))
+            marks = shell.user_ns["marks"]
+            seconds[prefix] = (marks[-1] - marks[1]) / (steps - 1)
+        pairs.append((seconds[""], seconds[MAGIC]))
+    return pairs
+
+
+def fix():
+    """From the last moment before a failing statement to the first after it, in a fresh kernel."""
+    shell = new_shell(width=256, depth=3, rows=128)
+    timed(shell, "model(batch[0].to(device)).detach().cpu()")  # its compile is not portnb's
+    cell = "start = time.perf_counter()\nscores = model(batch[0]).detach().numpy()\nend = time.perf_counter()"
+    whole = timed(shell, MAGIC + cell)
+    return shell.user_ns["end"] - shell.user_ns["start"], whole
+
+
+def large(width, depth, prefix):
+    shell = new_shell(width=width, depth=depth, rows=16)
+    whole = timed(shell, prefix + LOOP.format(steps=20))
+    marks = shell.user_ns["marks"]
+    steady = statistics.median(b - a for a, b in zip(marks[1:], marks[2:], strict=False))
+    return whole, steady, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def fresh(function, *arguments):
+    """Call a function of this file in a process of its own."""
+    command = [sys.executable, __file__, "--call", json.dumps([function.__name__, *arguments])]
+    return json.loads(
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+    )
+
+
+def spread(values, unit="ms", scale=1000):
+    low, middle, high = (scale * value for value in (min(values), statistics.median(values), max(values)))
+    return f"{middle:.1f} {unit} ({low:.1f} to {high:.1f})"
+
+
+def rows(part):
+    if part == "load":
+        yield "`%load_ext portnb`", spread([fresh(load) for _ in range(7)])
+    elif part == "once":
+        runs = [fresh(once) for _ in range(3)]
+        yield "a healthy cell, once: the kernel's first", spread([run[0] for run in runs])
+        yield "a healthy cell, once: later ones", spread([value for run in runs for value in run[1:]])
+    elif part == "step":
+        pairs = fresh(step)
+        plain = statistics.median(first for first, _ in pairs)
+        yield f"added to a step of {plain * 1000:.1f} ms", spread([b / a - 1 for a, b in pairs], "%", 100)
+    elif part == "fix":
+        runs = [fresh(fix) for _ in range(3)]
+        yield "from an error to running on, with two fixes", spread([run[0] for run in runs])
+        yield "that whole cell, with its text report", spread([run[1] for run in runs])
+    else:
+        for name, width, depth in (("10M", 1024, 10), ("100M", 2048, 24)):
+            runs = [[fresh(large, width, depth, prefix) for prefix in ("", MAGIC)] for _ in range(3)]
+            for index, label, unit, scale in (
+                (0, "20 steps", "s", 1),
+                (1, "a step", "ms", 1000),
+                (2, "peak", "MB", 1),
+            ):
+                plain, ported = (spread([run[side][index] for run in runs], unit, scale) for side in (0, 1))
+                yield f"{name} parameters, {label}", f"plain {plain}; ported {ported}"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--call"]:
+        name, *arguments = json.loads(sys.argv[2])
+        print(json.dumps(globals()[name](*arguments)))
+    else:
+        print("| what | median (range) |\n| --- | --- |")
+        for part in sys.argv[1:] or ("load", "once", "step", "fix", "large"):
+            for row in rows(part):
+                print("| {} | {} |".format(*row), flush=True)
