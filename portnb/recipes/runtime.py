@@ -49,7 +49,7 @@ def xla_memory() -> tuple[float, float]:
         memory = xm.get_memory_info(torch_xla.device())
     except RuntimeError:
         return float("nan"), float("nan")
-    return memory["bytes_limit"] - memory["bytes_used"], memory["bytes_limit"]
+    return memory["bytes_limit"] - int(memory["bytes_used"]), memory["bytes_limit"]
 
 
 def xla_properties() -> types.SimpleNamespace:

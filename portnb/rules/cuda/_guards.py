@@ -72,7 +72,8 @@ def _values(program: Program, node: ast.expr) -> list[ast.expr]:
     """What a flag was given. Unlike `flow.origins` this keeps `a and b` whole, where it can."""
     if isinstance(node, ast.Name):
         parameters = [b for b in program.bindings(node.id, node) if isinstance(b, ast.arg)]
-        if any(not flow.callers(program, f) for p in parameters if (f := tree.enclosing(p, tree.FUNCTIONS))):
+        functions = (tree.enclosing(parameter, ast.FunctionDef) for parameter in parameters)
+        if any(function and not flow.callers(program, function) for function in functions):
             return []  # a later cell may pass anything
         if values := program.values(node) + [v for p in parameters for v in flow.passed(program, p)]:
             return values
