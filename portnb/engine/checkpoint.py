@@ -46,9 +46,9 @@ class Checkpoints(Observer):
         self._hook: Any = None
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
-        if isinstance(tree.parent(statement), ast.Module) and self._is_wanted(statement):
-            if self.snapshot is None or self._reason(self.run.evidence()):
-                self._take(statement)
+        wanted = isinstance(tree.parent(statement), ast.Module) and self._is_wanted(statement)
+        if wanted and (self.snapshot is None or self._reason(self.run.evidence())):
+            self._take(statement)
         if self.snapshot:
             self._done.append(statement)
             self._watch_optimizers()

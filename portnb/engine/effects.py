@@ -138,13 +138,9 @@ class Effects:
         if discarded and self._is_private(target, target):
             return False
         statement = tree.statement_of(target)
-        for node in tree.walk(function or statement):
-            if type(node) is type(target) and isinstance(node.ctx, ast.Load) and tree.same(node, target):  # type: ignore[attr-defined]
-                if tree.span(node)[0] < tree.span(statement)[1] and not isinstance(
-                    tree.parent(node), ast.Compare
-                ):
-                    return True
-        return False
+        reads = (n for n in tree.walk(function or statement) if isinstance(getattr(n, "ctx", None), ast.Load))
+        earlier = (n for n in reads if tree.span(n)[0] < tree.span(statement)[1] and tree.same(n, target))
+        return any(not isinstance(tree.parent(node), ast.Compare) for node in earlier)  # `if self.x is None`
 
     def _of_call(self, call: ast.Call) -> Effect:
         if functions := flow.callees(self.program, call):

@@ -92,9 +92,9 @@ def exits(statements: Sequence[ast.stmt]) -> set[int]:
         for node in [] if isinstance(statement, tree.SCOPES) else tree.walk(statement):
             if isinstance(node, ast.Return):
                 found.add(RETURN)
-            elif isinstance(node, (ast.Break, ast.Continue)):
-                if not tree.contains(statement, tree.loops_around(node)[0]):
-                    found.add(BREAK if isinstance(node, ast.Break) else CONTINUE)
+            jumps = isinstance(node, (ast.Break, ast.Continue))
+            if jumps and not tree.contains(statement, tree.loops_around(node)[0]):
+                found.add(BREAK if isinstance(node, ast.Break) else CONTINUE)
     return found
 
 

@@ -33,7 +33,8 @@ class Wreckage(Observer):
             )
         if lost:
             self.run.note(
-                f"The failed sync destroyed {_listed(lost)}, and there was no copy. Each now holds a single NaN (0 for integers), so that the device works again."
+                f"The failed sync destroyed {_listed(lost)}, and there was no copy. "
+                "Each now holds a single NaN (0 for integers), so that the device works again."
             )
 
 

@@ -103,9 +103,9 @@ def only_with_accelerator(program: Program, node: ast.AST) -> bool:
 def _compares_device(test: ast.expr) -> bool:
     """`device.type == "cuda"`, `"cuda" in str(device)`, `x.is_cuda`."""
     for node in ast.walk(test):
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.In)):
-            if any(device_text(part) in ACCELERATORS for part in ast.walk(node)):
-                return True
+        compares = isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.In))
+        if compares and any(device_text(part) in ACCELERATORS for part in ast.walk(node)):
+            return True
         if isinstance(node, ast.Attribute) and node.attr == "is_cuda":
             return True
     return False

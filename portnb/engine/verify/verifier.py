@@ -114,7 +114,8 @@ class Verifier(Observer):
             with self._original_functions():
                 original = self._trial(region.in_version(chosen, cell.original), on_cpu=True)
         except Exception as error:
-            against = f"The original cannot run on the CPU ({_first_line(error)}), so this was compared with the ported code there."
+            against = f"The original cannot run on the CPU ({_first_line(error)}), "
+            against += "so this was compared with the ported code there."
             try:
                 if "xla" not in ported.devices:
                     raise error
@@ -128,7 +129,7 @@ class Verifier(Observer):
         allowances = [
             (
                 ported.drew,
-                "Both runs drew their random numbers, dropout's too, from one stream on the CPU; the device's own differs.",
+                "Both runs drew their random numbers, dropout's too, from one stream on the CPU.",
             ),
             (ported.silenced, "Dropout inside attention and recurrent layers was switched off."),
             (

@@ -38,9 +38,8 @@ def choices(program: Program) -> Iterator[Choice]:
 
 
 def _is_left_alone(program: Program, choice: Choice) -> bool:
-    if flow.is_guarded(program, choice.node, "RuntimeError", "AssertionError"):
-        if not choice.optional or tree.enclosing(choice.node, ast.ExceptHandler):
-            return True
+    if not choice.optional and flow.is_guarded(program, choice.node, "RuntimeError", "AssertionError"):
+        return True
     fallback_for_xla = (
         around for around in tree.ancestors(choice.node) if isinstance(around, (ast.Try, ast.If, ast.IfExp))
     )
@@ -188,10 +187,10 @@ def _literals(program: Program) -> Iterator[Choice]:
     for node in program.nodes(ast.Constant, ast.JoinedStr, ast.BinOp, ast.Call):
         first = tree.argument(node, 0) if isinstance(node, ast.Call) else None
         indexed = program.called(node) == "torch.device" and type(tree.constant(first)) is int
-        if indexed or (device_text(node) in ACCELERATORS and (node in used or _is_named_device(node))):
-            if not placement.only_with_accelerator(program, node):
-                whole = _outermost(program, node)
-                yield Choice(whole, whole)
+        named = device_text(node) in ACCELERATORS and (node in used or _is_named_device(node))
+        if (indexed or named) and not placement.only_with_accelerator(program, node):
+            whole = _outermost(program, node)
+            yield Choice(whole, whole)
 
 
 def _is_named_device(node: ast.AST) -> bool:

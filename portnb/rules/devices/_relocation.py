@@ -190,16 +190,16 @@ class Relocation:
             or any(map(_is_in_init, callers))
         ):
             return False
-        return all([self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)])
+        moved = [self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)]
+        return all(moved)
 
     # Writing the move
 
     def _make_on_device(self, source: ast.expr, value: Any) -> bool:
         if isinstance(source, (ast.Tuple, ast.List)) and type(value) in (tuple, list) and source.elts:
             pairs = zip(source.elts, value, strict=False)
-            return any(
-                [self._make_on_device(*pair) for pair in pairs if "cpu" in objects.devices_of(pair[1])]
-            )
+            moved = [self._make_on_device(*pair) for pair in pairs if "cpu" in objects.devices_of(pair[1])]
+            return any(moved)
         functions = flow.callees(self.program, source) if isinstance(source, ast.Call) else []
         if functions and not objects.is_module(value) and self._returned(functions[0]):
             return True

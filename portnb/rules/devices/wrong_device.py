@@ -61,7 +61,8 @@ def mixed_operands(evidence: Evidence) -> Findings:
         for stray in strays:
             relocation.move(stray.node, stray.value)
     names = " and ".join(f"`{tree.brief(stray.node, 40)}`" for stray in strays)
-    cause = f"{names} {'is' if len(strays) == 1 else 'are'} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
+    verb = "is" if len(strays) == 1 else "are"
+    cause = f"{names} {verb} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
     yield evidence.finding(failed, _TITLE, cause, _fix(relocation))
 
 

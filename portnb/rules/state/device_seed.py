@@ -105,9 +105,9 @@ def _draw_on_device(evidence: Evidence) -> str:
             return f"`{tree.brief(call, 40)}`"
     for node in {node.id: node for node in program.nodes(ast.Name)}.values():
         model = evidence.value(node)
-        if objects.is_module(model) and "xla" in objects.devices_of(model):
-            if any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in model.modules()):
-                return f"the dropout in `{node.id}`"
+        layers = model.modules() if objects.is_module(model) and "xla" in objects.devices_of(model) else ()
+        if any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in layers):
+            return f"the dropout in `{node.id}`"
     return ""
 
 

@@ -204,7 +204,8 @@ def _computed(evidence: Evidence, node: ast.expr) -> tuple[Any, bool]:
 @on_end()
 def coverage(evidence: Evidence) -> Findings:
     if tally := evidence.memory.get("indices"):
-        detail = f"{tally.checked} batches of labels, ids or indices were read: the first {FIRST_BATCHES} at each place, then a sample."
+        detail = f"{tally.checked} batches of labels, ids or indices were read: "
+        detail += f"the first {FIRST_BATCHES} at each place, then a sample."
         detail += (
             f" {tally.unread} were computed on the device, and reading them would have split the step."
             * bool(tally.unread)

@@ -88,7 +88,8 @@ def test_undo_brings_the_device_and_the_model_back(nb):
         'device = torch.device("cpu")',
         'device = "cuda" if torch.cuda.is_available() else "cpu"  # portnb: ignore',
         'print("cuda" if torch.cuda.is_available() else "cpu")',
-        'try:\n    import torch_xla\n    device = torch_xla.device()\nexcept ImportError:\n    device = torch.device("cuda")',
+        "try:\n    import torch_xla\n    device = torch_xla.device()\n"
+        'except ImportError:\n    device = torch.device("cuda")',
     ],
 )
 def test_other_choices_are_left_alone(nb, cell):

@@ -113,7 +113,8 @@ def test_hooks_and_attributes_survive_the_move(nb, plain):
 
 def test_a_tie_in_a_model_that_is_moved_as_it_is_made(nb):
     nb.run(
-        "def make():\n    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))\n    net[1].weight = net[0].weight\n    return net"
+        "def make():\n    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))\n"
+        "    net[1].weight = net[0].weight\n    return net"
     )
     result = nb.port("count = len(list(make().to(device).parameters()))\nnet = make().to(device)")
     nb.run("assert count == 3 and net[0].weight is net[1].weight")
