@@ -135,3 +135,14 @@ def test_the_users_own_names_stay(nb):
         XlaModel().to_tensor()
     """
     assert nb.port(cell).status == "clean"
+
+
+def test_a_loss_that_broadcast_under_the_old_api_is_named(nb):
+    nb.run(NET)
+    cell = """
+        import torch_xla_py.xla_model as xm
+        m = xm.XlaModel(nn.Linear(3, 1), [x], loss_fn=F.mse_loss, target=y.float())
+        m.train([(x, y.float())], torch.optim.SGD(m.parameters_list(), lr=0.1), 4, log_fn=None)
+    """
+    result = nb.port(cell)
+    assert "loss-broadcast" in result.rules and "(4, 4)" in result.said
