@@ -33,6 +33,7 @@ MODELS = {
         (2, 16, 256),
     ),
 }
+MAGIC = "%%port_tpu --quiet --ignore missing-sync"
 CELL = """\
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 for batch in batches:
@@ -61,9 +62,9 @@ def main() -> int:
     for name, (model, shape) in MODELS.items():
         run(f"model = {model}.to(torch_xla.device())\nbatches = [torch.randn{shape}]")
         run("model(batches[0].to('xla')).square().mean().backward()")
-        recorded = seconds(run, f"%%port_tpu --quiet\n{CELL}# {name}")
+        recorded = seconds(run, f"{MAGIC}\n{CELL}# {name}")
         report = portnb.last_report()
-        plain = seconds(run, f"%%port_tpu --quiet\n{report.source}")
+        plain = seconds(run, f"{MAGIC}\n{report.source}")
         drawing = seconds(report.to_html)
         print(f"{name}: {len(report.findings[0].graphs.after[0].nodes)} nodes")
         for kind, one, other, drawn in zip(("clock", "processor"), recorded, plain, drawing, strict=True):

@@ -13,6 +13,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from types import FrameType
@@ -96,13 +97,12 @@ class OpRecorder:
             sys.setprofile(leave)
 
     def _dispatch(self, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        call = getattr(op, "_op", op)  # the native function, which adds no frame to a traceback
         if not self.recording or _is_tracing():
-            result = call(*arguments, **keywords)
+            result = _call(op, arguments, keywords)
         else:
             self._safely(self._end_step)
             try:
-                result = call(*arguments, **keywords)
+                result = _call(op, arguments, keywords)
             except Exception:
                 self._safely(self._record, op, (arguments, keywords), None, True)
                 raise
@@ -158,6 +158,26 @@ class OpRecorder:
     def _add(self, op: str, shape: str, device: str, inputs: tuple[int, ...], **more: Any) -> int:
         self.nodes.append(Node(len(self.nodes), op, shape, device, inputs, **more))
         return len(self.nodes) - 1
+
+
+def _call(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Run an op as it would have run with nobody listening.
+
+    torch switches off the dispatcher's upper layers around a mode, and kernels rely on some. XLA's wrap a new
+    tensor for `Functionalize` only if that is on, and an unwrapped one breaks views and in-place ops. With an
+    XLA operand that layer has already run, and is rightly off.
+    """
+    native = sys.modules["torch"]._C
+    keys = [native.DispatchKey.Conjugate, native.DispatchKey.Negative, native.DispatchKey.ZeroTensor]
+    with native.DisableTorchFunction():
+        if not any(tensor.is_xla for tensor in _tensors((arguments, keywords))):
+            keys.append(native.DispatchKey.Functionalize)
+    with ExitStack() as guards:
+        for key in keys:
+            guards.enter_context(native._SetExcludeDispatchKeyGuard(key, False))
+        return getattr(op, "_op", op)(
+            *arguments, **keywords
+        )  # the native function adds no frame to a traceback
 
 
 def describe(tensor: Any) -> tuple[str, str]:

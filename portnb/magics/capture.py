@@ -88,7 +88,9 @@ class Capture:
         own = [item for item in self.items if item.display_id == display_id]
         for item in own:
             item.data = data
-        return self._refresh_soon() if own else self._publish(data, *rest, **keywords)
+        if own:
+            return self._refresh_soon()
+        self._publish(data, *rest, **keywords)
 
     def _refresh_soon(self) -> None:
         if self._timer is None:

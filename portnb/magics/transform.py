@@ -17,7 +17,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from portnb.source.cell import Cell
 from portnb.source.header import Header, split_header
 
-_WRAPPER = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]*(%%.*)")
+_WRAPPER = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*+[ \t]*(%%.*)")
 _OWN_COMMANDS = re.compile(r"^\s*%(port_tpu|(load|unload|reload)_ext\s+portnb)\b", re.MULTILINE)
 RUNNER = "get_ipython().magics_manager.registry['PortMagics']"
 

@@ -124,6 +124,34 @@ def test_recording_changes_nothing(new_shell):
     unrecorded.run(NEVER_RECORDED)  # a cell without findings never starts one
 
 
+def test_tensors_made_while_recording_are_like_any_other(nb):
+    nb.run("""
+        import torch, torch_xla
+        from portnb.live.op_graph import OpRecorder
+        device = torch_xla.device()
+
+        def work():
+            made = [torch.ones(2, 2).to(device), torch.zeros(2, 2, device=device), torch.eye(2, device=device)]
+            made += [torch.tensor([[1.0, 2], [3, 4]], device=device), old.new_ones(2, 2), old.double().float()]
+            made += [torch.empty_like(old).fill_(1), torch.ones(2, 2).type_as(old), old.cpu().to(device)]
+            for tensor in made:
+                tensor[0].add_(old[0])
+            layer = torch.nn.Linear(2, 2).to(device)
+            layer.weight.data = made[0].cpu().to(device)
+            (layer(made[1])[:, 0] * old[old > 0][:2]).sum().backward()
+            made.append(layer.weight.grad)
+            made.append(torch.linalg.pinv(torch.tensor([[1 + 2j, 3], [1j, 2]])))
+            return [(str(torch._C._dispatch_keys(tensor)), tensor.tolist()) for tensor in made]
+
+        old = torch.ones(2, 2).to(device)
+        with OpRecorder() as recorder:
+            recorded = work()
+        assert recorder.fault is None
+        for ours, plain in zip(recorded, work(), strict=True):
+            assert ours == plain, (ours, plain)
+    """)
+
+
 def test_nothing_is_recorded_where_code_is_compiled(nb):
     nb.run(MODEL + "    model = torch.compile(model, backend='eager')")
     assert "missing-sync" in nb.port(LOOP).rules
