@@ -26,7 +26,8 @@ def walk(value: Any, limit: int = MOST_NODES) -> list[Any]:
 
 
 def behind(roots: Iterable[Any], limit: int = MOST_NODES) -> list[Any]:
-    ordered, seen = [], set()
+    ordered = []
+    seen: set[Any] = set()
     pending = [(root, False) for root in roots]
     while pending:
         node, finished = pending.pop()

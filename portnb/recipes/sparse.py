@@ -53,6 +53,11 @@ class SparseByIndex:
     def values(self) -> torch.Tensor:
         return self.entries
 
+    _indices, _values = indices, values
+
+    def coalesce(self) -> "SparseByIndex":
+        return self.of(self.cpu()).to(self.device)
+
     def is_floating_point(self) -> bool:
         return self.entries.is_floating_point()
 
@@ -109,6 +114,8 @@ class SparseByIndex:
             return args[0].matmul(args[1]) if isinstance(args[0], cls) else args[1].__rmatmul__(args[0])
         if name == "addmm" and len(args) == 3 and set(kwargs) <= {"alpha", "beta"}:
             return kwargs.get("beta", 1) * args[0] + kwargs.get("alpha", 1) * (args[1] @ args[2])
+        if name == "linear" and len(args) > 1 and isinstance(args[0], cls) and not kwargs:
+            return args[0] @ args[1].T + (0 if len(args) < 3 or args[2] is None else args[2])
         raise NotImplementedError(f"SparseByIndex has no {func.__name__} with these arguments")
 
 

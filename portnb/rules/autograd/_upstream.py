@@ -96,7 +96,8 @@ def _bound(program: Program, binding: ast.AST) -> Iterator[ast.expr]:
 def _put_into(program: Program, node: ast.expr, bindings: list[ast.AST]) -> list[ast.expr]:
     """What `name.append(value)` and `name[key] = value` add to a container."""
     if "put into" not in program.cache:
-        program.cache["put into"] = added = defaultdict(list)
+        added: dict[str, list[tuple[ast.expr, ast.expr]]] = defaultdict(list)
+        program.cache["put into"] = added
         for call in program.methods("append", "extend", "add_module"):
             added[tree.text(tree.receiver(call))] += [(tree.receiver(call), value) for value in call.args]
         for target in program.nodes(ast.Subscript):

@@ -20,7 +20,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.live import autograd_graph, autograd_trail
+from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_graph import inputs, number, op_name, with_bases
 from portnb.live.autograd_trail import Change
 from portnb.model import Finding, Fix
@@ -154,7 +154,9 @@ def _by_optimizer(backward: Backward, stale: list[_Stale]) -> Finding | None:
         f"`{tree.brief(step)}` changes the weights in {_saved_by(backward, next(iter(weights)))}, "
         f"and `{tree.brief(backward.call)}` still needs the old ones."
     )
-    fix = _forward_again(backward, tree.statement_of(step), nodes)
+    stepped = set(map(id, objects.tensors_in(held[1]) if held else weights.values()))
+    users = [n for n in backward.nodes if any(id(autograd_graph.leaf(one)) in stepped for one in inputs(n))]
+    fix = _forward_again(backward, tree.statement_of(step), nodes + users)
     return evidence.finding(step, "The weights were stepped too early", cause, fix, backward.graphs(nodes))
 
 

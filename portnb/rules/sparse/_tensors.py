@@ -17,6 +17,7 @@ NO_CPU_KERNEL = (
     r"'Sparse(Csr)?(CPU|CUDA)' backend|[Ss]parse (\w+ )?tensors do not have (strides|is_contiguous)"
     r"|reshape is not implemented for sparse"
 )
+NEED_ENTRIES = ("indices", "values", "_indices", "_values", "coalesce")  # methods that dense tensors lack
 _PRODUCTS = ("mm", "spmm", "dsmm", "mv", "matmul", "addmm")
 _SELECTIONS = ("index_select", "narrow_copy", "sparse_getitem")
 

@@ -46,7 +46,7 @@ def _training_loops(program: Program) -> list[ast.AST]:
     return [
         loop
         for loop in program.nodes(ast.For, ast.While)
-        if any(tree.method_name(node) == "backward" for node in flow.runs(program, loop.body))
+        if any(tree.method_name(node) == "backward" for node in flow.runs(program, [loop]))
     ]
 
 

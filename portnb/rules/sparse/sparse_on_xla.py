@@ -29,7 +29,6 @@ SIGN = "The failing line moves, builds or multiplies a sparse tensor, and is not
 SOURCES = ("https://github.com/pytorch/xla/issues/6853", "https://github.com/pytorch/xla/issues/1369")
 _TITLE = "XLA has no sparse tensors"
 _BY_INDEX = "sparse.SparseByIndex"
-_NEEDS_ENTRIES = ("indices", "values", "_indices", "_values", "coalesce")
 _DENSE = "Make it dense on its way to the device."
 _INDEXED = "Send its indices and values, and multiply by gather and scatter."
 
@@ -68,7 +67,9 @@ def _is_matrix(tensor: Any) -> bool:
 
 
 def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
-    return any(tree.method_name(use) in _NEEDS_ENTRIES for use in _tensors.uses(evidence.program, node))
+    return any(
+        tree.method_name(use) in _tensors.NEED_ENTRIES for use in _tensors.uses(evidence.program, node)
+    )
 
 
 def _convert(edit: Editor, node: ast.expr, dense: bool, then: str = "") -> str:
@@ -158,6 +159,8 @@ def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
     values = program.values(node)
     local = isinstance(node, ast.Name) and scopes.local_bindings(node.id, node)
     if len(values) != 1 or local or moves.target_of(values[0]) is None:
+        return []
+    if program.has_run(values[0]):  # other cells may use it on the CPU
         return []
     uses = _tensors.uses(program, values[0])
     if not all(_tensors.is_product(program, use) for use in uses):

@@ -47,6 +47,12 @@ def test_products_run_on_the_device(cell, n, nb, plain):
     plain.run(check)
 
 
+def test_huge_features_pass_through_a_linear_layer_without_becoming_dense(nb):
+    nb.run(GRAPH.format(n=200_000) + "layer = nn.Linear(n, 2)\nwanted = layer(adj)\nlayer.to(device)")
+    nb.port("features = adj.to(device)\nout = layer(features)\ntotal = features.coalesce()._values().sum()")
+    nb.run("torch.testing.assert_close((out.cpu(), total.cpu()), (wanted, strength.sum()))")
+
+
 def test_a_data_set_stays_sparse_and_on_the_cpu(nb):
     nb.run(GRAPH.format(n=8) + "layer = nn.Linear(8, 2).to(device)")
     nb.port("""
