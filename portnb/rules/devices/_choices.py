@@ -74,7 +74,7 @@ def _names_xla(program: Program, node: ast.AST) -> bool:
 def _kinds(program: Program, node: ast.expr | None) -> set[str]:
     """The devices that an expression names outright. "" stands for anything else."""
     if isinstance(node, ast.IfExp):
-        return _kinds(program, node.body) | _kinds(program, node.orelse)
+        return _branch_kinds(program, node.body) | _branch_kinds(program, node.orelse)
     if (
         isinstance(node, ast.Call)
         and program.called(node) == "torch.device"
@@ -83,6 +83,17 @@ def _kinds(program: Program, node: ast.expr | None) -> set[str]:
         return {"cuda"} if type(tree.constant(kind)) is int else _kinds(program, kind)
     inner = node.value if isinstance(node, ast.Attribute) and node.attr == "type" else node
     return {"cuda" if program.called(inner) == "torch.accelerator.current_accelerator" else device_text(node)}
+
+
+def _branch_kinds(program: Program, node: ast.expr) -> set[str]:
+    """In `DEVICE if torch.cuda.is_available() else "cpu"`, a variable or a GPU's number may stand for the GPU."""
+    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and (
+        kinds := placement.device_kinds(program, node)
+    ):
+        return {"cuda" if kind == "xla" else kind for kind in kinds}
+    other = getattr(tree.parent(node), "orelse", None)
+    numbered = type(tree.constant(node)) is int and device_text(other) == "cpu"
+    return {"cuda"} if numbered else _kinds(program, node)
 
 
 def _outermost(program: Program, node: ast.expr) -> ast.expr:

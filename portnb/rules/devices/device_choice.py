@@ -18,7 +18,7 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.rules import Editor, Evidence, Findings, on_source, placement
 from portnb.rules.devices._bring_along import bring_along
 from portnb.rules.devices._choices import choices
 from portnb.source import tree
@@ -54,3 +54,20 @@ def chosen_device(evidence: Evidence) -> Findings:
             ", and move there what earlier cells had placed." if live else "."
         )
         yield evidence.finding(choice.node, title, cause, edit.safe(summary, live=live))
+
+
+@on_source(rank=-19)
+def device_of_a_tensor(evidence: Evidence) -> Findings:
+    """`"cuda" if x.is_cuda else "cpu"` means the device of `x`, and knows only two."""
+    for node in evidence.program.nodes(ast.IfExp):
+        if isinstance(node.test, ast.Attribute) and node.test.attr == "is_cuda":
+            kinds = [placement.device_kinds(evidence.program, part) for part in (node.body, node.orelse)]
+            if kinds == [{"cuda"}, {"cpu"}] and placement.uses_xla(evidence):
+                edit, tensor = Editor(evidence), node.test.value
+                edit.replace(
+                    node, f"{tree.operand(tensor)}.device" + ".type" * isinstance(node.body, ast.Constant)
+                )
+                cause = f"On XLA `{tree.brief(node.test)}` is False, so this chooses the CPU."
+                yield evidence.finding(
+                    node, "The TPU would stay idle", cause, edit.safe("Use the tensor's own device.")
+                )

@@ -7,7 +7,7 @@ which never get a gradient. Nothing raises. The same happens when a helper takes
      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     -model.to(device)
 
-Where the two lines are apart, the move becomes `move_model(model, device, optimizer)`, a short function that
+Where the two lines cannot change places, the move becomes `move_model(model, device, optimizer)`, a short function that
 is pasted above it and hands the optimizer the new parameters with all that it has learned.
 
 The fix is safe: it is what the same code does on a GPU.
@@ -50,6 +50,11 @@ def built_first(evidence: Evidence) -> Findings:
             edit, summary = Editor(evidence), "Move the model before the optimizer is built."
             edit.before(first, layout.dedented(statement))
             edit.remove(statement)
+        elif lowered := _can_go_below(statement, [built_by for _, built_by in built]):
+            edit, summary = Editor(evidence), "Build the optimizer after the model has moved."
+            edit.after(statement, "\n".join(map(layout.dedented, lowered)))
+            for other in lowered:
+                edit.remove(other)
         else:
             edit, summary = _moves.rewrite(evidence, call, names), "Move the optimizer with the model."
         optimizers = [evidence.value(target) for target, _ in built]
@@ -146,6 +151,22 @@ def _can_go_above(evidence: Evidence, move: ast.stmt, build: ast.stmt) -> bool:
         if isinstance(alias, ast.alias)
     }
     return not (touched | bound) & tree.names_read(move)
+
+
+def _can_go_below(move: ast.stmt, builds: list[ast.stmt]) -> list[ast.stmt]:
+    """The optimizers' statements and those that build on them, such as a scheduler's, if all can follow the move."""
+    block, lowered = tree.block_of(move), list[ast.stmt]()
+    if not all(build in block for build in builds):
+        return []
+    for statement in block[min(map(block.index, builds)) : block.index(move)]:
+        made = {name for earlier in lowered for name in tree.names_written(earlier)}
+        if statement in builds or made & tree.names_read(statement):
+            if not (isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)):
+                return []
+            lowered.append(statement)
+        elif tree.names_written(statement) & {name for s in lowered for name in tree.names_read(s) | made}:
+            return []
+    return lowered
 
 
 def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:

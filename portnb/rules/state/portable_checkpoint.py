@@ -74,7 +74,16 @@ def _is_moved(program: Program, saved: ast.expr) -> bool:
 
 def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, plain: bool) -> Finding:
     edit = Editor(evidence)
-    if plain and len(call.args) == 2 and not call.keywords:
+    if (
+        plain
+        and len([*call.args, *call.keywords]) == 2
+        and all(word.arg in ("obj", "f") for word in call.keywords)
+    ):
+        for word in call.keywords:
+            start = tree.span(word)[0]
+            edit.splice(
+                word, start, start + len(word.arg or ""), "data" if word.arg == "obj" else "file_or_path"
+            )
         edit.replace(call.func, edit.name("torch_xla.core.xla_model.save", call))
     else:
         edit.wrap(saved, f"{edit.recipe('placement.to_cpu', call)}(", ")")

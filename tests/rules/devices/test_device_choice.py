@@ -31,6 +31,10 @@ CHOICES = {
         '        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")\njob = Job()',
         "job.device",
     ),
+    "a name for the GPU": (
+        'GPU = "cuda:3"\nd = torch.device(GPU if torch.cuda.is_available() else "cpu")',
+        "d",
+    ),
     "a dict": ('config = {"device": "cuda" if torch.cuda.is_available() else "cpu"}', 'config["device"]'),
     "the accelerator API": (
         'd = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"',
@@ -59,6 +63,7 @@ def test_an_earlier_choice_and_its_model_move_to_xla(nb, plain, choice, name):
     "cell",
     [
         'index = 0\ngot = torch.ones(1).to(f"cuda:{index}")',
+        'w = torch.ones(1).cuda()\ngot = torch.ones(1).to("cuda" if w.is_cuda else "cpu")',
         'def make(device="cuda"):\n    return torch.ones(1, device=device)\ngot = make()',
         'parser = argparse.ArgumentParser()\nparser.add_argument("--device", default="cuda:1")\n'
         "got = torch.ones(1).to(parser.parse_args([]).device)",

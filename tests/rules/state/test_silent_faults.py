@@ -51,6 +51,19 @@ def test_a_move_just_below_the_optimizer_goes_above_it(nb, plain):
     assert nb.port(result.source).status == "clean"
 
 
+def test_an_optimizer_goes_below_a_move_whose_device_is_chosen_in_between(nb):
+    schedule = "schedule = torch.optim.lr_scheduler.StepLR(opt, 9)\n"
+    result = nb.port(BUILD + schedule + "where = device\nmodel.to(where)\nfit(model, opt)")
+    assert result.source.index("model.to") < result.source.index("Adam") < result.source.index("StepLR")
+    nb.run("learned_like_the_cpu(model, 2)")
+
+
+def test_a_checkpoint_saved_with_keywords_holds_cpu_tensors(nb):
+    result = nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(obj=model.state_dict(), f='w.pt')")
+    assert "xm.save(data=" in result.source
+    nb.run("assert torch.load('w.pt')['0.weight'].device.type == 'cpu'")
+
+
 def test_an_optimizer_that_has_learned_on_the_cpu_keeps_its_state(nb, exported):
     nb.run(BUILD + "fit(model, opt, 2, 'cpu')")
     nb.port("model = model.to(device)\nfit(model, opt)")
