@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import Any
 
 NOTEBOOKS = Path(__file__).parent / "notebooks"
-STEPS = {"mlp": 200, "cnn": 100, "transformer": 100, "lstm": 100, "generation": 60}
+STEPS = {"mlp": 300, "cnn": 800, "transformer": 150, "lstm": 100, "generation": 60}
 QUICK_STEPS = 12
-LEAST_LIMIT = 4.0  # seconds that a slow version may take, or one and a half times the reference's if more
+LEAST_LIMIT = 4.0  # seconds that a slow version may take, or 1.25 times the reference's if more
 GRACE = 3.0  # seconds past the limit in which a version may finish its step
 _GPU_CHOICE = re.compile(r"^device = torch\.device\(.*$", re.MULTILINE)
 _XLA_CHOICE = "import torch_xla\ndevice = torch_xla.device()"
@@ -91,6 +91,7 @@ def port(cells: list[str], steps: int) -> tuple[list[str], list[str]]:
 def measure(cells: list[str], steps: int, limit: float) -> Run:
     """Time the last cell, from choosing the device until the device is idle."""
     import torch_xla
+    import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as met
 
     ticks: list[float] = []
@@ -106,7 +107,8 @@ def measure(cells: list[str], steps: int, limit: float) -> Run:
     start, run = time.perf_counter(), Run(0.0)
     try:
         exec(cells[-1], namespace)
-        torch_xla.sync(wait=True)
+        torch_xla.sync()
+        xm.wait_device_ops()
         run.finished = True
     except OutOfTime:
         pass
@@ -164,8 +166,10 @@ def compare(cells: dict[str, list[str]], steps: int, repeats: int, unhurried: bo
     for number in range(repeats):
         first = ["reference", "portnb"][:: -1 if number % 2 else 1]
         for label in [*first, *(label for label in cells if label not in first)]:
+            if runs[label] and not runs[label][-1].finished:  # once is enough to show that it is slower
+                continue
             free = unhurried or label.startswith(tuple(first))
-            limit = math.inf if free else max(LEAST_LIMIT, 1.5 * runs["reference"][-1].seconds)
+            limit = math.inf if free else max(LEAST_LIMIT, 1.25 * runs["reference"][-1].seconds)
             run = isolated(measure, cells[label], steps, limit, timeout=None if free else limit + GRACE)
             runs[label].append(run or Run(limit, problem="stopped inside a step"))
     return {label: runs[label] for label in cells}
@@ -192,7 +196,7 @@ def agreement(runs: list[Run], reference: Run) -> str:
 
 def row(name: str, label: str, runs: list[Run], reference: list[Run]) -> str:
     more = "" if all(run.finished for run in runs) else "> "
-    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(runs, reference, strict=True))
+    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(runs, reference, strict=False))
     counted = [run for run in runs if not math.isnan(run.megabytes)]
     counts = [[getattr(run, kind) for run in counted] for kind in ("compiles", "executions", "fallbacks")]
     cells = [name, label, more + spread([run.seconds for run in runs], 2), f"{more}{ratio:.2f}"]

@@ -17,7 +17,7 @@ def block(inputs, outputs):
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-model = nn.Sequential(block(3, 16), block(16, 32), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 3))
+model = nn.Sequential(block(3, 8), block(8, 16), nn.Flatten(), nn.Linear(256, 3))
 
 # %% gpu
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -151,7 +151,10 @@ def in_forward(node: ast.AST) -> bool:
 
 def is_part_of_step(evidence: Evidence, loop: ast.AST) -> bool:
     program = evidence.program
-    return any(loop in flow.runs(program, unit.body) for unit in training_units(evidence))
+    if "in steps" not in program.cache:
+        bodies = [statement for unit in training_units(evidence) for statement in unit.body]
+        program.cache["in steps"] = set(flow.runs(program, bodies))
+    return loop in program.cache["in steps"]
 
 
 def without_gradients(program: Program, node: ast.AST, depth: int = 2) -> bool:
