@@ -43,9 +43,9 @@ def read(path: Path) -> Json:
     """The notebook, in version 4."""
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > LARGEST
-            data = b"" if too_large else file.read(LARGEST + 1)
-        if too_large or len(data) > LARGEST:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > LARGEST else file.read((size or LARGEST) + 1)
+        if max(size, len(data)) > LARGEST:
             raise ValueError(f"it is larger than the limit of {LARGEST // 10**6} MB; clear its outputs")
         book = _in_version_4(_decode(data))
     except OSError as error:

@@ -20,9 +20,11 @@ _IGNORE = re.compile(r"#\s*portnb:\s*ignore\b")
 
 
 def children(node: ast.AST) -> list[ast.AST]:
-    """What `ast.iter_child_nodes` yields, in half the time."""
-    found: list[ast.AST] = []
+    """What `ast.iter_child_nodes` yields. A node of a cell's tree keeps the list, so do not change it."""
     values = node.__dict__
+    if "children" in values:
+        return values["children"]
+    found: list[ast.AST] = []
     for name in node._fields:
         value = values.get(name)
         if isinstance(value, ast.AST):
@@ -101,7 +103,8 @@ class Cell:
         tree.__dict__.update(cell=self, parent=None)
         while pending:
             node = pending.pop()
-            for child in children(node):
+            node.__dict__["children"] = inside = children(node)
+            for child in inside:
                 if child._fields or child._attributes:  # operators and contexts are shared between trees
                     child.cell, child.parent = self, node  # type: ignore[attr-defined]
                     pending.append(child)

@@ -11,6 +11,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
+from portnb.source import index as index_of
 from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 from portnb.source.reach import Reach
@@ -61,7 +62,7 @@ class Program:
         """The nodes by type, and the method calls by name."""
         index: dict[Any, list[Any]] = defaultdict(list)
         for statement in self.statements:
-            for key, nodes in _indexed(statement).items():
+            for key, nodes in index_of.by_kind(statement).items():
                 index[key] += nodes
         return dict(index)
 
@@ -227,17 +228,31 @@ class Program:
         if isinstance(node, ast.Attribute):
             base = self.qualified(node.value)
             self._qualified[node] = base and f"{base}.{node.attr}"
-        elif not self.whole or self._may_be_imported(node):
-            self._qualified[node] = self.meaning(node.id, node)
+        else:
+            self._qualified[node] = self._whole_meaning(node) if self.whole else self.meaning(node.id, node)
         return self._qualified[node]
 
-    def _may_be_imported(self, name: ast.Name) -> bool:
-        return name.id in self._importable or bool(tree.cell_of(name).path)
+    def _whole_meaning(self, name: ast.Name) -> str:
+        """With every cell parsed, most names need no search for their bindings."""
+        place = self.places.get(tree.cell_of(name).key)
+        if place is not None:
+            if name.id not in self._importable:
+                return ""
+            if name.id not in self._settled:
+                return self._unbound(name.id)
+            first, meaning = self._settled[name.id]
+            if meaning and first < place:
+                return meaning
+        return self.meaning(name.id, name)
+
+    @cached_property
+    def _settled(self) -> dict[str, tuple[int, str]]:
+        return index_of.settled(self.cells)
 
     @cached_property
     def _importable(self) -> set[str]:
         """The names that are imported or built in, and those that are assigned from one of these."""
-        pairs = [pair for cell in self.cells for pair in _aliases(cell.tree)]
+        pairs = [pair for cell in self.cells for pair in index_of.aliases(cell.tree)]
         names = {"", *vars(builtins), *_CUSTOM, *self._namespace}
         while more := {name for name, origin in pairs if origin in names} - names:
             names |= more
@@ -266,28 +281,3 @@ class Program:
 
 def _lookup(index: Mapping[Any, list[Any]], keys: Sequence[Any]) -> list[Any]:
     return [node for key in keys for node in index.get(key, ())]
-
-
-@tree.remembered
-def _indexed(statement: ast.stmt) -> dict[Any, list[Any]]:
-    index: dict[Any, list[Any]] = defaultdict(list)
-    for node in tree.all_nodes(statement):
-        index[type(node)].append(node)
-    for call in index[ast.Call]:
-        index["method", tree.method_name(call)].append(call)
-    return index
-
-
-@tree.remembered
-def _aliases(module: ast.Module) -> set[tuple[str, str]]:
-    """Each name that is assigned from a dotted name, with that one's first part. It is "" for an import."""
-    found = set()
-    for index in map(_indexed, module.body):
-        found |= {(alias.asname or alias.name.partition(".")[0], "") for alias in index.get(ast.alias, ())}
-        for name in index.get(ast.Name, ()):
-            value = scopes.assigned(name) if isinstance(name.ctx, ast.Store) else None
-            while isinstance(value, ast.Attribute):
-                value = value.value
-            if isinstance(value, ast.Name):
-                found.add((name.id, value.id))
-    return found

@@ -139,9 +139,7 @@ def header(statement: ast.stmt) -> Iterator[ast.AST]:
     while pending:
         item = pending.pop()
         yield item
-        pending += reversed(
-            [child for child in ast.iter_child_nodes(item) if not isinstance(child, ast.stmt)]
-        )
+        pending += reversed([child for child in children(item) if not isinstance(child, ast.stmt)])
 
 
 def first_line(node: Any) -> int:
