@@ -108,8 +108,9 @@ class Snapshot:
         self._keep(refill, dict(container) if isinstance(container, dict) else list(container))
 
     def _record_tensor(self, path: str, tensor: Any) -> None:
-        if tensor.is_inference() or objects.is_instance(
-            tensor, "torch.nn.parameter.UninitializedTensorMixin"
+        if (
+            objects.is_instance(tensor, "torch.nn.parameter.UninitializedTensorMixin")
+            or tensor.is_inference()
         ):
             return
         grad = tensor.grad if tensor.is_leaf else None

@@ -20,7 +20,10 @@ class Learning:
         self.optimizer = weakref.ref(optimizer)
         self.steps = 0
         self.had_rate = False
-        wanted = [parameter for parameter in objects.tensors_in(optimizer) if parameter.requires_grad]
+        lazy = "torch.nn.parameter.UninitializedTensorMixin"
+        wanted = [
+            p for p in objects.tensors_in(optimizer) if p.requires_grad and not objects.is_instance(p, lazy)
+        ]
         self.count = len(wanted)
         self._without_gradient = [weakref.ref(parameter) for parameter in wanted]
         small = [

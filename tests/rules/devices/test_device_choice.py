@@ -53,7 +53,7 @@ def test_an_earlier_choice_and_its_model_move_to_xla(nb, plain, choice, name):
     )
     assert nb.run("net.weight.device.type").value == "'cpu'"
     result = nb.port(f"got = net(torch.ones(2, device={name}))")
-    assert result.rules == ["device-choice"] and result.report["device"] == "xla:0"
+    assert set(result.rules) == {"device-choice"} and result.report["device"] == "xla:0"
     ported = nb.cells()
     nb.run(f"{ON_XLA}\ntorch.testing.assert_close(got.tolist(), wanted)")
     plain.run("\n".join([*ported, ON_XLA]))
