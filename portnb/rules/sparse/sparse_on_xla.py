@@ -9,9 +9,9 @@ CPU, so that only its batches become dense.
     -graph = adjacency.to(device)
     +graph = SparseByIndex.of(adjacency).to(device)
 
-The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, transposes
-and little else, and says so for any other operation. A sparse `Parameter` is only explained, because a dense
-one would also learn its zeros.
+The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, linear
+layers and little else, and says so for any other operation. A sparse `Parameter` is only explained, because a
+dense one would also learn its zeros.
 """
 
 from __future__ import annotations
