@@ -201,6 +201,9 @@ def without(graph: Graph, dropped: Callable[[Node], bool]) -> Graph:
 
 def _key(tensor: Any) -> tuple[int, str, str]:
     """Not a weak reference, because `Module.to` cannot swap a tensor that has one."""
+    torch = sys.modules["torch"]
+    if torch._is_functional_tensor(tensor):  # the ops that use a new XLA tensor are given what it wraps
+        tensor = torch._from_functional_tensor(tensor)
     return tensor._cdata, *describe(tensor)
 
 

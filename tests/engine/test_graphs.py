@@ -56,6 +56,7 @@ def test_a_device_choice_shows_the_ops_on_each_device(nb):
     before, after = sides(nb)
     assert before[0] and {node[2] for node in before[1]} <= {"cpu", ""}
     assert ("to", "[8, 4]", "xla:0", "added") in after[1]
+    assert ("tensor", "[8, 4]", "xla:0", "") not in after[1]  # the layer takes the transfer's result
 
 
 def test_a_read_inside_the_step_moves_below_the_sync(nb):
@@ -185,4 +186,40 @@ def test_a_full_recorder_leaves_the_dispatcher_by_itself(nb):
             layer(torch.ones(2)).sum().backward()
         assert torch._C._len_torch_dispatch_stack() == 0 and sys.getprofile() is None
         assert 6 <= len(recorder.nodes) < 10 and layer.bias.grad.tolist() == [5, 5]
+    """)
+
+
+def test_xla_builds_the_same_graph_for_common_layers_while_recording(nb):
+    nb.run("""
+        import contextlib, copy, torch, torch_xla
+        import torch.nn.functional as F
+        from torch import nn
+        from portnb.live.op_graph import OpRecorder
+        device = torch_xla.device()
+        images, tokens = torch.ones(2, 2, 4, 4), torch.ones(2, 3, 4)
+        models = [
+            (nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2), nn.ReLU(True), nn.MaxPool2d(2)), images),
+            (nn.Sequential(nn.Upsample(scale_factor=2), nn.GroupNorm(1, 2), nn.Dropout2d()), images),
+            (nn.Embedding(3, 4, padding_idx=0), torch.ones(2, 3).long()),
+            (nn.LSTM(4, 4), tokens),
+            (nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), tokens),
+        ]
+
+        def graph_of(model, batch):
+            output = model(batch.to(device))
+            output = (output[0] if isinstance(output, tuple) else output).flatten(1)
+            output = torch.einsum("ab,cb->ac", output, output)
+            loss = F.cross_entropy(output, torch.zeros(2, dtype=torch.long, device=device))
+            gradients = torch.autograd.grad(loss, list(model.parameters()))
+            keys = [str(torch._C._dispatch_keys(tensor)) for tensor in gradients]
+            return torch_xla._XLAC._get_graph_hash([loss, *gradients]), keys
+
+        for model, batch in models:
+            graphs = []
+            for recorder in (contextlib.nullcontext(), OpRecorder()):
+                twin = copy.deepcopy(model).to(device)
+                torch_xla.manual_seed(0)
+                with recorder:
+                    graphs.append(graph_of(twin, batch))
+            assert recorder.fault is None and graphs[0] == graphs[1], (model, graphs)
     """)
