@@ -3,8 +3,8 @@
     python benchmarks/check.py
 
 The targets: 100 ordinary notebooks within 5 s, and ten times the cells, or ten times the lines of one cell,
-within 12 times the time and memory. The notebooks are made here: GPU tutorials of about 30 code cells and
-200 lines, with saved pictures, each with several faults. The exit status is 1 if a target is missed.
+within 12 times the time and memory. The notebooks are made here: GPU tutorials of 31 code cells and
+176 lines, with saved pictures, each with several faults. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations

@@ -181,7 +181,7 @@ def tags(cell: Json) -> list[Any]:
 def new(sources: Iterable[str]) -> Json:
     """A notebook of code cells that have not run."""
     blank = {"cell_type": "code", "execution_count": None}
-    cells = [
+    cells: list[Json] = [
         {**blank, "id": _new_id(), "metadata": {}, "outputs": [], "source": split_lines(text)}
         for text in sources
     ]

@@ -121,8 +121,8 @@ def _is_edit(old: Run, new: Run) -> bool:
 
 
 def _looks_like(old: Run, new: Run) -> bool:
-    words = [re.findall(r"\w+|\S", run.written) for run in (old, new)]
-    return difflib.SequenceMatcher(None, *words).ratio() >= _ALIKE
+    before, after = (re.findall(r"\w+|\S", run.written) for run in (old, new))
+    return difflib.SequenceMatcher(None, before, after).ratio() >= _ALIKE
 
 
 def _adds_nothing(again: Run, between: Sequence[Run], later: Sequence[Run]) -> bool:

@@ -30,7 +30,8 @@ def methods_named(program: Program, *names: str) -> list[tree.Function]:
     """The methods of these names in the user's classes."""
     if "methods" not in program.cache:
         program.cache["methods"] = defaultdict(list)
-        for function in program.nodes(*tree.FUNCTIONS):
+        functions: list[Any] = program.nodes(*tree.FUNCTIONS)
+        for function in functions:
             if isinstance(tree.parent(function), ast.ClassDef):
                 program.cache["methods"][function.name].append(function)
     return [function for name in names for function in program.cache["methods"].get(name, ())]

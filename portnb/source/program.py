@@ -164,8 +164,10 @@ class Program:
         """The cells that may bind a name, from the one at index `last` back."""
         if self.whole:
             places = self._places_by_name.get(name, [])
-        elif (places := self._binders.get(name)) is None:  # a look at the text spares parsing most cells
-            places = self._binders[name] = [i for i, cell in enumerate(self.cells) if name in cell.text]
+        else:
+            if name not in self._binders:  # a look at the text spares parsing most cells
+                self._binders[name] = [i for i, cell in enumerate(self.cells) if name in cell.text]
+            places = self._binders[name]
         count = len(places) if last is None else bisect.bisect_right(places, last)
         for index in range(count - 1, -1, -1):
             cell = self.cells[places[index]]
@@ -190,21 +192,22 @@ class Program:
         return [value for target in targets if (value := scopes.assigned(target)) is not None]
 
     def _attribute_targets(self, node: ast.Attribute) -> list[ast.AST]:
-        if "stores" not in self.cache:
-            self.cache["stores"] = stores = defaultdict(list)
-            for target in self.nodes(ast.Attribute):
-                if isinstance(target.ctx, ast.Store):
-                    stores[target.attr].append(target)
-            for owner in self.nodes(ast.ClassDef):
-                for name, bindings in scopes.bound_in(owner).items():
-                    stores[name] += bindings
-            for name, targets in list(stores.items()):
-                for target in targets:
-                    for around in tree.ancestors(target):
-                        if isinstance(around, ast.ClassDef):
-                            stores[around, name].append(target)
         owner = tree.enclosing(node, ast.ClassDef) if tree.text(node.value) == "self" else None
-        return (self.cache["stores"].get((owner, node.attr)) or self.cache["stores"].get(node.attr, []))[::-1]
+        return (self._stores.get((owner, node.attr)) or self._stores.get((None, node.attr), []))[::-1]
+
+    @cached_property
+    def _stores(self) -> dict[tuple[ast.AST | None, str], list[ast.AST]]:
+        """The bindings of each attribute: in each class around them, and under None in the whole program."""
+        found: list[tuple[str, ast.AST]] = [
+            (target.attr, target) for target in self.nodes(ast.Attribute) if isinstance(target.ctx, ast.Store)
+        ]
+        for owner in self.nodes(ast.ClassDef):
+            found += [(name, binding) for name, bound in scopes.bound_in(owner).items() for binding in bound]
+        stores: dict[tuple[ast.AST | None, str], list[ast.AST]] = defaultdict(list)
+        for name, target in found:
+            for around in (None, *(a for a in tree.ancestors(target) if isinstance(a, ast.ClassDef))):
+                stores[around, name].append(target)
+        return dict(stores)
 
     def value(self, node: ast.expr) -> ast.expr:
         """The one expression that a name or attribute stands for, or else the node itself."""
