@@ -16,6 +16,10 @@ import textwrap
 from dataclasses import dataclass
 
 os.environ["PJRT_DEVICE"] = "CPU"
+# Tests compile often and run little, and XLA compiles three times as fast without optimising.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PORTNB_DEBUG"] = "1"
 os.environ.setdefault("MPLBACKEND", "agg")
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
