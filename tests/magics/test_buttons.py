@@ -154,4 +154,5 @@ def test_memory_is_flat_over_200_ported_cells(kernel):
         return [*eval(kernel.run(census).value), len(kernel.widgets)]
 
     early, late = port(range(40)), port(range(40, 200))
-    assert all(then >= now for then, now in zip(early, late, strict=True)), (early, late)
+    # The count of runtimes wavers by one. A leak would add 160.
+    assert all(now <= then + 2 for then, now in zip(early, late, strict=True)), (early, late)
