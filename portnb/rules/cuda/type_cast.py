@@ -8,7 +8,8 @@ to it undoes the move that came just before.
     +ranks = ranks.to(logits)
     +labels = labels.to(device).to(torch.int64)
 
-A cast to a CPU type stays unless the tensor was just sent to the device, and it stays on the way to NumPy.
+A cast to a CPU type stays unless the tensor was just sent to the device, and it stays on the way to NumPy
+or beside another tensor that is on the CPU.
 
 The fix is safe: the dtype and the values are the same. Where the type's name was kept in a variable, the fix
 writes down the dtype that it held, and is only offered.
@@ -19,6 +20,7 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
@@ -86,7 +88,7 @@ def _cpu_type(program: Program, given: ast.expr) -> str:
 
 
 def _undoes_a_move(evidence: Evidence, call: ast.Call) -> bool:
-    return _was_just_moved(evidence, tree.receiver(call)) and not _goes_to_host(evidence.program, call)
+    return _was_just_moved(evidence, tree.receiver(call)) and not _goes_to_host(evidence, call)
 
 
 def _was_just_moved(evidence: Evidence, node: ast.expr) -> bool:
@@ -101,9 +103,40 @@ def _was_just_moved(evidence: Evidence, node: ast.expr) -> bool:
     return False
 
 
-def _goes_to_host(program: Program, call: ast.Call) -> bool:
+def _goes_to_host(evidence: Evidence, call: ast.Call) -> bool:
+    program = evidence.program
     uses: list[ast.AST] = [call]
     uses += [name for name in program.nodes(ast.Name) if call in program.values(name)]
     return any(
-        "numpy" in _gpu.chained(use) or program.called(tree.parent(use)).startswith("numpy.") for use in uses
+        {"numpy", "cpu"} & {*_gpu.chained(use)}
+        or program.called(tree.parent(use)).startswith("numpy.")
+        or any(_is_on_host(evidence, other) for other in _other_operands(use))
+        for use in uses
     )
+
+
+def _other_operands(node: ast.AST) -> list[ast.expr]:
+    """What a value meets in the expression around it."""
+    found: list[ast.expr] = []
+    for around in tree.ancestors(node):
+        if isinstance(around, (ast.BinOp, ast.Compare)):
+            found += [part for part in ast.iter_child_nodes(around) if isinstance(part, ast.expr)]
+        elif isinstance(around, ast.Call):
+            found += [*around.args, *([tree.receiver(around)] if tree.method_name(around) else [])]
+        elif not isinstance(around, (ast.Attribute, ast.Subscript)):
+            break
+    return [part for part in found if not tree.contains(part, node)]
+
+
+def _is_on_host(evidence: Evidence, node: ast.expr) -> bool:
+    program, value = evidence.program, evidence.value(node)
+    if objects.is_tensor(value) and not tree.loops_around(node):
+        return value.device.type == "cpu" and value.ndim > 0
+    node = program.value(node)
+    while isinstance(node, ast.Call) and (name := tree.method_name(node)) not in ("", "to"):
+        if name == "type" and node.args and _cpu_type(program, node.args[0]):
+            return "cpu" in _gpu.chained(node) or not _was_just_moved(evidence, tree.receiver(node))
+        if name == "cpu":
+            return True
+        node = tree.receiver(node)
+    return False

@@ -4,43 +4,135 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from portnb.rules import Editor
-from portnb.source import flow, tree
+from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
 _LOSS = re.compile(r"loss|criterion|entropy|kl_div", re.IGNORECASE)
 
 
 def step_statements(program: Program) -> list[ast.stmt]:
-    """The simple statements of the loops and functions that run a backward pass."""
+    """The simple statements of the loops and functions that run a backward pass, and of those that evaluate."""
     units: dict[ast.AST, None] = {}
     for call in program.methods("backward"):
         function = tree.function_of(call)
         places = [call, *(flow.callers(program, function) if function else ())]
         for place in places:
             units[next(iter(tree.loops_around(place)), None) or tree.scope_of(place)] = None
+    for call in _model_calls(program, _owners_of_parameters(program)) if units else ():
+        around = tree.loops_around(call) or [tree.function_of(call) or tree.statement_of(call)]
+        units[around[0]] = None
     statements = (node for unit in units for node in tree.walk(unit) if isinstance(node, ast.stmt))
     return [s for s in dict.fromkeys(statements) if not tree.blocks(s) and not program.has_run(s)]
 
 
+def after_a_move(program: Program, places: Sequence[ast.AST]) -> list[ast.stmt]:
+    """The step statements that may run once a model has moved at the first of these places."""
+    first = min(map(program.order, places))
+    found = (s for s in step_statements(program) if tree.function_of(s) or program.order(s) >= first)
+    return sorted(found, key=program.order)
+
+
+def _owners_of_parameters(program: Program) -> list[ast.expr]:
+    return [tree.receiver(call) for call in program.methods("parameters", "named_parameters")]
+
+
+def _model_calls(program: Program, models: Sequence[ast.expr]) -> list[ast.Call]:
+    """The calls of these models, by their own names or through a function's parameter."""
+    names = {_last_name(model) for model in models}
+    made = {origin for model in models for origin in flow.origins(program, model)}
+    found = []
+    for call in program.nodes(ast.Call):
+        callee = tree.receiver(call) if tree.method_name(call) == "forward" else call.func
+        is_local = isinstance(callee, ast.Name) and scopes.local_bindings(callee.id, callee)
+        if _last_name(callee) in names or (is_local and made.intersection(flow.origins(program, callee))):
+            found.append(call)
+    return found
+
+
+def _last_name(node: ast.expr) -> str:
+    return tree.text(node).rpartition(".")[2]
+
+
 def is_loss(call: ast.Call) -> bool:
-    return len(call.args) > 1 and _LOSS.search(tree.text(call.func).rpartition(".")[2]) is not None
+    return len(call.args) > 1 and _LOSS.search(_last_name(call.func)) is not None
 
 
-def move(
-    edit: Editor, statement: ast.stmt, given: list[ast.expr], on_host: Callable[[ast.expr], bool]
-) -> None:
-    """Send these arguments to the device. The variables of a batch go together, on a line of their own."""
-    device, batch = edit.device(statement), _batch(statement)
-    rooted = {part: root.id for part in given if (root := tree.root_name(part)) and root.id in batch}
-    names = [name for name, read in batch.items() if on_host(read)] if rooted else []
-    if names:
-        edit.before(statement, f"{', '.join(names)} = {', '.join(f'{name}.to({device})' for name in names)}")
-    for part in given:
-        if rooted.get(part) not in names:
-            edit.append(part, f".to({device})")
+def move_by_source(edit: Editor, statements: Sequence[ast.stmt], models: Sequence[ast.expr]) -> None:
+    """Without live values, what the model and the loss are given is taken to be tensors."""
+    forwards = set(_model_calls(edit.program, models))
+    given: dict[ast.stmt, set[ast.expr]] = {}
+    for statement in statements:
+        calls = [node for node in tree.walk(statement) if isinstance(node, ast.Call)]
+        parts = [part for call in calls if call in forwards for part in call.args[:1]]
+        parts += [call.args[1] for call in calls if is_loss(call)]
+        outputs = (part for part in parts if forwards.intersection(flow.origins(edit.program, part)))
+        given[statement] = set(parts).difference(outputs)
+    names = {part.id for parts in given.values() for part in parts if isinstance(part, ast.Name)}
+    mover = Mover(edit, lambda read: tree.text(read) in names)
+    for statement, parts in given.items():
+        mover.move(statement, [part for part in parts if not isinstance(part, ast.Starred)])
+
+
+class Mover:
+    """Sends arguments to the device, each of them once."""
+
+    def __init__(self, edit: Editor, on_host: Callable[[ast.expr], bool]):
+        self.edit, self.on_host = edit, on_host
+        self._moved: set[tuple[ast.AST | None, str]] = (
+            set()
+        )  # by loop or function, the variables of its batch
+        self._copied: set[ast.expr] = set()
+
+    def move(self, statement: ast.stmt, given: list[ast.expr]) -> dict[str, str]:
+        """Returns the variables that are copied above the loop, each with the name of its copy."""
+        unit = _unit(statement)
+        roots = {part: root.id if (root := tree.root_name(part)) else "" for part in given}
+        batch = {name: read for name, read in _batch(statement).items() if (unit, name) not in self._moved}
+        names = [name for name, read in batch.items() if self.on_host(read)]
+        if set(names) & set(roots.values()):  # the variables of a batch go together, on a line of their own
+            self._assign(statement, {name: name for name in names})
+            self._moved.update((unit, name) for name in names)
+        copies = {}
+        for part in sorted(given, key=tree.span):
+            if (unit, roots[part]) in self._moved or part in self._copied:
+                continue
+            if uses := _fixed_uses(self.edit.program, part):
+                if roots[part] not in copies:
+                    copies[roots[part]] = self.edit.fresh(f"{roots[part]}_xla", part)
+                for use in uses:
+                    self.edit.replace(use, copies[roots[part]])
+                self._copied.update(uses)
+            else:
+                self.edit.append(part, f".to({self.edit.device(statement)})")
+        if copies:
+            self._assign(tree.loops_around(statement)[-1], copies)
+        return copies
+
+    def _assign(self, above: ast.stmt, targets: dict[str, str]) -> None:
+        values = ", ".join(f"{name}.to({self.edit.device(above)})" for name in targets)
+        self.edit.before(above, f"{', '.join(targets.values())} = {values}")
+
+
+def _fixed_uses(program: Program, part: ast.expr) -> list[ast.Name]:
+    """Where the same callee is given a variable that a loop at top level only reads. Empty for any other."""
+    loops, call = tree.loops_around(part), tree.parent(part)
+    if not (loops and isinstance(part, ast.Name) and isinstance(call, ast.Call)) or tree.function_of(part):
+        return []
+    found = []
+    for use in (n for n in flow.runs(program, loops[-1:]) if isinstance(n, ast.Name) and n.id == part.id):
+        around = tree.parent(use)
+        if isinstance(around, ast.Call) and tree.same(around.func, call.func) and not tree.function_of(use):
+            found.append(use)
+        elif not (isinstance(around, ast.Compare) or (isinstance(around, ast.Call) and is_loss(around))):
+            return []
+    return found
+
+
+def _unit(statement: ast.stmt) -> ast.AST | None:
+    return next(iter(tree.loops_around(statement)), None) or tree.function_of(statement)
 
 
 def _batch(statement: ast.stmt) -> dict[str, ast.Name]:
@@ -54,7 +146,7 @@ def _batch(statement: ast.stmt) -> dict[str, ast.Name]:
         unit, names = function, [parameter.arg for parameter in function.args.args]
     else:
         return {}
-    if tree.parent(statement) is not unit:
+    if next(a for a in tree.ancestors(statement) if not isinstance(a, ast.With)) is not unit:
         return {}
     start = tree.span(statement)[0]
     reads = [n for n in tree.walk(unit) if isinstance(n, ast.Name) and tree.span(n)[0] >= start]

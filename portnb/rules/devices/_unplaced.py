@@ -20,7 +20,7 @@ _MANAGERS = ("accelerate", "lightning", "pytorch_lightning", "fastai", "ignite",
 
 @dataclass(frozen=True)
 class Unplaced:
-    model: ast.expr  # `model`, in the `model.parameters()` that its optimizer is given
+    model: ast.expr  # `model`, where it must have moved: mostly in its optimizer's `model.parameters()`
     optimizer: ast.Call
     step: ast.Call
 
@@ -37,9 +37,33 @@ def unplaced(evidence: Evidence) -> list[Unplaced]:
     for call in program.nodes(ast.Call) if steps else ():
         if training.builds_optimizer(program, call) and not placement.is_managed(program, call):
             for model in _models(program, call):
-                if _can_move(evidence, model):
-                    found.setdefault(_identity(program, model), Unplaced(model, call, steps[0]))
+                first = _first_needed(program, model)
+                if _can_move(evidence, model) and (first is model or _is_beside(program, first, model)):
+                    found.setdefault(_identity(program, model), Unplaced(first, call, steps[0]))
     return list(found.values())
+
+
+def _first_needed(program: Program, model: ast.expr) -> ast.expr:
+    """The model in a forward pass above this mention whose backward pass is below it. Else this mention."""
+    here, found = program.order(model), [model]
+    pending = [tree.receiver(call) for call in program.methods("backward") if program.order(call) > here]
+    seen = set(pending)
+    while pending:
+        for node in ast.walk(pending.pop()):
+            if isinstance(node, ast.Call):
+                callee = tree.receiver(node) if tree.method_name(node) == "forward" else node.func
+                if tree.same(callee, model) and tree.function_of(node) is tree.function_of(model):
+                    found += [callee] if _identity(program, callee) == _identity(program, model) else []
+            elif isinstance(node, ast.Name):
+                fresh = [value for value in program.values(node) if value not in seen]
+                seen.update(fresh)
+                pending += fresh
+    return min(found, key=program.order)
+
+
+def _is_beside(program: Program, forward: ast.expr, model: ast.expr) -> bool:
+    """A step that an earlier cell began on the CPU has to end there."""
+    return tree.cell_of(forward) is tree.cell_of(model) and not program.has_run(forward)
 
 
 def _identity(program: Program, model: ast.expr) -> tuple[ast.AST, str]:

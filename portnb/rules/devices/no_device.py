@@ -3,6 +3,7 @@
 Then it is the CPU, and the TPU stays idle.
 
     -model = Net()
+    +device = torch_xla.device()
     +model = Net().to(device)
      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
      for rows, labels in loader:
@@ -10,8 +11,8 @@ Then it is the CPU, and the TPU stays idle.
          loss = criterion(model(rows), labels)
 
 The model moves after it has been initialised and before its optimizer is built. One from an earlier cell
-keeps what it and its optimizer have learned. Batches move where they enter the step, so the data stays where
-it was prepared.
+keeps what it and its optimizer have learned. Batches move where they meet the model, in validation too, so the
+data stays where it was prepared. Data that is the same in every turn of a loop is copied once, above it.
 
 Training stays on the CPU if the code says so (`"cpu"`, `model.cpu()`, a name such as `cpu_model`), if
 something beside it is already on a device, and if it uses sparse tensors, `.double()` or TorchScript.
@@ -24,11 +25,13 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _batches
+from portnb.rules.devices._device_variable import DeviceEditor
 from portnb.rules.devices._unplaced import Unplaced, unplaced
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -42,35 +45,48 @@ def training_without_device(evidence: Evidence) -> Findings:
     found = unplaced(evidence)
     if not found:
         return
-    program, edit = evidence.program, Editor(evidence)
+    program = evidence.program
     evidence.memory[_MOVED] = True
     everything = Program(program.cells, program.helper, evidence.namespace, whole=True)
-    earlier = []
+    late = [item for item in found if _moves_in_this_cell(evidence, everything, item)]
+    places = [
+        _start_of_training(program, i) if i in late else _built(program, i.model) or i.model for i in found
+    ]
+    statements = _batches.after_a_move(program, places)
+    edit, earlier = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)]), []
     for item in found:
-        if _moves_in_this_cell(evidence, everything, item):
+        if item in late:
             _move_with_optimizers(edit, item)
         else:
             _move_before_optimizer(edit, item.model)
             earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
     if evidence.namespace is None:
-        _move_batches_by_source(edit, found)
-    live = partial(_move_live, evidence, earlier) if earlier and evidence.namespace is not None else None
-    models = " and ".join(f"`{tree.brief(item.model)}`" for item in found)
+        _batches.move_by_source(edit, statements, [item.model for item in found])
+    is_live = (earlier or edit.missed_its_turn) and evidence.namespace is not None
+    live = partial(_move_live, evidence, edit, earlier) if is_live else None
+    models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
     cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
     fix = edit.safe("Move the model to the XLA device.", live=live)
     yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
 
 
 def _move_before_optimizer(edit: Editor, model: ast.expr) -> None:
-    program, statement = edit.program, tree.statement_of(model)
+    if built := _built(edit.program, model):
+        edit.append(built, f".to({edit.device(built)})")
+    else:
+        edit.before(model, f"{tree.text(model)}.to({edit.device(model)})")
+
+
+def _built(program: Program, model: ast.expr) -> ast.Call | None:
+    """The call that makes a model, if nothing uses it between there and this mention."""
+    statement = tree.statement_of(model)
     values = program.values(model)
     if len(values) == 1 and isinstance(built := values[0], ast.Call) and moves.target_of(built):
         source, block = tree.statement_of(built), tree.block_of(statement)
         between = block[block.index(source) + 1 : block.index(statement)] if source in block else None
         if between is not None and not any(tree.text(model) in tree.text(other) for other in between):
-            edit.append(built, f".to({edit.device(built)})")
-            return
-    edit.before(model, f"{tree.text(model)}.to({edit.device(model)})")
+            return built
+    return None
 
 
 def _moves_in_this_cell(evidence: Evidence, everything: Program, item: Unplaced) -> bool:
@@ -86,10 +102,18 @@ def _moves_in_this_cell(evidence: Evidence, everything: Program, item: Unplaced)
     return any(isinstance(node, ast.Name) and node.id == model.id for node in used)
 
 
+def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
+    """The statement of this cell that steps, or the one that starts the forward pass of that step."""
+    body = [s for s in program.cell.tree.body if not isinstance(s, tree.SCOPES)]
+    step = next(s for s in body if item.step in flow.runs(program, [s]))
+    if step is not tree.statement_of(item.step):
+        return step
+    return next((s for s in body[: body.index(step)] if tree.text(item.model) in tree.names_read(s)), step)
+
+
 def _move_with_optimizers(edit: Editor, item: Unplaced) -> None:
     program, name = edit.program, tree.text(item.model)
-    body = [s for s in program.cell.tree.body if not isinstance(s, tree.SCOPES)]
-    first = next(s for s in body if item.step in flow.runs(program, [s]))
+    first = _start_of_training(program, item)
     holders = {
         item.optimizer,
         *(c for c in program.calls(program.called(item.optimizer)) if name in tree.names_read(c)),
@@ -99,7 +123,7 @@ def _move_with_optimizers(edit: Editor, item: Unplaced) -> None:
     edit.before(first, f"{name} = {mover}({name}, {edit.device(first)}, {', '.join(optimizers)})")
 
 
-def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
+def _move_live(evidence: Evidence, edit: DeviceEditor, models: list[ast.expr]) -> Undo:
     """A model that a function built or was given is found through the optimizers that hold its parameters."""
     values = [replace(evidence, ran=True).value(model) for model in models]
     if any(value is MISSING for value in values):
@@ -108,23 +132,8 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
         trained = {id(p) for o in objects.optimizers(variables).values() for p in objects.tensors_in(o)}
         values += [m for m in objects.modules(variables).values() if trained & set(map(id, m.parameters()))]
     modules = [value for value in values if objects.is_module(value)]
-    return moves.together([moves.move_module(module, xla.device(), evidence.variables) for module in modules])
-
-
-def _move_batches_by_source(edit: Editor, found: list[Unplaced]) -> None:
-    """Without live values, what the model and the loss are given is taken to be tensors."""
-    program, names = edit.program, {tree.text(item.model).rpartition(".")[2] for item in found}
-    first_move = min(program.order(item.model) for item in found)
-    for statement in _batches.step_statements(program):
-        if not tree.function_of(statement) and program.order(statement) < first_move:
-            continue
-        calls = [node for node in tree.walk(statement) if isinstance(node, ast.Call)]
-        models = [call for call in calls if tree.text(call.func).rpartition(".")[2] in names]
-        given = [part for call in models for part in call.args[:1]]
-        given += [call.args[1] for call in calls if _batches.is_loss(call)]
-        given = [part for part in given if part not in models and not isinstance(part, ast.Starred)]
-        if given:
-            _batches.move(edit, statement, given, lambda read, given=given: read in given)  # type: ignore[misc]
+    undos = [moves.move_module(module, xla.device(), evidence.variables) for module in modules]
+    return moves.together([*undos, edit.catch_up()])
 
 
 @on_reach(_batches.step_statements)
@@ -140,10 +149,16 @@ def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
             given += [part for part in parts if _is_host_tensor(evidence, part)]
     if given:
         edit = Editor(evidence)
-        _batches.move(edit, statement, given, partial(_is_host_tensor, evidence))
+        copies = _batches.Mover(edit, partial(_is_host_tensor, evidence)).move(statement, given)
         cause = f"The model is on the XLA device now, and `{tree.brief(given[0])}` is on the CPU."
-        fix = edit.safe("Move the batch as it enters the step.")
+        live = partial(_copy_live, evidence.namespace, copies) if copies else None
+        fix = edit.safe("Move the batch to the device.", live=live)
         yield evidence.finding(statement, "The batch must follow the model", cause, fix)
+
+
+def _copy_live(namespace: dict[str, Any], copies: dict[str, str]) -> None:
+    """The loop has started, so the lines that were put above it will not run."""
+    namespace.update({copy: namespace[name].to(xla.device()) for name, copy in copies.items()})
 
 
 _KEEPS_A_TENSOR = (

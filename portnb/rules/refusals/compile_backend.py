@@ -5,7 +5,7 @@
 
 `mode` and `options` are Inductor's, so they go. Decorators, `model.compile()` and the backend names of older
 torch-xla releases are covered too, and what an earlier cell compiled is compiled again. Any other backend
-stays.
+stays, and so does a model that is only ever run on the CPU.
 
 The fix is safe: another compiler runs the same code.
 """
@@ -16,9 +16,9 @@ import ast
 from functools import partial
 
 from portnb.live import objects
-from portnb.live.moves import Variable
+from portnb.live.moves import Variable, target_of
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.rules import Editor, Evidence, Findings, on_source, placement
 from portnb.rules.refusals._shared import call_of, made_earlier, refused
 from portnb.source import flow, tree
 
@@ -34,6 +34,8 @@ def default_backend(evidence: Evidence) -> Findings:
     methods = [call.func for call in program.methods("compile") if _compiles_module(evidence, call)]
     for node in refused(evidence, [*program.references("torch.compile"), *methods]):
         edit, call = Editor(evidence), call_of(node)
+        if call and _stays_on_host(evidence, call, tree.receiver(call) if node in methods else None):
+            continue
         if call is None and isinstance(tree.parent(node), tree.FUNCTIONS):
             edit.append(node, '(backend="openxla")')
         elif call is None or not _set_backend(edit, call):
@@ -64,6 +66,47 @@ def _compiles_module(evidence: Evidence, call: ast.Call) -> bool:
     classes = flow.classes_of(program, owner)
     is_own = any(program.qualified(base).startswith("torch.nn.") for kind in classes for base in kind.bases)
     return objects.is_module(evidence.value(owner)) or from_torch or is_own
+
+
+def _stays_on_host(evidence: Evidence, call: ast.Call, owner: ast.expr | None) -> bool:
+    """Whether the compiled model is made on the CPU, and every use of it is known to leave it there."""
+    program, model = evidence.program, owner or tree.argument(call, 0, "model")
+    if model is None or program.calls("torch.set_default_device"):
+        return False
+    made = {call, *flow.origins(program, model)}
+    if not all(isinstance(origin, ast.Call) for origin in made):
+        return False
+    names = (name for name in program.nodes(ast.Name) if isinstance(name.ctx, ast.Load))
+    uses = [*made, *(name for name in names if made.intersection(flow.origins(program, name)))]
+    if not program.whole and not any(map(call_of, uses)):  # a later cell may still move it
+        return False
+    return not any(_may_meet_xla(evidence, use) for use in uses)
+
+
+def _may_meet_xla(evidence: Evidence, use: ast.expr) -> bool:
+    program, around, statement = evidence.program, tree.parent(use), tree.statement_of(use)
+    if isinstance(around, ast.Call) and use in around.args:
+        known = program.called(around) in ("torch.compile", "print") or flow.callees(program, around)
+        if not known:
+            return True
+    elif not isinstance(around, (ast.Call, ast.Attribute, ast.Expr)) and not isinstance(
+        target_of(use), ast.Name
+    ):
+        return True
+    if tree.enclosing(statement, ast.With) and "device" in tree.text(tree.top_statement(use)):
+        return True
+    for node in flow.runs(program, [statement]):
+        if isinstance(node, ast.Call) and placement.device_argument(program, node):
+            return True
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and _is_placed(evidence, node):
+            return True
+    return False
+
+
+def _is_placed(evidence: Evidence, name: ast.Name) -> bool:
+    made = (node for origin in flow.origins(evidence.program, name) for node in ast.walk(origin))
+    placed = any(isinstance(n, ast.Call) and placement.device_argument(evidence.program, n) for n in made)
+    return placed or "xla" in objects.devices_of(evidence.value(name))
 
 
 def _set_backend(edit: Editor, call: ast.Call) -> bool:

@@ -49,6 +49,14 @@ def test_casts_that_mean_the_cpu_stay(leaves_alone):
     """)
 
 
+def test_a_cast_beside_a_tensor_on_the_cpu_stays(leaves_alone):
+    leaves_alone("""
+        guess, truth = x.to(device), x.to(device)
+        assert (guess.type(torch.FloatTensor).cpu() == truth.type(torch.FloatTensor)).all()
+        assert torch.equal(truth.type(torch.FloatTensor), x)
+    """)
+
+
 @pytest.mark.parametrize(
     "context",
     [

@@ -1,4 +1,10 @@
+from pathlib import Path
+
 import pytest
+
+from portnb.engine import static
+from portnb.model import Options
+from portnb.source.cell import Cell
 
 SETUP = """
 import copy
@@ -102,3 +108,75 @@ def test_the_fix_reads_as_it_would_be_written(nb):
 def test_work_that_belongs_on_the_cpu_stays(nb, cell):
     nb.run(SETUP)
     assert nb.port(cell).findings == []
+
+
+def checked(*cells):
+    """The cells as `portnb check` would leave them, and its findings."""
+    numbered = [Cell(text, count=count) for count, text in enumerate(cells, start=1)]
+    result = static.check(numbered, Options(), Path())
+    return [cell.text for cell in result.cells], result.findings
+
+
+FORWARD = "loss = F.cross_entropy(model(x), y)\n"
+STEP = "sgd = torch.optim.SGD(model.parameters(), lr=0.1)\nloss.backward()\nsgd.step()\n"
+STEPPED = """
+F.cross_entropy(start(x), y).backward()
+torch.testing.assert_close(model[0].weight.cpu(), start[0].weight - 0.1 * start[0].weight.grad)
+"""
+
+
+def test_a_model_moves_above_the_forward_pass_of_its_step(nb, plain):
+    nb.run(SETUP + "model = copy.deepcopy(start)")
+    assert "no-device" in nb.port(FORWARD + STEP).rules
+    for code in (*nb.cells(), STEPPED + "assert model[0].weight.is_xla"):
+        plain.run(code)
+    nb.run(STEPPED)
+
+
+def test_a_step_that_began_on_the_cpu_ends_there(nb):
+    nb.run(SETUP + "model = copy.deepcopy(start)\n" + FORWARD)
+    assert "no-device" not in nb.port(STEP).rules
+    nb.run(STEPPED)
+
+
+VALIDATION = """
+right = 0
+for rows, labels in loader:
+    with torch.no_grad():
+        right += (model(rows).argmax(1) == labels).sum().item()
+"""
+
+
+def test_the_validation_batch_moves_too(nb, plain):
+    check = CHECK.format(epochs=1) + "assert right == (twin(x).argmax(1) == y).sum()"
+    cells, _ = checked(SETUP, BUILD + LOOP + VALIDATION)
+    for code in (*cells, check):
+        plain.run(code)
+    nb.run(SETUP)
+    result = nb.port(BUILD + LOOP + VALIDATION)
+    nb.run(check)
+    for source in (result.source, cells[1]):
+        assert source.count("rows, labels = rows.to(device), labels.to(device)") == 2
+        assert source.count("torch_xla.device()") == 1
+
+
+def test_data_that_never_changes_is_copied_once(nb):
+    nb.run(SETUP)
+    loop = "for _ in range(2):\n    adam.zero_grad()\n    F.cross_entropy(model(x), y).backward()\n    adam.step()\n"
+    source = nb.port(BUILD + loop).source
+    assert "x_xla, y_xla = x.to(device), y.to(device)\nfor _" in source
+    nb.run(CHECK.format(epochs=2).replace("list(loader)", "[(x, y)]"))
+
+
+@pytest.mark.no_device
+def test_nothing_is_said_or_moved_twice():
+    loop = "for graph in loader:\n    out = model(graph)\n    F.nll_loss(out, graph.y).backward()\n    adam.step()\n"
+    cells, findings = checked(SETUP, BUILD + loop, BUILD + loop)
+    assert "graph = graph.to(device)" in cells[1] and "graph.y.to" not in cells[1]
+    assert next(f for f in findings if f.rule == "no-device").cause.count("`model`") == 1
+
+
+@pytest.mark.no_device
+def test_the_device_is_not_started_above_a_setting():
+    cells, _ = checked(SETUP + FUNCTION, "import os\nos.environ['XLA_USE_BF16'] = '1'", BUILD + "epoch()")
+    assert "\ndevice =" not in cells[0] and "torch_xla.device()" in cells[2]

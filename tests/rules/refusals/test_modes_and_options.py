@@ -75,6 +75,15 @@ def test_what_an_earlier_cell_compiled(ported):
     ported(START + setup, cell, check="same(y, twin(x) * 2)")
 
 
+@pytest.mark.parametrize(("move", "found"), [("", False), ("fast.to(device)", True), ("place(small)", True)])
+def test_only_a_model_that_reaches_xla_gets_another_backend(nb, move, found):
+    nb.run(START)
+    nb.run("def place(net):\n    net.to(device)")
+    cell = f"small = torch.nn.Linear(1, 1)\nfast = torch.compile(small)\n{move}\nother = x.to(device)\n"
+    cell += "def predict():\n    return fast(torch.ones(1))"
+    assert ("compile-backend" in nb.port(cell).rules) == found
+
+
 def test_a_module_that_compiles_itself(nb):
     nb.run(START)
     result = nb.port("model.compile()\nwith torch.no_grad():\n    same(model(x.to(device)), twin(x))")
