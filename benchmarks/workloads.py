@@ -22,7 +22,7 @@ from typing import Any
 
 NOTEBOOKS = Path(__file__).parent / "notebooks"
 STEPS = {"mlp": 300, "cnn": 800, "transformer": 150, "lstm": 100, "generation": 60}
-QUICK_STEPS = 12
+QUICK_STEPS = 20
 LEAST_LIMIT = 4.0  # seconds that a slow version may take, or 1.25 times the reference's if more
 GRACE = 3.0  # seconds past the limit in which a version may finish its step
 _GPU_CHOICE = re.compile(r"^device = torch\.device\(.*$", re.MULTILINE)

@@ -25,7 +25,7 @@ class Classifier(nn.Module):
 
 torch.manual_seed(0)
 model = Classifier()
-sentences = [torch.randint(1, 50, (length,)) for length in torch.randint(3, 17, (STEPS * 8,)).tolist()]
+sentences = [torch.randint(1, 50, (length,)) for length in torch.randint(2, 9, (STEPS * 4,)).tolist()]
 examples = [(sentence, int(sentence[0] % 2)) for sentence in sentences]
 
 
@@ -35,7 +35,7 @@ def collate(items):
     return tokens, torch.tensor(labels)
 
 
-loader = DataLoader(examples, batch_size=8, collate_fn=collate)
+loader = DataLoader(examples, batch_size=4, collate_fn=collate)
 
 # %% gpu
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -74,9 +74,9 @@ model = model.to(device)
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
 
-def collate_to_16(items):
+def collate_to_8(items):
     tokens, labels = collate(items)
-    return F.pad(tokens, (0, 16 - tokens.shape[1])), labels
+    return F.pad(tokens, (0, 8 - tokens.shape[1])), labels
 
 
 def step(tokens, labels):
@@ -87,7 +87,7 @@ def step(tokens, labels):
     return loss.detach()
 
 
-loader = DataLoader(examples, batch_size=8, collate_fn=collate_to_16)
+loader = DataLoader(examples, batch_size=4, collate_fn=collate_to_8)
 results = []
 for tokens, labels in loader:
     tick()

@@ -19,7 +19,7 @@ from portnb.source import tree
 from portnb.targets import xla_metrics
 from portnb.targets.xla_metrics import Reading
 
-MOST_SAMPLES = 12  # of one loop, between two fixes
+MOST_SAMPLES = 20  # of one loop, between two fixes
 MOST_STEADY_SAMPLES = 3  # of those, in turns that follow no compile
 MOST_JUDGED = 40  # times that a loop is shown to the rules with no new sample
 IDLE_TURNS = 8  # without any XLA work, after which a loop is no longer watched
@@ -33,6 +33,7 @@ class _Loop:
     began: float = 0.0
     holds_steps: bool = False  # that turn ran a whole loop of steps, which is measured by itself
     wants_sample: bool = False
+    unsettled: bool = False  # several recent turns compiled, so the next may too
     samples: int = 0
     judged: int = 0
     idle: int = 0  # turns in a row in which nothing ran on the device
@@ -99,7 +100,8 @@ class Loops(Observer):
             return False
         if state.wants_sample and not self._sampled:
             state.samples += 1
-            hashes = state.profile.turns >= WARM_UP and state.profile.recent[-1].compiles > 0
+            compiled = state.unsettled or state.profile.recent[-1].compiles > 0
+            hashes = compiled and state.profile.turns >= WARM_UP
             self._sampled = state, Sampler(state.profile.loop, frame, reading, hashes)
             self.run.arm()
         state.start, state.holds_steps, state.began = reading, False, time.perf_counter()
@@ -140,8 +142,10 @@ class Loops(Observer):
             loop.wants_sample = False
             return False
         self._record(loop, cost, seconds)
+        if cost.compiles or loop.unsettled:
+            loop.unsettled = sum(turn.compiles > 0 for turn in profile.settled) > 1
         wasteful = bool(cost.fallbacks) or cost.executions > cost.syncs > 0
-        limit = MOST_SAMPLES if cost.compiles else MOST_STEADY_SAMPLES if wasteful else 0
+        limit = MOST_SAMPLES if cost.compiles or loop.unsettled else MOST_STEADY_SAMPLES if wasteful else 0
         loop.wants_sample = loop.samples < limit
         if sample:
             profile.samples.append(sample)
@@ -150,7 +154,7 @@ class Loops(Observer):
         recompiled = (
             cost.compiles and profile.turns > WARM_UP and (sample or last or loop.judged < MOST_JUDGED)
         )
-        if recompiled or (sample and wasteful) or profile.pending_turns == LONG_GRAPH:
+        if recompiled or (sample and (wasteful or loop.unsettled)) or profile.pending_turns == LONG_GRAPH:
             self._judge(loop, ended=last is not None)
             return True
         return False

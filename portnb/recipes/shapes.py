@@ -29,8 +29,8 @@ def put_at(input: torch.Tensor, index: int | slice, value: typing.Any, dim: int 
 
 
 def bucket_length(length: int) -> int:
-    """The next of 16, 32, 48, 64, 96, 128, 192, 256 and so on, so that few lengths are ever compiled."""
-    step = max(16, 1 << max(0, int(length).bit_length() - 2))
+    """The next of 8, 16, 32, 48, 64, 96, 128, 192, 256 and so on, so that few lengths are ever compiled."""
+    step = 8 if length <= 8 else max(16, 1 << int(length).bit_length() - 2)
     return -(-int(length) // step) * step
 
 

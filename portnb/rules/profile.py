@@ -67,7 +67,7 @@ class Profile:
     loop: ast.stmt
     turns: int = 0
     recent: deque[Cost] = field(default_factory=lambda: deque(maxlen=20))
-    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=4))
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=8))
     pending_turns: int = 0  # how many in a row have added to the graph while nothing ran
     last_batches: list[tuple[int, ...]] = field(default_factory=list)  # shapes of final turns that compiled
     ended: bool = False

@@ -112,7 +112,8 @@ def takes_batches(evidence: Evidence, loop: ast.AST) -> bool:
 def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
     """Evaluation and generation loops that carry a tensor from turn to turn, each with its model's call."""
     program, units = evidence.program, training_units(evidence)
-    for loop in program.nodes(ast.For, ast.While):
+    loops: list[Unit] = [*program.nodes(ast.For), *program.nodes(ast.While)]
+    for loop in loops:
         if loop in units or in_forward(loop):
             continue
         named = _INFERENCE.search(getattr(tree.function_of(loop), "name", "")) or generation(evidence, loop)
@@ -199,7 +200,7 @@ def has_boundary(evidence: Evidence, unit: Unit) -> bool:
 
 def _is_device_loader(evidence: Evidence, source: ast.expr) -> bool:
     """Through `enumerate`, `tqdm`, variables and parameters. Accelerate's and Fabric's loaders are such."""
-    program, seen, pending = evidence.program, set(), [source]
+    program, seen, pending = evidence.program, set[ast.expr](), [source]
     while pending and len(seen) < 60:
         if (node := pending.pop()) in seen:
             continue

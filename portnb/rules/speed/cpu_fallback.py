@@ -22,6 +22,7 @@ from typing import Any
 from portnb.live import objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_loop
+from portnb.rules.editor import Live
 from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed import boolean_mask
 from portnb.rules.speed._fallbacks import OPS, WEIGHT_NORM, Op
@@ -46,6 +47,7 @@ def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
             continue
         forward = [s for counter in counters if "backward" not in counter for s in where[counter]]
         edit = Editor(evidence)
+        live: Live | None
         if op is WEIGHT_NORM:
             places, live = _weight_norms(evidence, edit)
         else:

@@ -96,9 +96,8 @@ def _deferred(evidence: Evidence, plan: Deferral, sync: ast.stmt) -> Editor:
 
 def _name_for(edit: Editor, statement: ast.stmt, read: Read, taken: set[str]) -> str:
     target = getattr(statement, "target", None) or getattr(statement, "targets", [None])[0]
-    about = target or (
-        statement.value if tree.method_name(getattr(statement, "value", None)) else read.tensor
-    )  # type: ignore[attr-defined]
+    value = getattr(statement, "value", None)
+    about = target or (value if value and tree.method_name(value) else read.tensor)
     name = f"step_{path(about).rpartition('.')[2] or 'value'}"
     number = 1
     while (fresh := edit.fresh(name if number == 1 else f"{name}_{number}", statement)) in taken:

@@ -59,11 +59,13 @@ def varying_length(evidence: Evidence, profile: Profile) -> Findings:
 
 
 def _varying(profile: Profile) -> tuple[ast.AST, list[tuple[int, ...]]] | None:
-    """The first tensor that had three shapes in turns that compiled. A short last batch gives only two."""
-    compiled = [sample for sample in profile.samples if sample.cost.compiles]
-    for node in compiled[-1].facts if len(compiled) > 2 else ():
-        facts = (sample.facts.get(node) for sample in compiled)
-        shapes = list(dict.fromkeys(fact.shape for fact in facts if isinstance(fact, TensorFact)))
+    """The first tensor that had three shapes, in a loop that still compiles. A short last batch gives two."""
+    compiling = sum(turn.compiles > 0 for turn in profile.settled) > 1
+    for node in profile.samples[-1].facts if compiling and profile.samples else ():
+        facts = profile.facts(node)
+        shapes = list(
+            dict.fromkeys(fact.shape for fact in facts if isinstance(fact, TensorFact) and fact.on_xla)
+        )
         if len(shapes) > 2 and len(shapes[0]) > 1:
             return node, shapes[:3]
     return None

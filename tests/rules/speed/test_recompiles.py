@@ -104,7 +104,7 @@ def test_a_short_last_batch_that_recurs_is_fine(xla):
 def test_padding_in_a_collate_function_is_offered(port):
     ported = port(
         """
-        rows = [torch.arange(1, n) for n in (3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14)]
+        rows = [torch.arange(1, n) for n in (3, 10, 5, 11, 7, 12, 9, 11, 11, 13, 13, 14)]
         def collate(items):
             longest = max(len(item) for item in items)
             return torch.stack([F.pad(item, (0, longest - len(item))) for item in items])
