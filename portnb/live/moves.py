@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any
@@ -74,8 +75,9 @@ def _moved_tensor(tensor: Any, device: Any, variables: Mapping[str, Any]) -> Any
 class Variable:
     """A place that holds a value: a name in a frame or a namespace, an attribute, or an item."""
 
-    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]):
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], lasts: bool = True):
         self.read, self.write = read, write
+        self.lasts = lasts  # a frame's variable is gone by the time of an undo, which must not keep it alive
 
     @classmethod
     def item(cls, owner: Any, key: Any) -> Variable:
@@ -93,13 +95,19 @@ class Variable:
         return cls(
             lambda: frames.locals_of(frame).get(name, MISSING),
             lambda value: frames.write(frame, {name: value}),
+            lasts=False,
         )
 
-    def set(self, value: Any) -> Undo:
+    def set(self, value: Any) -> Undo | None:
         """For small values, such as a device: the old one is kept for undo."""
         old = self.read()
         self.write(value)
-        return lambda: self.write(old) if self.read() is value and old is not MISSING else None  # type: ignore[return-value]
+
+        def undo() -> None:
+            if self.read() is value and old is not MISSING:
+                self.write(old)
+
+        return undo if self.lasts else None
 
     def move(self, device: Any, variables: Mapping[str, Any]) -> Undo | None:
         """Move what the variable holds. The undo moves back whatever it holds by then."""
@@ -110,9 +118,13 @@ class Variable:
         if not homes or objects.is_optimizer(value):
             return None
         self.write(moved(value, device, variables))
-        return lambda: (
-            self.write(moved(self.read(), homes[0], variables)) if self.read() is not MISSING else None
-        )  # type: ignore[return-value]
+        namespace = variables.maps[-1] if isinstance(variables, ChainMap) else variables
+
+        def undo() -> None:
+            if self.read() is not MISSING:
+                self.write(moved(self.read(), homes[0], namespace))
+
+        return undo if self.lasts else None
 
 
 def target_of(node: ast.AST) -> ast.expr | None:

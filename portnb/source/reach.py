@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from portnb.source import scopes, tree
@@ -76,12 +77,17 @@ class Reach:
         """Add the statements after a binding that call a method of its object or assign into it."""
         place, start = self.program.order(binding)
         for cell in self.program.cells[place:-1] if place >= 0 else [tree.cell_of(binding)]:
-            if name not in cell.text:
+            if name not in cell.text or self._last_runs.get(cell.original.text, cell.key) != cell.key:
                 continue
             for node in _changed(cell).get(name, ()):
                 later = cell is not tree.cell_of(binding) or tree.span(node)[0] > start
                 if later and binding in self.program.bindings(name, node):
                     self._add(tree.top_statement(node))
+
+    @cached_property
+    def _last_runs(self) -> dict[str, int]:
+        """A cell that was run many times counts once."""
+        return {cell.original.text: cell.key for cell in self.program.cells}
 
     def _helper(self, node: ast.AST) -> None:
         while isinstance(around := tree.parent(node), ast.Attribute):
