@@ -49,7 +49,8 @@ def to_numpy(evidence: Evidence) -> Findings:
         else:
             edit.append(operand.node, wrapping[1])
     names = " and ".join(f"`{tree.brief(operand.node, 40)}`" for operand in placed)
-    reader = tree.brief(failed.func, 40) if isinstance(failed, ast.Call) else "NumPy"
+    reader = tree.brief(failed.func, 40) if isinstance(failed, ast.Call) else "numpy"
+    reader = ".numpy()" if tree.method_name(failed) == "numpy" else reader
     cause = (
         f"{names} {'is' if len(placed) == 1 else 'are'} on XLA, and `{reader}` reads only the CPU's memory."
     )

@@ -99,3 +99,10 @@ def test_undo_brings_the_device_and_the_model_back(nb):
 )
 def test_other_choices_are_left_alone(nb, cell):
     assert nb.port(f"{SETUP}\n{cell}").status == "clean"
+
+
+def test_an_import_that_is_no_longer_alive_is_added_again(nb):
+    nb.run("import torch, torch_xla")
+    nb.run("%reset -f")
+    nb.port("import torch\ngot = torch.ones(1, device=torch.device('cuda'))")
+    nb.run("assert got.device.type == 'xla'")
