@@ -30,8 +30,8 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
+from portnb.rules.device_variable import DeviceEditor, device_variable
 from portnb.rules.devices import _batches
-from portnb.rules.devices._device_variable import DeviceEditor
 from portnb.rules.devices._unplaced import Unplaced, unplaced
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -53,7 +53,8 @@ def training_without_device(evidence: Evidence) -> Findings:
         _start_of_training(program, i) if i in late else _built(program, i.model) or i.model for i in found
     ]
     statements = _batches.after_a_move(program, places)
-    edit, earlier = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)]), []
+    variable = device_variable(evidence, [*places, *filter(tree.function_of, statements)])
+    edit, earlier = DeviceEditor(evidence, variable), []
     for item in found:
         if item in late:
             _move_with_optimizers(edit, item)
@@ -62,11 +63,10 @@ def training_without_device(evidence: Evidence) -> Findings:
             earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
     if evidence.namespace is None:
         _batches.move_by_source(edit, statements, [item.model for item in found])
-    is_live = (earlier or edit.missed_its_turn) and evidence.namespace is not None
-    live = partial(_move_live, evidence, edit, earlier) if is_live else None
+    live = partial(_move_live, evidence, earlier) if earlier and evidence.namespace is not None else None
     models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
     cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
-    fix = edit.safe("Move the model to the XLA device.", live=live)
+    fix = edit.safe("Move the model to the XLA device.", live=edit.with_variable(live))
     yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
 
 
@@ -123,7 +123,7 @@ def _move_with_optimizers(edit: Editor, item: Unplaced) -> None:
     edit.before(first, f"{name} = {mover}({name}, {edit.device(first)}, {', '.join(optimizers)})")
 
 
-def _move_live(evidence: Evidence, edit: DeviceEditor, models: list[ast.expr]) -> Undo:
+def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
     """A model that a function built or was given is found through the optimizers that hold its parameters."""
     values = [replace(evidence, ran=True).value(model) for model in models]
     if any(value is MISSING for value in values):
@@ -132,8 +132,7 @@ def _move_live(evidence: Evidence, edit: DeviceEditor, models: list[ast.expr]) -
         trained = {id(p) for o in objects.optimizers(variables).values() for p in objects.tensors_in(o)}
         values += [m for m in objects.modules(variables).values() if trained & set(map(id, m.parameters()))]
     modules = [value for value in values if objects.is_module(value)]
-    undos = [moves.move_module(module, xla.device(), evidence.variables) for module in modules]
-    return moves.together([*undos, edit.catch_up()])
+    return moves.together([moves.move_module(module, xla.device(), evidence.variables) for module in modules])
 
 
 @on_reach(_batches.step_statements)

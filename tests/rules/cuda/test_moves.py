@@ -118,3 +118,16 @@ def test_what_only_informs_or_never_runs_stays(leaves_alone):
         assert len(x) == 4 and not x.is_cuda
         torch.cuda.empty_cache()
     """)
+
+
+@pytest.mark.parametrize(("earlier", "name"), [("", "device"), ("device = 'a sensor'\n", "xla_device")])
+def test_several_moves_share_one_variable(repairs, earlier, name):
+    earlier += "def predict(rows):\n    return layer(rows.cuda())"
+    cell = "layer.cuda()\nout = predict(x) + torch.cuda.FloatTensor([0])"
+    result = repairs("cuda-move", earlier, cell, check="on_xla(out, wanted)")
+    assert result.source.strip() == f"layer.to({name})\nout = predict(x) + torch.FloatTensor([0]).to({name})"
+
+
+def test_a_cell_of_definitions_does_not_start_the_device(nb):
+    source = nb.port("def place(a, b):\n    return a.cuda(), b.cuda()").source
+    assert "return a.to(torch_xla.device()), b.to(torch_xla.device())" in source
