@@ -13,7 +13,7 @@ def split_over_cores(batch: typing.Any) -> typing.Any:
     if not isinstance(batch, torch.Tensor):
         for part in batch.values() if hasattr(batch, "values") else ():
             split_over_cores(part)
-    elif batch.is_xla and batch.dim() and len(batch) >= cores > 1:
+    elif batch.device.type == "xla" and batch.dim() and len(batch) >= cores > 1:
         mesh = xs.Mesh(list(range(cores)), (cores,), ("data",))
         xs.mark_sharding(batch, mesh, ("data", *[None] * (batch.dim() - 1)))
     return batch

@@ -103,7 +103,7 @@ def _is_split(move: ast.AST) -> bool:
 
 def _is_batch(evidence: Evidence, node: ast.expr) -> bool:
     """Whether an expression comes from a loop's variable, or is cut from a data set."""
-    program, seen, pending = evidence.program, set(), [node]
+    program, seen, pending = evidence.program, set[ast.expr](), [node]
     while pending and len(seen) < 50 and not is_model(evidence, node):
         seen.add(item := pending.pop())
         for name in (part for part in ast.walk(item) if isinstance(part, ast.Name)):
