@@ -70,7 +70,8 @@ class DeviceEditor(Editor):
             return super().device(at)
         name, above = self._variable.name, self._variable.above
         if not self._is_assigned:
-            self.before(above, f"{name} = {super().device(above)}")
+            gap = "\n\n" if isinstance(above, tree.SCOPES) else ""
+            self.before(above, f"{name} = {super().device(above)}{gap}")
             self._is_assigned = True
         return name
 
