@@ -22,8 +22,7 @@ def step_statements(program: Program) -> list[ast.stmt]:
         for place in places:
             units[next(iter(tree.loops_around(place)), None) or tree.scope_of(place)] = None
     for call in _model_calls(program, _owners_of_parameters(program)) if units else ():
-        around = tree.loops_around(call) or [tree.function_of(call) or tree.statement_of(call)]
-        units[around[0]] = None
+        units[_unit(call) or tree.statement_of(call)] = None
     statements = (node for unit in units for node in tree.walk(unit) if isinstance(node, ast.stmt))
     return [s for s in dict.fromkeys(statements) if not tree.blocks(s) and not program.has_run(s)]
 
@@ -72,8 +71,8 @@ def move_by_source(edit: Editor, statements: Sequence[ast.stmt], models: Sequenc
         given[statement] = set(parts).difference(outputs)
     names = {part.id for parts in given.values() for part in parts if isinstance(part, ast.Name)}
     mover = Mover(edit, lambda read: tree.text(read) in names)
-    for statement, parts in given.items():
-        mover.move(statement, [part for part in parts if not isinstance(part, ast.Starred)])
+    for statement, inputs in given.items():
+        mover.move(statement, [part for part in inputs if not isinstance(part, ast.Starred)])
 
 
 class Mover:
@@ -131,8 +130,9 @@ def _fixed_uses(program: Program, part: ast.expr) -> list[ast.Name]:
     return found
 
 
-def _unit(statement: ast.stmt) -> ast.AST | None:
-    return next(iter(tree.loops_around(statement)), None) or tree.function_of(statement)
+def _unit(node: ast.AST) -> ast.AST | None:
+    """The innermost loop around a node, or else its function."""
+    return next(iter(tree.loops_around(node)), None) or tree.function_of(node)
 
 
 def _batch(statement: ast.stmt) -> dict[str, ast.Name]:

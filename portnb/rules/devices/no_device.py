@@ -150,7 +150,7 @@ def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
         edit = Editor(evidence)
         copies = _batches.Mover(edit, partial(_is_host_tensor, evidence)).move(statement, given)
         cause = f"The model is on the XLA device now, and `{tree.brief(given[0])}` is on the CPU."
-        live = partial(_copy_live, evidence.namespace, copies) if copies else None
+        live = partial(_copy_live, evidence.namespace or {}, copies) if copies else None
         fix = edit.safe("Move the batch to the device.", live=live)
         yield evidence.finding(statement, "The batch must follow the model", cause, fix)
 
