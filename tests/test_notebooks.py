@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from kernels import Kernel
+from real_kernels import Kernel
 from shells import HAS_XLA
 
 ROOT = Path(__file__).parent.parent

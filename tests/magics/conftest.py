@@ -1,5 +1,5 @@
 import pytest
-from kernels import Kernel
+from real_kernels import Kernel
 
 
 @pytest.fixture(scope="session")

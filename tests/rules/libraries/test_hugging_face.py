@@ -8,8 +8,7 @@ def needs(package):
 
 
 BERT = """
-import os, sys
-sys.path[:] = [p for p in sys.path if not p.endswith("tests")]  # transformers looks for its own `kernels`
+import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 import torch
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
