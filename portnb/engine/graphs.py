@@ -94,7 +94,7 @@ class Graphs(Observer):
             return
         if evidence.error is not None:
             subject.line = graph_sides.line_of(evidence.site.node)
-            subject.failure = graph_sides.failure(evidence, self._take and self._take.recorder)
+            subject.failure = graph_sides.failure(evidence, self._take.recorder if self._take else None)
         else:
             steps = [take for take in self._takes if take.loop and take is not self._take]
             subject.earlier, subject.ran_before = steps[-1] if steps else None, True
@@ -169,8 +169,8 @@ class Graphs(Observer):
             graphs.update({finding.key: shared for finding in findings})
         if fault := next((take.recorder.fault for take in self._takes if take.recorder.fault), None):
             self.run.note(f"The graph is incomplete ({type(fault).__name__}: {fault}).")
-        findings = (replace(f, graphs=f.graphs or graphs.get(f.key)) for f in report.findings)
-        return replace(report, findings=tuple(findings)) if graphs else report
+        drawn = (replace(f, graphs=f.graphs or graphs.get(f.key)) for f in report.findings)
+        return replace(report, findings=tuple(drawn)) if graphs else report
 
     def _record_current(self) -> None:
         if self._current:

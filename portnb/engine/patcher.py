@@ -29,7 +29,7 @@ class Patcher:
             module = module_of(new, compiler.host.namespace)
             codes = [need.code for need in fix.needs if need.cell == new.key]
             wanted = {ast.dump(ast.parse(code).body[0]) for code in codes}
-            needed = (
+            needed: list[ast.stmt] = (
                 [s for s in new.tree.body if isinstance(s, _NEEDS) and ast.dump(s) in wanted]
                 if wanted
                 else []

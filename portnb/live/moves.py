@@ -37,7 +37,10 @@ def move_module(module: Any, device: Any, variables: Mapping[str, Any]) -> Undo 
     own = set(map(id, tensors))
     holders = [o for o in objects.optimizers(variables).values() if own & set(map(id, objects.tensors_in(o)))]
     home, references = tensors[0].device, [weakref.ref(item) for item in (module, *holders)]
-    move_model(module, device, *holders)
+    lists = [
+        v for _, v in objects.user_variables(variables) if type(v) is list and own & set(map(id, v[:1000]))
+    ]
+    move_model(module, device, *holders, *(v for v in lists if all(map(objects.is_tensor, v))))
 
     def undo() -> None:
         model, *optimizers = (reference() for reference in references)

@@ -35,7 +35,8 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return is_instance(value, "torch.nn.Module")
+    """False until its `__init__` has called `super().__init__()`, before which nothing can be asked of it."""
+    return is_instance(value, "torch.nn.Module") and "_modules" in vars(value)
 
 
 def is_optimizer(value: Any) -> bool:

@@ -111,7 +111,7 @@ class OpRecorder:
             self._leave_soon()
         return result
 
-    def _safely(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _safely(self, action: Callable[..., object], *arguments: Any) -> None:
         try:
             with sys.modules["torch"]._C.DisableTorchFunction():
                 action(*arguments)

@@ -6,16 +6,10 @@ import gc
 import torch
 
 
-def move_model(
-    model: torch.nn.Module, device: torch.device | str, *optimizers: torch.optim.Optimizer
-) -> torch.nn.Module:
-    """`model.to(device)`, which on XLA makes new parameters. This keeps their ties, hooks and optimizers."""
-    slots = [
-        (m, n, p)
-        for m in model.modules()
-        for n, p in m.named_parameters(recurse=False, remove_duplicate=False)
-    ]
-    states = [optimizer.state_dict() for optimizer in optimizers]
+def move_model(model: torch.nn.Module, device: torch.device | str, *holders: object) -> torch.nn.Module:
+    """`model.to(device)` makes new parameters on XLA. This keeps their ties, hooks, optimizers and lists."""
+    slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
+    states = {h: h.state_dict() for h in holders if isinstance(h, torch.optim.Optimizer)}
     model.to(device)
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for module, name, old in slots:
@@ -27,9 +21,10 @@ def move_model(
                 after.register_hook(hook)
             for hook in (before._post_accumulate_grad_hooks or {}).values():
                 after.register_post_accumulate_grad_hook(hook)
-    for optimizer, state in zip(optimizers, states, strict=True):
-        for group in optimizer.param_groups:
-            group["params"] = [moved.get(parameter, parameter) for parameter in group["params"]]
+    groups = [group["params"] for optimizer in states for group in optimizer.param_groups]
+    for held in groups + [holder for holder in holders if isinstance(holder, list)]:
+        held[:] = [moved.get(parameter, parameter) for parameter in held]
+    for optimizer, state in states.items():
         optimizer.load_state_dict(state)  # puts its state beside the parameters
     return model
 

@@ -72,9 +72,24 @@ def _variables(evidence: Evidence, target: ast.AST) -> list[Variable]:
     values += [inner for value in values if objects.is_module(value) for inner in value.modules()]
     kinds = {id(v): v if isinstance(v, type) else type(v) for v in values}
     own = {id(v): v for v in values if any(kind.__name__ == owner.name for kind in kinds[id(v)].__mro__)}
-    return [
+    found = [
         Variable.attribute(value, name) for value in own.values() if name in getattr(value, "__dict__", ())
     ]
+    return found + [default for value in own.values() for default in _dataclass_default(value, name)]
+
+
+def _dataclass_default(kind: Any, name: str) -> Iterator[Variable]:
+    """A dataclass keeps a field's default in its `__init__` too."""
+    fields = vars(kind).get("__dataclass_fields__", ()) if isinstance(kind, type) else ()
+    start = kind.__init__
+    if name in fields and start.__defaults__:
+        names = start.__code__.co_varnames[: start.__code__.co_argcount][-len(start.__defaults__) :]
+
+        def write(value: Any) -> None:
+            pairs = zip(names, start.__defaults__, strict=True)
+            start.__defaults__ = tuple(value if key == name else old for key, old in pairs)
+
+        yield Variable(lambda: dict(zip(names, start.__defaults__, strict=True)).get(name), write)
 
 
 def _is_current(program: Program, name: ast.Name) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, placement
+from portnb.rules import MISSING, Editor, Evidence, Site, placement
+from portnb.rules.devices import _lineage
 from portnb.rules.devices._strays import converted
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
@@ -29,6 +30,7 @@ class Relocation:
         self.evidence, self.program, self.anchor = evidence, evidence.program, anchor
         self.edit = Editor(evidence)
         self.done: list[str] = []  # a phrase for each edit
+        self._followed: set[ast.expr] = set()
         self._lives: list[Callable[[], Undo | None]] = []
 
     @property
@@ -73,6 +75,8 @@ class Relocation:
     # Following the tensor back
 
     def _where_made(self, node: ast.expr, value: Any) -> bool:
+        if not objects.is_module(value) and self._from_the_models_input(node):
+            return True
         if isinstance(node, ast.Attribute) and node.attr not in ("T", "mT", "data"):
             return self._attribute(node, value)
         if isinstance(node, ast.Name):
@@ -81,7 +85,7 @@ class Relocation:
             return self._returned(functions[0])
         if isinstance(node, ast.Call) and _EXACT.fullmatch(self.program.called(node)):
             return self._make_on_device(node, value)
-        base = _base(node)  # a part of something that a module keeps, as in `self.mask[:n, :n]`
+        base = _lineage.base(node)  # a part of something that a module keeps, as in `self.mask[:n, :n]`
         kept = isinstance(base, ast.Attribute) and objects.is_module(self.evidence.value(base.value))
         return kept and base is not node and self._attribute(base, self.evidence.value(base))  # type: ignore[arg-type]
 
@@ -98,9 +102,6 @@ class Relocation:
         if len(made) != 1 or self._has_host_use(node):
             return False
         binding, source = made[0]
-        base = _base(source)
-        if isinstance(base, ast.Name) and base is not source and self._comes_from_caller(base):
-            return self._parameter(base, self.program.bindings(base.id, base)[0], value)  # type: ignore[arg-type]
         if self.program.has_run(binding) and not self._is_lasting(node, value):
             return False
         if not self._make_on_device(source, value):
@@ -116,27 +117,42 @@ class Relocation:
         repeated = tree.loops_around(node) or tree.function_of(node)
         return bool(repeated) and sum(t.numel() * t.element_size() for t in tensors) <= _LARGEST_TABLE
 
-    def _comes_from_caller(self, name: ast.Name) -> bool:
-        bindings, function = self.program.bindings(name.id, name), tree.function_of(name)
-        return len(bindings) == 1 and isinstance(bindings[0], ast.arg) and _is_forward(function)
+    def _from_the_models_input(self, node: ast.expr) -> bool:
+        """What a module's method works out from an input on the CPU is mended by moving that input, in the caller."""
+        function, site = tree.function_of(node), self.evidence.site_of(node)
+        if function is None or site is None or not function.args.args:
+            return False
+        is_method = objects.is_module(site.variables.get(function.args.args[0].arg))
+        if not (is_method and isinstance(tree.parent(function), ast.ClassDef)) or _lineage.trains(function):
+            return False
+        moved = [self._in_caller(parameter, site) for parameter in _lineage.inputs(self.program, node)]
+        return any(moved)
 
-    def _parameter(self, node: ast.Name, parameter: ast.AST, value: Any) -> bool:
-        """A model's input is moved by its caller. Any other function moves it once, as it starts."""
+    def _in_caller(self, parameter: ast.arg, site: Site) -> bool:
+        function, index = tree.function_of(site.node), self.evidence.stack.index(site)
+        call = self.evidence.stack[index - 1].node if index else None
+        if function is None or not isinstance(call, ast.Call):
+            return False
+        positional = function.args.args[isinstance(tree.parent(function), ast.ClassDef) :]
+        given = tree.argument(
+            call, positional.index(parameter) if parameter in positional else None, parameter.arg
+        )
+        passed = self.evidence.value(given)
+        known = site.variables.get(parameter.arg) if passed is MISSING else passed
+        if given is None or "cpu" not in objects.devices_of(known) or objects.is_optimizer(known):
+            return False
+        if given not in self._followed:
+            self._followed.add(given)
+            self.move(given, known)
+        return True
+
+    def _parameter(self, node: ast.Name, parameter: ast.arg, value: Any) -> bool:
+        """A model is moved by the caller. A function with a loop moves a tensor once, as it starts."""
         function, site = tree.function_of(node), self.evidence.site_of(node)
         if function is None or site is None or tree.parent(tree.parent(parameter) or node) is not function:
             return False
-        if _is_forward(function) or objects.is_module(value):
-            index = self.evidence.stack.index(site)
-            call = self.evidence.stack[index - 1].node if index else None
-            names = [arg.arg for arg in function.args.args][isinstance(tree.parent(function), ast.ClassDef) :]
-            position = names.index(node.id) if node.id in names else None
-            given = tree.argument(call, position, node.id) if isinstance(call, ast.Call) else None
-            passed = self.evidence.value(given)
-            if given is None or (passed is not MISSING and "cpu" not in objects.devices_of(passed)):
-                return False
-            self.anchor = call.func  # type: ignore[union-attr]
-            self.move(given, passed)
-            return True
+        if objects.is_module(value):
+            return self._in_caller(parameter, site)
         wrapping = converted(node, value, f".to({self._device(function.body[-1], node)})", "part")
         if not tree.loops_around(node) or wrapping is None or self._has_host_use(node):
             return False
@@ -151,23 +167,25 @@ class Relocation:
         first = [
             s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"
         ] or sources
-        if len(first) != 1 or self._names_device(first[0]) or owner is MISSING:
+        if not first or self._names_device(first[0]) or owner is MISSING:
             return False
-        source, target = first[0], moves.target_of(first[0])
+        source, target = first[0], moves.target_of(first[0])  # the last to be assigned
+        if len(first) > 1 and not _lineage.is_in_init(source):
+            return False
         follows_module = objects.is_module(owner) and self._is_on_device(owner)
-        if follows_module and objects.is_tensor(value) and not value.requires_grad:
-            if not (isinstance(target, ast.Attribute) and _is_in_init(source) and len(sources) == 1):
+        if follows_module and objects.is_tensor(value) and not value.requires_grad and len(sources) == 1:
+            if not (isinstance(target, ast.Attribute) and _lineage.is_in_init(source)):
                 return False
             start = tree.span(tree.statement_of(source))[0]
             opening = f'{tree.text(target.value)}.register_buffer("{node.attr}", '
-            self.edit.splice(source, start, tree.span(source)[0], opening + "(" * _brackets(source))
+            self.edit.splice(source, start, tree.span(source)[0], opening + "(" * _lineage.brackets(source))
             end = tree.span(tree.statement_of(source))[1]
             self.edit.splice(source, end, end, ", persistent=False)")
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(lambda: _make_buffers(type(owner), node.attr, owner, self.evidence))
             return True
-        if not self._make_on_device(source, value):
-            return False
+        if (len(sources) > len(first) and follows_module) or not self._make_on_device(source, value):
+            return False  # a state that is assigned again and again is moved where it is used
         self._move_live(node)
         return True
 
@@ -187,7 +205,7 @@ class Relocation:
         if (
             not made
             or any(m not in makers or self._names_device(m) for m in made)
-            or any(map(_is_in_init, callers))
+            or any(map(_lineage.is_in_init, callers))
         ):
             return False
         moved = [self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)]
@@ -252,7 +270,7 @@ class Relocation:
             value = site.variables.get(name) if site else None
             bound = self.program.bindings(name, at)
             before = bound and all(self.program.order(b) < self.program.order(at) for b in bound)
-            if before and objects.is_tensor(value) and value.device.type == "xla":
+            if before and objects.is_tensor(value) and objects.devices_of(value) == {"xla"}:
                 return f"{name}.device"
         instances = [m for held in objects.modules(self.evidence.variables).values() for m in held.modules()]
         if any(type(m).__name__ == owner.name and next(m.parameters(), None) is not None for m in instances):  # type: ignore[union-attr]
@@ -282,45 +300,17 @@ class Relocation:
         return False
 
 
-def _base(node: ast.expr) -> ast.expr:
-    """The tensor that `x.view(-1)`, `x[:n]`, `x.T` or `x / 255` is made from."""
-    while True:
-        if isinstance(node, ast.Subscript) or (
-            isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")
-        ):
-            node = node.value
-        elif tree.method_name(node):
-            node = tree.receiver(node)
-        elif isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant):
-            node = node.left
-        elif isinstance(node, ast.UnaryOp):
-            node = node.operand
-        else:
-            return node
-
-
-def _brackets(source: ast.expr) -> int:
-    """How many brackets stand between an assignment's `=` and its value."""
-    between = tree.cell_of(source).text[: tree.span(source)[0]].rpartition("=")[2]
-    return between.count("(")
-
-
-def _is_forward(function: tree.Function | None) -> bool:
-    return function is not None and function.name in ("forward", "__call__")
-
-
-def _is_in_init(node: ast.AST) -> bool:
-    function = tree.function_of(node)
-    return function is not None and function.name == "__init__"
-
-
 def _make_buffers(kind: type, name: str, failed: Any, evidence: Evidence) -> None:
     """Every live instance gets the buffer, on the device that the model around it is on."""
     device, seen = xla.device(), set()
     for model in [*objects.modules(evidence.variables).values(), failed]:
         moved = model is failed or "xla" in objects.devices_of(model)
         for module in model.modules():
-            if isinstance(module, kind) and module not in seen and objects.is_tensor(vars(module).get(name)):
+            if (
+                kind in type(module).__mro__
+                and module not in seen
+                and objects.is_tensor(vars(module).get(name))
+            ):
                 seen.add(module)
                 tensor = vars(module).pop(name)
                 module.register_buffer(name, tensor.to(device) if moved else tensor, persistent=False)

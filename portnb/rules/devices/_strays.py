@@ -11,6 +11,8 @@ from portnb.live import objects
 from portnb.rules import MISSING, Evidence
 from portnb.source import tree
 
+_TO_HOST = ("cpu", "item", "numpy", "tolist", "size")
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -23,8 +25,13 @@ def operands(evidence: Evidence, node: ast.AST) -> list[Operand]:
     """The parts of a failed operation that hold tensors, and those whose value is not known."""
     found = []
     for part in _parts(evidence, node):
-        value = evidence.value(part)
+        inherited = evidence.program.called(part) == "super"  # as in `super().forward(x)`
+        value = evidence.site.variables.get("self") if inherited else evidence.value(part)
         devices = frozenset(objects.devices_of(value))
+        if value is MISSING and not isinstance(part, ast.Name):  # in a comprehension: judge by what it reads
+            inside = [evidence.value(node) for node in ast.walk(part)]
+            to_host = any(tree.method_name(node) in _TO_HOST for node in ast.walk(part))
+            devices = frozenset() if to_host else frozenset(objects.devices_of(inside) & {"xla"})
         unknown = value is MISSING and isinstance(part, (ast.Name, ast.Call, ast.Subscript, ast.Attribute))
         if (devices and not objects.is_optimizer(value)) or unknown:
             found.append(Operand(part, value, devices))
@@ -75,8 +82,9 @@ def on_cpu(evidence: Evidence, found: list[Operand]) -> list[Operand]:
     strays = [operand for operand in found if "cpu" in operand.devices]
     if sized := [s for s in strays if any(tensor.dim() for tensor in objects.tensors_in(s.value))]:
         return sized
-    unknown = [operand for operand in found if operand.value is MISSING]
-    return strays or (unknown if len(unknown) == 1 and given_to_library(evidence, "cpu") else [])
+    unknown = [operand for operand in found if not operand.devices]
+    direct = not evidence.error or not evidence.library_calls()
+    return strays or (unknown if len(unknown) == 1 and (direct or given_to_library(evidence, "cpu")) else [])
 
 
 def converted(node: ast.expr, value: Any, suffix: str, name: str) -> tuple[str, str] | None:

@@ -29,11 +29,11 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, training
 from portnb.rules.device_variable import DeviceEditor, device_variable
 from portnb.rules.devices import _batches
 from portnb.rules.devices._unplaced import Unplaced, unplaced
-from portnb.source import flow, tree
+from portnb.source import flow, layout, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
@@ -57,7 +57,7 @@ def training_without_device(evidence: Evidence) -> Findings:
     edit, earlier = DeviceEditor(evidence, variable), []
     for item in found:
         if item in late:
-            _move_with_optimizers(edit, item)
+            _move_with_optimizers(evidence, edit, item)
         else:
             _move_before_optimizer(edit, item.model)
             earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
@@ -111,13 +111,18 @@ def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
     return next((s for s in body[: body.index(step)] if tree.text(item.model) in tree.names_read(s)), step)
 
 
-def _move_with_optimizers(edit: Editor, item: Unplaced) -> None:
+def _move_with_optimizers(evidence: Evidence, edit: Editor, item: Unplaced) -> None:
     program, name = edit.program, tree.text(item.model)
     first = _start_of_training(program, item)
     holders = {
         item.optimizer,
         *(c for c in program.calls(program.called(item.optimizer)) if name in tree.names_read(c)),
     }
+    builds = sorted(map(tree.statement_of, holders), key=program.order)
+    if all(training.can_build_again(evidence, build, first) for build in builds):
+        moved = f"{name}.to({edit.device(first)})  # this makes new parameters, which need a new optimizer"
+        edit.before(first, "\n".join([moved, *map(layout.dedented, builds)]))
+        return
     optimizers = sorted({tree.text(target) for call in holders if (target := moves.target_of(call))})
     mover = edit.recipe("placement.move_model", first)
     edit.before(first, f"{name} = {mover}({name}, {edit.device(first)}, {', '.join(optimizers)})")

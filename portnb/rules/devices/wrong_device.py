@@ -21,13 +21,14 @@ import ast
 import re
 from typing import Any
 
-from portnb.live import objects
+from portnb.live import moves, objects
 from portnb.model import Fix
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, placement
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, placement
 from portnb.rules.devices import _strays
 from portnb.rules.devices._relocation import Relocation
 from portnb.source import flow, tree
 from portnb.source.program import Program
+from portnb.targets import xla
 
 _MIXED = (
     r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
@@ -137,6 +138,35 @@ def weights_of_a_loss(evidence: Evidence, call: ast.Call) -> Findings:
         )
         if fix := _fix(relocation):
             yield evidence.finding(call, _TITLE, cause, fix)
+
+
+@on_reach(lambda program: program.methods("log_prob"))
+def distribution(evidence: Evidence, call: ast.Call) -> Findings:
+    """A prior on the CPU takes XLA values without complaint, and then breaks the backward pass."""
+    node = tree.receiver(call)
+    prior, given = evidence.value(node), evidence.value(tree.argument(call, 0, "value"))
+    if not objects.is_instance(prior, "torch.distributions.Distribution") or objects.devices_of(given) != {
+        "xla"
+    }:
+        return
+    held = objects.tensors_in(vars(prior))
+    made = [
+        o for o in flow.origins(evidence.program, node) if evidence.program.called(o).startswith("torch.dist")
+    ]
+    if len(made) != 1 or not any(t.dim() for t in held) or any(t.requires_grad or t.is_xla for t in held):
+        return
+    edit = Editor(evidence)
+    for argument in [*made[0].args, *(word.value for word in made[0].keywords)]:  # type: ignore[attr-defined]
+        if tree.constant(argument, MISSING) is MISSING:
+            edit.append(argument, f".to({edit.device(argument)})")
+
+    def live() -> None:
+        vars(prior).update(moves.moved(vars(prior), xla.device(), {}))
+
+    cause = (
+        f"The distribution `{tree.brief(node, 40)}` is on the CPU, and the values that it scores are on XLA."
+    )
+    yield evidence.finding(call, _TITLE, cause, edit.safe("Build it on the device.", live=live))
 
 
 @on_error(_SET_DATA)

@@ -59,3 +59,11 @@ def ties(module: Any) -> list[list[str]]:
             if parameter is not None:
                 slots.setdefault(id(parameter), {})[id(layer), name] = f"{prefix}.{name}".lstrip(".")
     return [list(names.values()) for names in slots.values() if len(names) > 1]
+
+
+def lists_of_parameters(evidence: Evidence, module: Any) -> dict[str, Any]:
+    """The user's lists of a module's parameters, as are kept for gradient clipping."""
+    own = set(map(id, module.parameters()))
+    lists = {name: value for name, value in objects.user_variables(evidence.variables) if type(value) is list}
+    lists = {name: value for name, value in lists.items() if own & set(map(id, value[:1000]))}
+    return {name: value for name, value in lists.items() if all(map(objects.is_tensor, value))}

@@ -18,7 +18,7 @@ from typing import Any
 
 from portnb.live import objects
 from portnb.model import Check
-from portnb.rules import Evidence, Findings, on_end, on_leave
+from portnb.rules import MISSING, Evidence, Findings, on_end, on_leave
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla
@@ -28,7 +28,7 @@ _F = "torch.nn.functional"
 _LOSSES = (f"{_F}.cross_entropy", f"{_F}.nll_loss")
 _LAYERS = re.compile(r"torch\.nn\.(CrossEntropyLoss|NLLLoss|Embedding|EmbeddingBag)\b|transformers\.")
 _LAYER_NAMES = re.compile(r"crit|loss|emb|cost", re.IGNORECASE)
-_SAME_VALUES = ("to", "view", "reshape", "flatten", "long", "int", "squeeze", "unsqueeze", "contiguous", "t")
+_SAME_VALUES = ("to", "view", "reshape", "flatten", "long", "int", "squeeze", "unsqueeze", "contiguous")
 
 
 @dataclass
@@ -93,12 +93,12 @@ def bounds(evidence: Evidence, node: Any) -> Findings:
     if "xla" not in objects.devices_of(evidence.value(node)) or not indices.numel():
         return
     tally = evidence.memory.setdefault("indices", _Tally())
-    values, exact = _computed(evidence, use.node)
+    values = _computed(evidence, use.node)
     if values is not None and use.ignored is not None:
         values = values[values != use.ignored]
     low, high = map(int, values.aminmax()) if values is not None and values.numel() else (0, 0)
     outside = [bound for bound in (low, high) if not use.lowest <= bound < use.size]
-    if values is None or (outside and not exact):
+    if values is None:
         tally.unread += 1
         return
     tally.checked += 1
@@ -175,30 +175,37 @@ def _use(evidence: Evidence, node: ast.Call | ast.Subscript) -> _Use | None:
     return None
 
 
-def _computed(evidence: Evidence, node: ast.expr) -> tuple[Any, bool]:
-    """The indices on the CPU, from the nearest form of them that is computed, and whether that holds no others."""
-    exact, best = True, (None, True)
-    for _ in range(6):
+def _computed(evidence: Evidence, node: ast.expr, depth: int = 6) -> Any:
+    """The indices on the CPU, worked out there from the nearest form of them that is computed. Else None."""
+    value = evidence.value(node)
+    if not depth or (value is not MISSING and not objects.is_tensor(value)):
+        return None
+    if value is not MISSING and value.device.type == "cpu":
+        return value
+    found = None
+    if tree.method_name(node) in _SAME_VALUES:
+        found = _computed(evidence, tree.receiver(node), depth - 1)
+    if found is None and value is not MISSING and not xla.is_pending(value):
+        return value.cpu()
+    if isinstance(node, ast.Subscript) and objects.is_tensor(whole := evidence.value(node.value)):
+        index = [_plain_index(evidence, part) for part in _index_parts(node)]
+        base = None if MISSING in index else _computed(evidence, node.value, depth - 1)
+        found = None if base is None or base.numel() != whole.numel() else _sliced(base, whole.shape, index)
+    elif isinstance(node, ast.Name) and (source := evidence.program.value(node)) is not node:
+        found = None if node.id in tree.names_read(source) else _computed(evidence, source, depth - 1)
+    return found
+
+
+def _plain_index(evidence: Evidence, node: ast.expr) -> Any:
+    if not isinstance(node, ast.Slice):
         value = evidence.value(node)
-        if objects.is_tensor(value) and value.device.type == "cpu":
-            return (value, exact) if exact or best[0] is None else best
-        if objects.is_tensor(value) and best[0] is None and not xla.is_pending(value):
-            best = value, exact
-        if tree.method_name(node) in _SAME_VALUES:
-            node = tree.receiver(node)
-        elif isinstance(node, ast.Subscript) and best[0] is None:
-            node, exact = node.value, False
-        elif (
-            isinstance(node, ast.Name)
-            and best[0] is None
-            and (source := evidence.program.value(node)) is not node
-        ):
-            if node.id in tree.names_read(source):
-                break
-            node = source
-        else:
-            break
-    return (None if best[0] is None else best[0].cpu()), best[1]
+        return value if value is None or value is ... or type(value) is int else MISSING
+    bounds = [part and _plain_index(evidence, part) for part in (node.lower, node.upper, node.step)]
+    return MISSING if MISSING in bounds else slice(*bounds)
+
+
+def _sliced(values: Any, shape: Any, index: list[Any]) -> Any:
+    return values.reshape(shape)[tuple(index)]
 
 
 @on_end()

@@ -134,9 +134,8 @@ def _dtype(evidence: Evidence, node: ast.expr) -> str:
         elif isinstance(node, ast.Call) and tree.method_name(node) in (*_KEEP_DTYPE, "to", "double"):
             if tree.method_name(node) == "double":
                 return "float64"
-            if tree.method_name(node) == "to" and (
-                len(node.args + node.keywords) > 1 or not placement.destination(evidence, node)
-            ):  # type: ignore[operator]
+            only_moves = len([*node.args, *node.keywords]) == 1 and placement.destination(evidence, node)
+            if tree.method_name(node) == "to" and not only_moves:
                 return ""
             node = tree.receiver(node)
         else:

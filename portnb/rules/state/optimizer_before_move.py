@@ -7,7 +7,8 @@ which never get a gradient. Nothing raises. The same happens when a helper takes
      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     -model.to(device)
 
-Where the two lines cannot change places, the move becomes `move_model(model, device, optimizer)`, a short function that
+Where the two lines cannot change places, an optimizer that is still unused is built again. Otherwise the
+move becomes `move_model(model, device, optimizer)`, a short function that
 is pasted above it and hands the optimizer the new parameters with all that it has learned.
 
 The fix is safe: it is what the same code does on a GPU.
@@ -55,6 +56,12 @@ def built_first(evidence: Evidence) -> Findings:
             edit.after(statement, "\n".join(map(layout.dedented, lowered)))
             for other in lowered:
                 edit.remove(other)
+        elif not program.has_run(call) and all(
+            training.can_build_again(evidence, by, call) for _, by in built
+        ):
+            edit, summary = Editor(evidence), "Build the optimizer again after the move."
+            again = (layout.dedented(built_by) for _, built_by in built)
+            edit.after(statement, "\n".join(["# the move made new parameters", *again]))
         else:
             edit, summary = _moves.rewrite(evidence, call, names), "Move the optimizer with the model."
         optimizers = [evidence.value(target) for target, _ in built]
@@ -74,7 +81,7 @@ def _reconnect(optimizers: list[Any], model: Any) -> None:
 def _parameters_by_root(program: Program) -> dict[str, list[ast.Call]]:
     """The calls of `parameters()`, under each name in what they are called on."""
     if "parameters" not in program.cache:
-        program.cache["parameters"] = found = {}
+        found: dict[str, list[ast.Call]] = program.cache.setdefault("parameters", {})
         for use in program.methods("parameters", "named_parameters"):
             for name in tree.names_read(tree.receiver(use)):
                 found.setdefault(name, []).append(use)
@@ -89,7 +96,7 @@ def _built_before(evidence: Evidence, move: ast.Call) -> Iterator[tuple[ast.expr
     for use in _parameters_by_root(program).get(getattr(tree.root_name(model), "id", ""), ()):
         owner = tree.receiver(use)
         build = next((a for a in tree.ancestors(use) if training.builds_optimizer(program, a)), None)
-        target = build and moves.target_of(build)
+        target = moves.target_of(build) if build else None
         if not target or not any(tree.same(part, model) for part in ast.walk(owner)):
             continue
         if tree.function_of(use) is not tree.function_of(move) or program.order(use) > program.order(move):
@@ -191,6 +198,7 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
     if placement.destination(evidence, call) == "cpu" and not _may_step_after(evidence, call):
         return  # training is over
     held = _moves.holders(evidence, module)
+    held |= _moves.lists_of_parameters(evidence, module) if held else {}
     roots = {path: path.partition(".")[0].partition("[")[0] for path in held}
     if all(_is_rebuilt(ast.Name(root), call) for root in roots.values()):
         return

@@ -53,10 +53,47 @@ STRAYS = {
         "got = total(x)",
         "    rows = rows.to(device)",
     ),
+    "an input that other methods take apart": (
+        """
+        class Net(nn.Linear):
+            def halves(self, rows):
+                first, second = rows.chunk(2)
+                return super().forward(first) + second[:, :2]
+            def forward(self, batch):
+                return self.halves(batch["rows"].flip(0))
+        net = Net(3, 2).to(device)
+        """,
+        'got = net({"rows": x})',
+        "part.to(device) for key, part in",
+    ),
+    "a matrix that is built in steps": (
+        """
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(3, 2)
+                self.links = torch.ones(4, 4)
+                self.links = self.links / 4
+            def forward(self, rows):
+                return torch.mm(self.links, rows)
+        net = Net().to(device)
+        """,
+        "got = net(x.to(device))",
+        "(self.links / 4).to(device)",
+    ),
+    "a prior": (
+        "prior = torch.distributions.MultivariateNormal(torch.zeros(3), torch.eye(3))",
+        "z = x.clone().to(device).requires_grad_()\n(z.sum(1) + prior.log_prob(z)).sum().backward()\ngot = z.grad",
+        "torch.eye(3).to(device)",
+    ),
     "a batch in a comprehension": (
         "net = nn.Linear(3, 2).to(device)",
         "got = torch.cat([net(rows) for rows in x.split(2)])",
         "net(rows.to(device))",
+    ),
+    "labels in a generator": (
+        "net = nn.Linear(3, 2).to(device)",
+        "got = sum((net(a).argmax(1) == b).sum() for a, b in [(x, labels)])",
+        "b.to(device)",
     ),
     "a second network": ("net = nn.Linear(3, 2)", "got = net(x.to(device))", "nn.Linear(3, 2).to(device)"),
     "a value that the user brought to the CPU": (

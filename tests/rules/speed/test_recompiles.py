@@ -150,3 +150,13 @@ def test_generation_with_a_moving_window_gives_the_same_tokens(port):
 def test_a_model_that_returns_only_its_last_position_is_not_padded(xla):
     result = xla.port(GPT.replace("sin())", "sin()[:, [-1]])"), "--fix all")
     assert result.rules == ["missing-sync", "keeps-compiling"]
+
+
+def test_a_loop_that_only_reads_indexes_on_the_cpu(port):
+    ported = port("""
+        scores = new().to(device)(batches[0][0].to(device)).detach()
+        torch_xla.sync()
+        for row in range(8):
+            print(scores[row, 0].item())
+    """)
+    assert "scores.cpu()[row, 0]" in ported.result.source and ported.compiles == 1

@@ -64,6 +64,20 @@ def test_a_checkpoint_saved_with_keywords_holds_cpu_tensors(nb):
     nb.run("assert torch.load('w.pt')['0.weight'].device.type == 'cpu'")
 
 
+def test_an_unused_optimizer_from_an_earlier_cell_is_built_again(nb):
+    nb.run(BUILD)
+    assert "move_model" not in nb.port("model.to(device)\nfit(model, opt)", "--ignore missing-sync").source
+    nb.run("learned_like_the_cpu(model, 2)")
+
+
+def test_a_list_of_parameters_follows_the_move(nb):
+    nb.run(
+        "model = copy.deepcopy(start)\nkept = list(model.parameters())\nopt = torch.optim.Adam(kept, lr=0.1)"
+    )
+    nb.port("model.to(device)\nfit(model, opt)")
+    nb.run("assert kept[0] is model[0].weight\nlearned_like_the_cpu(model, 2)")
+
+
 def test_an_optimizer_that_has_learned_on_the_cpu_keeps_its_state(nb, exported):
     nb.run(BUILD + "fit(model, opt, 2, 'cpu')")
     nb.port("model = model.to(device)\nfit(model, opt)")
@@ -156,6 +170,7 @@ def test_a_cpu_model_is_saved_as_it_was(nb):
     "call",
     [
         "table(ids.to(device))",
+        "table(torch.cat([ids * 9, ids]).to(device)[3:])",
         "criterion(torch.randn(3, 5).to(device), ids.to(device).view(-1))",
         "torch.randn(3, 5).to(device).gather(1, ids[:, None].to(device))",
         "table.weight[ids.to(device)]",
