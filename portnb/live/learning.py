@@ -8,7 +8,7 @@ from typing import Any
 from portnb.live import objects
 from portnb.targets import xla
 
-_LARGEST = 64 * 2**10  # elements of a parameter whose values are compared
+_LARGEST = 8 * 2**10  # elements of a parameter whose values are compared
 _MOST = 8  # such parameters for each optimizer
 _EVERY_STEP_UNTIL, _THEN_EVERY = 8, 32
 
