@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from portnb.engine.host import Host
-from portnb.engine.instrument import RUNTIME, Copier
+from portnb.engine.instrument import RUNTIME, Copier, is_future
 from portnb.engine.ledger import Ledger
 from portnb.source import tree
 from portnb.source.cell import Cell
@@ -41,7 +41,9 @@ class Compiler:
         if isinstance(name, str) and "-packages" not in code.co_filename and name in sys.modules:
             helper = self.ledger.helpers.find(name)
             if helper and code.co_filename.removesuffix(" (ported)").endswith(helper.path):
-                return self._loaded_version(helper, code.co_filename), 0
+                loaded = self._loaded_version(helper, code.co_filename)
+                if code in _code_in(loaded.tree):  # the file may have changed since it was imported
+                    return loaded, 0
         return None
 
     @staticmethod
@@ -66,7 +68,8 @@ class Compiler:
         """Compile copied statements of a cell. `runtime` takes the place of the instrumenter's constant."""
         futures = [s for s in cell.tree.body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
         flags = sum({getattr(__future__, alias.name).compiler_flag for s in futures for alias in s.names})
-        module = ast.Module(body, [])
+        # IPython compiles statement by statement, and so allows a `__future__` import anywhere.
+        module = ast.Module(sorted(body, key=lambda statement: not is_future(statement)), [])
         if not cell.path:
             module, flags = self.host.transform(module), self.host.future_flags(flags)
         with warnings.catch_warnings():
@@ -77,6 +80,17 @@ class Compiler:
 
     def plain(self, statements: list[ast.stmt], cell: Cell) -> CodeType:
         return self.compile(Copier(self.host.translate).block(statements), cell)
+
+
+@tree.remembered
+def _code_in(module: ast.Module) -> set[CodeType]:
+    """Every piece of code that importing a helper file makes."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            code = compile(tree.cell_of(module).text, "", "exec", dont_inherit=True)
+        except SyntaxError:
+            return set()
+    return {code, *inner_code(code)}
 
 
 def _bound(code: CodeType, runtime: object) -> CodeType:

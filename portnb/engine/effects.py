@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Flag, auto
 from typing import Any
 
+from portnb.engine.snapshot import is_left_out
 from portnb.live import objects
 from portnb.rules import MISSING, Evidence
 from portnb.source import flow, scopes, tree
@@ -30,7 +31,7 @@ REPEATABLE = Effect.RANDOM | Effect.MODULE
 
 # Dotted names. The first pattern that matches decides.
 _FUNCTIONS = [
-    (Effect.PRINT, r"print|pprint\..*|tqdm\..*|warnings\.warn|torch_xla\..*\.master_print"),
+    (Effect.PRINT, r"print|pprint\..*|tqdm\..*write|warnings\.warn|torch_xla\..*\.master_print"),
     (Effect.OUTSIDE, r".*\.(save\w*|tofile|spawn|launch|hub\..*|onnx\..*|distributed\.(?!spmd|parallel_).*)"),
     (Effect.OUTSIDE, r"open|input|exec|eval|next|display|torchvision\.(datasets|io)\..*"),
     (
@@ -43,7 +44,7 @@ _FUNCTIONS = [
     ),
     (
         Effect.NONE,
-        r"\w+|(torch|torch_xla|torchvision|numpy|scipy|sklearn|einops|pandas|math|copy|time|re)\..*",
+        r"\w+|(torch|torch_xla|torchvision|numpy|scipy|sklearn|einops|pandas|tqdm|math|copy|time|re)\..*",
     ),
     (
         Effect.NONE,
@@ -94,7 +95,30 @@ class Effects:
 
     def of_node(self, node: ast.AST, discarded: bool = False) -> Effect:
         """The effect of one node, without the nodes inside it."""
+        effect = self._of_node(node, discarded)
+        target = self._changed_by(node, effect)
+        while target is not None:
+            if is_left_out(self.evidence.value(target)):
+                return effect | Effect.OUTSIDE
+            target = target.value if isinstance(target, (ast.Attribute, ast.Subscript)) else None
+        return effect
+
+    def _changed_by(self, node: ast.AST, effect: Effect) -> ast.expr | None:
+        """The object that a node changes in a way that would give something else a second time."""
+        if isinstance(node, ast.AugAssign):
+            return node.target
+        if isinstance(node, ast.Call) and (effect == Effect.STATE or tree.keyword(node, "inplace")):
+            return tree.argument(node, 0) if self.program.called(node) else getattr(node.func, "value", None)
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+            root, parts = tree.root_name(node), tree.header(tree.statement_of(node))
+            if root and any(part is not root and tree.same(part, root) for part in parts):
+                return node.value
+        return None
+
+    def _of_node(self, node: ast.AST, discarded: bool) -> Effect:
         if isinstance(node, ast.Call):
+            if self._is_given_a_stream(node):
+                return self._of_call(node) | Effect.OUTSIDE
             effect = self._of_call(node)
             private = discarded and effect == Effect.STATE and self._is_private(node.func, node)
             return Effect.NONE if private and tree.method_name(node) not in ("backward", "step") else effect
@@ -118,6 +142,13 @@ class Effects:
                 printed_to = isinstance(word := tree.parent(part), ast.keyword) and word.arg == "file"
                 if hasattr(type(value), "__next__") and not printed_to:
                     yield part
+
+    def _is_given_a_stream(self, call: ast.Call) -> bool:
+        """Whether a call is handed an iterator to read, or a file to print to."""
+        if (file := tree.keyword(call, "file")) and self.program.called(call) == "print":
+            return self.program.qualified(file.value) != "sys.stdout"
+        given = [*call.args, *(word.value for word in call.keywords)]
+        return any(any(self.streams(node)) for node in given if isinstance(node, (ast.Name, ast.Attribute)))
 
     def _is_private(self, node: ast.AST, at: ast.AST) -> bool:
         root = tree.root_name(node)
@@ -184,6 +215,8 @@ class Effects:
             and call.args
             and "env" in tree.text(tree.receiver(call)).lower()
         ):
+            return Effect.OUTSIDE
+        if method == "log" and (call.args or call.keywords):  # a tensor's takes none
             return Effect.OUTSIDE
         if isinstance(owner, (list, set)) and method in ("sort", "add"):
             return Effect.STATE

@@ -8,6 +8,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -173,6 +174,13 @@ def _swap(function: FunctionType, code: CodeType | None) -> bool:
     return True
 
 
+def _enclosed_functions(function: FunctionType) -> Iterator[FunctionType]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            if type(cell.cell_contents) is FunctionType:
+                yield cell.cell_contents
+
+
 def _functions_in(value: Any, depth: int = 4) -> Iterator[FunctionType]:
     """The functions of a class, or the function inside decorators."""
     inner: list[Any] = []
@@ -183,8 +191,9 @@ def _functions_in(value: Any, depth: int = 4) -> Iterator[FunctionType]:
     elif isinstance(value, (staticmethod, classmethod)):
         inner = [value.__func__]
     elif callable(value):
+        inner = [inspect.getattr_static(value, "__wrapped__", None)]
         if type(value) is FunctionType:
             yield value
-        inner = [inspect.getattr_static(value, "__wrapped__", None)]
+            inner += _enclosed_functions(value)  # a decorator need not set `__wrapped__`
     for item in inner if depth else ():
         yield from _functions_in(item, depth - 1)

@@ -21,6 +21,7 @@ node keeps its position, so tracebacks point to the user's own lines and columns
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ _OPERATIONS = (
 )
 _OPAQUE = (ast.Lambda, *tree.COMPREHENSIONS, ast.match_case, ast.ExceptHandler)
 _MOVES = ("to", "cpu", "cuda")
+_DEEPEST = 6  # compound statements around one that still has a handler
 _LOAD, _STORE = ast.Load(), ast.Store()
 
 
@@ -80,9 +82,17 @@ def is_yield(statement: ast.stmt) -> bool:
     )
 
 
-def turned_name(loop: ast.stmt) -> str:
-    """The hidden variable that says whether a loop has begun a turn."""
-    return f"{HIDDEN}turned_{len(tree.loops_around(loop))}"
+def turned_name(statement: ast.stmt) -> str:
+    """The hidden variable that says whether the body of a loop or of a `with` has begun."""
+    if isinstance(statement, ast.With):
+        return f"{HIDDEN}within_{sum(isinstance(a, ast.With) for a in tree.ancestors(statement))}"
+    return f"{HIDDEN}turned_{len(tree.loops_around(statement))}"
+
+
+def has_handler(statement: ast.stmt) -> bool:
+    """Python nests at most 20 blocks, and each handler takes one, as does each `elif` before it."""
+    around = itertools.takewhile(lambda node: not isinstance(node, tree.SCOPES), tree.ancestors(statement))
+    return not tree.blocks(statement) or sum(isinstance(node, ast.stmt) for node in around) < _DEEPEST
 
 
 def exits(statements: Sequence[ast.stmt]) -> set[int]:
@@ -115,6 +125,8 @@ class Copier:
             for part in ast.walk(translated):
                 ast.copy_location(part, node)
             return translated
+        if isinstance(node, ast.Global) and isinstance(tree.scope_of(node), ast.Module):
+            return ast.copy_location(ast.Pass(), node)  # IPython allows it after the name's use
         fields = {name: self.field(node, name, value) for name, value in ast.iter_fields(node)}
         return ast.copy_location(type(node)(**fields), node)
 
@@ -172,9 +184,11 @@ class Instrumenter(Copier):
             ]
         make = _Maker(value[0])
         start = [] if not isinstance(node, ast.stmt) else make.clear(len(operands(node)))
-        if isinstance(node, tree.LOOPS) and name == "body":
-            number, make = node.__dict__.pop("slot"), _Maker(node)
+        if isinstance(node, (*tree.LOOPS, ast.With)) and name == "body":
+            make = _Maker(node)
             start.append(make.assign(turned_name(node), make(ast.Constant, True)))
+        if isinstance(node, tree.LOOPS) and name == "body":
+            number = node.__dict__.pop("slot")
             turn = make(ast.Expr, make.call("turn", number))
             start.append(make(ast.If, make.flag(number, "turning"), [turn], []))
         return start + self.block(value)
@@ -190,9 +204,12 @@ class Instrumenter(Copier):
         body, end = [], []
         if isinstance(statement, tree.LOOPS):
             statement.__dict__["slot"] = number
+        if isinstance(statement, (*tree.LOOPS, ast.With)):
             body.append(make.assign(turned_name(statement), make(ast.Constant, False)))
-        copy = self.node(statement)
-        if isinstance(copy, ast.Return):  # so that `leave` comes between the value and the return
+        copy, bare = self.node(statement), _in_async_generator(statement)
+        if (
+            isinstance(copy, ast.Return) and not bare
+        ):  # so that `leave` comes between the value and the return
             copy = make.assign(RESULT, copy.value or make(ast.Constant, None))
             end.append(make(ast.Return, make(ast.Name, RESULT, _LOAD)))
         elif is_yield(statement):  # likewise; a fragment hands its value to the generator's own frame
@@ -203,8 +220,8 @@ class Instrumenter(Copier):
         clear = make.clear(len(kept))
         unfixed = make(ast.UnaryOp, ast.Not(), make.call("failed", number))
         handler = make(ast.ExceptHandler, None, None, [make(ast.If, unfixed, [*clear, make(ast.Raise)], [])])
-        body.append(make(ast.Try, [copy], [handler], [], []))
-        onward = make.dispatch(exits([statement]))
+        body.append(make(ast.Try, [copy], [handler], [], []) if has_handler(statement) else copy)
+        onward = make.dispatch(exits([statement]), bare)
         if is_yield(statement):
             result = make(ast.Call, make.runtime("returned"), [], [])
             onward = [make(ast.Return, result) if statement in self._tail else make.yielding(result)]
@@ -212,12 +229,23 @@ class Instrumenter(Copier):
         return [make(ast.If, make.asks("enter", number), onward, body)]
 
 
+def _in_async_generator(statement: ast.stmt) -> bool:
+    """There a `return` cannot have a value."""
+    function = tree.function_of(statement)
+    return isinstance(function, ast.AsyncFunctionDef) and any(
+        isinstance(node, ast.Yield) for node in tree.walk(function)
+    )
+
+
+def is_future(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
 def _is_declaration(statement: ast.stmt) -> bool:
     """Docstrings, `global` and `__future__` imports mean something by where they stand."""
     if isinstance(statement, ast.Expr) and isinstance(around := tree.parent(statement), tree.FUNCTIONS):
         return statement is around.body[0] and ast.get_docstring(around) is not None
-    future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
-    return future or isinstance(statement, (ast.Global, ast.Nonlocal))
+    return is_future(statement) or isinstance(statement, (ast.Global, ast.Nonlocal))
 
 
 class _Maker:
@@ -252,12 +280,12 @@ class _Maker:
         names = [self(ast.Name, f"{HIDDEN}{index}", _STORE) for index in range(count)]
         return [self(ast.Assign, names, self(ast.Constant, RUNTIME))] if names else []
 
-    def dispatch(self, ways: set[int]) -> list[ast.stmt]:
+    def dispatch(self, ways: set[int], bare: bool) -> list[ast.stmt]:
         """Break, continue or return, as the replacement that has just run did."""
         onward = []
         for way in sorted(ways):
             if way == RETURN:
-                action = self(ast.Return, self(ast.Call, self.runtime("returned"), [], []))
+                action = self(ast.Return, None if bare else self(ast.Call, self.runtime("returned"), [], []))
             else:
                 action = self(ast.Break if way == BREAK else ast.Continue)
             onward.append(self(ast.If, self.call("left_by", way), [action], []))

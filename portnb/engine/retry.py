@@ -9,6 +9,7 @@ from typing import Any
 
 from portnb.engine import stack
 from portnb.engine.effects import REPEATABLE, Effect, Effects, is_repeatable_library
+from portnb.engine.instrument import has_handler
 from portnb.engine.ledger import Change
 from portnb.live import frames, objects
 from portnb.model import Fix
@@ -35,18 +36,18 @@ def plan(evidence: Evidence, fix: Fix, changes: list[Change], runtime: object) -
     index = _choose(evidence, fix, runtime)
     retry, effects = Retry(evidence.stack[index]), Effects(evidence)
     statement = retry.site.statement
-    if isinstance(statement, tree.LOOPS) and stack.has_turned(statement, retry.site):
-        raise Refusal(f"the loop over `{tree.brief(_driver(statement))}` cannot go on from where it failed")
+    if not has_handler(statement):
+        raise Refusal("the statement that failed is nested too deeply to be tried again")
+    if isinstance(statement, (ast.For, ast.AsyncFor)) and stack.has_turned(statement, retry.site):
+        raise Refusal(f"the loop over `{tree.brief(statement.iter)}` cannot go on from where it failed")
+    if isinstance(statement, ast.With) and stack.has_turned(statement, retry.site):
+        raise Refusal(f"the block under `{tree.brief(statement.items[0].context_expr)}` would run twice")
     _reuse(retry, evidence, effects, fix, changes)
     if fix.retry is None:  # a rule that names the place vouches for the call that failed there
         for site in evidence.stack[index + 1 :]:
             _discard(site, retry, evidence, effects)
         _check_libraries(retry, evidence)
     return retry
-
-
-def _driver(loop: ast.AST) -> ast.expr:
-    return loop.test if isinstance(loop, ast.While) else loop.iter  # type: ignore[attr-defined]
 
 
 def _choose(evidence: Evidence, fix: Fix, runtime: object) -> int:
@@ -84,7 +85,7 @@ def _reuse(retry: Retry, evidence: Evidence, effects: Effects, fix: Fix, changes
 
     def visit(node: ast.AST) -> None:
         in_loop = tree.enclosing(node, (*tree.COMPREHENSIONS, ast.stmt)) is not site.statement
-        effect = effects.of(ast.walk(node)) if node in site.values else Effect.NONE
+        effect = effects.of(ast.walk(node)) if _can_reuse(node, site) else Effect.NONE
         if effect:
             called = [
                 f for n in flow.runs(evidence.program, [node]) if isinstance(n, ast.Call) for f in _run_by(n)
@@ -116,8 +117,15 @@ def _reuse(retry: Retry, evidence: Evidence, effects: Effects, fix: Fix, changes
             raise Refusal(f"an item of `{tree.brief(stream)}` would be lost")
 
 
+def _can_reuse(node: ast.AST, site: Site) -> bool:
+    """The failure may have exhausted an iterator, and a `while` needs a new value at each turn."""
+    if node not in site.values or isinstance(site.statement, ast.While):
+        return False
+    return not hasattr(type(site.values[node]), "__next__")
+
+
 def _head(statement: ast.stmt) -> ast.AST:
-    return _driver(statement) if isinstance(statement, tree.LOOPS) else ast.Pass()
+    return statement.iter if isinstance(statement, (ast.For, ast.AsyncFor)) else ast.Pass()
 
 
 def _has_begun(node: ast.AST, site: Site) -> bool:
@@ -128,7 +136,12 @@ def _has_begun(node: ast.AST, site: Site) -> bool:
 
 def _discard(site: Site, retry: Retry, evidence: Evidence, effects: Effects) -> None:
     """A frame under the retried statement runs again from its start, so what it has done must be repeatable."""
-    done = [*site.values, *_earlier(site)]
+    begun = (
+        node
+        for node in tree.header(site.statement)
+        if "lineno" in node._attributes and _has_begun(node, site)
+    )
+    done = [*site.values, *begun, *_earlier(site)]
     _must_be_repeatable(done, effects, discarded=True)
     retry.repeated += _modules_called(done, evidence)
 
@@ -142,7 +155,14 @@ def _earlier(site: Site) -> Iterator[ast.AST]:
         if isinstance(node, ast.stmt):
             block = tree.block_of(node)
             whole = isinstance(around, tree.LOOPS) and stack.has_turned(around, site)
-            for statement in block if whole else block[: block.index(node)]:
+            ran = block if whole else block[: block.index(node)]
+            if isinstance(around, (ast.Try, ast.TryStar)):  # its `finally` runs as the frame is left
+                ran = [*ran, *around.finalbody, *([] if block is around.body else around.body)]
+            elif isinstance(around, tree.LOOPS) and block is around.orelse:
+                ran = [*ran, *around.body]
+            elif isinstance(around, ast.ExceptHandler):
+                ran = [*ran, *tree.statement_of(around).body]  # type: ignore[attr-defined]
+            for statement in ran:
                 yield from () if isinstance(statement, tree.SCOPES) else tree.walk(statement)
         if isinstance(around, tree.SCOPES):
             return

@@ -15,7 +15,7 @@ from portnb.engine import fragments
 from portnb.engine.alignment import Successor
 from portnb.engine.compiler import Compiler
 from portnb.engine.instrument import Instrumenter
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 
 @dataclass(eq=False)
@@ -105,10 +105,22 @@ class Runtime:
                 continue
             step = successors[old.own] if old.own else Successor()
             before, after = expanded(old.before) + step.before, step.after + expanded(old.after)
-            new = Successor(before, step.own, after, old.changed or step.changed)
+            changed = step.changed and not self._follows_by_itself(old.own, step.own)
+            new = Successor(before, step.own, after, old.changed or changed)
             if fragments.can_run(new.all if new.changed else before + after, slot.compiled):
                 slot.now, slot.fresh = new, expanded(slot.fresh) + step.before
                 self.flags[slot.number] |= slot.is_patched
+
+    def _follows_by_itself(self, old: ast.stmt | None, new: ast.stmt | None) -> bool:
+        """Whether an inner function's own slots carry an edit. Defined anew, it would get copies of variables."""
+        if not (
+            isinstance(old, tree.FUNCTIONS) and isinstance(new, tree.FUNCTIONS) and tree.function_of(new)
+        ):
+            return False
+        heads = [[f.name, *map(ast.dump, [f.args, *f.decorator_list])] for f in (old, new)]
+        added = tree.names_read(new) - tree.names_read(old)
+        same = heads[0] == heads[1] and not any(scopes.local_bindings(name, new) for name in added)
+        return same and self.listener is not None and self.listener.watches(old)
 
     def close(self) -> None:
         """From now on, code that is still running (a generator, a thread) reports to nobody."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 import sys
 from collections import deque
@@ -78,7 +79,7 @@ class Snapshot:
         elif isinstance(value, random.Random):
             self._keep(value.setstate, value.getstate())
         elif objects.is_instance(value, "numpy.ndarray"):
-            if value.flags.writeable and value.nbytes <= SMALL_TENSOR:
+            if value.flags.writeable and not is_left_out(value):
                 self._keep(lambda copy: value.__setitem__(..., copy), value.copy())
         elif _holds_state(value):
             self._record_container(path, fields := vars(value))
@@ -102,6 +103,8 @@ class Snapshot:
             return
 
         def refill(items: Any) -> None:
+            if _are_the_same(container, items):  # some subclasses refuse to be changed
+                return
             container.clear()
             (container.extend if isinstance(container, (list, deque)) else container.update)(items)
 
@@ -183,6 +186,18 @@ class Snapshot:
                 record.version = tensor._version
             if tensor.is_leaf:
                 tensor.requires_grad_(record.requires_grad).grad = record.grad
+
+
+def is_left_out(value: Any) -> bool:
+    """Whether a value is data that a snapshot neither copies nor sees changing."""
+    if objects.is_instance(value, "numpy.ndarray"):
+        return value.nbytes > SMALL_TENSOR
+    return objects.is_instance(value, "pandas.DataFrame", "pandas.Series")
+
+
+def _are_the_same(container: Any, items: Any) -> bool:
+    now, then = ([*c, *c.values()] if isinstance(c, dict) else c for c in (container, items))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _size(tensor: Any) -> int:

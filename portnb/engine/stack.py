@@ -104,9 +104,9 @@ def sites(places: list[Place], compiler: Compiler, runtime: object) -> Iterator[
             yield found
 
 
-def has_turned(loop: ast.stmt, at: Site) -> bool:
-    """Whether a running loop has begun a turn. In code that is not instrumented it may have."""
-    return at.variables.get(turned_name(loop), True) is not False
+def has_turned(statement: ast.stmt, at: Site) -> bool:
+    """Whether the body of a running loop or `with` has begun. In code that is not instrumented it may have."""
+    return at.variables.get(turned_name(statement), True) is not False
 
 
 def is_caught(error: BaseException, places: list[Place], compiler: Compiler, evidence: Evidence) -> bool:

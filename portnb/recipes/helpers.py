@@ -1,27 +1,42 @@
 """Lets a notebook use one of the user's own modules with a fix, while the file stays as it is."""
 
-import importlib.util
+import importlib.machinery
 import linecache
 import sys
+import tokenize
+import typing
 
 
 def import_with_edits(name: str, edits: list[tuple[str, str]]) -> None:
-    """Import your own module with some text replaced. Once the file has these edits, delete this call."""
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"No module named {name!r}")
-    with open(spec.origin, "rb") as file:
-        source = importlib.util.decode_source(file.read())
-    for old, new in edits:
-        if old not in source and new not in source:
-            raise ImportError(f"{spec.origin} has changed, and no longer holds {old!r}")
-        if new not in source or (old in source and old not in new):
-            source = source.replace(old, new, 1)
-    label = f"{spec.origin} (ported)"
-    if name not in sys.modules or "".join(linecache.getlines(label)) != source:
-        linecache.cache[label] = len(source), None, source.splitlines(keepends=True), label
-        module = sys.modules[name] = sys.modules.get(name) or importlib.util.module_from_spec(spec)
-        exec(compile(source, label, "exec"), vars(module))
-        package, _, last = name.rpartition(".")
-        if package:
-            setattr(sys.modules[package], last, module)
+    """Have the import of your own module replace some text. Once the file has these edits, delete this call."""
+
+    def edited(path: str) -> str:
+        with tokenize.open(path) as file:
+            source = file.read()
+        for old, new in edits:
+            if old not in source and new not in source:
+                raise ImportError(f"{path} has changed, and no longer holds {old!r}")
+            if new not in source or (old in source and old not in new):
+                source = source.replace(old, new, 1)
+        return source
+
+    class Importer(importlib.machinery.SourceFileLoader):
+        def find_spec(
+            self, wanted: str, path: typing.Any, target: object = None
+        ) -> importlib.machinery.ModuleSpec | None:
+            spec = importlib.machinery.PathFinder.find_spec(name, path) if wanted == name else None
+            if spec and spec.origin:
+                spec.loader, self.path = self, spec.origin
+            return spec
+
+        def exec_module(self, module: object) -> None:
+            source, label = edited(self.path), f"{self.path} (ported)"
+            linecache.cache[label] = len(source), None, source.splitlines(keepends=True), label
+            exec(compile(source, label, "exec"), vars(module))
+            sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "name", "") != name]
+
+    loaded = str(getattr(sys.modules.get(name), "__file__", ""))
+    if not loaded or "".join(linecache.getlines(f"{loaded} (ported)")) != edited(loaded):
+        sys.meta_path.insert(0, Importer(name, ""))
+        if loaded:
+            importlib.reload(sys.modules[name])

@@ -202,3 +202,115 @@ def test_a_traceback_shows_the_users_lines_and_none_of_portnbs(nb):
     traceback = result.output[result.output.index("Traceback") :]
     assert result.status == "failed" and "mended(x) / 0" in traceback and "inner(1)" in traceback
     assert "portnb" not in traceback and "run_cell" not in traceback
+
+
+def test_the_test_of_a_while_loop_is_evaluated_anew_at_each_turn(nb):
+    nb.run("layer = torch.nn.Identity()")
+    nb.port("""
+        n = 0
+        while broken(layer(n)) < 3 and n < 9:
+            n += 1
+        while (broken(n) if n > 4 else n) < 7:
+            n += 1
+            log.append(n)
+    """)
+    nb.run("assert log == [4, 5, 6, 7], log")
+
+
+def test_a_with_block_that_fails_as_it_ends_is_not_run_again(nb):
+    nb.run("class Block:\n    def __enter__(self): pass\n    def __exit__(self, *error): locals(), broken(1)")
+    assert nb.port("with Block():\n    log.append(1)", fails=True).status == "offered"
+    nb.run("assert log == [1], log")
+
+
+def test_a_loop_whose_first_item_fails_starts_again_with_a_fresh_iterator(nb):
+    pytest.importorskip("tqdm")
+    nb.run(
+        "from tqdm import tqdm\nloader = torch.utils.data.DataLoader([5, 6], collate_fn=lambda b: broken(b))"
+    )
+    nb.port("for index, batch in enumerate(tqdm(loader)):\n    log.append(batch)")
+    nb.run("assert log == [[5], [6]], log")
+
+
+def test_a_fixed_inner_function_still_shares_its_variables(nb):
+    nb.port("""
+        def epoch():
+            total = 0
+            def step():
+                nonlocal total
+                total += broken(item)
+            for item in (1, 2):
+                step()
+            return total
+        got = epoch(), epoch()
+    """)
+    nb.run("assert got == (3, 3), got")
+
+
+@pytest.mark.parametrize(
+    ("before", "line", "once"),
+    [
+        (
+            "file = open('rows', 'w', buffering=1)",
+            "print('row', file=file)",
+            "open('rows').read() == 'row\\n'",
+        ),
+        ("import numpy\ndata = numpy.ones(10**5)", "data /= 2", "data[0] == 0.5"),
+        ("import pandas\nrows = pandas.DataFrame({'a': []})", "rows.loc[len(rows)] = 1", "len(rows) == 1"),
+        ("stream = iter(range(9))\ndef take(s):\n    for x in s: break", "take(stream)", "next(stream) == 1"),
+        (
+            "import logging\nlogger = logging.Logger('')\nlogger.addHandler(logging.FileHandler('rows'))\n"
+            "def tell(to): to.log(50, 'row')",
+            "tell(logger)",
+            "open('rows').read() == 'row\\n'",
+        ),
+        (
+            "def timed(f): return lambda: f()\n@timed\ndef save(): open('rows', 'a').write('row')",
+            "save()",
+            "open('rows').read() == 'row'",
+        ),
+    ],
+    ids=["print to a file", "large array", "data frame", "stream", "logger", "decorated function"],
+)
+def test_no_replay_of_what_a_checkpoint_cannot_take_back(nb, before, line, once):
+    if "pandas" in before:
+        pytest.importorskip("pandas")
+    nb.run(before)
+    cell = f"for _ in [0]:\n    {line}\n    torch.ones(1, requires_grad=True).backward()\n    broken(0, 'replay')"
+    assert nb.port(cell, fails=True).status == "offered"
+    nb.run(f"assert {once}")
+
+
+def test_a_replay_goes_through_an_everyday_loop(nb):
+    nb.run("""
+        import collections, numpy
+        class Output(collections.OrderedDict):
+            update = None
+        output, data = Output(a=1), numpy.ones(10**5)
+        loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2)
+        weight = torch.ones(2, requires_grad=True)
+    """)
+    nb.port("""
+        data /= 2
+        for index, batch in enumerate(loader):
+            loss = (batch * weight).log().sum() * output["a"]
+            loss.backward()
+            log.append(f"{loss.item():.1f}")
+            broken(0, "replay")
+    """)
+    nb.run("assert len(log) == 2 and data[0] == 0.5 and output == {'a': 1} and weight.grad[0] == 4")
+
+
+def test_helpers_that_import_each_other_all_get_their_fixes(nb, plain):
+    head = "from __main__ import broken, mended\n"
+    for shell in (nb, plain):
+        (shell.folder / "kit").mkdir()
+        (shell.folder / "kit/__init__.py").write_text("from .outer import both\n")
+        (shell.folder / "kit/inner.py").write_text(head + "def one(x):\n    return broken(x)\n")
+        (shell.folder / "kit/outer.py").write_text(
+            head + "from .inner import one\ndef both(x):\n    y = broken(x)\n    return y + one(x)\n"
+        )
+    result = nb.port("from kit import both\ngot = both(4)")
+    plain.run(FAULT)
+    plain.run(result.source)
+    plain.run("assert got == 8")

@@ -152,3 +152,72 @@ def test_a_step_that_writes_a_file_is_not_run_again(nb):
     )
     assert outcomes(result) == ["not checked"] * 4 and "would repeat" in detail(result, "loss")
     nb.run("assert open('log.txt').read() == 'row' * 3")
+
+
+EVERYDAY = {
+    "dropout after a recurrent layer and in attention": """
+        rnn, head = nn.GRU(2, 4, batch_first=True).cuda(), nn.Linear(4, 3).cuda()
+        optimizer = torch.optim.SGD([*rnn.parameters(), *head.parameters()], lr=0.1)
+        for x, y in batches[:1]:
+            hidden = F.dropout(rnn(x.cuda().view(8, 2, 2))[0], 0.5)
+            hidden = F.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.5)
+            F.cross_entropy(head(hidden[:, -1]), y.cuda()).backward()
+            optimizer.step()
+    """,
+    "a warm-up from zero": """
+        model = nn.Linear(4, 3).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: epoch / 5)
+        for x, y in batches[:2]:
+            F.cross_entropy(model(x.cuda()), y.cuda()).backward()
+            optimizer.step()
+        schedule.step()
+    """,
+    "a closure": """
+        model = nn.Linear(4, 3).cuda()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1)
+        def closure():
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x.cuda()), y.cuda())
+            loss.backward()
+            return loss
+        for x, y in batches[:1]:
+            optimizer.step(closure)
+    """,
+    "a GAN": """
+        maker = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh()).cuda()
+        judge = nn.Linear(4, 1).cuda()
+        for_maker, for_judge = torch.optim.Adam(maker.parameters()), torch.optim.Adam(judge.parameters())
+        for x, _ in batches[:2]:
+            fake = maker(torch.randn(8, 2, device="cuda"))
+            for_judge.zero_grad()
+            (F.softplus(-judge(x.cuda())) + F.softplus(judge(fake.detach()))).mean().backward()
+            for_judge.step()
+            for_maker.zero_grad()
+            F.softplus(-judge(fake)).mean().backward()
+            for_maker.step()
+    """,
+    "mixed precision": """
+        model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3)).cuda()
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cuda")
+        for x, y in batches[:2]:
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                loss = F.cross_entropy(model(x.cuda()), y.cuda())
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """,
+}
+
+
+@pytest.mark.parametrize("cell", EVERYDAY.values(), ids=EVERYDAY)
+def test_an_everyday_step_matches(nb, cell):
+    result = nb.port(cell, "--verify")
+    assert outcomes(result) == ["matched"] * 4, result.report["checks"]
+
+
+def test_what_a_hook_collects_is_as_it_was(nb):
+    nb.run("seen = []\ndef keep(layer, inputs, output):\n    seen.append(output.shape)")
+    nb.port(TRAIN.replace("stream, losses", "model.register_forward_hook(keep)\nstream, losses"), "--verify")
+    nb.run("assert len(seen) == 3, seen")

@@ -110,7 +110,9 @@ def _weights(ported: Record, original: Record, allowed: float) -> Check:
         return Check(item, "not checked", "No optimizer took a step.")
     floor = _floor(original.gradients.values())
     learning = [name for name, gradient in ported.gradients.items() if _largest(gradient) > 0]
-    if learning and all(ported.after[name].equal(ported.before[name]) for name in learning):
+    # A rate of zero, as at the start of a warm-up, changes nothing either.
+    unheld = not any(name in ported.held for name in learning)
+    if learning and unheld and all(ported.after[name].equal(ported.before[name]) for name in learning):
         return Check(
             item,
             "differed",

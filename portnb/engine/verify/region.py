@@ -37,11 +37,14 @@ def step_block(evidence: Evidence) -> list[ast.stmt] | None:
     ends = steps or [call for call in program.methods("backward") if call in running]
     if not ends:
         return None
+    around = tree.loops_around(ends[0])
     loops = [
         loop
-        for loop in tree.loops_around(ends[0])
+        for loop in around
         if any(tree.method_name(n) == "backward" for n in flow.runs(program, loop.body))
     ]
+    if not loops and ends[0].args:  # `optimizer.step(closure)`, where the closure makes the backward pass
+        loops = around
     body = (loops[0] if loops else tree.scope_of(ends[0])).body  # type: ignore[attr-defined]
     last = max(
         index for index, statement in enumerate(body) if any(tree.contains(statement, end) for end in ends)

@@ -106,7 +106,7 @@ def _copy(tensor: Any, device: Any) -> Any:
 def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
     """A deep copy of what a step can change. Loaders, files and other libraries' objects are shared."""
     memo: dict[int, Any] = {}
-    seen, pending = set(), [root]
+    seen, pending, optimizers = set(), [root], []
     while pending:
         if id(value := pending.pop()) in seen:
             continue
@@ -119,9 +119,16 @@ def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
             pending += value
         elif _is_copied(value):
             pending += getattr(value, "__dict__", {}).values()
+            optimizers += [value] if objects.is_optimizer(value) else []
         else:
             memo[id(value)] = value
-    return copy.deepcopy(root, memo)
+    duplicate = copy.deepcopy(root, memo)
+    for optimizer in optimizers:  # a copy of one has only its groups and state
+        fields = vars(copy.deepcopy(optimizer, memo))
+        # A scheduler puts a `step` there that is tied to the real optimizer.
+        for name in vars(optimizer).keys() - fields.keys() - {"step"}:
+            fields[name] = copy.deepcopy(vars(optimizer)[name], memo)
+    return duplicate
 
 
 def _is_copied(value: Any) -> bool:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map
 from portnb.live import objects
 from portnb.rules.placement import ACCELERATORS
 
-_RANDOM = re.compile(r"\w*dropout\w*|rand\w*|normal|bernoulli|multinomial|gumbel_softmax|rrelu")
+_RANDOM = re.compile(r"\w*dropout\w*|rand\w*|normal|bernoulli|multinomial|poisson|gumbel_softmax|rrelu")
 _RANDOM_IN_PLACE = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
 _ELSEWHERE = re.compile(rf"({'|'.join(ACCELERATORS)}|xla)(:\d+)?")
 
@@ -32,6 +32,7 @@ class Record:
     gradients: dict[Any, Any] = field(default_factory=dict)  # by parameter, and in the end by its name
     before: dict[Any, Any] = field(default_factory=dict)
     after: dict[Any, Any] = field(default_factory=dict)
+    held: set[str] = field(default_factory=set)  # the parameters of the optimizers that took a step
     stepped: bool = False
     drew: bool = False  # random numbers, from the CPU's generator
     silenced: bool = False  # dropout inside a fused layer was switched off
@@ -56,15 +57,19 @@ class _Comparable(TorchFunctionMode):
                 return args[0]
             args = tuple(map(_to_cpu, args)) if name in ("to", "_parse_to") else args
             kwargs |= {"device": "cpu"} if kwargs.get("device") is not None else {}
+        if name == "scaled_dot_product_attention" and (kwargs.pop("dropout_p", 0) or any(args[4:5])):
+            args, self.record.silenced = (*args[:4], 0.0, *args[5:])[: len(args)], True
         if name in _RANDOM_IN_PLACE:
             self.record.drew = True
-            return args[0].copy_(function(torch.empty_like(args[0], device="cpu"), *args[1:], **kwargs))
+            blank = torch.empty(args[0].shape, dtype=args[0].dtype, device="cpu")
+            return args[0].copy_(function(blank, *args[1:], **kwargs))
         if not _RANDOM.fullmatch(name):
             return function(*args, **kwargs)
         self.record.drew |= kwargs.get("training", True) and kwargs.get("p", 1) != 0
         device = kwargs.pop("device", None) or next((t.device for t in objects.tensors_in(args)), "cpu")
+        # Numbers are drawn in the order of memory, and only the CPU has tensors that are not contiguous.
         args, kwargs = tree_map(
-            lambda value: value.cpu() if torch.is_tensor(value) else value, (args, kwargs)
+            lambda value: value.cpu().contiguous() if torch.is_tensor(value) else value, (args, kwargs)
         )
         return function(*args, **kwargs).to(device)
 
@@ -132,6 +137,7 @@ def _named(record: Record, namespace: Mapping[str, Any]) -> Record:
             layers.setdefault(layer, f"{path}.{name}".rstrip("."))
     _keep_gradients(record, list(learners.values()))
     used = {name: p for name, p in learners.items() if p in record.gradients or p in record.before}
+    record.held = {name for name, p in used.items() if p in record.before}
     ran = dict.fromkeys(module for module, _ in record.outputs)
     means = {
         f"{layers[m]}.running_mean": m.running_mean

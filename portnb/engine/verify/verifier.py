@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from portnb.engine.instrument import Copier
@@ -58,11 +58,12 @@ class Verifier(Observer):
         if statement is not found.block[0]:
             return False
         program = evidence.program
+        variables = frames.variables(frame)
         forwards = flow.methods_named(program, "forward")
         read = {
             node.id for node in flow.runs(program, [*found.block, *forwards]) if isinstance(node, ast.Name)
         }
-        variables = frames.variables(frame)
+        read |= {name for name in _read_by_callbacks(read, variables) if not name.startswith(objects.HIDDEN)}
         self._locals = set(frames.locals_of(frame)) | {""} if frames.is_function(frame) else set()
         self._shadow = Shadow(
             {name: variables[name] for name in sorted(read | self._locals) if name in variables}
@@ -184,6 +185,15 @@ class _Returns(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
         return node
+
+
+def _read_by_callbacks(names: set[str], variables: Mapping[str, Any]) -> set[str]:
+    """The global names in functions that torch calls for a step: hooks, and an optimizer's closure."""
+    layers = (layer for model in objects.modules(variables).values() for layer in model.modules())
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+    hooks = [hook for layer in layers for kind in kinds for hook in vars(layer).get(kind, {}).values()]
+    functions = [f for f in (*hooks, *map(variables.get, names)) if type(f) is FunctionType]
+    return {name for f in functions if f.__module__ == "__main__" for name in f.__code__.co_names}
 
 
 def _first_line(error: Exception) -> str:

@@ -1,0 +1,72 @@
+"""Python that the instrumenter has to get right: each cell gives what it gives without portnb."""
+
+import pytest
+
+pytestmark = pytest.mark.no_device
+
+CELLS = {
+    "a late future import": "import os\nfrom __future__ import annotations\ndef f(x: Nope): pass\nf.__annotations__",
+    "global at top level": "count = 1\nglobal count\ncount += 1\ncount",
+    "return in an async generator": """
+        async def numbers():
+            for n in range(5):
+                if n == 2:
+                    return
+                yield n
+        [n async for n in numbers()]
+    """,
+    "a long elif chain": "def name(n):\n    if n < 0: return -1\n"
+    + "".join(f"    elif n == {n}: return {n * n}\n" for n in range(30))
+    + "name(28)",
+    "deep nesting": "".join(f"{' ' * n}for i{n} in [{n}]:\n" for n in range(11))
+    + " " * 11
+    + "got = i10\ngot",
+    "match, walrus and except*": """
+        def f(x):
+            match x:
+                case [a, *rest] if (n := len(rest)) > 1:
+                    try:
+                        raise ExceptionGroup("", [KeyError(a)])
+                    except* KeyError as group:
+                        n += len(group.exceptions)
+                    return n
+        f([1, 2, 3])
+    """,
+    "classes, closures and send": """
+        import dataclasses, pickle
+        @dataclasses.dataclass
+        class Point:
+            "A point."
+            x: int = abs(-1)
+            def total(self):
+                "Adds up."
+                n = self.x
+                def add(k):
+                    nonlocal n
+                    n += k
+                while (k := (yield n)) is not None:
+                    add(k)
+        adder = pickle.loads(pickle.dumps(Point())).total()
+        next(adder), adder.send(4), Point.__doc__, Point.total.__doc__
+    """,
+    "shell lines in a function": """
+        def echo(words):
+            for word in words:
+                got = !echo {word}
+                yield got[0]
+        list(echo("ab"))
+    """,
+}
+
+
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+def test_a_cell_gives_the_same_value(nb, cell):
+    result = nb.port(cell)
+    assert result.status == "clean" and result.value == nb.run(cell).value is not None
+
+
+def test_a_helper_that_changed_on_disk_runs_as_it_was_imported(nb):
+    (nb.folder / "tools.py").write_text("def scale(x):\n    return x * 2\n")
+    nb.run("import tools")
+    (nb.folder / "tools.py").write_text("def scale(x):\n    return x + 2\n")
+    assert nb.port("tools.scale(5)").value == "10"
