@@ -31,6 +31,7 @@ REPEATABLE = Effect.RANDOM | Effect.MODULE
 
 # Dotted names. The first pattern that matches decides.
 _FUNCTIONS = [
+    (Effect.NONE, r"set\.(union|intersection|difference)|str\..*|dict\.fromkeys"),
     (Effect.PRINT, r"print|pprint\..*|tqdm\..*write|warnings\.warn|torch_xla\..*\.master_print"),
     (Effect.OUTSIDE, r".*\.(save\w*|tofile|spawn|launch|hub\..*|onnx\..*|distributed\.(?!spmd|parallel_).*)"),
     (Effect.OUTSIDE, r"open|input|exec|eval|next|display|torchvision\.(datasets|io)\..*"),
@@ -72,7 +73,7 @@ _METHODS = [
         r"log_prob|entropy|scale|get_last_lr|keys|values|items|get|copy|index|count|eval|train|apply",
     ),
 ]
-_VALUE_TYPES = ("torch.Tensor", "torch.nn.Module", "numpy.ndarray", "builtins.str")
+_VALUE_TYPES = ("torch.Tensor", "torch.nn.Module", "numpy.ndarray", "builtins.str", "builtins.frozenset")
 
 
 class Effects:

@@ -184,6 +184,18 @@ EVERYDAY = {
         for x, y in batches[:1]:
             optimizer.step(closure)
     """,
+    "branches that touch the outside": """
+        model = nn.Linear(4, 3).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step, (x, y) in enumerate(batches[:2]):
+            logits = model(x.cuda())
+            if not torch.is_tensor(logits):
+                logits = logits.fetch()
+            F.cross_entropy(logits, y.cuda()).backward()
+            if step % 2:
+                optimizer.step()
+                open("steps.txt", "x").close()
+    """,
     "a GAN": """
         maker = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh()).cuda()
         judge = nn.Linear(4, 1).cuda()
@@ -221,3 +233,19 @@ def test_what_a_hook_collects_is_as_it_was(nb):
     nb.run("seen = []\ndef keep(layer, inputs, output):\n    seen.append(output.shape)")
     nb.port(TRAIN.replace("stream, losses", "model.register_forward_hook(keep)\nstream, losses"), "--verify")
     nb.run("assert len(seen) == 3, seen")
+
+
+def test_a_branch_that_is_taken_and_reads_a_stream_is_not_run_again(nb):
+    result = nb.port(
+        """
+        model, stream = nn.Linear(4, 3).cuda(), iter(range(9))
+        for x, y in batches[:1]:
+            logits = model(x.cuda())
+            if len(x):
+                logits = logits + next(stream)
+            F.cross_entropy(logits, y.cuda()).backward()
+        """,
+        "--verify",
+    )
+    assert "would repeat `next(stream)`" in detail(result, "loss")
+    nb.run("assert next(stream) == 1")

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from portnb.engine.effects import Effect, Effects
+from portnb.engine.instrument import Copier
 from portnb.live import objects
 from portnb.rules import Evidence, training
 from portnb.source import flow, tree
@@ -19,13 +22,9 @@ class Unverifiable(Exception):
 @dataclass(frozen=True)
 class Region:
     block: list[ast.stmt]  # neighbours, from the first that is run to the last
-    skipped: frozenset[
-        ast.stmt
-    ]  # those among them that touch the outside, and give nothing that the rest needs
-
-    @property
-    def statements(self) -> list[ast.stmt]:
-        return [statement for statement in self.block if statement not in self.skipped]
+    # Statements among or inside them that touch the outside:
+    skipped: frozenset[ast.stmt]  # those that give nothing that the rest needs
+    barred: Mapping[ast.stmt, str]  # those in a branch that the step may not take, each with the reason
 
 
 def step_block(evidence: Evidence) -> list[ast.stmt] | None:
@@ -59,24 +58,54 @@ def calls_a_model(evidence: Evidence, statement: ast.stmt) -> bool:
 
 def trim(block: list[ast.stmt], evidence: Evidence) -> Region:
     """Start after the last statement that cannot run again and is needed, such as `batch = next(stream)`."""
-    effects, needed, skipped = Effects(evidence), set[str](), set()
+    effects, needed, skipped, barred = Effects(evidence), set[str](), set(), {}
     for index in range(len(block) - 1, -1, -1):
-        statement = block[index]
-        nodes = [] if isinstance(statement, tree.SCOPES) else list(tree.walk(statement))
-        if culprit := effects.culprit(nodes, ~Effect.OUTSIDE):
-            works = any(
-                tree.method_name(n) in ("backward", "step") for n in flow.runs(evidence.program, [statement])
-            )
-            computes = any(Effect.MODULE in effects.of_node(node) for node in nodes)
-            if works or computes or index == len(block) - 1:
-                shown = culprit.iter if isinstance(culprit, (ast.For, ast.comprehension)) else culprit
-                raise Unverifiable(f"running the step again would repeat `{tree.brief(shown)}`")
-            if tree.names_written(statement) & needed:
-                return Region(block[index + 1 :], frozenset(skipped))
-            skipped.add(statement)
-        else:
-            needed |= tree.names_read(statement)
-    return Region(block, frozenset(skipped))
+        for statement in reversed(list(_pieces(block[index], effects))):
+            nodes = [] if isinstance(statement, tree.SCOPES) else list(tree.walk(statement))
+            if not (culprit := effects.culprit(nodes, ~Effect.OUTSIDE)):
+                continue
+            running = flow.runs(evidence.program, [statement])
+            works = any(tree.method_name(node) in ("backward", "step") for node in running)
+            works |= any(Effect.MODULE in effects.of_node(node) for node in nodes)
+            shown = culprit.iter if isinstance(culprit, (ast.For, ast.comprehension)) else culprit
+            reason = f"running the step again would repeat `{tree.brief(shown)}`"
+            nested = statement is not block[index]
+            wanted = needed | tree.names_read(block[index]) if nested else needed
+            if not (works or statement is block[-1] or tree.names_written(statement) & wanted):
+                skipped.add(statement)
+            elif nested:
+                barred[statement] = reason
+            elif works or statement is block[-1]:
+                raise Unverifiable(reason)
+            else:
+                return Region(block[index + 1 :], frozenset(skipped), barred)
+        needed |= set() if block[index] in skipped else tree.names_read(block[index])
+    return Region(block, frozenset(skipped), barred)
+
+
+def _pieces(statement: ast.stmt, effects: Effects) -> Iterator[ast.stmt]:
+    """A statement, or those in its branches if it is an `if` whose test can run again."""
+    if isinstance(statement, ast.If) and not effects.culprit(tree.header(statement), ~Effect.OUTSIDE):
+        for inner in (*statement.body, *statement.orelse):
+            yield from _pieces(inner, effects)
+    else:
+        yield statement
+
+
+class Rehearsal(Copier):
+    """Copies a region's statements, in any version, without those that must not run again."""
+
+    def __init__(self, translate: Callable[[str], str], region: Region):
+        super().__init__(translate)
+        self._instead = {(lines_of(s), type(s)): "pass" for s in region.skipped}
+        self._instead |= {
+            (lines_of(s), type(s)): f"raise RuntimeError({why!r})" for s, why in region.barred.items()
+        }
+
+    def node(self, node: Any) -> Any:
+        if isinstance(node, ast.stmt) and (code := self._instead.get((lines_of(node), type(node)))):
+            return ast.parse(code).body[0]
+        return super().node(node)
 
 
 def lines_of(statement: ast.stmt) -> int:
@@ -87,7 +116,7 @@ def lines_of(statement: ast.stmt) -> int:
 def in_version(region: Region, cell: Cell) -> list[ast.stmt]:
     """The region's statements in another version of their cell, found by the lines that they came from."""
     first, last = lines_of(region.block[0]), lines_of(region.block[-1])
-    skipped = set(map(lines_of, region.skipped))
+    skipped = set(map(lines_of, region.skipped.intersection(region.block)))
     owner = tree.parent(region.block[0])
     if isinstance(owner, ast.stmt):
         alike = [n for n in ast.walk(cell.tree) if type(n) is type(owner) and lines_of(n) == lines_of(owner)]  # type: ignore[arg-type]

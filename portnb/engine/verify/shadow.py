@@ -6,7 +6,7 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any
@@ -27,9 +27,7 @@ class Shadow:
     """Holds its tensors on the CPU, and remembers which device each came from."""
 
     def __init__(self, variables: Mapping[str, Any]):
-        functions = [value for _, value in objects.survey(variables) if type(value) is FunctionType]
-        own = [f for f in functions if f.__module__ == "__main__" and not hasattr(f, "__wrapped__")]
-        self._cells: list[CellType] = [cell for f in own for cell in f.__closure__ or () if _is_filled(cell)]
+        self._cells = _closure_cells(dict(variables))
         self._homes: dict[int, Any] = {}
         self._random = random_state()
 
@@ -103,27 +101,46 @@ def _copy(tensor: Any, device: Any) -> Any:
     return values
 
 
+def _parts(value: Any) -> Iterable[Any] | None:
+    """What a value that is copied holds. None for one that is shared."""
+    if isinstance(value, dict):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, (list, tuple, set, deque)):
+        return value
+    return getattr(value, "__dict__", {}).values() if _is_copied(value) else None
+
+
+def _reach(root: Any, parts: Callable[[Any], Iterable[Any] | None]) -> Iterator[Any]:
+    seen, pending = set(), [root]
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            yield value
+            pending += () if objects.is_tensor(value) else parts(value) or ()
+
+
+def _closure_cells(root: Any) -> list[CellType]:
+    """The variables of the notebook's inner functions, wherever those are kept: in a layer, or as a hook."""
+
+    def cells(value: Any) -> list[CellType]:
+        own = (
+            type(value) is FunctionType
+            and value.__module__ == "__main__"
+            and not hasattr(value, "__wrapped__")
+        )
+        return list(filter(_is_filled, value.__closure__ or ())) if own else []
+
+    reached = _reach(root, lambda value: [cell.cell_contents for cell in cells(value)] or _parts(value))
+    return [cell for value in reached for cell in cells(value)]
+
+
 def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
     """A deep copy of what a step can change. Loaders, files and other libraries' objects are shared."""
-    memo: dict[int, Any] = {}
-    seen, pending, optimizers = set(), [root], []
-    while pending:
-        if id(value := pending.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if objects.is_tensor(value):
-            memo[id(value)] = copy_tensor(value)
-        elif isinstance(value, dict):
-            pending += [*value.keys(), *value.values()]
-        elif isinstance(value, (list, tuple, set, deque)):
-            pending += value
-        elif _is_copied(value):
-            pending += getattr(value, "__dict__", {}).values()
-            optimizers += [value] if objects.is_optimizer(value) else []
-        else:
-            memo[id(value)] = value
+    values = list(_reach(root, _parts))
+    memo = {id(value): value for value in values if _parts(value) is None}
+    memo |= {id(value): copy_tensor(value) for value in values if objects.is_tensor(value)}
     duplicate = copy.deepcopy(root, memo)
-    for optimizer in optimizers:  # a copy of one has only its groups and state
+    for optimizer in filter(objects.is_optimizer, values):  # a copy of one has only its groups and state
         fields = vars(copy.deepcopy(optimizer, memo))
         # A scheduler puts a `step` there that is tied to the real optimizer.
         for name in vars(optimizer).keys() - fields.keys() - {"step"}:

@@ -22,6 +22,9 @@ from portnb.rules.placement import ACCELERATORS
 
 _RANDOM = re.compile(r"\w*dropout\w*|rand\w*|normal|bernoulli|multinomial|poisson|gumbel_softmax|rrelu")
 _RANDOM_IN_PLACE = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
+_SCANNED = (
+    "torch_xla.experimental.gru"  # its GRU fails on the CPU, and kills the process while it is recorded
+)
 _ELSEWHERE = re.compile(rf"({'|'.join(ACCELERATORS)}|xla)(:\d+)?")
 
 
@@ -36,6 +39,7 @@ class Record:
     stepped: bool = False
     drew: bool = False  # random numbers, from the CPU's generator
     silenced: bool = False  # dropout inside a fused layer was switched off
+    unscanned: bool = False  # torch's own GRU stood in for torch-xla's
     normalised: bool = False  # there is a running variance, which is left out
     dtypes: set[torch.dtype] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
@@ -82,6 +86,10 @@ def run(code: CodeType, namespace: dict[str, Any], on_cpu: bool) -> Record:
     record = Record()
     models = objects.modules(namespace)
     for layer in (layer for model in models.values() for layer in model.modules()):
+        if any(kind.__module__ == _SCANNED for kind in type(layer).__mro__):
+            if type(layer).__module__ != _SCANNED:
+                raise TypeError(f"`{type(layer).__name__}` is built on torch-xla's GRU")
+            layer.__class__, record.unscanned = torch.nn.modules.rnn.GRU, True
         if (
             isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase))
             and layer.training

@@ -9,7 +9,6 @@ from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from portnb.engine.instrument import Copier
 from portnb.engine.observer import Observer, RunView
 from portnb.engine.verify import comparison, region
 from portnb.engine.verify.region import Region, Unverifiable
@@ -132,6 +131,7 @@ class Verifier(Observer):
                 ported.drew,
                 "Both runs drew their random numbers, dropout's too, from one stream on the CPU.",
             ),
+            (ported.unscanned, "torch's own GRU stood in for torch-xla's, which is not itself checked."),
             (ported.silenced, "Dropout inside attention and recurrent layers was switched off."),
             (
                 ported.normalised,
@@ -151,7 +151,7 @@ class Verifier(Observer):
     def _trial(self, statements: list[ast.stmt], on_cpu: bool) -> Record:
         from portnb.engine.verify import trial
 
-        assert self._shadow is not None
+        assert self._shadow is not None and self._region is not None
         program, compiler = self.run.program, self.run.functions.compiler
         work = [
             s
@@ -159,7 +159,8 @@ class Verifier(Observer):
             if not (isinstance(s, ast.Expr) and on_cpu and training.is_sync(program, s.value))
         ]
         once = ast.parse("for _ in (0,): pass").body[0]  # so that `continue` and `break` end the step
-        once.body = [_Returns().visit(s) for s in Copier(compiler.host.translate).block(work)]  # type: ignore[attr-defined]
+        copier = region.Rehearsal(compiler.host.translate, self._region)
+        once.body = [_Returns().visit(s) for s in copier.block(work)]  # type: ignore[attr-defined]
         code = compiler.compile([ast.fix_missing_locations(once)], tree.cell_of(statements[0]))
         with self._shadow.standing_in(self.run.namespace, self._locals, on_cpu) as namespace:
             return trial.run(code, namespace, on_cpu)
