@@ -11,6 +11,7 @@ from portnb.source import flow, tree
 from portnb.source.program import Program
 
 _DYNAMO = ("torch.compile", "torch.export.export", "torch.onnx.export", "torch.onnx.dynamo_export")
+_NUMBA = ("numba", "numba.jit", "numba.njit", "numba.vectorize", "numba.guvectorize")  # it reads bytecode too
 _READS_ITS_FRAME = ("locals", "vars", "dir")
 
 
@@ -21,7 +22,7 @@ def can_watch(program: Program, function: tree.Function) -> bool:
         calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)]
         introspects = any(program.called(call) in _READS_ITS_FRAME and not call.args for call in calls)
         program.cache["watchable"][function] = not introspects and (
-            not _uses_dynamo(program) or _drives(program, function)
+            not (_uses_dynamo(program) or program.references(*_NUMBA)) or _drives(program, function)
         )
     return program.cache["watchable"][function]
 

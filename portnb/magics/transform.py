@@ -75,7 +75,14 @@ def _tidied(text: str) -> str:
 def _compiled(cell: Cell) -> CodeType | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return compile(cell.parse(), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            module = cell.parse()  # IPython compiles statement by statement, and so allows these anywhere
+            anywhere = [
+                s
+                for s in module.body
+                if isinstance(s, ast.Global) or getattr(s, "module", "") == "__future__"
+            ]
+            module.body = [statement for statement in module.body if statement not in anywhere]
+            return compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

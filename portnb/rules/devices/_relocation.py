@@ -43,7 +43,8 @@ class Relocation:
             self.where_used(node, value)
 
     def where_used(self, node: ast.expr, value: Any, suffix: str = "") -> None:
-        if objects.is_module(value):
+        made_here = self.program.called(node).startswith("torch.nn.")
+        if objects.is_module(value) and not made_here:
             return  # moving it at each call would take it from its optimizer
         wrapping = converted(
             node, value, suffix or f".to({self._device(node)})", self.edit.fresh("part", node)

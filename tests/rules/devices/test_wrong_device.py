@@ -95,6 +95,11 @@ STRAYS = {
         "got = sum((net(a).argmax(1) == b).sum() for a, b in [(x, labels)])",
         "b.to(device)",
     ),
+    "a layer that is built as it is called": (
+        "",
+        "got = nn.Linear(3, 2)(x.to(device))",
+        "nn.Linear(3, 2).to(device)(",
+    ),
     "a second network": ("net = nn.Linear(3, 2)", "got = net(x.to(device))", "nn.Linear(3, 2).to(device)"),
     "a value that the user brought to the CPU": (
         "on_device = labels.to(device)",
