@@ -125,6 +125,8 @@ class Effects:
             return Effect.NONE if private and tree.method_name(node) not in ("backward", "step") else effect
         if isinstance(node, ast.AugAssign):
             return Effect.NONE if discarded and self._is_private(node.target, node) else Effect.STATE
+        if isinstance(node, ast.NamedExpr) and not discarded:
+            return Effect.STATE if node.target.id in tree.names_read(node.value) else Effect.NONE
         if isinstance(node, (ast.Attribute, ast.Subscript, ast.Name)) and not isinstance(node.ctx, ast.Load):
             return Effect.STATE if self._builds_on_itself(node, discarded) else Effect.NONE
         if isinstance(node, (ast.For, ast.comprehension)):
@@ -141,8 +143,19 @@ class Effects:
             ):
                 value = self.evidence.value(part)
                 printed_to = isinstance(word := tree.parent(part), ast.keyword) and word.arg == "file"
-                if hasattr(type(value), "__next__") and not printed_to:
+                if value is MISSING and isinstance(part, ast.Attribute):  # of a method that has ended
+                    is_stream = self._is_made_by(part, r"iter|open|zip|map|enumerate|itertools\..*")
+                else:
+                    is_stream = hasattr(type(value), "__next__")
+                if is_stream and not printed_to:
                     yield part
+
+    def _is_made_by(self, node: ast.expr, pattern: str) -> bool:
+        """Whether the source shows that a value comes from a call of one of these functions."""
+        bindings = self.program.bindings(node.id, node) if isinstance(node, ast.Name) else []
+        entered = [item.context_expr for b in bindings if isinstance(item := tree.parent(b), ast.withitem)]
+        origins = [*flow.origins(self.program, node), *entered]
+        return any(re.fullmatch(pattern, self.program.called(origin)) for origin in origins)
 
     def _is_given_a_stream(self, call: ast.Call) -> bool:
         """Whether a call is handed an iterator to read, or a file to print to."""
@@ -203,7 +216,7 @@ class Effects:
     def _of_method(self, call: ast.Call, method: str, bound: Any) -> Effect:
         owner = self.evidence.value(tree.receiver(call))
         package = type(owner).__module__.partition(".")[0]
-        if package == "tqdm":
+        if package == "tqdm" or (owner is MISSING and self._is_made_by(tree.receiver(call), r"tqdm\..*")):
             return Effect.PRINT
         known = package in ("builtins", "collections", "torch", "torch_xla", "numpy", "pandas", "random")
         if owner is not MISSING and (

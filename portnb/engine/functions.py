@@ -125,7 +125,8 @@ class Functions:
             if before is None or after is None:
                 continue
             # Instrumented code follows edits by itself, and is made plain when the cell ends.
-            if not _is_instrumented(function.__code__) and not _swap(function, self._plain_code(after)):
+            follows = _is_instrumented(function.__code__) and not _has_new_late_lambda(before, after)
+            if not follows and not _swap(function, self._plain_code(after)):
                 stuck.append(function.__qualname__)
             self._update_head(function, before, after)
         return stuck
@@ -165,6 +166,19 @@ class Functions:
 
 def _is_instrumented(code: CodeType) -> bool:
     return any(type(item).__name__ == "Runtime" for item in code.co_consts)
+
+
+def _has_new_late_lambda(before: Definition, after: Definition) -> bool:
+    """A lambda in a replaced statement gets copies of variables, and so misses what is assigned to them later."""
+    lambdas = [node for node in tree.walk(after) if isinstance(node, ast.Lambda) and node is not after]
+    old = {ast.dump(node) for node in tree.walk(before) if isinstance(node, ast.stmt)} if lambdas else set()
+    stores = [n for n in tree.walk(after) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return any(
+        store.id in tree.names_read(node) and tree.span(store) > tree.span(node)
+        for node in lambdas
+        if ast.dump(tree.statement_of(node)) not in old
+        for store in stores
+    )
 
 
 def _swap(function: FunctionType, code: CodeType | None) -> bool:

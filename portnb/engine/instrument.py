@@ -38,6 +38,7 @@ _OPERATIONS = (
     ast.Compare,
     ast.Subscript,
     ast.Await,
+    ast.NamedExpr,
     *tree.COMPREHENSIONS[:3],
 )
 _OPAQUE = (ast.Lambda, *tree.COMPREHENSIONS, ast.match_case, ast.ExceptHandler)

@@ -247,6 +247,22 @@ def test_a_fixed_inner_function_still_shares_its_variables(nb):
     nb.run("assert got == (3, 3), got")
 
 
+def test_a_fixed_lambda_sees_later_assignments(nb):
+    result = nb.port("""
+        def epoch():
+            item, read = 0, lambda: broken(item)
+            for item in (1, 2):
+                log.append(read())
+        epoch(), epoch()
+        log
+    """)
+    assert result.value == "[1, 2, 1, 2]"
+
+
+def test_a_walrus_that_has_run_does_not_run_again(nb):
+    assert nb.port("n = 0\n(n := n + 1) + broken(1), n").value == "(2, 1)"
+
+
 @pytest.mark.parametrize(
     ("before", "line", "once"),
     [
@@ -259,6 +275,12 @@ def test_a_fixed_inner_function_still_shares_its_variables(nb):
         ("import pandas\nrows = pandas.DataFrame({'a': []})", "rows.loc[len(rows)] = 1", "len(rows) == 1"),
         ("stream = iter(range(9))\ndef take(s):\n    for x in s: break", "take(stream)", "next(stream) == 1"),
         (
+            "class Feed:\n    def __init__(self): self.items = iter(range(9))\n"
+            "    def take(self):\n        for x in self.items: break\nfeed = Feed()",
+            "feed.take()",
+            "next(feed.items) == 1",
+        ),
+        (
             "import logging\nlogger = logging.Logger('')\nlogger.addHandler(logging.FileHandler('rows'))\n"
             "def tell(to): to.log(50, 'row')",
             "tell(logger)",
@@ -270,7 +292,15 @@ def test_a_fixed_inner_function_still_shares_its_variables(nb):
             "open('rows').read() == 'row'",
         ),
     ],
-    ids=["print to a file", "large array", "data frame", "stream", "logger", "decorated function"],
+    ids=[
+        "print to a file",
+        "large array",
+        "data frame",
+        "stream",
+        "own stream",
+        "logger",
+        "decorated function",
+    ],
 )
 def test_no_replay_of_what_a_checkpoint_cannot_take_back(nb, before, line, once):
     if "pandas" in before:
@@ -279,6 +309,22 @@ def test_no_replay_of_what_a_checkpoint_cannot_take_back(nb, before, line, once)
     cell = f"for _ in [0]:\n    {line}\n    torch.ones(1, requires_grad=True).backward()\n    broken(0, 'replay')"
     assert nb.port(cell, fails=True).status == "offered"
     nb.run(f"assert {once}")
+
+
+def test_a_progress_bar_does_not_stop_a_replay(nb):
+    pytest.importorskip("tqdm")
+    nb.port("""
+        from tqdm.auto import tqdm
+        def epoch():
+            with tqdm(range(2)) as bar:
+                for step in bar:
+                    torch.ones(1, requires_grad=True).backward()
+                    log.append(step)
+                    bar.refresh()
+        epoch()
+        broken(0, "replay")
+    """)
+    nb.run("assert log == [0, 1], log")
 
 
 def test_a_replay_goes_through_an_everyday_loop(nb):

@@ -52,7 +52,7 @@ CELLS = {
     "shell lines in a function": """
         def echo(words):
             for word in words:
-                got = !echo {word}
+                got = %sx echo {word}
                 yield got[0]
         list(echo("ab"))
     """,

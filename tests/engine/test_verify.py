@@ -249,3 +249,11 @@ def test_a_branch_that_is_taken_and_reads_a_stream_is_not_run_again(nb):
     )
     assert "would repeat `next(stream)`" in detail(result, "loss")
     nb.run("assert next(stream) == 1")
+
+
+def test_gradients_left_by_an_earlier_cell_are_not_called_matched(nb):
+    nb.run(
+        "import torch_xla\nmodel, x = nn.Linear(4, 3).to('xla'), batches[0][0]\nmodel.weight.grad = model.weight.detach() * 2"
+    )
+    result = nb.port("out = model(x.to('xla'))", "--verify")
+    assert outcomes(result) == ["matched", *["not checked"] * 3]

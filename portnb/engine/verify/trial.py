@@ -143,7 +143,9 @@ def _named(record: Record, namespace: Mapping[str, Any]) -> Record:
     for path, model in objects.modules(namespace).items():
         for name, layer in model.named_modules():
             layers.setdefault(layer, f"{path}.{name}".rstrip("."))
-    _keep_gradients(record, list(learners.values()))
+    _keep_gradients(
+        record, list(learners.values()) if record.losses else []
+    )  # else they are an earlier step's
     used = {name: p for name, p in learners.items() if p in record.gradients or p in record.before}
     record.held = {name for name, p in used.items() if p in record.before}
     ran = dict.fromkeys(module for module, _ in record.outputs)
