@@ -39,6 +39,7 @@ _FUNCTIONS = [
         Effect.STATE,
         r"setattr|delattr|.*\.(\w*seed\w*|shuffle|backward|optimizer_step|\w*[a-z]_)|torch\.nn\.init\..*",
     ),
+    (Effect.RANDOM, r"torch\.nn\.[A-Z]\w*"),  # a new layer draws its weights
     (
         Effect.RANDOM,
         r"random\..*|numpy\.random\..*|torch\..*(rand\w*|normal|bernoulli|multinomial|dropout\w*)",

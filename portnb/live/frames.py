@@ -6,9 +6,11 @@ import inspect
 import itertools
 import sys
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
+
+from portnb.live.objects import HIDDEN
 
 _WRITES_THROUGH = sys.version_info >= (3, 13)  # PEP 667
 
@@ -25,9 +27,24 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
+class _FunctionVariables(ChainMap[str, Any]):
+    """Top-level code keeps its hidden variables among the globals, under the names that a function uses too."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.maps[0][name] if str(name).startswith(HIDDEN) else super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.maps[0] if str(name).startswith(HIDDEN) else super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in super().__iter__() if name in self)
+
+
 def variables(frame: FrameType) -> Mapping[str, Any]:
     """Every variable that a frame can see, except the built-in ones."""
-    return ChainMap(locals_of(frame) if is_function(frame) else frame.f_locals, frame.f_globals)
+    if is_function(frame):
+        return _FunctionVariables(locals_of(frame), frame.f_globals)
+    return ChainMap(frame.f_locals, frame.f_globals)
 
 
 def write(frame: FrameType, values: Mapping[str, Any]) -> None:

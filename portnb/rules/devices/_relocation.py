@@ -76,6 +76,8 @@ class Relocation:
     # Following the tensor back
 
     def _where_made(self, node: ast.expr, value: Any) -> bool:
+        if self._with_its_model(node):
+            return True
         if not objects.is_module(value) and self._from_the_models_input(node):
             return True
         if isinstance(node, ast.Attribute) and node.attr not in ("T", "mT", "data"):
@@ -117,6 +119,25 @@ class Relocation:
             return True
         repeated = tree.loops_around(node) or tree.function_of(node)
         return bool(repeated) and sum(t.numel() * t.element_size() for t in tensors) <= _LARGEST_TABLE
+
+    def _with_its_model(self, node: ast.expr) -> bool:
+        """A layer or weight of a model that is all on the CPU: the model is moved, where it is loaded or made."""
+        root = tree.root_name(node)
+        model = self.evidence.value(root) if root and root.id == "self" else None
+        if not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
+            return False
+        for site in self.evidence.stack:  # outermost first
+            for part in ast.walk(site.node.func) if isinstance(site.node, ast.Call) else ():
+                holder = self.evidence.value(part)
+                if (
+                    objects.is_module(holder)
+                    and model in holder.modules()
+                    and objects.devices_of(holder) == {"cpu"}
+                ):
+                    assert isinstance(part, ast.expr)
+                    is_outside = getattr(tree.root_name(part), "id", "") != "self"
+                    return is_outside and self._where_made(part, holder)
+        return False
 
     def _from_the_models_input(self, node: ast.expr) -> bool:
         """What a module's method works out from an input on the CPU is mended by moving that input, in the caller."""

@@ -100,6 +100,19 @@ STRAYS = {
         "got = nn.Linear(3, 2)(x.to(device))",
         "nn.Linear(3, 2).to(device)(",
     ),
+    "a model that was loaded": (
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Linear(3, 2)])
+            def forward(self, rows):
+                return self.layers[0](rows)
+        torch.save(Net(), "net.pt")
+        """,
+        "net = torch.load('net.pt', weights_only=False)\ngot = net(x.to(device))",
+        "weights_only=False).to(device)",
+    ),
     "a second network": ("net = nn.Linear(3, 2)", "got = net(x.to(device))", "nn.Linear(3, 2).to(device)"),
     "a value that the user brought to the CPU": (
         "on_device = labels.to(device)",
