@@ -102,6 +102,25 @@ class SparseByIndex:
     def __rmatmul__(self, dense: torch.Tensor) -> torch.Tensor:
         return self.t().matmul(dense) if dense.dim() == 1 else self.t().matmul(dense.mT).mT
 
+    def __mul__(self, factor: typing.Any) -> "SparseByIndex":
+        """Times a number, or times a dense tensor that broadcasts to this shape."""
+        if isinstance(factor, torch.Tensor) and factor.dim():
+            factor = factor.expand(self.shape)[tuple(self.positions)]
+        return SparseByIndex(self.positions, self.entries * factor, self.shape)
+
+    mul = __rmul__ = __mul__
+
+    def transpose(self, dim0: int, dim1: int) -> "SparseByIndex":
+        return self if dim0 % 2 == dim1 % 2 else self.t()
+
+    def sum(self, dim: typing.Any = None) -> torch.Tensor:
+        """The total, or the sums along one axis as a dense vector."""
+        axes = {0, 1} if dim is None else {axis % 2 for axis in ([dim] if isinstance(dim, int) else dim)}
+        if len(axes) != 1:
+            return self.entries.sum()
+        kept = 1 - axes.pop()
+        return self.entries.new_zeros(self.shape[kept]).index_add(0, self.positions[kept], self.entries)
+
     def float(self) -> "SparseByIndex":
         return self.to(torch.float32)
 
@@ -112,6 +131,8 @@ class SparseByIndex:
         name, kwargs = func.__name__.strip("_").removeprefix("sparse_"), kwargs or {}
         if name in ("mm", "spmm", "dsmm", "mv", "matmul") and len(args) == 2 and not kwargs:
             return args[0].matmul(args[1]) if isinstance(args[0], cls) else args[1].__rmatmul__(args[0])
+        if name == "sum" and len(args) <= 2 and set(kwargs) <= {"dim"}:
+            return args[0].sum(*args[1:], **kwargs)
         if name == "addmm" and len(args) == 3 and set(kwargs) <= {"alpha", "beta"}:
             return kwargs.get("beta", 1) * args[0] + kwargs.get("alpha", 1) * (args[1] @ args[2])
         if name == "linear" and len(args) > 1 and isinstance(args[0], cls) and not kwargs:

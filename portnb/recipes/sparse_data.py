@@ -6,11 +6,13 @@ import torch
 
 
 def dense_batch(samples: list[typing.Any]) -> typing.Any:
-    """The default `collate_fn`, with the sparse tensors of this batch made dense."""
+    """The default `collate_fn`, with the sparse tensors or SciPy rows of this batch made dense."""
 
     def dense(part: typing.Any) -> typing.Any:
         if isinstance(part, torch.Tensor):
             return part.to_dense()
+        if hasattr(part, "toarray"):  # SciPy's rows have shape (1, n), and hold float64 or counts
+            return torch.as_tensor(part.toarray(), dtype=torch.get_default_dtype()).squeeze(0)
         if isinstance(part, dict):
             return {key: dense(item) for key, item in part.items()}
         if isinstance(part, list | tuple):

@@ -81,3 +81,10 @@ def test_indexing_equals_dense_indexing(index):
 def test_reshaping_equals_dense_reshaping(shape):
     reshaped = sparse_reshape(STACK.to_sparse(), *shape)
     assert reshaped.is_sparse and torch.equal(reshaped.to_dense(), STACK.view(*shape))
+
+
+def test_sums_and_scaling():
+    stand_in, scale = SparseByIndex.of(MATRIX.to_sparse()), torch.arange(4.0)[:, None]
+    got = [torch.sparse.sum(stand_in), torch.sparse.sum(stand_in, 0), stand_in.sum([-1])]
+    assert_same(got, [MATRIX.sum(), MATRIX.sum(0), MATRIX.sum(1)])
+    assert_same([(2 * stand_in * scale).transpose(0, 1).to_dense()], [(2 * MATRIX * scale).T])

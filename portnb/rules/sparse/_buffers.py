@@ -49,7 +49,7 @@ def moved_module(evidence: Evidence, title: str) -> Findings:
     values = [tree.argument(c, 1, "tensor") for c, name in registered.items() if name in names]
     # A checkpoint holds the buffer as a sparse tensor, which cannot be loaded into a dense one.
     stays_sparse = program.methods("load_state_dict") or any(
-        tree.method_name(_tensors.taker(node)) in _tensors.NEED_ENTRIES
+        _tensors.needs_entries(program, _tensors.taker(node))
         for node in program.nodes(ast.Attribute)
         if node.attr in names
     )

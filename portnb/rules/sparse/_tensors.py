@@ -18,6 +18,7 @@ NO_CPU_KERNEL = (
     r"|reshape is not implemented for sparse"
 )
 NEED_ENTRIES = ("indices", "values", "_indices", "_values", "coalesce")  # methods that dense tensors lack
+SUM = "torch.sparse.sum"  # it refuses a dense tensor
 _PRODUCTS = ("mm", "spmm", "dsmm", "mv", "matmul", "addmm")
 _SELECTIONS = ("index_select", "narrow_copy", "sparse_getitem")
 
@@ -106,6 +107,10 @@ def taker(node: ast.AST) -> ast.AST:
     outer = tree.parent(around)
     called = isinstance(outer, ast.Call) and outer.func is around
     return outer if outer and (called or isinstance(around, ast.keyword)) else around
+
+
+def needs_entries(program: Program, use: ast.AST) -> bool:
+    return tree.method_name(use) in NEED_ENTRIES or program.called(use) == SUM
 
 
 def is_product(program: Program, node: ast.AST) -> bool:

@@ -7,7 +7,7 @@ one that makes each sample dense as its batch is built, so the data set stays sp
     +loader = DataLoader(dataset, batch_size=64, collate_fn=dense_batch)
 
 The fix is safe: the batches hold the same numbers. A `collate_fn` of your own is kept, and only its call of
-`default_collate` changes.
+`default_collate` changes. Rows of a SciPy matrix become vectors of torch's default dtype.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ _LOADERS = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoad
 _DEFAULTS = tuple(
     f"torch.utils.data.{home}default_collate" for home in ("", "dataloader.", "_utils.collate.")
 )
+_SCIPY = r"batch must contain tensors.*found <class 'scipy\.sparse"
 _TITLE = "Sparse samples cannot be stacked into a batch"
 _SUMMARY = "Make each batch dense as it is built, and keep the data set sparse."
 
 
-@on_error(r"Batches of sparse tensors|sparse tensors do not have strides", needs="torch", rank=-12)
+@on_error(f"Batches of sparse tensors|sparse tensors do not have strides|{_SCIPY}", needs="torch", rank=-12)
 def sparse_batch(evidence: Evidence) -> Findings:
     if (
         not any(".collate" in name for name, _ in evidence.library_calls())
@@ -47,7 +48,7 @@ def sparse_batch(evidence: Evidence) -> Findings:
     loader = _running_loader(evidence)
     if loader is not None and loader.collate_fn is not objects.lookup(_DEFAULTS[0]):
         return
-    cause = "The loader's data set gives sparse tensors, and the default `collate_fn` stacks only dense ones."
+    cause = "The loader's data set gives sparse samples, and the default `collate_fn` stacks only dense ones."
     calls = _constructors(evidence, loader)
     if not calls:
         yield evidence.finding(failed, _TITLE, f"{cause} Call `.to_dense()` on each sample in `__getitem__`.")

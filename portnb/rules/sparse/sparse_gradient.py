@@ -19,7 +19,7 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
 from portnb.rules.sparse import _tensors
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -48,6 +48,17 @@ def _training_loops(program: Program) -> list[ast.AST]:
         for loop in program.nodes(ast.For, ast.While)
         if any(tree.method_name(node) == "backward" for node in flow.runs(program, [loop]))
     ]
+
+
+@on_source(rank=60)
+def in_source(evidence: Evidence) -> Findings:
+    """For `portnb check`. The fix depends on the live optimizer, so there is none here."""
+    program = evidence.program
+    calls = _constructors(program, "Embedding") if evidence.namespace is None else []
+    trains = calls and any(not program.has_run(call) for call in program.methods("backward"))
+    for call in calls if trains and placement.uses_xla(evidence) else ():
+        cause = f"`{tree.brief(call)}` makes a sparse gradient, so `backward()` fails if its table is on XLA."
+        yield evidence.finding(call, _TITLE, cause)
 
 
 @on_reach(_training_loops, rank=-10)

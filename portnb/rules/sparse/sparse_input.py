@@ -20,6 +20,7 @@ from portnb.source import tree
 
 MESSAGES = (_tensors.NO_CPU_KERNEL,)
 SIGN = "A sparse tensor is an argument of the failing layer or function."
+SOURCES = ("https://github.com/pytorch/pytorch/issues/10043",)
 _TITLE = "A sparse tensor is given to a dense operation"
 
 

@@ -9,8 +9,8 @@ CPU, so that only its batches become dense.
     -graph = adjacency.to(device)
     +graph = SparseByIndex.of(adjacency).to(device)
 
-The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, linear
-layers and little else, and says so for any other operation. A sparse `Parameter` is only explained, because a
+The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, sums,
+scaling and linear layers, and says so for any other operation. A sparse `Parameter` is only explained, because a
 dense one would also learn its zeros.
 """
 
@@ -20,10 +20,10 @@ import ast
 from typing import Any
 
 from portnb.live import moves, objects
-from portnb.model import Finding, Undo
+from portnb.model import Finding, Fix, Undo
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, placement
 from portnb.rules.sparse import _buffers, _tensors
-from portnb.source import scopes, tree
+from portnb.source import flow, scopes, tree
 
 SIGN = "The failing line moves, builds or multiplies a sparse tensor, and is not a `backward()`."
 SOURCES = ("https://github.com/pytorch/xla/issues/6853", "https://github.com/pytorch/xla/issues/1369")
@@ -67,8 +67,12 @@ def _is_matrix(tensor: Any) -> bool:
 
 
 def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
-    return any(
-        tree.method_name(use) in _tensors.NEED_ENTRIES for use in _tensors.uses(evidence.program, node)
+    """Whether later code needs it to be sparse, also in a function that it is passed to."""
+    program = evidence.program
+    readers = [tree.receiver(call) for call in program.methods(*_tensors.NEED_ENTRIES)]
+    readers += [call.args[0] for call in program.calls(_tensors.SUM) if call.args]
+    return any(_tensors.needs_entries(program, use) for use in _tensors.uses(program, node)) or any(
+        node in flow.origins(program, reader) for reader in readers
     )
 
 
@@ -147,10 +151,40 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     if not dense and not (_is_matrix(tensor) and (layer or _tensors.is_product(program, operation))):
         return evidence.finding(node, _TITLE, f"{cause} Do this step on the CPU, and move its result.")
     places = [] if tensor.requires_grad else _holders(evidence, node)
+    if not places and not tensor.requires_grad and (loop := _constant_in_loop(evidence, node)):
+        return evidence.finding(node, _TITLE, cause, _before_loop(evidence, node, loop, tensor, dense))
     where = program.values(node)[0] if places else node
     summary = _convert(edit, where, dense, f".to({edit.device(where)})")
     live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
     return evidence.finding(node, _TITLE, cause, edit.safe(summary, live=live))
+
+
+def _constant_in_loop(evidence: Evidence, node: ast.expr) -> ast.stmt | None:
+    """The top-level loop around a variable from outside it, if that loop only multiplies with it."""
+    program, loop = evidence.program, tree.top_statement(node)
+    if not isinstance(node, ast.Name) or not isinstance(loop, tree.LOOPS):
+        return None
+    if scopes.local_bindings(node.id, node):
+        return None
+    mentions = [n for n in flow.runs(program, [loop]) if isinstance(n, ast.Name) and n.id == node.id]
+    return loop if all(_tensors.is_product(program, _tensors.taker(n)) for n in mentions) else None
+
+
+def _before_loop(evidence: Evidence, node: ast.expr, loop: ast.stmt, tensor: Any, dense: bool) -> Fix:
+    """The variable itself stays as it is, for the cells that use it on the CPU."""
+    edit, namespace, given = Editor(evidence), evidence.namespace, tree.text(node)
+    assert namespace is not None
+    name = edit.fresh(f"{given}_on_device", loop)
+    converted = f"{given}.to_dense()" if dense else f"{edit.recipe(_BY_INDEX, loop)}.of({given})"
+    edit.before(loop, f"{name} = {converted}.to({edit.device(loop)})")
+    edit.replace(node, name)
+
+    def live() -> Undo:
+        namespace[name] = tensor
+        _send([moves.Variable.item(namespace, name)], dense, namespace)
+        return lambda: namespace.__delitem__(name)
+
+    return edit.safe(f"{(_DENSE if dense else _INDEXED)[:-1]}, once before the loop.", live=live)
 
 
 def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:

@@ -103,3 +103,11 @@ def test_a_huge_input_is_explained_and_never_made_dense(nb):
 def test_sparse_code_that_works_is_left_alone(nb):
     nb.run(DATA)
     assert nb.port("out = nn.Linear(4, 2)(coo) + (csr @ torch.ones(4, 2))\nrow = coo[1]").rules == []
+
+
+@pytest.mark.no_device
+def test_scipy_rows(nb):
+    nb.run("import scipy.sparse, torch\nrows = list(scipy.sparse.identity(4, format='csr'))")
+    result = nb.port("batches = list(torch.utils.data.DataLoader(rows, batch_size=2))")
+    assert result.rules == ["sparse-batch"]
+    nb.run("torch.testing.assert_close(torch.cat(batches), torch.eye(4))")

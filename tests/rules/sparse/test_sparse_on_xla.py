@@ -134,3 +134,25 @@ def test_a_single_step_is_repaired_after_it_fails(nb):
     result = nb.port("model(batches[0].to(device)).backward()\noptimizer.step()")
     assert "sparse-gradient" in result.rules
     nb.run("assert (model.words.weight != twin.words.weight).any(1).tolist() == [True] * 2 + [False] * 4")
+
+
+def test_entries_and_sums_of_a_moved_matrix(nb):
+    nb.run(GRAPH.format(n=5))
+    nb.port("""
+def doubled(a):
+    return torch.sparse_coo_tensor(a._indices(), a._values() * 2, a.shape)
+first = adj.to(device)
+second = adj.to(device)
+out = torch.sparse.mm(doubled(first), x.to(device)) + torch.sparse.sum(second, 1).to_dense()[:, None]
+""")
+    nb.run("torch.testing.assert_close(out.cpu(), 2 * wanted + adj.to_dense().sum(1, keepdim=True))")
+
+
+def test_a_matrix_from_an_earlier_cell_is_converted_once(nb, plain):
+    nb.run(GRAPH.format(n=5))
+    result = nb.port("h = x.to(device)\nfor _ in range(2):\n    h = torch.sparse.mm(adj, h)")
+    assert result.source.index("to_dense") < result.source.index("for _")
+    check = "assert adj.is_sparse; torch.testing.assert_close(h.cpu(), adj @ wanted)"
+    for source in [*nb.cells(), check]:
+        plain.run(source)
+    nb.run(check)
