@@ -41,7 +41,7 @@ class Operation:
 def failed_operation(evidence: Evidence) -> Operation:
     node = evidence.site.node
     called = evidence.program.called(node).rpartition(".")[2] or tree.method_name(node)
-    operands = [operand for part in _parts(node) for operand in _operands(evidence, part)]
+    operands = [operand for part in _parts(node) for operand in operands_of(evidence, part)]
     facts = evidence.message, f"`{tree.brief(node)}`", called, operands
     for name, variables in reversed(evidence.library_calls()):
         if name.startswith("torch.nn.modules.") and name.endswith(".forward"):
@@ -66,9 +66,9 @@ def _parts(node: ast.AST) -> list[ast.expr]:
     return []
 
 
-def _operands(evidence: Evidence, node: ast.expr) -> list[Operand]:
+def operands_of(evidence: Evidence, node: ast.expr) -> list[Operand]:
     if isinstance(node, (ast.List, ast.Tuple)):
-        return [operand for part in node.elts for operand in _operands(evidence, part)]
+        return [operand for part in node.elts for operand in operands_of(evidence, part)]
     value, text = evidence.value(node), tree.brief(node, 40)
     if value is MISSING and isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data"):
         value = (

@@ -79,3 +79,14 @@ def test_broadcasts_that_are_meant_stay(nb):
         F.cross_entropy(x, torch.zeros(5).long())
     """
     assert nb.port(cell).status == "clean"
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_einsum_with_two_sizes_for_a_letter(nb, device):
+    nb.run(
+        f"import torch, torch_xla\na, b = torch.ones(2, 5).to('{device}'), torch.ones(7, 3).to('{device}')"
+    )
+    assert nb.port("c = torch.einsum('ij,jk->ik', a, b[:1])").rules == []
+    result = nb.port("c = torch.einsum('ij,jk->ik', a, b)", fails=device == "cpu")
+    assert result.rules == ["einsum-sizes"]
+    assert "`j` is both 5 and 7" in result.said
