@@ -25,6 +25,12 @@ def mean_where(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return sum_where(input, mask) / (mask.to(input.device).sum() * input.shape[mask.dim() :].numel())
 
 
+def write_where(input: torch.Tensor, mask: torch.Tensor, values: torch.Tensor) -> None:
+    """`input[mask] = values[mask]` with fixed shapes; the mask must be boolean."""
+    chosen = mask.to(input.device).reshape(mask.shape + (1,) * (input.dim() - mask.dim()))
+    input.copy_(torch.where(chosen, values, input))
+
+
 def loss_where(
     loss: typing.Any, input: torch.Tensor, target: torch.Tensor, mask: torch.Tensor, **options: typing.Any
 ) -> torch.Tensor:
@@ -36,7 +42,7 @@ def loss_where(
         raise NotImplementedError("loss_where needs reduction='mean', 'sum' or 'batchmean'")
     input, target = (zero_outside_mask(x, mask).flatten(0, mask.dim() - 1) for x in (input, target))
     mask = mask.flatten().to(input.device)
-    by_class = isinstance(loss, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss) or loss in (
+    by_class = isinstance(loss, (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss)) or loss in (
         torch.nn.functional.cross_entropy,
         torch.nn.functional.nll_loss,
     )

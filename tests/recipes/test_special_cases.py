@@ -90,3 +90,17 @@ def test_nan_is_handled_on_xla(xla):
 def test_arguments_that_cannot_be_matched_are_refused(call, message):
     with pytest.raises((NotImplementedError, ValueError, IndexError), match=message):
         call()
+
+
+@pytest.mark.parametrize("mask", [X > 0, X > 9, X > -9])
+def test_write_where(mask):
+    def by_recipe(x):
+        masked.write_where(y := x[:, None].repeat(1, 2), mask, y.sin().detach() * x[:, None])
+        return y
+
+    def by_torch(x):
+        y = x[:, None].repeat(1, 2)
+        y[mask] = (y.sin().detach() * x[:, None])[mask]
+        return y
+
+    assert_same(derivatives(by_recipe, [X], 1), derivatives(by_torch, [X], 1))

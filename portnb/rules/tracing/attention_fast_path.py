@@ -27,6 +27,10 @@ from portnb.source import tree
 
 MESSAGES = (r"Graphs differed across invocations",)
 SIGN = "The diff holds `_native_multi_head_attention` or `_transformer_encoder_layer_fwd` on one side only."
+SOURCES = (
+    "https://github.com/pytorch/pytorch/pull/10841",
+    "https://github.com/pytorch/pytorch/issues/106302",
+)
 _FUSED = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 _SWITCH = "torch.backends.mha.set_fastpath_enabled"
 

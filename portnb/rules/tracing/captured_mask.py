@@ -5,7 +5,7 @@
 
 The fix is safe: it sums the same elements, and NaN outside the mask reaches neither the value nor the
 gradient. It covers a selection that goes through pointwise ops into `sum`, `mean` or one of torch's
-functional losses. The edited code is first compared with the old on several inputs.
+losses, or is written back under the same mask. The edited code is first compared with the old on several inputs.
 """
 
 from __future__ import annotations
@@ -27,6 +27,13 @@ _POINTWISE_LOSSES = {
     "huber_loss",
     "binary_cross_entropy_with_logits",
 }
+_LOSS_MODULES = {  # each with its function, and the settings that it passes on
+    "MSELoss": ("mse_loss",),
+    "L1Loss": ("l1_loss",),
+    "SmoothL1Loss": ("smooth_l1_loss", "beta"),
+    "HuberLoss": ("huber_loss", "delta"),
+    "BCEWithLogitsLoss": ("binary_cross_entropy_with_logits", "weight", "pos_weight"),
+}
 _CLASS_LOSSES = {"cross_entropy", "nll_loss"}
 
 
@@ -35,25 +42,80 @@ def captured_mask(evidence: Evidence) -> Findings:
     if not (tracing := _calls.failed(evidence, "export", "compile")):
         return
     seen = _reads.watch(tracing)
-    selections = [read.node for read in seen.of("mask") if isinstance(read.node, ast.Subscript)]
-    for node in selections:
-        edit = Editor(evidence)
-        alike = [other for other in selections if tree.same(other.slice, node.slice)]
-        if not (_as_loss(edit, node) or _as_reductions(edit, node, alike)):
+    reads = {read.node: read for read in seen.of("mask") if read.node and _parts(read.node)}
+    for node, read in reads.items():
+        edit, mask = Editor(evidence), _parts(node)[1]
+        alike = [other for other in reads if tree.same(_parts(other)[1], mask)]
+        if not (_as_loss(edit, read) or _as_reductions(edit, node, alike) or _as_write(edit, read, alike)):
             continue
         if trial := _rewrites.tried(tracing, edit, seen, _trials.export):
             cause = (
-                f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(node.slice)}`, "
+                f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(mask)}`, "
                 f"and the graph of {tracing.name} needs fixed shapes."
             )
-            fix = edit.safe("Reduce over the mask with fixed shapes.", **trial.going_on())
+            fix = edit.safe("Compute over the mask with fixed shapes.", **trial.going_on())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, [node]), trial)
             yield evidence.finding(node, "A boolean mask cannot be captured", cause, fix, graphs)
             return
 
 
-def _as_loss(edit: Editor, node: ast.Subscript) -> bool:
+def _parts(node: ast.AST) -> list[ast.expr]:
+    """The tensor and the mask of `x[mask]` or of `masked_select`; none for any other node."""
+    if isinstance(node, ast.Subscript):
+        return [node.value, node.slice]
+    if not isinstance(node, ast.Call) or _name(node) != "masked_select" or node.keywords:
+        return []
+    return [tree.receiver(node), *node.args] if len(node.args) == 1 else node.args
+
+
+def _as_write(edit: Editor, read: _reads.Read, alike: list[ast.AST]) -> bool:
+    """Rewrite `y[mask] = x[mask] * 2` and `y[mask] *= 2`."""
+    assert read.node is not None
+    statement, mask = tree.statement_of(read.node), _parts(read.node)[1]
+    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+        return False
+    target, *others = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    if others or not isinstance(target, ast.Subscript) or not tree.same(target.slice, mask):
+        return False
+    if not isinstance(target.value, ast.Name):
+        return False
+    name, zeroed = target.value.id, edit.recipe("masked.zero_outside_mask", statement)
+
+    def whole(node: ast.AST) -> ast.expr | None:
+        """The expression on every element, if it is pointwise and finite at zero."""
+        if node in alike or node is target:
+            return ast.Call(ast.Name(zeroed), _parts(node), [])
+        if isinstance(node, ast.UnaryOp):
+            return (operand := whole(node.operand)) and ast.UnaryOp(node.op, operand)
+        if isinstance(node, ast.BinOp):
+            left, right = whole(node.left), whole(node.right)
+            finite = isinstance(node.op, (ast.Add, ast.Sub, ast.Mult)) or isinstance(right, ast.Constant)
+            return ast.BinOp(left, node.op, right) if left and right and finite else None
+        if isinstance(node, ast.Call) and _name(node) in _TOTAL and not node.keywords:
+            function = node.func if edit.program.called(node) else None
+            if not function and tree.method_name(node) and (owner := whole(tree.receiver(node))):
+                function = ast.Attribute(owner, _name(node))
+            arguments = list(filter(None, map(whole, node.args)))
+            return (
+                ast.Call(function, arguments, []) if function and len(arguments) == len(node.args) else None
+            )
+        return node if isinstance(node, (ast.Constant, ast.Name, ast.Attribute)) else None
+
+    value = statement.value
+    value = whole(ast.BinOp(target, statement.op, value) if isinstance(statement, ast.AugAssign) else value)
+    if value is None:
+        return False
+    edit.replace(
+        statement,
+        f"{edit.recipe('masked.write_where', statement)}({name}, {tree.text(mask)}, {ast.unparse(value)})",
+    )
+    return True
+
+
+def _as_loss(edit: Editor, read: _reads.Read) -> bool:
     """Rewrite `F.mse_loss(scores[mask], target[mask])` and its kind."""
+    if not isinstance(node := read.node, ast.Subscript):
+        return False
     call = tree.parent(node)
     if not isinstance(call, ast.Call) or len(call.args) != 2 or call.args[0] is not node:
         return False
@@ -61,6 +123,8 @@ def _as_loss(edit: Editor, node: ast.Subscript) -> bool:
     reduction = tree.constant(tree.argument(call, None, "reduction") or ast.Constant("mean"))
     if not isinstance(target, ast.Subscript) or not tree.same(node.slice, target.slice):
         return False
+    if isinstance(call.func, (ast.Name, ast.Attribute)) and not name and not call.keywords:
+        return _as_loss_module(edit, read, call, [node.value, target.value, node.slice])
     if name not in _POINTWISE_LOSSES | _CLASS_LOSSES or reduction not in ("mean", "sum"):
         return False
     mask, zeroed = tree.text(node.slice), edit.recipe("masked.zero_outside_mask", call)
@@ -78,14 +142,31 @@ def _as_loss(edit: Editor, node: ast.Subscript) -> bool:
     return True
 
 
-def _as_reductions(edit: Editor, node: ast.Subscript, alike: list[ast.Subscript]) -> bool:
+def _as_loss_module(edit: Editor, read: _reads.Read, call: ast.Call, operands: list[ast.expr]) -> bool:
+    """Dynamo cannot copy a module to change its reduction, so a pointwise loss is called as its function."""
+    loss, options = tree.text(call.func), []
+    kind = type(read.value(call.func))
+    if kind.__module__ != "torch.nn.modules.loss":
+        return False
+    if kind.__name__ in _LOSS_MODULES:
+        function, *settings = _LOSS_MODULES[kind.__name__]
+        options = [f"{setting}={loss}.{setting}" for setting in ("reduction", *settings)]
+        loss = edit.name(f"torch.nn.functional.{function}", call)
+    elif kind.__name__ not in ("CrossEntropyLoss", "NLLLoss"):
+        return False
+    arguments = ", ".join([loss, *map(tree.text, operands), *options])
+    edit.replace(call, f"{edit.recipe('masked.loss_where', call)}({arguments})")
+    return True
+
+
+def _as_reductions(edit: Editor, node: ast.AST, alike: list[ast.AST]) -> bool:
     """Rewrite a selection, and the others by the same mask that end in the same reductions."""
     ends = {other: _reductions(other) for other in alike}
-    if not (reductions := ends[node]) or isinstance(node.slice, ast.Tuple):
+    if not (reductions := ends[node]) or isinstance(_parts(node)[1], ast.Tuple):
         return False
-    mask = tree.text(node.slice)
+    mask = tree.text(_parts(node)[1])
     for selection in (other for other, own in ends.items() if own and set(own) <= set(reductions)):
-        whole = tree.text(selection.value)
+        whole = tree.text(_parts(selection)[0])
         if not _is_reduced(selection):
             whole = f"{edit.recipe('masked.zero_outside_mask', node)}({whole}, {mask})"
         edit.replace(selection, whole)

@@ -14,6 +14,7 @@ from portnb.rules import Evidence, Findings, on_error
 from portnb.rules.tracing import _calls, _graphs, _lines, _reads, _rewrites
 
 SIGN = "The line is a loop, a check that raises, or a use of a tensor's value as a size or an index."
+SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 _ADVICE = {
     "branch": "tests a tensor's value, and is more than a choice between two tensors of one shape. Use "
     "`torch.cond`, `torch.while_loop` or `torch._check`, or move the test out of the model",

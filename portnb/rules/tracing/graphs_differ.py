@@ -13,6 +13,7 @@ from portnb.rules import Evidence, Findings, on_error
 from portnb.rules.tracing import _calls, _graphs
 
 SIGN = "The model has no attention, builds nothing on its first call, and draws no random numbers."
+SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 
 
 @on_error(_calls.CHECK_FAILED, needs="torch", rank=80)

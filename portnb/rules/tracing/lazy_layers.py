@@ -47,7 +47,10 @@ def lazy_layers(evidence: Evidence) -> Findings:
 
 
 def _initialized_copy(tracing: _calls.Tracing) -> _calls.Tracing:
-    ready = replace(tracing, subject=copy.deepcopy(tracing.model).eval())
+    is_lazy = objects.lookup("torch.nn.parameter.is_lazy")
+    # `deepcopy` cannot copy a lazy buffer, such as the statistics of `LazyBatchNorm2d`.
+    copies = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in tracing.model.buffers() if is_lazy(b)}
+    ready = replace(tracing, subject=copy.deepcopy(tracing.model, copies).eval())
     arguments, keywords = _trials.example(ready)
     ready.function(*arguments, **keywords)
     return ready

@@ -23,6 +23,7 @@ from portnb.source import flow, tree
 
 MESSAGES = (r"Graphs differed across invocations", r"Trace had nondeterministic nodes")
 SIGN = "The model is in training mode, and tracing it after `eval()` succeeds."
+SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 _TITLE = "The model is traced in training mode"
 
 

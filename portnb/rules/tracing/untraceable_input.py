@@ -26,6 +26,7 @@ from portnb.source import tree
 
 MESSAGES = (r"Type '.*' cannot be traced", r"Tracer cannot infer type of")
 SIGN = "The example holds something other than tensors."
+SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 _TITLE = "The tracer refuses the example"
 _RISK = "The trace takes only the tensors, one after another. The other arguments keep the example's values."
 

@@ -18,6 +18,7 @@ from portnb.rules.tracing import _calls, _graphs
 from portnb.source import tree
 
 SIGN = "A plain function is traced, or the model keeps a learnable tensor as a plain attribute."
+SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 
 
 @on_error(f"{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch", rank=80)

@@ -99,3 +99,19 @@ def test_a_module_compiled_in_an_earlier_cell_becomes_one_graph_on_xla(repaired,
     """)
     check = f"for x in {INPUTS}: same(made(x.to(device)), old(x))"
     repaired(setup, "first = made(torch.ones(2, device=device))", check, error="Unsupported", rules=[rule])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = self.a(x)\ny[x < 0] = x[x < 0].exp() * 0.1\nreturn y",
+        "y = self.a(x)\ny[x > 0] *= 2\nreturn y",
+        "return torch.masked_select(self.a(x) - x, x > 0).sum()",
+        "known = x > 0\nreturn total_error(self.a(x)[known], x[known])",
+    ],
+)
+def test_other_uses_of_a_mask(started, body):
+    nb = started("import torch_xla\ntotal_error = nn.L1Loss(reduction='sum')" + twins(body))
+    result = nb.port("made = torch.compile(net, backend='eager', fullgraph=True)\ny = made(torch.ones(2))")
+    assert result.rules == ["captured-mask"]
+    nb.run(SAME_AS_OLD)

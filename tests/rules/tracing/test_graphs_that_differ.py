@@ -201,3 +201,9 @@ def test_an_unknown_cause_still_shows_where_the_graphs_part(started):
     assert (result.rules, result.status, result.findings[0]["line"]) == (["graphs-differ"], "failed", 6)
     assert "`roll`" in result.said
     nb.run("assert net.calls == 3, 'only the tracer ran it'")
+
+
+def test_lazy_running_statistics(started):
+    nb = started("net = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).eval()\nx = torch.randn(3, 4)")
+    assert nb.port("traced = torch.jit.trace(net, x)").rules == ["lazy-layers"]
+    nb.run("same(traced(x + 1), net(x + 1)); assert net[1].num_batches_tracked == 0")
