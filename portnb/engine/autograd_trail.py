@@ -46,7 +46,10 @@ class AutogradTrail(Observer):
         self._wanted = False
 
     def starting(self) -> None:
-        self._wanted = bool(autograd_trail.backward_calls(self.run.program))
+        program = self.run.program
+        self._wanted = bool(
+            autograd_trail.backward_calls(program) or program.calls(*autograd_trail.FUNCTIONAL)
+        )
         if self.trail.visits:  # a replay
             self.run.arm()
         self.trail = self.run.memory[autograd_trail.KEY] = Trail()

@@ -15,6 +15,9 @@ from portnb.source.program import Program
 
 KEY = "autograd trail"  # in `Evidence.memory`
 _MOST_ITEMS = 64
+FUNCTIONAL = tuple(
+    f"torch.autograd.functional.{name}" for name in ("hessian", "hvp", "vhp", "jacobian", "vjp", "jvp")
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Seen:
         if objects.is_tensor(value) and not value.is_nested:
             if objects.is_instance(value, "torch.nn.parameter.UninitializedTensorMixin"):
                 return cls("other")
-            node = value.grad_fn
+            try:
+                node = value.grad_fn
+            except RuntimeError:  # a view that was made and changed under `no_grad`
+                node = None
             op, number = (autograd_graph.op_name(node), autograd_graph.number(node)) if node else ("", -1)
             return cls("tensor", value.requires_grad, op, number, tuple(value.shape), str(value.device))
         if objects.is_module(value):

@@ -13,6 +13,7 @@ from portnb.live.autograd_trail import Trail
 from portnb.model import Comparison, Graph, Node
 from portnb.rules import Evidence
 from portnb.rules.autograd._upstream import upstream
+from portnb.source import tree
 
 TITLE = "Autograd graph"
 NEVER_RAN = Comparison(
@@ -49,7 +50,11 @@ class Backward:
 
     @cached_property
     def loss(self) -> ast.expr | None:
-        return autograd_trail.differentiated(self.evidence.program, self.call)
+        """What is differentiated: a tensor, or the function that `hessian` and its kind are given."""
+        program = self.evidence.program
+        if isinstance(self.call, ast.Call) and program.called(self.call) in autograd_trail.FUNCTIONAL:
+            return tree.argument(self.call, 0, "func")
+        return autograd_trail.differentiated(program, self.call)
 
     @cached_property
     def upstream(self) -> dict[ast.expr, ast.expr | None]:

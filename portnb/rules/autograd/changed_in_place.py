@@ -84,7 +84,12 @@ def changed_in_place(evidence: Evidence) -> Findings:
     if culprits:
         yield from (_by_statement(backward, change, victims) for change, victims in culprits.values())
     else:
-        yield _by_optimizer(backward, stale) or _by_layer(backward, stale) or _unexplained(backward, stale)
+        yield (
+            _by_optimizer(backward, stale)
+            or _by_layer(backward, stale)
+            or _by_earlier_turn(backward, stale)
+            or _unexplained(backward, stale)
+        )
 
 
 def _culprit(backward: Backward, stale: _Stale) -> Change | None:
@@ -223,6 +228,21 @@ def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.C
             reads = [n for n in later if isinstance(n.ctx, ast.Load) and tree.span(n)[0] > end]
             if any(now & set(program.bindings(given.id, read)) for read in reads):
                 return call
+    return None
+
+
+def _by_earlier_turn(backward: Backward, stale: list[_Stale]) -> Finding | None:
+    """Only a statement's first runs are recorded. It may have been harmless then, as on a frozen layer."""
+    for one in stale:
+        suspects = {
+            change.node: change
+            for change in backward.trail.changes
+            if not change.tracked
+            and one.shape in change.shapes
+            and one.expected < change.version <= one.version
+        }
+        if one.has_history and len(suspects) == 1:
+            return _by_statement(backward, suspects.popitem()[1], [one])
     return None
 
 

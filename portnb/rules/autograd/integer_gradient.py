@@ -14,13 +14,14 @@ import ast
 from typing import Any
 
 from portnb.live import moves, objects
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.autograd._failure import refused_op
 from portnb.rules.autograd._upstream import callee
-from portnb.source import tree
+from portnb.source import flow, tree
 
 SOURCES = ("https://github.com/pytorch/pytorch/issues/53466",)
 _TITLE = "An integer tensor cannot have a gradient"
+_SUMMARY = "Make it a floating-point tensor."
 _EXACT = 2**24  # float32 holds every integer up to this
 _TAKES_IDS = ("embedding", "cross_entropy", "nll_loss", "one_hot", "gather", "index_select")
 _LAYERS_OF_IDS = (
@@ -72,10 +73,33 @@ def integer_gradient(evidence: Evidence) -> Findings:
         risk = risk or (
             "Some of the numbers would be rounded." if cast == ".float()" and _is_large(value) else ""
         )
-        summary = "Make it a floating-point tensor."
         yield evidence.finding(
-            node, _TITLE, cause, edit.unsafe(summary, risk) if risk else edit.safe(summary), graphs
+            node, _TITLE, cause, edit.unsafe(_SUMMARY, risk) if risk else edit.safe(_SUMMARY), graphs
         )
+
+
+@on_source(needs="torch")
+def in_source(evidence: Evidence) -> Findings:
+    """For `portnb check`: whole numbers that are written out. A cell that runs is judged by its error."""
+    program = evidence.program
+    for call in program.calls("torch.tensor", "torch.arange") if evidence.namespace is None else ():
+        asked = tree.constant(tree.argument(call, None, "requires_grad")) is True
+        if not asked or tree.keyword(call, "dtype") or not call.args or not all(map(_is_whole, call.args)):
+            continue
+        if program.has_run(call) or flow.is_guarded(program, call, "RuntimeError"):
+            continue
+        holder, edit = moves.target_of(call), Editor(evidence)
+        edit.set_keyword(call, "dtype", f"{edit.name('torch.get_default_dtype', call)}()")
+        fix = None if holder and _use_as_ids(evidence, holder) else edit.safe(_SUMMARY)
+        cause = f"`{tree.brief(holder or call)}` holds integers, and is asked for a gradient."
+        yield evidence.finding(call, _TITLE, cause, fix)
+
+
+def _is_whole(node: ast.expr) -> bool:
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return bool(node.elts) and all(map(_is_whole, node.elts))
+    number = tree.constant(node.operand if isinstance(node, ast.UnaryOp) else node)
+    return isinstance(number, int) and not _is_large(number)
 
 
 def _is_large(value: Any) -> bool:

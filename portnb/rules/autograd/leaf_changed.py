@@ -18,7 +18,7 @@ from typing import Any
 from portnb.live import autograd_trail, objects
 from portnb.live.autograd_trail import changed_by
 from portnb.model import Fix
-from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._failure import optimizer_of, refused_op
 from portnb.rules.autograd._upstream import callee, operands, upstream
@@ -27,6 +27,7 @@ from portnb.source import scopes, tree
 SOURCES = ("https://docs.pytorch.org/docs/stable/notes/autograd.html",)
 _LEAF = r"leaf Variable that requires grad (is being|has been) used in an in-place operation"
 _VIEW = r"is a view and is being modified inplace"
+_LEAF_TITLE = "A tensor that learns is changed in place"
 _NO_GRAD = "Change it under `no_grad`."
 
 
@@ -36,9 +37,7 @@ def leaf_changed(evidence: Evidence) -> Findings:
     changes = [node for node in autograd_trail.expressions(statement) if changed_by(node)]
     node = next((change for change in changes if change is failed), changes[0] if changes else None)
     is_leaf = _VIEW not in evidence.message
-    title = (
-        "A tensor that learns is changed in place" if is_leaf else "One of several views is changed in place"
-    )
+    title = _LEAF_TITLE if is_leaf else "One of several views is changed in place"
     if node is None or (isinstance(failed, ast.Call) and failed is not node):
         yield from _in_layer(evidence, title)
         return
@@ -51,6 +50,24 @@ def leaf_changed(evidence: Evidence) -> Findings:
     fix = _fix_leaf(evidence, node, target, given) if is_leaf else _new_tensor(evidence, node)
     op = callee(evidence.program, node) or "change in place"
     yield evidence.finding(node, title, cause, fix, refused_op(evidence, node, op, [target, *given]))
+
+
+@on_source(needs="torch")
+def in_source(evidence: Evidence) -> Findings:
+    """For `portnb check`: `w -= rate * w.grad` at top level, where no block can have turned gradients off."""
+    program = evidence.program
+    if evidence.namespace is not None or program.references("torch.set_grad_enabled"):
+        return
+    for update in program.nodes(ast.AugAssign):
+        if not isinstance(update.target, ast.Name) or program.has_run(update):
+            continue
+        name = update.target.id
+        own = any(isinstance(n, ast.Attribute) and tree.text(n) == f"{name}.grad" for n in ast.walk(update))
+        if own and not tree.enclosing(update, (ast.With, ast.Try, *tree.FUNCTIONS)):
+            edit = Editor(evidence)
+            edit.nest([update], f"with {edit.name('torch.no_grad', update)}():")
+            cause = f"`{tree.brief(update)}` overwrites `{name}`, which requires a gradient."
+            yield evidence.finding(update, _LEAF_TITLE, cause, edit.safe(_NO_GRAD))
 
 
 def _new_tensor(evidence: Evidence, node: ast.expr) -> Fix | None:

@@ -20,7 +20,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.live import autograd_graph
+from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd import _cuts, _substitutes
@@ -175,7 +175,20 @@ def _fix(backward: Backward, op: _Op, uses: list[Any], makers: list[list[ast.stm
     for mention in _substitutes.layer_mentions(evidence.program, op.layer) if op.layer else ():
         edit.replace(mention, edit.recipe(op.layer_recipe, mention))
     summary = f"Compute `{op.name}` by an equivalent formula that has the derivative."
-    return edit.safe(summary, live=live, replay=True) if edit.edits else None
+    if not edit.edits:
+        return None
+    if _can_call_again(backward):
+        return edit.safe(summary, live=live, retry=-1)
+    return edit.safe(summary, live=live, replay=True)
+
+
+def _can_call_again(backward: Backward) -> bool:
+    """`hessian` and its kind run the forward pass themselves, and leave no `.grad` behind."""
+    evidence = backward.evidence
+    if evidence.program.called(backward.call) not in autograd_trail.FUNCTIONAL:
+        return False
+    layers = (layer for model in objects.modules(evidence.variables).values() for layer in model.modules())
+    return not any(layer.training and vars(layer).get("track_running_stats") for layer in layers)
 
 
 def _is_refused(use: Any) -> bool:

@@ -19,6 +19,8 @@ from portnb.rules.autograd._failure import refused_op
 from portnb.rules.autograd._upstream import callee
 from portnb.source import scopes, tree
 
+SOURCES = ("https://github.com/pytorch/pytorch/pull/4565",)
+
 
 @on_error(r"functions with out=\.\.\. arguments don't support automatic differentiation", needs="torch")
 def out_argument(evidence: Evidence) -> Findings:

@@ -116,3 +116,22 @@ def test_a_step_before_a_later_backward_offers_a_new_forward_pass(repair, starte
     setup = "sgd = torch.optim.SGD([w], 0.1)"
     cell = cell.replace("torch.optim.SGD([w], 0.1)", "sgd")
     repair(cell.format(""), cell.format("score = (x @ w @ w).tanh()"), setup=setup, options="--fix all")
+
+
+@pytest.mark.no_device
+def test_a_change_that_is_harmless_until_a_weight_is_unfrozen(repair):
+    cell = """
+for step in range(9):
+    w.requires_grad_(step > 6)
+    y = (x @ w).tanh()
+    {}
+    (y * torch.ones(3, requires_grad=True)).sum().backward()
+"""
+    result = repair(cell.format("y += 1"), cell.format("y = y + 1"), error="inplace")
+    assert result.rules == ["changed-in-place"]
+
+
+@pytest.mark.no_device
+def test_a_view_of_a_weight_is_clamped(repair):
+    start, change = "(x @ w).sum().backward()\n", "w[0].clamp_(min=0)"
+    repair(start + change, f"{start}with torch.no_grad(): {change}", "w", error="leaf Variable")

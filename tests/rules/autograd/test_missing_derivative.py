@@ -79,3 +79,12 @@ def test_the_graphs_are_those_that_ran(started):
         assert marks(before) == [("floor_divide", "(4, 3)", "cpu", "failing")], before
         assert marks(after) == [("Div", "(4, 3)", "cpu", "added")], after
     """)
+
+
+@pytest.mark.no_device
+def test_inside_a_function_that_hessian_calls(repair):
+    cell = "h = torch.autograd.functional.hessian(lambda p: {}.sum(), w.detach())"
+    by_hand = cell.format("(p[:, None] - x).norm(dim=-1)")
+    setup = "def energy(p):\n    return torch.cdist(p, x)"
+    result = repair(cell.format("energy(p)"), by_hand, "h", setup, error="_cdist_backward")
+    assert result.rules == ["missing-derivative"]
