@@ -101,8 +101,8 @@ def _as_write(edit: Editor, read: _reads.Read, alike: list[ast.AST]) -> bool:
             )
         return node if isinstance(node, (ast.Constant, ast.Name, ast.Attribute)) else None
 
-    value = statement.value
-    value = whole(ast.BinOp(target, statement.op, value) if isinstance(statement, ast.AugAssign) else value)
+    given = statement.value
+    value = whole(ast.BinOp(target, statement.op, given) if isinstance(statement, ast.AugAssign) else given)
     if value is None:
         return False
     edit.replace(

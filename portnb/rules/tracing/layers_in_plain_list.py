@@ -13,17 +13,22 @@ keys.
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.tracing import _calls, _graphs, _trials
-from portnb.source import scopes, tree
+from portnb.source import flow, scopes, tree
+from portnb.source.program import Program
 
 SIGN = "An attribute of the model is a `list`, `tuple` or `dict` of layers or parameters."
 SOURCES = ("https://github.com/pytorch/pytorch/issues/12946",)
+_TITLE = "Layers are kept outside the model"
+_RISK = "Optimizers built from now on train these layers too, and the model's checkpoints gain keys."
+_WITH_WEIGHTS = ("torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torch.nn.LayerNorm")
 Holder = tuple[Any, str, str]  # a module, its attribute, and the name of the container that it should be
 
 
@@ -50,12 +55,41 @@ def layers_in_plain_list(evidence: Evidence) -> Findings:
         with tracing.untouched():
             _register(holders)
             trial = _trials.run(replace(tracing))
-        risk = "Optimizers built from now on train these layers too, and the model's checkpoints gain keys."
         fix = edit.unsafe(
-            f"Keep them in an `nn.{kind}`.", risk, **trial.going_on(then=lambda: _register(holders))
+            f"Keep them in an `nn.{kind}`.", _RISK, **trial.going_on(then=lambda: _register(holders))
         )
     at = next(iter(values), tracing.node)
-    yield evidence.finding(at, "Layers are kept outside the model", cause, fix, _graphs.comparison((), trial))
+    yield evidence.finding(at, _TITLE, cause, fix, _graphs.comparison((), trial))
+
+
+@on_source(needs="torch")
+def in_source(evidence: Evidence) -> Findings:
+    """For `portnb check`: a traced class builds a list of layers, and no other line of `__init__` reads it."""
+    program = evidence.program
+    for call in _calls.calls(program) if evidence.namespace is None else ():
+        model = tree.argument(call, 0)
+        for owner in flow.classes_of(program, model) if model and not program.has_run(call) else ():
+            for target, value in _lists_of_layers(program, owner):
+                edit = Editor(evidence)
+                edit.wrap(value, f"{edit.name('torch.nn.ModuleList', value)}(", ")")
+                cause = f"`{owner.name}.{target.attr}` is a plain `list`, so `{tree.brief(call)}` misses its layers."
+                yield evidence.finding(
+                    value, _TITLE, cause, edit.unsafe("Keep them in an `nn.ModuleList`.", _RISK)
+                )
+
+
+def _lists_of_layers(program: Program, owner: ast.ClassDef) -> Iterator[tuple[ast.Attribute, ast.expr]]:
+    starts = [method for method in owner.body if getattr(method, "name", "") == "__init__"]
+    attributes = [node for start in starts for node in ast.walk(start) if isinstance(node, ast.Attribute)]
+    for target in (node for node in attributes if isinstance(node.ctx, ast.Store)):
+        value = scopes.assigned(target)
+        if (
+            isinstance(value, (ast.List, ast.ListComp))
+            and [a.attr for a in attributes].count(target.attr) == 1
+        ):
+            items = value.elts if isinstance(value, ast.List) else [value.elt]
+            if items and all(program.called(item).startswith(_WITH_WEIGHTS) for item in items):
+                yield target, value
 
 
 def _holders(model: Any) -> list[Holder]:
