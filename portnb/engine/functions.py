@@ -140,11 +140,11 @@ class Functions:
         if function.__defaults__ and len(before.args.defaults) == len(after.args.defaults):
             rows = zip(function.__defaults__, before.args.defaults, after.args.defaults, strict=True)
             function.__defaults__ = tuple(value if tree.same(a, b) else evaluate(b) for value, a, b in rows)
-        for name, a, b in zip(
+        for parameter, a, b in zip(
             after.args.kwonlyargs, before.args.kw_defaults, after.args.kw_defaults, strict=False
         ):
             if function.__kwdefaults__ and a and b and not tree.same(a, b):
-                function.__kwdefaults__[name.arg] = evaluate(b)
+                function.__kwdefaults__[parameter.arg] = evaluate(b)
         if isinstance(before, ast.Lambda) or isinstance(after, ast.Lambda) or tree.function_of(after):
             return
         if [*map(ast.dump, before.decorator_list)] != [*map(ast.dump, after.decorator_list)]:

@@ -165,7 +165,7 @@ class Instrumenter(Copier):
             return super().node(node)
         if isinstance(node, tree.FUNCTIONS) and not self.watches(node):
             return Copier(self.translate).node(node)
-        copy = self.substitutes.get(node) or super().node(node)
+        copy: Any = self.substitutes.get(node) or super().node(node)
         if isinstance(node, tree.FUNCTIONS):
             line = copy.decorator_list[-1] if copy.decorator_list else node
             copy.decorator_list.append(_Maker(line).runtime("defined"))

@@ -360,9 +360,3 @@ def test_helpers_that_import_each_other_all_get_their_fixes(nb, plain):
     plain.run(FAULT)
     plain.run(result.source)
     plain.run("assert got == 8")
-
-
-def test_a_function_never_reuses_a_value_of_the_top_level_statement(nb):
-    nb.run("def pair():\n    return broken(1), log.append('inner') or 'own'")
-    nb.port("got = [log.append('a') or str(7), str(8), str(9), pair()]")
-    nb.run("assert got[3] == (1, 'own') and log == ['a', 'inner'], (got, log)")

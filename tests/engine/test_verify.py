@@ -196,6 +196,15 @@ EVERYDAY = {
                 optimizer.step()
                 open("steps.txt", "x").close()
     """,
+    "two biases with one gradient": """
+        rnn = nn.RNN(2, 3, nonlinearity="relu", batch_first=True).cuda()
+        optimizer = torch.optim.RMSprop(rnn.parameters(), lr=0.001)
+        for x, y in batches[:2]:
+            loss = F.cross_entropy(rnn(x.cuda().view(8, 2, 2))[0][:, -1], y.cuda())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """,
     "a GAN": """
         maker = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh()).cuda()
         judge = nn.Linear(4, 1).cuda()
@@ -252,8 +261,28 @@ def test_a_branch_that_is_taken_and_reads_a_stream_is_not_run_again(nb):
 
 
 def test_gradients_left_by_an_earlier_cell_are_not_called_matched(nb):
-    nb.run(
-        "import torch_xla\nmodel, x = nn.Linear(4, 3).to('xla'), batches[0][0]\nmodel.weight.grad = model.weight.detach() * 2"
-    )
+    nb.run("import torch_xla\nmodel, x = nn.Linear(4, 3).to('xla'), batches[0][0]")
+    nb.run("model.weight.grad = model.weight.detach() * 2")
     result = nb.port("out = model(x.to('xla'))", "--verify")
     assert outcomes(result) == ["matched", *["not checked"] * 3]
+
+
+@pytest.mark.parametrize("options", ["", "--verify"])
+def test_a_copy_of_the_best_weights_survives_portnbs_own_copies(nb, options):
+    nb.run("""
+        import torch_xla
+        model = nn.Linear(4, 3).to("xla")
+        first, best = model.weight.detach().cpu(), copy.deepcopy(model.state_dict())
+    """)
+    nb.port(
+        """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in batches:
+            assert best
+            F.cross_entropy(model(x.to("xla")), y.to("xla")).backward()
+            optimizer.step()
+            torch_xla.sync()
+        """,
+        options,
+    )
+    nb.run("assert best['weight'].cpu().equal(first)")

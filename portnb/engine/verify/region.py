@@ -119,7 +119,7 @@ def in_version(region: Region, cell: Cell) -> list[ast.stmt]:
     skipped = set(map(lines_of, region.skipped.intersection(region.block)))
     owner = tree.parent(region.block[0])
     if isinstance(owner, ast.stmt):
-        alike = [n for n in ast.walk(cell.tree) if type(n) is type(owner) and lines_of(n) == lines_of(owner)]  # type: ignore[arg-type]
+        alike = [n for n in ast.walk(cell.tree) if type(n) is type(owner) and lines_of(n) == lines_of(owner)]
         blocks = [block for node in alike for block in tree.blocks(node)]
     else:
         blocks = [cell.tree.body]

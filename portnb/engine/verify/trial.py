@@ -102,9 +102,8 @@ def run(code: CodeType, namespace: dict[str, Any], on_cpu: bool) -> Record:
 
     def stepping(optimizer: Any, *arguments: Any) -> None:
         record.stepped = True
-        record.before |= {
-            p: p.detach().clone() for p in objects.tensors_in(optimizer) if p not in record.before
-        }
+        # A clone on XLA would share the weight's buffer, which the next sync gives to the new weight.
+        record.before |= {p: _host(p) for p in objects.tensors_in(optimizer) if p not in record.before}
         _keep_gradients(record, [*objects.tensors_in(optimizer), *_learners(namespace).values()], optimizer)
 
     silence = io.StringIO()
@@ -129,7 +128,7 @@ def _keep_gradients(record: Record, parameters: list[Any], optimizer: Any = None
 
 
 def _learners(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for path, value in objects.survey(namespace):
         if objects.is_module(value):
             found |= {f"{path}.{name}": parameter for name, parameter in value.named_parameters()}
@@ -168,4 +167,4 @@ def _named(record: Record, namespace: Mapping[str, Any]) -> Record:
 
 
 def _host(tensor: Any) -> Any:
-    return tensor.detach().cpu()
+    return tensor.detach().to("cpu", copy=True)
