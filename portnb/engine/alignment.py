@@ -88,7 +88,7 @@ def _closest(old: list[ast.stmt], new: list[ast.stmt], olds: range, news: range)
             return 2
         words = [ast.dump(statement).replace("(", " ").split()[:400] for statement in (first, second)]
         return (
-            difflib.SequenceMatcher(None, *words, autojunk=False).quick_ratio()
+            difflib.SequenceMatcher(None, words[0], words[1], autojunk=False).quick_ratio()
             + (type(first) is type(second)) / 4
         )
 

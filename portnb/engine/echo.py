@@ -20,7 +20,7 @@ class Echo:
         self._open = True
         self.complete = hasattr(self._stream, "__dict__")
         if self.complete:
-            self._stream.write = self._heard
+            self._stream.write = self._heard  # type: ignore[method-assign]
 
     def _heard(self, text: str) -> Any:
         if not self._open or not isinstance(text, str):
