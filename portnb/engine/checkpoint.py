@@ -24,6 +24,7 @@ from portnb.source import flow, scopes, tree
 MOST_SECONDS = 30  # of work that a replay repeats
 # The calls whose failure can be caused by a statement that has already run.
 _LATE = {"backward", "grad", "trace", "trace_module", "script", "export", "add_graph", "compile", "step"}
+_LATE |= {"hessian", "hvp", "vhp", "jacobian"}
 
 
 class Checkpoints(Observer):

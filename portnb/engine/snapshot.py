@@ -133,7 +133,7 @@ class Snapshot:
             record.copy = xla.constant(tensor)
         elif tensor.device.type != "meta" and tensor.layout == sys.modules["torch"].strided:
             with exposure.unrecorded():
-                record.copy = copy_to(tensor, "cpu")
+                record.copy = objects.copy_to(tensor, "cpu")
             self.bytes += _size(tensor)
 
     def before_step(self, optimizer: Any) -> bool:
@@ -186,11 +186,6 @@ class Snapshot:
                 record.version = tensor._version
             if tensor.is_leaf:
                 tensor.requires_grad_(record.requires_grad).grad = record.grad
-
-
-def copy_to(tensor: Any, device: Any) -> Any:
-    """On XLA a clone of a weight that has been read is destroyed by the next step, so only ours is read."""
-    return tensor.detach().clone().to(device)
 
 
 def is_left_out(value: Any) -> bool:

@@ -30,9 +30,7 @@ class Learning:
             p for p in wanted if p.numel() <= _LARGEST and p.device.type != "meta" and not xla.is_pending(p)
         ]
         spread = small[:: max(1, -(-len(small) // _MOST))]
-        self._start = [
-            (weakref.ref(parameter), parameter.detach().to("cpu", copy=True)) for parameter in spread
-        ]
+        self._start = [(weakref.ref(parameter), objects.copy_to(parameter)) for parameter in spread]
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
@@ -51,4 +49,4 @@ class Learning:
         """How many parameters could be compared with their values before the first step, and how many changed."""
         pairs = [(p, start) for reference, start in self._start if (p := reference()) is not None]
         pairs = [(p, start) for p, start in pairs if not xla.is_pending(p)]
-        return len(pairs), sum(not p.detach().cpu().equal(start) for p, start in pairs)
+        return len(pairs), sum(not objects.copy_to(p).equal(start) for p, start in pairs)

@@ -67,6 +67,11 @@ def tensors_in(value: Any, depth: int = 3) -> list[Any]:
     return []
 
 
+def copy_to(tensor: Any, device: Any = "cpu") -> Any:
+    """On XLA a clone of a weight that has been read is destroyed by the next step, so only ours is read."""
+    return tensor.detach().clone().to(device)
+
+
 def devices_of(value: Any) -> set[str]:
     """The device types, such as `cpu` and `xla`, of a value's tensors."""
     return {tensor.device.type for tensor in tensors_in(value)}

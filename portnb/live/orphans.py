@@ -27,7 +27,7 @@ def were_moved(old: list[Any], optimizer: Any, model: Any) -> bool:
     held = set(objects.tensors_in(optimizer))
 
     def census(parameters: Iterable[Any]) -> Counter[Any]:
-        values = (parameter.detach().cpu() for parameter in parameters)
+        values = (objects.copy_to(parameter) for parameter in parameters)
         return Counter((v.dtype, v.shape, hash(tuple(v.flatten()[:64].tolist()))) for v in values)
 
     free = census(parameter for parameter in model.parameters() if parameter not in held)

@@ -191,7 +191,9 @@ class Editor:
     def _holds(self, binding: ast.AST, at: ast.AST) -> bool:
         """Whether a binding is sure to have run before `at`, even if `at` is in a function called at once."""
         ran = self._namespace is not None and self.program.has_run(binding) and not tree.cell_of(binding).path
-        name = getattr(binding, "asname", None) or getattr(binding, "name", None) or getattr(binding, "id", "")
+        name = (
+            getattr(binding, "asname", None) or getattr(binding, "name", None) or getattr(binding, "id", "")
+        )
         if ran and str(name).partition(".")[0] not in (self._namespace or ()):
             return False  # after `%reset`, or in a cell that failed above it
         return scopes.is_certain(binding, at) and self.program.order(binding) < self.program.order(at)

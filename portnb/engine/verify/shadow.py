@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any
 
-from portnb.engine.snapshot import copy_to
 from portnb.live import objects
 from portnb.targets import xla
 
@@ -92,11 +91,11 @@ def _is_filled(cell: CellType) -> bool:
 def _copy(tensor: Any, device: Any) -> Any:
     if tensor.device.type == "cpu" and not tensor.requires_grad and tensor.numel() > _SHARED_FROM:
         return tensor
-    values = copy_to(tensor, device)
+    values = objects.copy_to(tensor, device)
     if objects.is_instance(tensor, "torch.nn.Parameter"):
         values = objects.lookup("torch.nn.Parameter")(values, tensor.requires_grad)
     if tensor.is_leaf and tensor.requires_grad:
-        values.requires_grad_().grad = None if tensor.grad is None else copy_to(tensor.grad, device)
+        values.requires_grad_().grad = None if tensor.grad is None else objects.copy_to(tensor.grad, device)
     return values
 
 

@@ -186,7 +186,7 @@ def _computed(evidence: Evidence, node: ast.expr, depth: int = 6) -> Any:
     if tree.method_name(node) in _SAME_VALUES:
         found = _computed(evidence, tree.receiver(node), depth - 1)
     if found is None and value is not MISSING and not xla.is_pending(value):
-        return value.cpu()
+        return objects.copy_to(value)
     if isinstance(node, ast.Subscript) and objects.is_tensor(whole := evidence.value(node.value)):
         index = [_plain_index(evidence, part) for part in _index_parts(node)]
         base = None if MISSING in index else _computed(evidence, node.value, depth - 1)

@@ -132,7 +132,7 @@ def _has(model: Any, name: str) -> bool:
 
 
 def _differ(model: Any, ties: list[list[str]]) -> bool:
-    values = [[model.get_parameter(name).detach().cpu() for name in names] for names in ties]
+    values = [[objects.copy_to(model.get_parameter(name)) for name in names] for names in ties]
     return any(not first.equal(other) for first, *others in values for other in others)
 
 
