@@ -102,8 +102,8 @@ class Recovery:
                 answers = [found for trigger in rank if (found := run.review.ask(trigger, evidence))]
             if answers:
                 # One rule's fix is tried at a time. If the error comes back, the rules are asked again.
-                ready = (found for found in answers if any(map(self._applies_itself, found)))
-                self._decide(next(ready, None) or [f for found in answers for f in found], evidence)
+                ready = [found for found in answers if any(map(self._applies_itself, found))]
+                self._decide(ready[0] if ready else [f for found in answers for f in found], evidence)
                 return
 
     def evidence_of(self, error: BaseException, callers: list[stack.Place]) -> Evidence:
