@@ -98,4 +98,8 @@ def _server(folder):
         yield json.loads(next(home.glob("jpserver-*.json")).read_text())["url"], environment["JUPYTER_TOKEN"]
     finally:
         server.terminate()
-        server.wait()
+        try:
+            server.wait(20)
+        except subprocess.TimeoutExpired:  # it can hang while it shuts down
+            server.kill()
+            server.wait()
