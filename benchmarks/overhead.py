@@ -82,8 +82,8 @@ def once():
 
 def step():
     """Pairs of runs, in alternating order. The time is the whole loop's, with every measurement in it."""
-    shell, steps, pairs = new_shell(width=256, depth=3, rows=128), 400, []
-    for turn in range(11):
+    shell, steps, pairs = new_shell(width=256, depth=3, rows=128), 200, []
+    for turn in range(15):
         seconds = {}
         for prefix in ("", MAGIC)[:: 1 if turn % 2 else -1]:
             timed(shell, prefix + LOOP.format(steps=steps))
@@ -140,7 +140,7 @@ def rows(part):
         yield "that whole cell, with its text report", spread([run[1] for run in runs])
     else:
         for name, width, depth in (("10M", 1024, 10), ("100M", 2048, 24)):
-            runs = [[fresh(large, width, depth, prefix) for prefix in ("", MAGIC)] for _ in range(3)]
+            runs = [[fresh(large, width, depth, prefix) for prefix in ("", MAGIC)] for _ in range(2)]
             for index, label, unit, scale in (
                 (0, "20 steps", "s", 1),
                 (1, "a step", "ms", 1000),

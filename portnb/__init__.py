@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,9 +20,15 @@ def last_report() -> Report | None:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from portnb import magics
+    collecting = gc.isenabled()
+    gc.disable()  # importing makes many objects and no garbage, and each collection scans the whole kernel
+    try:
+        from portnb import magics
 
-    magics.load(shell)
+        magics.load(shell)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def unload_ipython_extension(shell: Any) -> None:

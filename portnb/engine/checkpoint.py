@@ -57,7 +57,8 @@ class Checkpoints(Observer):
     def turning(self, loop: ast.stmt, frame: FrameType) -> bool:
         if self.snapshot and time.monotonic() - self._taken > MOST_SECONDS:
             self._drop(f"more than {MOST_SECONDS} s of work would be repeated")
-        return self.snapshot is not None and not tree.loops_around(loop)
+        in_a_model = getattr(tree.function_of(loop), "name", "") in ("forward", "__call__", "__getitem__")
+        return self.snapshot is not None and not in_a_model and not tree.loops_around(loop)
 
     def _is_wanted(self, statement: ast.stmt) -> bool:
         """Whether this statement or a later one can fail because of what came before."""

@@ -94,6 +94,10 @@ class Fragments:
             changed = {name: new for name, new in end.items() if name not in start or start[name] is not new}
             frames.write(frame, {name: new for name, new in changed.items() if not name.startswith(HIDDEN)})
 
+    def forget(self) -> None:
+        """The code holds the runtime, and the collector cannot see a cycle that runs through code."""
+        self._compiled.clear()
+
     def keep(self) -> None:
         """Called by a fragment as it ends."""
         self._kept.variables = frames.locals_of(sys._getframe(1))

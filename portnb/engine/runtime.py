@@ -125,6 +125,7 @@ class Runtime:
     def close(self) -> None:
         """From now on, code that is still running (a generator, a thread) reports to nobody."""
         self.listener = None
+        self.fragments.forget()
         self._retries.clear()
         self.flags[:] = [slot.is_patched for slot in self.slots]
         self.turning[:] = [False] * len(self.turning)

@@ -141,7 +141,8 @@ def test_the_report_and_its_graph_survive_saving_and_nbconvert(kernel):
 def test_memory_is_flat_over_200_ported_cells(kernel):
     census = """
         import collections, gc, sys
-        gc.collect()
+        while gc.collect():  # code objects hide their constants from the collector, so freeing takes passes
+            pass
         kinds = collections.Counter(type(thing).__name__ for thing in gc.get_objects())
         watched = "Tensor Run Runtime Panel Report Figure Comparison OpRecorder Button".split()
         [kinds[name] for name in watched]
