@@ -13,7 +13,7 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 from portnb import options as flags
 from portnb.engine.porter import Porter
 from portnb.engine.run import Outcome
-from portnb.magics import commands, display, hints
+from portnb.magics import display, hints
 from portnb.magics.controls import Panels
 from portnb.magics.history import History
 from portnb.magics.host import ShellHost
@@ -79,6 +79,8 @@ class PortMagics(Magics):
         """
         if cell is not None:
             return self.run(line, cell)
+        from portnb.magics import commands  # only now, to keep `%load_ext` quick
+
         undoable = self.porter.undoable
         commands.run(self, line)
         if line.split() == ["undo"] and undoable is not None:

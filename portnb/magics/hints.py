@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from portnb.explain import hint
 from portnb.rules.evidence import message_of
 
 if TYPE_CHECKING:
@@ -18,5 +17,7 @@ def after_cell(extension: PortMagics, result: Any) -> None:
     if not isinstance(error, Exception) or not result.info.store_history or (entries and entries[-1].ported):
         return
     with contextlib.suppress(Exception):  # a hint is never worth a second error
+        from portnb.explain import hint  # only now, to keep `%load_ext` quick
+
         if line := hint(message_of(error)):
             print(f"portnb: {' '.join(line.split())} Start the cell with `%%port_tpu` to port it.")
