@@ -20,6 +20,7 @@ _MOMENTS = {
     "source": "before the cell runs, and by `portnb check`",
     "reach": "while the cell runs",
     "leave": "while the cell runs",
+    "move": "while the cell runs",
     "error": "after an error",
     "loop": "by measuring a loop",
     "end": "when the cell ends",

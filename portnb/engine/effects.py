@@ -58,6 +58,7 @@ _FUNCTIONS = [
     ),
 ]
 _METHODS = [
+    (Effect.NONE, r"save_for_(backward|forward)|mark_(dirty|non_differentiable)"),
     (Effect.PRINT, r"set_description|set_postfix(_str)?"),
     (
         Effect.OUTSIDE,

@@ -10,7 +10,8 @@ from portnb.engine import exposure
 from portnb.engine.functions import Functions, module_of
 from portnb.engine.ledger import Change
 from portnb.model import Fix, Undo
-from portnb.source import tree
+from portnb.source import overrides, tree
+from portnb.source.pasting import recipe_code
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Patcher:
         for _, new in changes:
             module = module_of(new, compiler.host.namespace)
             codes = [need.code for need in fix.needs if need.cell == new.key]
+            if overrides.calls_in(new) and overrides.CALL not in (module or ()):
+                codes += recipe_code(f"helpers.{overrides.CALL}")  # later cells rely on this copy
             wanted = {ast.dump(ast.parse(code).body[0]) for code in codes}
             needed: list[ast.stmt] = (
                 [s for s in new.tree.body if isinstance(s, _NEEDS) and ast.dump(s) in wanted]

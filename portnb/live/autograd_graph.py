@@ -66,9 +66,9 @@ def complaints(node: Any) -> list[str]:
     """What autograd says of the tensors that a node saved and can no longer use."""
     found = []
     for name in dir(type(node)):
-        if name.startswith("_raw_saved_"):
+        if name.startswith("_saved_") or name == "saved_tensors":  # the latter in an `autograd.Function`
             try:
-                getattr(node, name.removeprefix("_raw"))
+                getattr(node, name)
             except RuntimeError as error:
                 found.append(str(error))
     return found

@@ -124,8 +124,7 @@ class Panels:
 
     def offer(self, key: int, options: Options, report: Report, output: Any) -> None:
         """Put a panel under a report, if there is anything to click."""
-        graphs = {id(f.graphs) for f in report.findings if f.graphs and (f.graphs.before or f.graphs.after)}
-        wanted = report.offers or wording.ported_cells(report) or len(graphs) > 1
+        wanted = report.offers or wording.ported_cells(report) or len(wording.graphs(report)) > 1
         if wanted and output is not None and os.environ.get("PORTNB_NO_PANEL", "") in ("", "0"):
             self.open.append(Controls(self._extension, key, options, report, output))
             while len(self.open) > MOST_PANELS:

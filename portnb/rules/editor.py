@@ -3,40 +3,26 @@
 from __future__ import annotations
 
 import ast
-import itertools
+import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from portnb.model import Edit, Fix, Need, Undo
+from portnb.model import Edit, Fix, Undo
 from portnb.rules.evidence import Evidence
-from portnb.source import layout, scopes, tree
-from portnb.source.pasting import recipe_code
+from portnb.rules.names import XLA_DEVICE_CALLS, Names
+from portnb.source import layout, tree
 
-XLA_DEVICE_CALLS = ("torch_xla.device", "torch_xla.core.xla_model.xla_device")
-# Modules that `import torch` or `import torch_xla` does not bring, with the import that is usual for each.
-_IMPORTS = {
-    "torch_xla.core.xla_model": "xm",
-    "torch_xla.runtime": "xr",
-    "torch_xla.distributed.spmd": "xs",
-    "torch_xla.distributed.parallel_loader": "pl",
-    "torch_xla.distributed.xla_multiprocessing": "xmp",
-    "torch_xla.debug.metrics": "met",
-    "torch_xla.utils.checkpoint": "",
-    "torch.nn.attention": "",
-    "torch.utils.checkpoint": "",
-    "numpy": "np",
-}
+__all__ = ["XLA_DEVICE_CALLS", "Editor", "Live"]
 _CLOSING = re.compile(r"(?:\s|#[^\r\n]*+)*\)")
 Live = Callable[[], Undo | None]
 
 
-class Editor:
+class Editor(Names):
     """Code given to it is written with four spaces a level and no indentation of its own."""
 
     def __init__(self, evidence: Evidence):
-        self.program, self._namespace = evidence.program, evidence.namespace
+        super().__init__(evidence)
         self.edits: list[Edit] = []
-        self.needs: list[Need] = []
         self._removed: list[ast.stmt] = []
 
     # Expressions
@@ -63,22 +49,30 @@ class Editor:
         bare = tree.is_atom(node)
         self.wrap(node, "" if bare else "(", suffix if bare else ")" + suffix)
 
+    def replace_callee(self, call: ast.Call, name: str) -> None:
+        """Call a function in place of another, or of a method, whose receiver becomes the first argument."""
+        if self.program.called(call) or not tree.method_name(call):
+            self.replace(call.func, name)
+            return
+        first, last = tree.span(tree.receiver(call))
+        opened = tree.cell_of(call).text.index("(", tree.span(call.func)[1]) + 1
+        self.splice(call, tree.span(call)[0], first, f"{name}(")
+        self.splice(call, last, opened, ", " if call.args or call.keywords else "")
+
     def rename_method(self, call: ast.Call, name: str) -> None:
         end = tree.span(call.func)[1]
         self.splice(call, end - len(tree.method_name(call)), end, name)
 
-    def set_keyword(self, call: ast.Call, name: str, code: str) -> None:
-        """Give a call a keyword argument, or a new value for one that it has."""
-        if word := tree.keyword(call, name):
-            self.replace(word.value, code)
+    def set_keyword(self, call: ast.Call, name: str, code: str, index: int | None = None) -> None:
+        """Give a call a keyword argument, or a new value for one that it has by name or at `index`."""
+        if given := tree.argument(call, index, name):
+            self.replace(given, code)
         else:
             self.add_argument(call, f"{name}={code}")
 
     def add_argument(self, call: ast.Call, code: str) -> None:
         spans = self._argument_spans(call)
-        if (
-            len(spans) == 1 and spans[0][1] == tree.span(call)[1]
-        ):  # a generator that shares the call's brackets
+        if len(spans) == 1 and spans[0][1] == tree.span(call)[1]:  # a generator in the call's own brackets
             self.wrap(call.args[0], "(", f", {code})")
         elif spans and (place := layout.line_below(tree.cell_of(call), *spans[-1])):
             self.splice(call, place[0], place[0], f"\n{place[1]}{code},")
@@ -145,120 +139,20 @@ class Editor:
     def remove(self, statement: ast.stmt) -> None:
         self._removed.append(statement)
 
+    def drop_imports(
+        self, statement: ast.Import | ast.ImportFrom, gone: Sequence[ast.alias], *instead: str
+    ) -> None:
+        """Take some names out of an import, and put the lines of `instead` under what is left of it."""
+        rest = copy.copy(statement)
+        rest.names = [alias for alias in statement.names if alias not in gone]
+        if lines := [ast.unparse(rest), *instead] if rest.names else [*instead]:
+            self.replace(statement, "\n".join(lines))
+        else:
+            self.remove(statement)
+
     def nest(self, statements: Sequence[ast.stmt], opening: str, closing: str = "") -> None:
         """Indent neighbouring statements under `opening` (`with x:`, `try:`), with `closing` after them."""
         self.edits += layout.nested(statements, opening, closing)
-
-    # Names
-
-    def name(self, dotted: str, at: ast.AST) -> str:
-        """How to write `torch_xla.sync` or the like at a place: by the user's import, or by a new one."""
-        module = max((m for m in _IMPORTS if f"{dotted}.".startswith(f"{m}.")), key=len, default="")
-        spellings = [
-            name + dotted[len(meaning) :]
-            for name, meaning in self._imported(at).items()
-            if f"{dotted}.".startswith(f"{meaning}.") and len(meaning) >= len(module)
-        ]
-        if spellings:
-            return min(spellings, key=len)
-        module = module or dotted.partition(".")[0]
-        short = _IMPORTS.get(module, "")
-        taken = self._is_taken(short or module.partition(".")[0], at)
-        taken = taken and not self._is_only_imported(short or module.partition(".")[0], module, at)
-        if short and not taken:
-            self.need(f"import {module} as {short}", at)
-            return short + dotted[len(module) :]
-        if taken and not short and self.program.meaning(root := module.partition(".")[0], at) != root:
-            short = self.fresh(f"{module.rpartition('.')[2]}_module", at)
-            self.need(f"import {module} as {short}", at)
-            return short + dotted[len(module) :]
-        self.need(f"import {module}", at)
-        return dotted
-
-    def _imported(self, at: ast.AST) -> dict[str, str]:
-        """The names that imports have certainly bound by the time that `at` runs, with their meanings."""
-        home = tree.cell_of(at)
-        cells = [home] if home.path else [cell for cell in self.program.cells if "import" in cell.text]
-        owners = [*(cell.tree for cell in cells), *filter(None, [tree.function_of(at)])]
-        names = set().union(*map(_imported_names, owners))
-        found = {}
-        for name in sorted(names - {"*"}):
-            latest = next(iter(self.program.bindings(name, at)), None)
-            if isinstance(latest, ast.alias) and self._holds(latest, at):
-                found[name] = scopes.imported(latest)
-        return found
-
-    def _holds(self, binding: ast.AST, at: ast.AST) -> bool:
-        """Whether a binding is sure to have run before `at`, even if `at` is in a function called at once."""
-        ran = self._namespace is not None and self.program.has_run(binding) and not tree.cell_of(binding).path
-        name = (
-            getattr(binding, "asname", None) or getattr(binding, "name", None) or getattr(binding, "id", "")
-        )
-        if ran and str(name).partition(".")[0] not in (self._namespace or ()):
-            return False  # after `%reset`, or in a cell that failed above it
-        return scopes.is_certain(binding, at) and self.program.order(binding) < self.program.order(at)
-
-    def _is_taken(self, name: str, at: ast.AST) -> bool:
-        pattern = re.compile(rf"\b{re.escape(name)}\b")
-        cells = [tree.cell_of(at), *self.program.cells]
-        bound = (name in scopes.bound_in(cell.tree) for cell in cells if pattern.search(cell.text))
-        return scopes.local_bindings(name, at) is not None or any(bound)
-
-    def _is_only_imported(self, name: str, module: str, at: ast.AST) -> bool:
-        """Whether every binding of a name, in later cells too, is an import of this module."""
-        cells = [cell for cell in (tree.cell_of(at), *self.program.cells) if name in cell.text]
-        bound = [binding for cell in cells for binding in scopes.bound_in(cell.tree).get(name, ())]
-        bound += scopes.local_bindings(name, at) or ()
-        return all(isinstance(b, ast.alias) and scopes.imported(b) in (module, name) for b in bound)
-
-    def fresh(self, name: str, at: ast.AST) -> str:
-        """A variable name that the user's code does not use."""
-        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        return next(candidate for candidate in candidates if not self._is_taken(candidate, at))
-
-    def device(self, at: ast.AST) -> str:
-        """The user's own variable for the XLA device, if one is in sight. Otherwise `torch_xla.device()`."""
-        home = tree.cell_of(at)
-        owners = [*filter(None, [tree.function_of(at)]), *([home.tree] if home.path else [])]
-        if not home.path and "device names" not in self.program.cache:
-            cells = (cell for cell in reversed(self.program.cells) if "xla" in cell.text)
-            self.program.cache["device names"] = self._device_names(cell.tree for cell in cells)
-        for name in self._device_names(owners) + ([] if home.path else self.program.cache["device names"]):
-            seen = self.program.bindings(name, at)
-            if seen and all(self._holds(b, at) and self._is_xla(scopes.assigned(b)) for b in seen):
-                return name
-        return f"{self.name('torch_xla.device', at)}()"
-
-    def _device_names(self, owners: Iterable[ast.AST]) -> list[str]:
-        bindings = (item for owner in owners for item in scopes.bound_in(owner).items())
-        return list({name: None for name, bound in bindings if self._is_xla(scopes.assigned(bound[-1]))})
-
-    def _is_xla(self, node: ast.expr | None) -> bool:
-        if isinstance(node, ast.Call) and self.program.called(node) == "torch.device" and node.args:
-            node = node.args[0]
-        literal = node.value if isinstance(node, ast.Constant) else None
-        return self.program.called(node) in XLA_DEVICE_CALLS or literal in ("xla", "xla:0")
-
-    def recipe(self, dotted: str, at: ast.AST) -> str:
-        """Paste `module.name` from portnb/recipes above a place, unless it is there. Returns its name."""
-        for code in recipe_code(dotted):
-            statement = ast.parse(code).body[0]
-            if isinstance(statement, ast.Import):
-                alias = statement.names[0]
-                known = (
-                    "." not in alias.name and self._imported(at).get(alias.asname or alias.name) == alias.name
-                )
-            else:
-                bindings = self.program.bindings(statement.name, at)  # type: ignore[attr-defined]
-                known = any(self._holds(b, at) and ast.dump(b) == ast.dump(statement) for b in bindings)
-            if not known:
-                self.need(code, at)
-        return dotted.rpartition(".")[2]
-
-    def need(self, code: str, at: ast.AST) -> None:
-        """Add an import or a definition at top level, above a place."""
-        cell = tree.cell_of(at)
-        self.needs.append(Need(cell.key, cell.version, tree.span(tree.top_statement(at))[0], code))
 
     # The result
 
@@ -280,20 +174,5 @@ class Editor:
         """A fix that changes results or guesses intent, as `risk` says."""
         return Fix("unsafe", summary, self._all(), self._first_needs(), risk, live, replay, retry)
 
-    def _first_needs(self) -> tuple[Need, ...]:
-        """Cells share their names, so only the first that needs a thing gets it. Helper files do not."""
-        places = self.program.places
-        first: dict[str, int] = {}
-        for need in sorted(
-            (need for need in self.needs if need.cell in places), key=lambda n: places[n.cell]
-        ):
-            first.setdefault(need.code, need.cell)
-        return tuple(need for need in self.needs if need.cell not in places or first[need.code] == need.cell)
-
     def _all(self) -> tuple[Edit, ...]:
         return tuple(dict.fromkeys([*self.edits, *layout.removal(self._removed)]))
-
-
-@tree.remembered
-def _imported_names(scope: ast.AST) -> set[str]:
-    return {name for name, bound in scopes.bound_in(scope).items() if isinstance(bound[0], ast.alias)}

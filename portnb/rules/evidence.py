@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from portnb.live import frames
-from portnb.live.moves import Variable
+from portnb.live import frames, objects
+from portnb.live.moves import Variable, target_of
 from portnb.live.peek import MISSING, builtin, peek
 from portnb.model import Comparison, Finding, Fix, Options
 from portnb.source import scopes, tree
+from portnb.source.cell import Cell
 from portnb.source.program import Program
 
 __all__ = ["MISSING", "Evidence", "Site"]
@@ -84,7 +85,7 @@ class Evidence:
         if self.namespace is None or scopes.local_bindings(name.id, name):
             return MISSING
         if tree.cell_of(name).path:
-            return getattr(sys.modules.get(tree.cell_of(name).module), name.id, builtin(name.id))
+            return (self.globals_of(tree.cell_of(name)) or {}).get(name.id, builtin(name.id))
         bound_here = (
             tree.cell_of(b).key == self.program.cell.key for b in self.program.bindings(name.id, name)
         )
@@ -92,14 +93,29 @@ class Evidence:
             return MISSING
         return self.namespace.get(name.id, builtin(name.id))
 
+    def globals_of(self, cell: Cell) -> dict[str, Any] | None:
+        """The notebook's variables, or a helper file's. None if there are none yet."""
+        return getattr(sys.modules.get(cell.module), "__dict__", None) if cell.path else self.namespace
+
+    def made_by(self, node: ast.AST) -> Any:
+        """What an expression of an earlier cell made, from the variable that it was assigned to. Or MISSING."""
+        return self.value(target_of(node)) if self.program.has_run(node) else MISSING
+
+    def known_value(self, node: ast.expr) -> Any:
+        """The live value of an expression, or else the one literal that it stands for, or MISSING."""
+        value = self.value(node)
+        return tree.constant(self.program.value(node), MISSING) if value is MISSING else value
+
+    def layers(self) -> list[Any]:
+        """Every live module within reach of the variables, with those inside it, each once."""
+        models = objects.modules(self.variables).values()
+        return list({id(layer): layer for model in models for layer in model.modules()}.values())
+
     def variable(self, node: ast.AST) -> Variable | None:
         """The live place that a name, attribute or subscript stands for, for a fix's live action."""
         if isinstance(node, ast.Name):
             if not scopes.local_bindings(node.id, node):
-                cell = tree.cell_of(node)
-                module = (
-                    getattr(sys.modules.get(cell.module), "__dict__", None) if cell.path else self.namespace
-                )
+                module = self.globals_of(tree.cell_of(node))
                 return None if module is None else Variable.item(module, node.id)
             site = self.site_of(node)
             return Variable.local(site.frame, node.id) if site else None
@@ -121,8 +137,7 @@ class Evidence:
     ) -> Finding:
         """A finding at a node, with the line number that the user sees."""
         cell = tree.cell_of(at)
-        line = cell.original_line(tree.span(at)[0])
-        return Finding(title, cause, cell.count, line, cell.path, fix, graphs, unit=cell.key)
+        return Finding(title, cause, cell.count, tree.line_of(at), cell.path, fix, graphs, unit=cell.key)
 
 
 def message_of(error: BaseException) -> str:

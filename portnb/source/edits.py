@@ -60,9 +60,13 @@ def carry_position(position: int, version: int, cell: Cell) -> int:
     return position
 
 
+def _ordered(cell: Cell, edits: Iterable[Edit]) -> list[Edit]:
+    return sorted(dict.fromkeys(rebase(edit, cell) for edit in edits), key=lambda e: (e.start, e.end))
+
+
 def apply(cell: Cell, edits: Iterable[Edit]) -> Cell:
     """The version that `edits` make of a cell. It is certain to parse."""
-    ordered = sorted(dict.fromkeys(rebase(edit, cell) for edit in edits), key=lambda e: (e.start, e.end))
+    ordered = _ordered(cell, edits)
     if any(first.end > second.start for first, second in zip(ordered, ordered[1:], strict=False)):
         raise Conflict("its edits overlap")
     edited = cell.edited(ordered)
@@ -73,7 +77,7 @@ def apply(cell: Cell, edits: Iterable[Edit]) -> Cell:
 
 def excerpt(cell: Cell, edits: Iterable[Edit]) -> tuple[Cell, Cell]:
     """Only the lines around some edits, before and after them: enough for a diff."""
-    ordered = sorted(dict.fromkeys(rebase(edit, cell) for edit in edits), key=lambda e: (e.start, e.end))
+    ordered = _ordered(cell, edits)
     first = max(cell.line_at(ordered[0].start) - _MARGIN, cell.offset + 1)
     start, end = cell.position(first), cell.position(cell.line_at(ordered[-1].end) + _MARGIN)
     part = Cell(cell.text[start:end], cell.count, offset=first - 1, path=cell.path)

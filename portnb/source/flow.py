@@ -74,10 +74,10 @@ def callees(program: Program, call: ast.Call) -> list[tree.Function]:
 
 def _accepts(method: tree.Function, call: ast.Call) -> bool:
     """Tells `model.train()` from the user's own `train(self, loader)`."""
-    if method.decorator_list or any(isinstance(a, ast.Starred) for a in call.args):
+    if method.decorator_list or tree.unpacks_arguments(call):
         return True
     required = len(method.args.posonlyargs + method.args.args) - len(method.args.defaults) - 1
-    return len(call.args) + len(call.keywords) >= required or any(word.arg is None for word in call.keywords)
+    return len(call.args) + len(call.keywords) >= required or tree.unpacks_keywords(call)
 
 
 def classes_of(program: Program, node: ast.expr) -> list[ast.ClassDef]:
@@ -150,7 +150,7 @@ def _sources(program: Program, node: ast.expr) -> list[ast.expr]:
         return node.values
     if isinstance(node, ast.Call):
         functions = [item for item in definitions(program, node.func) if isinstance(item, tree.FUNCTIONS)]
-        return [n.value for f in functions for n in tree.walk(f) if isinstance(n, ast.Return) and n.value]
+        return [value for function in functions for value in returned(function)]
     if isinstance(node, ast.Attribute) and (dotted := program.qualified(node)):
         return _in_helper(program, dotted)
     if isinstance(node, ast.Name) and (found := _in_helper(program, program.qualified(node))):
@@ -163,6 +163,10 @@ def _sources(program: Program, node: ast.expr) -> list[ast.expr]:
     return program.values(node) + [
         v for p in parameters if isinstance(p, ast.arg) for v in passed(program, p)
     ]
+
+
+def returned(function: ast.AST) -> list[ast.expr]:
+    return [node.value for node in tree.walk(function) if isinstance(node, ast.Return) and node.value]
 
 
 def _in_helper(program: Program, dotted: str) -> list[ast.expr]:

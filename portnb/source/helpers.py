@@ -8,7 +8,7 @@ import tokenize
 from pathlib import Path
 
 from portnb.model import Edit
-from portnb.source import scopes, tree
+from portnb.source import scopes
 from portnb.source.cell import Cell
 
 _LARGEST = 1_000_000  # bytes
@@ -39,14 +39,10 @@ class Helpers:
         found: set[str] = set()
         pending = [statement]
         while pending:
-            for alias in (node for node in tree.all_nodes(pending.pop()) if isinstance(node, ast.alias)):
-                parts = (
-                    alias.name if isinstance(tree.parent(alias), ast.Import) else scopes.imported(alias)
-                ).split(".")
-                for module in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
-                    if module not in found and (cell := self.find(module)):
-                        found.add(module)
-                        pending += cell.tree.body
+            for module in scopes.modules_loaded(pending.pop()):
+                if module not in found and (cell := self.find(module)):
+                    found.add(module)
+                    pending += cell.tree.body
         return found
 
     def _with_known_edits(self, cell: Cell) -> Cell:

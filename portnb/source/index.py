@@ -27,7 +27,7 @@ def aliases(module: ast.Module) -> set[tuple[str, str]]:
     """Each name that is assigned from a dotted name, with that one's first part. It is "" for an import."""
     found = set()
     for index in map(by_kind, module.body):
-        found |= {(alias.asname or alias.name.partition(".")[0], "") for alias in index.get(ast.alias, ())}
+        found |= {(scopes.bound_name(alias), "") for alias in index.get(ast.alias, ())}
         for name in index.get(ast.Name, ()):
             value = scopes.assigned(name) if isinstance(name.ctx, ast.Store) else None
             while isinstance(value, ast.Attribute):
@@ -44,7 +44,7 @@ def _meanings(module: ast.Module) -> set[tuple[str, str]]:
     for index in map(by_kind, module.body):
         for alias in index.get(ast.alias, ()):
             meaning = scopes.imported(alias) if tree.scope_of(alias) is module else ""
-            found.add((alias.asname or alias.name.partition(".")[0], meaning))
+            found.add((scopes.bound_name(alias), meaning))
         found |= {(name.id, "") for name in index.get(ast.Name, ()) if not isinstance(name.ctx, ast.Load)}
         found |= {(parameter.arg, "") for parameter in index.get(ast.arg, ())}
         named = (*tree.FUNCTIONS, ast.ClassDef, ast.ExceptHandler)

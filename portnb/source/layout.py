@@ -50,10 +50,10 @@ def laid_out(code: str, indent: str, cell: Cell) -> str:
 def own_line(statement: ast.stmt) -> list[Edit]:
     """Edits that break `if x: a; b` into lines, where this statement shares one."""
     block, cell = tree.block_of(statement), tree.cell_of(statement)
-    inline = bool(_lead(block[0]).strip())
+    index, is_inline = block.index(statement), bool(_lead(block[0]).strip())
     edits = []
-    for index, item in enumerate(block):
-        if _lead(item).strip() and (inline or item is statement or (index and block[index - 1] is statement)):
+    for item in block if is_inline else block[index : index + 2]:
+        if _lead(item).strip():
             start = tree.span(item)[0]
             gap = len(_lead(item)) - len(_lead(item).rstrip(" \t;"))
             edits.append(edit(cell, start - gap, start, "\n" + indentation(statement)))

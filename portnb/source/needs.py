@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 
 from portnb.model import Edit
-from portnb.source import tree
+from portnb.source import layout, tree
 from portnb.source.cell import Cell
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -29,16 +29,14 @@ def place(cell: Cell, position: int, codes: Iterable[str]) -> list[Edit]:
         follows_import = any(isinstance(s, _IMPORTS) and _after(cell, s) == at for s in above)
         below = cell.text[at:].lstrip(" \t")
         gap = "" if follows_import or below.startswith(("import ", "from ", "\n", "\r")) else "\n"
-        edits.append(_insert(cell, at, "".join(f"{code}\n" for code in imports) + gap))
+        edits.append(layout.edit(cell, at, at, "".join(f"{code}\n" for code in imports) + gap))
     if definitions:
         before = cell.text[:at_user].replace("\r", "")
         gap = "\n" * max(0, 3 - (len(before) - len(before.rstrip("\n")))) if before.strip() else ""
-        edits.append(_insert(cell, at_user, gap + "".join(f"{code}\n\n\n" for code in definitions)))
+        edits.append(
+            layout.edit(cell, at_user, at_user, gap + "".join(f"{code}\n\n\n" for code in definitions))
+        )
     return edits
-
-
-def _insert(cell: Cell, at: int, code: str) -> Edit:
-    return Edit(cell.key, cell.version, at, at, code.replace("\n", cell.newline))
 
 
 def _after(cell: Cell, statement: ast.stmt) -> int:

@@ -50,13 +50,16 @@ def carry(helper: Cell, cells: Iterable[Cell], helpers: Helpers) -> Fix:
     for cell in reversed(cells):
         if helper.module in (known := calls_in(cell)):
             return Fix("safe", "", tuple(layout.instead(known[helper.module][0], code)))
+    pieces = recipe_code(f"helpers.{CALL}")
     for cell in cells:
         for statement in cell.tree.body if "import" in cell.text else ():
             if helper.module in helpers.imported_by(statement):
                 edits: list[Edit] = layout.before(statement, code)
                 at = tree.span(statement)[0]
-                needs = [Need(cell.key, cell.version, at, piece) for piece in recipe_code(f"helpers.{CALL}")]
+                needs = [Need(cell.key, cell.version, at, piece) for piece in pieces]
                 return Fix("safe", "", tuple(edits), tuple(needs))
+        if pieces and pieces[-1] in cell.text.replace("\r", ""):
+            pieces = ()  # one copy serves every later cell
     raise Conflict(f"no cell imports {helper.module}")
 
 

@@ -6,7 +6,7 @@ import ast
 from functools import cache
 from pathlib import Path
 
-from portnb.source import tree
+from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
@@ -27,7 +27,7 @@ def recipe_code(dotted: str) -> tuple[str, ...]:
         if isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)):
             by_name[statement.name] = statement
         elif isinstance(statement, ast.Import):
-            by_name[statement.names[0].asname or statement.names[0].name.partition(".")[0]] = statement
+            by_name[scopes.bound_name(statement.names[0])] = statement
     wanted, pending = set(), [by_name[name]]
     while pending:
         wanted.add(statement := pending.pop())

@@ -48,9 +48,9 @@ class Stripper:
             return text
         cell = Cell(text)
         own = []
-        for line, escaped in cell.escaped.items():
+        for statement, escaped in tree.ipython_statements(cell).items():
             if _OWN_LINE.fullmatch(escaped):
-                own += [n for n in ast.walk(cell.tree) if isinstance(n, ast.Expr) and n.lineno == line]
+                own.append(statement)
             if switch := _SWITCH.match(escaped):
                 self._session = switch[2].strip()
         statements = [*own, *(statement for statement in cell.tree.body if self._uses_portnb(statement))]
@@ -70,7 +70,7 @@ class Stripper:
         nodes = list(tree.walk(statement))
         aliases = [node for node in nodes if isinstance(node, ast.alias)]
         names = [node for node in nodes if isinstance(node, ast.Name)]
-        bound = {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+        bound = {scopes.bound_name(alias) for alias in aliases}
         bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
         imports = [scopes.imported(alias).partition(".")[0] == "portnb" for alias in aliases]
         reads = any(name.id in self._names for name in names if not isinstance(name.ctx, ast.Store))

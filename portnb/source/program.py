@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import bisect
 import builtins
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -75,10 +76,9 @@ class Program:
             dotted = self.qualified(name) if isinstance(name.ctx, ast.Load) else ""
             while dotted and isinstance(node.ctx, ast.Load):
                 index["reference", dotted].append(node)
-                around = tree.parent(node)
-                if isinstance(around, ast.Call) and around.func is node:
-                    index["call", dotted].append(around)
-                if not isinstance(around, ast.Attribute):
+                if call := tree.call_of(node):
+                    index["call", dotted].append(call)
+                if not isinstance(around := tree.parent(node), ast.Attribute):
                     break
                 node, dotted = around, f"{dotted}.{around.attr}"
         return dict(index)
@@ -119,6 +119,17 @@ class Program:
         if (name, at) not in self._bindings:
             self._bindings[name, at] = self._find_bindings(name, at)
         return self._bindings[name, at].copy()
+
+    def every_binding(self, name: str, at: ast.AST) -> Iterator[ast.AST]:
+        """The bindings of a name around `at` and at the top level of any cell, whenever they run."""
+        yield from scopes.local_bindings(name, at) or ()
+        for cell in itertools.chain([tree.cell_of(at)], self._binding_cells(name, None, self.cell)):
+            yield from scopes.bound_in(cell.tree).get(name, ())
+
+    def means_the_same(self, node: ast.AST, at: ast.AST) -> bool:
+        """Whether each name that a node reads would have the same bindings at another place."""
+        names = (n for n in ast.walk(node) if isinstance(n, ast.Name))
+        return all(self.bindings(name.id, name) == self.bindings(name.id, at) for name in names)
 
     def _find_bindings(self, name: str, at: ast.AST) -> list[ast.AST]:
         local = scopes.local_bindings(name, at)
@@ -280,6 +291,10 @@ class Program:
     def called(self, node: ast.AST | None) -> str:
         """The dotted name that a call calls, or ""."""
         return self.qualified(node.func) if isinstance(node, ast.Call) else ""
+
+    def callee(self, node: ast.AST | None) -> str:
+        """`abs` for `abs(x)`, `x.abs()` and `torch.abs(x)` under any alias. "" for the user's own function."""
+        return self.called(node).rpartition(".")[2] or tree.method_name(node)
 
 
 def _lookup(index: Mapping[Any, list[Any]], keys: Sequence[Any]) -> list[Any]:

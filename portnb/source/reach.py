@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from portnb.source import scopes, tree
-from portnb.source.cell import Cell
 
 if TYPE_CHECKING:
     from portnb.source.program import Program
@@ -34,14 +33,9 @@ class Reach:
         return sorted(self.found, key=self.program.order)
 
     def _imports_helper(self, statement: ast.stmt) -> bool:
-        if "import" not in tree.cell_of(statement).text:
-            return False
-        for alias in (node for node in tree.all_nodes(statement) if isinstance(node, ast.alias)):
-            plain = isinstance(tree.parent(alias), ast.Import)
-            parts = (alias.name if plain else scopes.imported(alias)).split(".")
-            if any(self.program.helper(".".join(parts[: cut + 1])) for cut in range(len(parts))):
-                return True
-        return False
+        return "import" in tree.cell_of(statement).text and any(
+            map(self.program.helper, scopes.modules_loaded(statement))
+        )
 
     def _add(self, statement: ast.stmt) -> None:
         if statement not in self.found:
@@ -79,7 +73,7 @@ class Reach:
         for cell in self.program.cells[place:-1] if place >= 0 else [tree.cell_of(binding)]:
             if name not in cell.text or self._last_runs.get(cell.original.text, cell.key) != cell.key:
                 continue
-            for node in _changed(cell).get(name, ()):
+            for node in _changed(cell.tree).get(name, ()):
                 later = cell is not tree.cell_of(binding) or tree.span(node)[0] > start
                 if later and binding in self.program.bindings(name, node):
                     self._add(tree.top_statement(node))
@@ -108,15 +102,13 @@ class Reach:
                 return
 
 
-def _changed(cell: Cell) -> dict[str, list[ast.Name]]:
+@tree.remembered
+def _changed(module: ast.Module) -> dict[str, list[ast.Name]]:
     """The names whose objects a cell's top-level code calls a method of, or assigns into."""
-    if "changed" not in cell.tree.__dict__:
-        found: dict[str, list[ast.Name]] = {}
-        for node in tree.walk(cell.tree):
-            stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
-            called = isinstance(node, ast.Expr) and tree.method_name(node.value)
-            if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
-                found.setdefault(root.id, []).append(root)
-        cell.tree.__dict__["changed"] = found
-        return found
-    return cell.tree.__dict__["changed"]
+    found: dict[str, list[ast.Name]] = {}
+    for node in tree.walk(module):
+        stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
+        called = isinstance(node, ast.Expr) and tree.method_name(node.value)
+        if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
+            found.setdefault(root.id, []).append(root)
+    return found

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 from portnb.source import tree
 
@@ -22,7 +24,7 @@ def bound_in(scope: ast.AST) -> dict[str, list[ast.AST]]:
             if isinstance(node.ctx, ast.Store) and not _loop_variable(node):
                 found[node.id].append(node)
         elif isinstance(node, ast.alias):
-            found[node.asname or node.name.partition(".")[0]].append(node)
+            found[bound_name(node)].append(node)
         elif isinstance(node, ast.arg):
             found[node.arg].append(node)
         elif isinstance(node, (*tree.FUNCTIONS, ast.ClassDef, ast.ExceptHandler)):
@@ -97,6 +99,11 @@ def is_certain(binding: ast.AST, at: ast.AST | None = None) -> bool:
     return at is not None and any(tree.contains(item, at) for item in tree.block_of(statement))
 
 
+def bound_name(alias: ast.alias) -> str:
+    """`F` for `import torch.nn.functional as F`, and `torch` for `import torch.nn`."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
 def imported(alias: ast.alias) -> str:
     """The dotted name that an import binds."""
     statement = tree.parent(alias)
@@ -106,3 +113,15 @@ def imported(alias: ast.alias) -> str:
         base = package[: len(package) - levels] if statement.level else []
         return ".".join(part for part in (*base, statement.module, alias.name) if part)
     return alias.name if alias.asname else alias.name.partition(".")[0]
+
+
+def loaded(alias: ast.alias) -> str:
+    """The whole dotted name that an import loads: `torch.nn` for `import torch.nn`, which binds `torch`."""
+    return alias.name if isinstance(tree.parent(alias), ast.Import) else imported(alias)
+
+
+def modules_loaded(statement: ast.stmt) -> Iterator[str]:
+    """Each dotted name that a statement's imports may load as a module, with the packages above it."""
+    for node in tree.all_nodes(statement):
+        if isinstance(node, ast.alias):
+            yield from itertools.accumulate(loaded(node).split("."), "{}.{}".format)

@@ -165,6 +165,11 @@ def text(node: ast.AST) -> str:
     return cell_of(node).text[start:end]
 
 
+def line_of(node: ast.AST) -> int:
+    """A node's line in the text that the user wrote, before any fix."""
+    return cell_of(node).original_line(span(node)[0])
+
+
 def brief(node: ast.AST, width: int = 60) -> str:
     """A node's text on one short line, for a sentence."""
     words = " ".join(text(node).split()).replace("`", "'")
@@ -209,6 +214,46 @@ def receiver(call: ast.AST) -> ast.expr:
     return call.func.value
 
 
+def last_name(node: ast.AST | None) -> str:
+    """`relu` for `relu(x)`, `F.relu(x)` and `x.relu()`, as it is written. "" for anything else."""
+    is_plain = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    return node.func.id if is_plain else method_name(node)  # type: ignore[union-attr]
+
+
+def call_of(node: ast.AST) -> ast.Call | None:
+    """The call in which a node is what is called."""
+    around = parent(node)
+    return around if isinstance(around, ast.Call) and around.func is node else None
+
+
+def method_call_on(node: ast.AST) -> ast.Call | None:
+    """`x.mean()` for its `x`."""
+    around = parent(node)
+    return call_of(around) if isinstance(around, ast.Attribute) else None
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    """The values that a call is given, by position and then by name."""
+    return [*call.args, *(word.value for word in call.keywords)]
+
+
+def operands(node: ast.AST) -> list[ast.expr]:
+    """The direct parts of an operation. For a method call, the receiver stands in for the method."""
+    if isinstance(node, ast.Call):
+        return [receiver(node), *arguments(node)] if method_name(node) else arguments(node)
+    return [child for child in children(node) if isinstance(child, ast.expr)]
+
+
+def unpacks_arguments(call: ast.Call) -> bool:
+    """Whether a call has `*items`."""
+    return any(isinstance(given, ast.Starred) for given in call.args)
+
+
+def unpacks_keywords(call: ast.Call) -> bool:
+    """Whether a call has `**options`, and so may be given any keyword."""
+    return any(word.arg is None for word in call.keywords)
+
+
 def keyword(call: ast.Call, name: str) -> ast.keyword | None:
     return next((word for word in call.keywords if word.arg == name), None)
 
@@ -232,6 +277,12 @@ def constant(node: ast.AST | None, default: Any = None) -> Any:
         return ast.literal_eval(node)  # type: ignore[arg-type]
     except (ValueError, TypeError, SyntaxError, RecursionError):
         return default
+
+
+def may_be_on(call: ast.Call, name: str) -> bool:
+    """Whether a call has a keyword whose value is anything but a false literal."""
+    word = keyword(call, name)
+    return word is not None and bool(constant(word.value, True))
 
 
 def names_read(node: ast.AST) -> set[str]:
@@ -265,13 +316,16 @@ def node_at(cell: Cell, position: tuple[int | None, ...]) -> ast.AST | None:
 
 def on_line(cell: Cell, line: int) -> list[Any]:
     """The nodes that start or end on a line, outer before inner."""
-    module = cell.tree
-    if "by line" not in module.__dict__:
-        module.__dict__["by line"] = index = defaultdict(list)
-        for node in (node for top in module.body for node in all_nodes(top)):
-            for number in {getattr(node, "lineno", 0), getattr(node, "end_lineno", 0)}:
-                index[number].append(node)
-    return module.__dict__["by line"].get(line, [])
+    return _by_line(cell.tree).get(line, [])
+
+
+@remembered
+def _by_line(module: ast.Module) -> dict[int, list[ast.AST]]:
+    index = defaultdict(list)
+    for node in (node for top in module.body for node in all_nodes(top)):
+        for number in {getattr(node, "lineno", 0), getattr(node, "end_lineno", 0)}:
+            index[number].append(node)
+    return index
 
 
 def all_nodes(statement: ast.AST) -> list[ast.AST]:
@@ -283,3 +337,9 @@ def all_nodes(statement: ast.AST) -> list[ast.AST]:
             pending += [child for child in children(item)[::-1] if "cell" in child.__dict__]
         statement.__dict__["nodes"] = found
     return statement.__dict__["nodes"]
+
+
+def ipython_statements(cell: Cell) -> dict[ast.stmt, str]:
+    """The placeholders of a cell's `!` and `%` lines, in source order, each with the text that it hides."""
+    nodes = ((node, text) for line, text in cell.escaped.items() for node in on_line(cell, line))
+    return {node: text for node, text in nodes if isinstance(node, ast.Expr)}

@@ -142,7 +142,7 @@ class Panel:
         buttons = [self.apply_button] if self.choices else []
         if cells:
             buttons += [self.undo_button, self._copy_buttons(cells)]
-        rows += [self._row(buttons), self.message, self._row(self._graph_switch(findings)), self.figure]
+        rows += [self._row(buttons), self.message, self._row(self._graph_switch(report)), self.figure]
         self.widget.children = (self._look, *rows)
         _close(old)
 
@@ -173,16 +173,15 @@ class Panel:
             )
         return self._own(widgets.HTML(_html(f'<div class="pn-copy">{"".join(buttons)}</div>')))
 
-    def _graph_switch(self, findings: list[tuple[int, Finding]]) -> list[widgets.Widget]:
+    def _graph_switch(self, report: Report | None) -> list[widgets.Widget]:
         """A button for each graph. None is chosen at first, because the report already shows one."""
-        shared: dict[int, tuple[Comparison, list[str]]] = {}
-        for number, finding in findings:
-            if finding.graphs and (finding.graphs.before or finding.graphs.after):
-                shared.setdefault(id(finding.graphs), (finding.graphs, []))[1].append(str(number))
+        shared = wording.graphs(report) if report else []
         if len(shared) < 2:
             return []
-        for graphs, numbers in shared.values():
-            button = widgets.Button(description=f"Graph {', '.join(numbers)}", layout={"width": "auto"})
+        for graphs, numbers in shared:
+            button = widgets.Button(
+                description=f"Graph {', '.join(map(str, numbers))}", layout={"width": "auto"}
+            )
             button.on_click(partial(self._toggle_graph, graphs))
             self.graph_buttons.append(self._own(button))
         return list(self.graph_buttons)

@@ -51,9 +51,13 @@ def _finding(number: int, finding: Finding) -> list[str]:
 
 
 def _checks(report: Report) -> list[str]:
+    """Items with the same outcome, for the same reason, share a line."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for check in report.checks:
+        alike.setdefault((check.outcome, check.detail), []).append(check.item)
     return [
-        f"{check.outcome.capitalize()}: {check.item}" + (f" ({check.detail})" if check.detail else "")
-        for check in report.checks
+        f"{outcome.capitalize()}: {', '.join(items)}" + (f" ({detail})" if detail else "")
+        for (outcome, detail), items in alike.items()
     ]
 
 

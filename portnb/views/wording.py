@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import median
 
-from portnb.model import Check, Fix, Report, Step
+from portnb.model import Check, Comparison, Fix, Report, Step
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
@@ -66,12 +65,23 @@ def step_counts(steps: Sequence[Step]) -> list[tuple[str, str]]:
 
 
 def _counts(steps: Sequence[Step]) -> str:
+    from statistics import median  # it brings `decimal` and `fractions`, which would slow `%load_ext`
+
     return (
         f"{count(sum(step.compiles for step in steps), 'compile')}, "
         f"{count(sum(step.executions for step in steps), 'execution')} and "
         f"{count(sum(step.fallbacks for step in steps), 'CPU fallback')} in {count(len(steps), 'step')}; "
         f"median step {duration(median(step.seconds for step in steps))}"
     )
+
+
+def graphs(report: Report) -> list[tuple[Comparison, list[int]]]:
+    """Each figure of a report that has something to draw, with the numbers of the findings that share it."""
+    shared: dict[int, tuple[Comparison, list[int]]] = {}
+    for number, finding in enumerate(report.findings, 1):
+        if finding.graphs and (finding.graphs.before or finding.graphs.after):
+            shared.setdefault(id(finding.graphs), (finding.graphs, []))[1].append(number)
+    return list(shared.values())
 
 
 def ported_cells(report: Report) -> list[tuple[str, str]]:

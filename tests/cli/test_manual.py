@@ -19,6 +19,11 @@ def test_every_rule_is_listed_and_has_a_page(portnb):
         assert name in listed and status == 0 and rule.doc and rule.doc in page
 
 
+def test_a_page_says_when_its_rule_is_asked(portnb):
+    assert "while the cell runs" in portnb("rules", "lost-in-move")[1].rpartition("Found ")[2]
+    assert "while the cell runs" not in portnb("rules", "vendor-import")[1].rpartition("Found ")[2]
+
+
 def test_an_unknown_rule_gets_a_suggestion(portnb):
     status, _, errors = portnb("rules", "missing-sink")
     assert status == 2 and "missing-sync" in errors

@@ -175,6 +175,20 @@ def test_a_fault_in_a_helper_file_leaves_the_file_alone(nb, plain):
     plain.run("assert got == 8")
 
 
+def test_two_helper_files_share_one_pasted_function(nb, plain):
+    helper = "from __main__ import broken, mended\n\ndef double(x):\n    return 2 * broken(x)\n"
+    for shell in (nb, plain):
+        for name in ("first", "second"):
+            (shell.folder / f"{name}.py").write_text(helper)
+    nb.run("import first")
+    nb.port("got = first.double(1)")
+    later = nb.port("import second\ngot += second.double(4)").source
+    assert "def import_with_edits" not in later
+    plain.run("\n".join(nb.cells()))
+    for shell in (nb, plain):
+        shell.run(later + "\nassert got == 18")
+
+
 def test_undo_gives_functions_their_old_code(nb):
     nb.run("def earlier(x):\n    return broken(x)")
     nb.port("earlier(1)")

@@ -28,13 +28,7 @@ def swap_call(edit: Editor, call: ast.Call, recipe: str) -> None:
         if word.arg in NUMPY_WORDS:
             start = tree.span(word)[0]
             edit.splice(call, start, start + len(word.arg), NUMPY_WORDS[word.arg])
-    if edit.program.called(call):
-        edit.replace(call.func, name)
-        return
-    first, last = tree.span(tree.receiver(call))
-    opened = tree.cell_of(call).text.index("(", tree.span(call.func)[1]) + 1
-    edit.splice(call, tree.span(call)[0], first, f"{name}(")
-    edit.splice(call, last, opened, ", " if call.args or call.keywords else "")
+    edit.replace_callee(call, name)
 
 
 def selection(program: Program, node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
@@ -49,14 +43,13 @@ def selection(program: Program, node: ast.AST) -> tuple[ast.expr, ast.expr] | No
 
 def reduced_by(program: Program, node: ast.AST) -> tuple[str, ast.AST]:
     """`mean` and the whole call, for the `x` in `x.mean()` or `torch.mean(x)`. Otherwise "" and the node."""
-    around = tree.parent(node)
-    call = tree.parent(around) if isinstance(around, ast.Attribute) else around
-    if not isinstance(call, ast.Call) or call.keywords:
-        return "", node
-    if call.func is around and not call.args:
+    call = tree.method_call_on(node)
+    if call and not tree.arguments(call):
         return tree.method_name(call), call
-    package, _, name = program.called(call).rpartition(".")
-    return (name, call) if package == "torch" and call.args == [node] else ("", node)
+    around = tree.parent(node)
+    package, _, name = program.called(around).rpartition(".")
+    is_alone = isinstance(around, ast.Call) and tree.arguments(around) == around.args == [node]
+    return (name, around) if around and is_alone and package == "torch" else ("", node)
 
 
 def swap_reduction(edit: Editor, whole: ast.AST, tensor: ast.expr, mask: ast.expr, recipe: str) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import inspect
 import json
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from portnb.live import moves, objects
-from portnb.model import Fix, Undo
-from portnb.rules import MISSING, Editor, Evidence
+from portnb.model import Fix
+from portnb.rules import MISSING, Editor, Evidence, reclassing
 from portnb.rules.accelerators._sightings import Sighting, latest
 from portnb.source import flow, tree
 
@@ -32,7 +31,7 @@ def origin_of(evidence: Evidence, sighting: Sighting) -> Origin | None:
     kind = objects.lookup(f"torch.nn.{base}")
     mentions = program.references(f"torch.nn.{base}", f"{kind.__module__}.{base}")
     if type(layer) is not kind:
-        heir = _heir(layer, kind)
+        heir = reclassing.heir(layer, kind)
         bases = [
             m for m in mentions if isinstance(c := tree.parent(m), ast.ClassDef) and c.name == heir.__name__
         ]
@@ -63,27 +62,9 @@ def swap_layers(evidence: Evidence, origin: Origin, sightings: list[Sighting], s
         swap = f"{origin.holder}.get_submodule({path}).__class__ = {name}"
         listed = "".join(f"    {each},\n" for each in paths)
         edit.before(at, swap if len(paths) == 1 else f"for {path} in (\n{listed}):\n    {swap}")
-    cell, kind = tree.cell_of(at), objects.lookup(f"torch.nn.{origin.base}")
-    home = vars(sys.modules[cell.module]) if cell.path else evidence.namespace or {}
+    kind, home = objects.lookup(f"torch.nn.{origin.base}"), evidence.globals_of(tree.cell_of(at)) or {}
     traced = any(sighting.traced for sighting in sightings)
-    return edit.safe(summary, live=lambda: _become(layers, kind, home[name]), replay=traced)
-
-
-def _become(layers: list[Any], old: type, new: type) -> Undo:
-    """The recipe's class overrides only `forward`, so weights, hooks and optimizers stay as they are."""
-    undos = []
-    for layer in layers:
-        if type(layer) is old:
-            undos.append(moves.Variable.attribute(layer, "__class__").set(new))
-        elif not isinstance(layer, new):
-            heir = _heir(layer, old)
-            bases = tuple(new if base is old else base for base in heir.__bases__)
-            undos.append(moves.Variable.attribute(heir, "__bases__").set(bases))
-    return moves.together(undos)
-
-
-def _heir(layer: Any, base: type) -> type:
-    return next(kind for kind in type(layer).__mro__ if base in kind.__bases__)
+    return edit.safe(summary, live=lambda: reclassing.reclass(layers, kind, home[name]), replay=traced)
 
 
 def _path(model: Any, layer: Any) -> str | None:
@@ -92,10 +73,9 @@ def _path(model: Any, layer: Any) -> str | None:
 
 def _may_have_built(evidence: Evidence, mention: ast.expr, sighting: Sighting) -> bool:
     """Whether nothing speaks against it. A needless swap is harmless, since the recipes are exact."""
-    call, layer = tree.parent(mention), sighting.layer
-    if tree.method_name(tree.parent(call) if call else None) == "from_pretrained":
-        return True
-    if not (isinstance(call, ast.Call) and call.func is mention):
+    call, layer = tree.call_of(mention), sighting.layer
+    if call is None:
+        return tree.method_name(tree.method_call_on(mention)) == "from_pretrained"
         return False
     target = moves.target_of(call)
     if isinstance(target, ast.Attribute) and tree.text(target.value) == "self":
@@ -103,7 +83,7 @@ def _may_have_built(evidence: Evidence, mention: ast.expr, sighting: Sighting) -
         held = {name for o in owners for name, m in o.named_modules(remove_duplicate=False) if m is layer}
         if held and target.attr not in {name.rpartition(".")[2] for name in held}:
             return False
-    if any(word.arg is None for word in call.keywords) or any(isinstance(a, ast.Starred) for a in call.args):
+    if tree.unpacks_keywords(call) or tree.unpacks_arguments(call):
         return True
     deciding = {condition.name for condition in sighting.limit.when}
     for index, (name, parameter) in enumerate(inspect.signature(type(layer)).parameters.items()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from portnb.live import objects
 from portnb.live.op_graph import OpRecorder, describe
 from portnb.model import Comparison, Graph, Node
 from portnb.rules.accelerators._sightings import Sighting
+from portnb.rules.reclassing import recipe_object
 
 NUMPY_WORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch's functions take these, and the recipes do not
 _INPUTS_DRAWN = 6
@@ -21,8 +21,7 @@ def rehearse(sighting: Sighting, recipe: str, reduction: str = "") -> Comparison
     """The graphs of both. None if the recipe refuses these arguments, or gives other values."""
     import torch
 
-    module, _, name = recipe.partition(".")
-    formula = getattr(importlib.import_module(f"portnb.recipes.{module}"), name)
+    name, formula = recipe.partition(".")[2], recipe_object(recipe)
     try:
         with torch.no_grad():
             wanted = _call(sighting.function, sighting)()

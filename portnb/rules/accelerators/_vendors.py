@@ -26,8 +26,7 @@ class Use:
 
     @property
     def call(self) -> ast.Call | None:
-        around = tree.parent(self.node)
-        return around if isinstance(around, ast.Call) and around.func is self.node else None
+        return tree.call_of(self.node)
 
     @property
     def statement(self) -> ast.stmt | None:
@@ -41,10 +40,6 @@ def is_vendors(alias: ast.alias) -> bool:
     statement = tree.parent(alias)
     module = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
     return _PACKAGE.match(module + alias.name) is not None
-
-
-def bound_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
 
 
 def is_optional(program: Program, alias: ast.AST) -> bool:
@@ -61,7 +56,7 @@ def imported(program: Program) -> dict[str, ast.alias]:
         ]
         aliases = [node for cell in originals for node in ast.walk(cell.tree) if isinstance(node, ast.alias)]
         program.cache["mentions vendor"] = bool(originals)
-        program.cache["vendor imports"] = {bound_name(a): a for a in aliases if is_vendors(a)}
+        program.cache["vendor imports"] = {scopes.bound_name(a): a for a in aliases if is_vendors(a)}
     return program.cache["vendor imports"]
 
 

@@ -71,8 +71,7 @@ def _calls(edit: Editor, target: table.Table, replaced: list[ast.AST]) -> list[C
     for mention in edit.program.references(*{name for s in target.spellings for name in s.names}):
         if any(tree.contains(outer, mention) for outer in replaced):
             continue
-        around, name = tree.parent(mention), edit.program.qualified(mention)
-        call = around if isinstance(around, ast.Call) and around.func is mention else None
+        call, name = tree.call_of(mention), edit.program.qualified(mention)
         words = {word.arg: word for word in call.keywords if word.arg} if call else {}
         given = {key: tree.constant(word.value) for key, word in words.items()}
         fitting = [s for s in target.spellings if name in s.names and all(c.holds(given) for c in s.when)]

@@ -103,8 +103,7 @@ def _finding(
     measured: str = "",
     graphs: Comparison | None = None,
 ) -> Finding:
-    around = tree.parent(node)
-    shown = tree.brief(around if isinstance(around, ast.Call) and around.func is node else node)
+    shown = tree.brief(tree.call_of(node) or node)
     sentences = [
         limit.cause,
         f"`{shown}` breaks this limit" + (f" ({measured})." if measured else "."),

@@ -84,7 +84,7 @@ def _ported(edit: Editor, use: Use) -> Fix | None:
     if _SETTINGS.fullmatch(use.dotted) and use.statement:
         edit.remove(use.statement)
         return edit.safe("Remove the setting, which means nothing on XLA.")
-    if call and len(call.args) == 2 and not any(isinstance(given, ast.Starred) for given in call.args):
+    if call and len(call.args) == 2 and not tree.unpacks_arguments(call):
         tensor, setting = call.args
         if use.dotted == "torch_npu.npu_format_cast":
             edit.replace(call, tree.operand(tensor))

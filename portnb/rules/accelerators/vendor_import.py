@@ -16,11 +16,10 @@ The fix is safe.
 from __future__ import annotations
 
 import ast
-import copy
 
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.accelerators import _vendors
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 MESSAGES = (r"No module named 'torch[_.](mlu|npu)",)
 SIGN = "The code is meant to run on a TPU. On an MLU or an NPU, install the vendor's package instead."
@@ -36,17 +35,11 @@ def unused_imports(evidence: Evidence) -> Findings:
     changed = []
     for statement in program.nodes(ast.Import, ast.ImportFrom):
         assert isinstance(statement, (ast.Import, ast.ImportFrom))
-        gone = [a for a in statement.names if _vendors.is_vendors(a) and _vendors.bound_name(a) not in needed]
+        gone = [a for a in statement.names if _vendors.is_vendors(a) and scopes.bound_name(a) not in needed]
         if not gone or gone[0].name == "*" or _vendors.is_optional(program, statement):
             continue
-        rest = copy.copy(statement)
-        rest.names = [alias for alias in statement.names if alias not in gone]
-        if any(_vendors.bound_name(alias) == "torch" for alias in gone):  # `import torch.npu` binds torch too
-            rest.names.append(ast.alias("torch"))
-        if rest.names:
-            edit.replace(statement, ast.unparse(rest))
-        else:
-            edit.remove(statement)
+        binds_torch = any(scopes.bound_name(alias) == "torch" for alias in gone)  # as `import torch.npu` does
+        edit.drop_imports(statement, gone, *["import torch"] * binds_torch)
         changed.append(statement)
     if changed:
         first = min(changed, key=program.order)

@@ -10,7 +10,7 @@ from portnb.live.autograd_trail import Seen
 from portnb.model import Comparison, Graph, Node
 from portnb.rules import MISSING
 from portnb.rules.autograd._failure import TITLE, Backward
-from portnb.rules.autograd._upstream import callee, operands, sources, tells_form, upstream
+from portnb.rules.autograd._upstream import operands, sources, tells_form, upstream
 from portnb.source import flow, tree
 
 WRAPPERS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "DoubleTensor", "Variable")
@@ -52,7 +52,7 @@ def seen(backward: Backward, node: ast.expr) -> Seen | None:
 def _op(backward: Backward, node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return node.attr
-    return callee(backward.evidence.program, node) or ("comparison" if isinstance(node, ast.Compare) else "")
+    return backward.evidence.program.callee(node) or ("comparison" if isinstance(node, ast.Compare) else "")
 
 
 def _cuts_by_name(backward: Backward, node: ast.expr) -> bool:
@@ -98,10 +98,9 @@ def find(backward: Backward) -> list[Cut]:
                 continue
         elif (value := seen(backward, node)) and value.tracked and value.op:
             continue
-        if source := next((part for part in operands(node) if has_graph(backward, part)), None):
-            around = tree.parent(node)
-            if not (isinstance(around, ast.Call) and around.func is node):
-                found.append(Cut(node, source, _op(backward, node) or "index"))
+        source = next((part for part in operands(node) if has_graph(backward, part)), None)
+        if source and not tree.call_of(node):
+            found.append(Cut(node, source, _op(backward, node) or "index"))
     return found
 
 

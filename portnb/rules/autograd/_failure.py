@@ -35,9 +35,12 @@ class Backward:
 
     @classmethod
     def failed(cls, evidence: Evidence) -> Backward | None:
-        for name, variables in evidence.library_calls():
-            if name in ("torch.autograd.backward", "torch.autograd.grad"):
-                return cls(evidence, evidence.site.node, variables.get("tensors", variables.get("outputs")))
+        """The error may come from the `backward` of the user's own `autograd.Function`, further in."""
+        for depth in range(len(evidence.stack), 0, -1):
+            outer = replace(evidence, stack=evidence.stack[:depth])
+            for name, variables in outer.library_calls():
+                if name in ("torch.autograd.backward", "torch.autograd.grad"):
+                    return cls(outer, outer.site.node, variables.get("tensors", variables.get("outputs")))
         return None
 
     @property

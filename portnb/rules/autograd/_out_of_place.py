@@ -77,10 +77,9 @@ def _call(edit: Editor, call: ast.Call, target: ast.expr) -> None:
 def in_place_layers(evidence: Evidence, kinds: Callable[[str], bool]) -> dict[str, list[Any]]:
     """The live layers with `inplace=True`, by dotted class name, if `kinds` accepts that class."""
     found: dict[str, list[Any]] = {}
-    for model in objects.modules(evidence.variables).values():
-        for layer in model.modules():
-            if vars(layer).get("inplace") is True and kinds(name := type(layer).__name__):
-                found.setdefault(f"torch.nn.{name}", []).append(layer)
+    for layer in evidence.layers():
+        if vars(layer).get("inplace") is True and kinds(name := type(layer).__name__):
+            found.setdefault(f"torch.nn.{name}", []).append(layer)
     return found
 
 
@@ -89,7 +88,7 @@ def rewrite_layers(edit: Editor, layers: dict[str, list[Any]]) -> tuple[list[ast
     calls = []
     for layer in layers:
         for mention in _substitutes.layer_mentions(edit.program, layer):
-            if isinstance(call := tree.parent(mention), ast.Call) and call.func is mention:
+            if call := tree.call_of(mention):
                 given = tree.argument(call, None, "inplace") or next(iter(call.args[-1:]), None)
                 if given is not None and (tree.constant(given) is True or tree.keyword(call, "inplace")):
                     edit.replace(given, "False")

@@ -1,26 +1,16 @@
-"""Putting a recipe in the place of an op, whether it is called as a function, a method or a layer."""
+"""Putting a recipe's class in the place of a layer, in the source and in the live model."""
 
 from __future__ import annotations
 
 import ast
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from portnb.live import moves, objects
+from portnb.live import objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence
+from portnb.rules import Editor, Evidence, reclassing
 from portnb.source import tree
 from portnb.source.program import Program
-
-
-def swap_call(edit: Editor, call: ast.Call, recipe: str) -> None:
-    name = edit.recipe(recipe, call)
-    if edit.program.called(call) or not tree.method_name(call):
-        edit.replace(call.func, name)
-    else:
-        arguments = [tree.receiver(call), *call.args, *call.keywords]
-        edit.replace(call, f"{name}({', '.join(map(tree.text, arguments))})")
 
 
 def layer_mentions(program: Program, layer: str) -> list[ast.expr]:
@@ -38,20 +28,15 @@ def _is_test(program: Program, node: ast.expr) -> bool:
 
 
 def live_layers(evidence: Evidence, layer: str) -> list[Any]:
-    models = objects.modules(evidence.variables).values()
-    return list({one: None for m in models for one in m.modules() if type(one) is objects.lookup(layer)})
+    return [one for one in evidence.layers() if type(one) is objects.lookup(layer)]
 
 
 def reclass(evidence: Evidence, layer: str, recipe: str) -> Callable[[], Undo] | None:
     """The live action that gives the recipe's class to the layers that have been built."""
-    layers, namespace = live_layers(evidence, layer), evidence.namespace or {}
-    module, _, name = recipe.partition(".")
-
-    def action() -> Undo:
-        kind = namespace.get(name) or getattr(importlib.import_module(f"portnb.recipes.{module}"), name)
-        return moves.together([moves.Variable.attribute(one, "__class__").set(kind) for one in layers])
-
-    return action if layers else None
+    layers, old, namespace = live_layers(evidence, layer), objects.lookup(layer), evidence.namespace
+    if not layers:
+        return None
+    return lambda: reclassing.reclass(layers, old, reclassing.recipe_object(recipe, namespace))
 
 
 def reclass_in_source(

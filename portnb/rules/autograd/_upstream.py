@@ -14,11 +14,6 @@ _MOST = 3000
 _FORM = {"shape", "size", "dim", "ndim", "numel", "device", "dtype", "len", "range", "parameters"}
 
 
-def callee(program: Program, node: ast.AST) -> str:
-    """The last part of the name that a call calls."""
-    return program.called(node).rpartition(".")[2] or tree.method_name(node)
-
-
 def upstream(
     program: Program, start: ast.expr, stop: Callable[[ast.expr], bool] = lambda node: False
 ) -> dict[ast.expr, ast.expr | None]:
@@ -35,20 +30,17 @@ def upstream(
 
 
 def tells_form(program: Program, node: ast.expr) -> bool:
-    name = node.attr if isinstance(node, ast.Attribute) else callee(program, node)
+    name = node.attr if isinstance(node, ast.Attribute) else program.callee(node)
     return name in _FORM or name.endswith("_like") or name in ("new_zeros", "new_ones", "new_full")
 
 
 def operands(node: ast.expr) -> list[ast.expr]:
-    """The direct parts of an expression. For a method call, its receiver stands in for the method."""
-    if isinstance(node, ast.Call):
-        receiver = [tree.receiver(node)] if tree.method_name(node) else []
-        return [*receiver, *node.args, *(word.value for word in node.keywords)]
+    """The parts of an expression that its value is made of: not a test, and not an index."""
     if isinstance(node, ast.IfExp):
         return [node.body, node.orelse]
     if isinstance(node, ast.Subscript):
         return [node.value]
-    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    return tree.operands(node)
 
 
 def sources(program: Program, node: ast.expr) -> list[ast.expr]:
@@ -62,24 +54,20 @@ def sources(program: Program, node: ast.expr) -> list[ast.expr]:
             return []
         return [*program.values(node), *_put_into(program, node, []), *operands(node)]
     if isinstance(node, ast.Call):
-        returned = [value for function in flow.callees(program, node) for value in _returned(function)]
+        returned = [value for function in flow.callees(program, node) for value in flow.returned(function)]
         return [*returned, node.func, *operands(node)]
     return operands(node)
-
-
-def _returned(function: ast.AST) -> list[ast.expr]:
-    return [node.value for node in tree.walk(function) if isinstance(node, ast.Return) and node.value]
 
 
 def _bound(program: Program, binding: ast.AST) -> Iterator[ast.expr]:
     if isinstance(binding, ast.arg):
         yield from flow.passed(program, binding)
     elif isinstance(binding, tree.FUNCTIONS):
-        yield from _returned(binding)
+        yield from flow.returned(binding)
     elif isinstance(binding, ast.ClassDef):  # an instance stands for what calling it gives
         for method in binding.body:
             if isinstance(method, tree.FUNCTIONS) and method.name in ("forward", "__call__"):
-                yield from _returned(method)
+                yield from flow.returned(method)
         yield from binding.bases
     elif value := scopes.assigned(binding):
         yield value

@@ -20,9 +20,8 @@ from typing import Any
 from portnb.live import autograd_graph, objects
 from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
-from portnb.rules.autograd import _substitutes
 from portnb.rules.autograd._failure import NEVER_RAN, Backward, refused_op
-from portnb.rules.autograd._upstream import callee, operands
+from portnb.rules.autograd._upstream import operands
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -53,7 +52,7 @@ def before_it_runs(evidence: Evidence, call: ast.Call) -> Findings:
     parts = operands(call)
     values = [evidence.value(node) for part in parts for node in ast.walk(part) if isinstance(node, ast.expr)]
     tensors = [value for value in values if objects.is_tensor(value)]
-    made = any(callee(evidence.program, part) in _MAKES_COMPLEX for part in parts)
+    made = any(evidence.program.callee(part) in _MAKES_COMPLEX for part in parts)
     on_xla = bool(tensors) and all(tensor.device.type == "xla" for tensor in tensors)
     certain = (made and on_xla) or any(_is_complex_on_xla(evidence.value(part)) for part in parts)
     if certain and (not _is_einsum(evidence, call) or any(tensor.requires_grad for tensor in tensors)):
@@ -76,7 +75,7 @@ def after_it_ran(evidence: Evidence, call: ast.Call) -> Findings:
 @on_error(r"abs does not support automatic differentiation for outputs with complex dtype")
 def when_it_fails(evidence: Evidence) -> Findings:
     call = evidence.site.node
-    if isinstance(call, ast.Call) and callee(evidence.program, call) in _ABS:
+    if isinstance(call, ast.Call) and evidence.program.callee(call) in _ABS:
         yield from _finding(evidence, call, refused_op(evidence, call, "abs", operands(call)))
     else:
         cause = f"`{tree.brief(call)}` takes the `abs` of a complex tensor, which stays complex on XLA."
@@ -85,7 +84,7 @@ def when_it_fails(evidence: Evidence) -> Findings:
 
 
 def _is_einsum(evidence: Evidence, call: ast.Call) -> bool:
-    return callee(evidence.program, call) == "einsum"
+    return evidence.program.callee(call) == "einsum"
 
 
 def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, replay: bool = False) -> list[Finding]:
@@ -98,5 +97,5 @@ def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, replay: boo
         title, recipe = "A complex `abs` stays complex on XLA", "elementwise.complex_abs_by_parts"
         cause = f"On XLA `{tree.brief(call)}` gives a complex tensor, which autograd cannot differentiate."
         summary, fits = "Compute it from the real and imaginary parts.", not tree.keyword(call, "out")
-    _substitutes.swap_call(edit, call, recipe)
+    edit.replace_callee(call, edit.recipe(recipe, call))
     return [evidence.finding(call, title, cause, edit.safe(summary, replay=replay) if fits else None, graphs)]

@@ -22,7 +22,6 @@ from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, trainin
 from portnb.rules.autograd import _cuts
 from portnb.rules.autograd._cuts import Cut
 from portnb.rules.autograd._failure import Backward, optimizer_of
-from portnb.rules.autograd._upstream import callee
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -40,7 +39,7 @@ def no_gradient(evidence: Evidence) -> Findings:
 def _silenced(program: Program) -> list[ast.Call]:
     """The backward passes of code that asks a computed tensor for `requires_grad`."""
     wrapped = (
-        callee(program, call) in _cuts.WRAPPERS
+        program.callee(call) in _cuts.WRAPPERS
         for word in program.nodes(ast.keyword)
         if word.arg == "requires_grad" and (call := tree.parent(word))
     )
@@ -109,7 +108,7 @@ def _fix(backward: Backward, cut: Cut, alone: bool) -> Fix | None:
 
 
 def _leaves_torch(backward: Backward, node: ast.expr | None) -> bool:
-    while node is not None and callee(backward.evidence.program, node) not in _cuts.NUMBERS:
+    while node is not None and backward.evidence.program.callee(node) not in _cuts.NUMBERS:
         node = backward.upstream[node]
     return node is not None
 
@@ -125,7 +124,7 @@ def _wrapper_around(backward: Backward, node: ast.expr) -> ast.Call | None:
     )
     return (
         around
-        if unpacks and isinstance(around, ast.Call) and callee(program, around) in _cuts.WRAPPERS
+        if unpacks and isinstance(around, ast.Call) and program.callee(around) in _cuts.WRAPPERS
         else None
     )
 
@@ -152,7 +151,7 @@ def _unwrap(
     elif not (value and value.kind == "tensor"):
         return
     options = [tree.text(word) for word in call.keywords if word.arg != "requires_grad"]
-    code += {"FloatTensor": ".float()", "DoubleTensor": ".double()"}.get(callee(edit.program, call), "")
+    code += {"FloatTensor": ".float()", "DoubleTensor": ".double()"}.get(edit.program.callee(call), "")
     edit.replace(call, code + (f".to({', '.join(options)})" if options else ""))
 
 

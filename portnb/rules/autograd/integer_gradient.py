@@ -16,7 +16,6 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.autograd._failure import refused_op
-from portnb.rules.autograd._upstream import callee
 from portnb.source import flow, tree
 
 SOURCES = ("https://github.com/pytorch/pytorch/issues/53466",)
@@ -51,7 +50,7 @@ def integer_gradient(evidence: Evidence) -> Findings:
             edit.before(statement, f"{tree.text(data)} = {tree.text(data)}{cast}")
         else:
             edit.append(data, cast)
-    elif callee(evidence.program, node) in ("Parameter", "Variable") and (
+    elif evidence.program.callee(node) in ("Parameter", "Variable") and (
         data := tree.argument(node, 0, "data")
     ):
         edit.append(data, cast)
@@ -122,7 +121,7 @@ def _use_as_ids(evidence: Evidence, holder: ast.expr) -> ast.AST | None:
         if isinstance(use, ast.Call) and read in use.args:
             layer = evidence.value(use.func)
             inner = layer.modules() if layer is not MISSING and objects.is_module(layer) else ()
-            if callee(program, use) in _TAKES_IDS or any(
+            if program.callee(use) in _TAKES_IDS or any(
                 objects.is_instance(m, *_LAYERS_OF_IDS) for m in inner
             ):
                 return use

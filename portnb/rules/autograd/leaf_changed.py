@@ -21,7 +21,7 @@ from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._failure import optimizer_of, refused_op
-from portnb.rules.autograd._upstream import callee, operands, upstream
+from portnb.rules.autograd._upstream import operands, upstream
 from portnb.source import scopes, tree
 
 SOURCES = ("https://docs.pytorch.org/docs/stable/notes/autograd.html",)
@@ -48,7 +48,7 @@ def leaf_changed(evidence: Evidence) -> Findings:
     cause = f"`{tree.brief(shown)}` overwrites `{tree.brief(target)}`, which {kind}."
     given = [p for p in (operands(node) if shown is node else [statement.value]) if p is not target]  # type: ignore[attr-defined]
     fix = _fix_leaf(evidence, node, target, given) if is_leaf else _new_tensor(evidence, node)
-    op = callee(evidence.program, node) or "change in place"
+    op = evidence.program.callee(node) or "change in place"
     yield evidence.finding(node, title, cause, fix, refused_op(evidence, node, op, [target, *given]))
 
 
@@ -82,7 +82,7 @@ def _fix_leaf(evidence: Evidence, node: ast.expr, target: ast.expr, given: list[
     tensor = tensor._base if objects.is_tensor(tensor) and tensor._base is not None else tensor
     is_weight = objects.is_instance(tensor, "torch.nn.Parameter") or optimizer_of(evidence, [tensor])
     behind = [source for part in given for source in upstream(program, part)]
-    updates = any(getattr(n, "attr", "") == "grad" or callee(program, n) == "grad" for n in behind)
+    updates = any(getattr(n, "attr", "") == "grad" or program.callee(n) == "grad" for n in behind)
     values = [t for part in given for t in objects.tensors_in(evidence.value(part))]
     tracked = any(value.requires_grad for value in values)
     function, root = tree.function_of(node), tree.root_name(target)

@@ -21,7 +21,7 @@ from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_leave, on_source, placement
 from portnb.rules.autograd import _substitutes
 from portnb.rules.autograd._failure import NEVER_RAN, Backward
-from portnb.rules.autograd._upstream import callee, upstream
+from portnb.rules.autograd._upstream import upstream
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -41,7 +41,7 @@ _SUMMARY = "Use an equivalent form that autograd can differentiate twice."
 
 
 def _keeps_graph(call: ast.Call) -> bool:
-    return bool((word := tree.keyword(call, "create_graph")) and tree.constant(word.value, True))
+    return tree.may_be_on(call, "create_graph")
 
 
 def _inner_gradients(program: Program) -> list[ast.Call]:
@@ -59,13 +59,13 @@ def in_source(evidence: Evidence) -> Findings:
     behind: dict[ast.expr, ast.Call] = {}
     for call in calls:
         if output := autograd_trail.differentiated(program, call) or tree.argument(call, 0, "func"):
-            found = upstream(program, output, stop=lambda node: callee(program, node) in ("detach", "cpu"))
+            found = upstream(program, output, stop=lambda node: program.callee(node) in ("detach", "cpu"))
             behind |= dict.fromkeys(found, call)
     for use in program.calls(*_FUNCTIONS):
         if use in behind and _is_affected(program, use):
             edit = Editor(evidence)
-            _substitutes.swap_call(edit, use, _FUNCTIONS[program.called(use)])
-            yield _finding(evidence, use, callee(program, use), behind[use], edit, NEVER_RAN)
+            edit.replace_callee(use, edit.recipe(_FUNCTIONS[program.called(use)], use))
+            yield _finding(evidence, use, program.callee(use), behind[use], edit, NEVER_RAN)
     for layer, recipe in _LAYERS.items():
         mentions = _substitutes.layer_mentions(program, layer)
         if mentions := [m for m in mentions if m in behind and _is_affected(program, tree.parent(m))]:
@@ -105,9 +105,9 @@ def in_graph(evidence: Evidence, call: ast.Call) -> Findings:
         makers = [statements for node in failing if (statements := backward.trail.makers(node))]
         edit, layer, live = Editor(evidence), f"torch.nn.{op}", None
         for use in program.calls(*_FUNCTIONS):
-            same_op = callee(program, use).replace("_", "") == op.lower()
+            same_op = program.callee(use).replace("_", "") == op.lower()
             if same_op and _is_affected(program, use) and any(tree.statement_of(use) in m for m in makers):
-                _substitutes.swap_call(edit, use, _FUNCTIONS[program.called(use)])
+                edit.replace_callee(use, edit.recipe(_FUNCTIONS[program.called(use)], use))
         if layer in _LAYERS and makers:
             _substitutes.reclass_in_source(evidence, edit, layer, _LAYERS[layer], makers[0])
             live = _substitutes.reclass(evidence, layer, _LAYERS[layer])

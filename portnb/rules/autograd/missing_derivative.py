@@ -17,13 +17,13 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass
 from typing import Any
 
-from portnb.live import autograd_graph, autograd_trail, objects
+from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd import _cuts, _substitutes
+from portnb.rules.autograd._derivatives import ATTENTION, FLOOR, Op, op_named
 from portnb.rules.autograd._failure import Backward
 from portnb.source import tree
 
@@ -34,66 +34,8 @@ SOURCES = (
     "https://github.com/pytorch/pytorch/issues/43327",
 )
 _MESSAGE = r"derivative for '?(?:aten::)?(\w+)(?:: \w+)?'? is not implemented"
-_F = "torch.nn.functional."
 
 
-@dataclass(frozen=True)
-class _Op:
-    message: str  # a pattern for the name in the error
-    node: str  # and for the forward op's name in the autograd graph
-    function: str
-    recipe: str = ""
-    layer: str = ""
-    layer_recipe: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.function.rpartition(".")[2]
-
-
-_ATTENTION = _Op("_scaled_dot_product", "ScaledDotProduct", f"{_F}scaled_dot_product_attention")
-_FLOOR = _Op("floor_divide", "NotImplemented", "torch.floor_divide")
-_OPS = (
-    _ATTENTION,
-    _FLOOR,
-    _Op("heaviside", "NotImplemented", "torch.heaviside", "elementwise.heaviside_with_gradient"),
-    _Op("grid_sampler", "(Cudnn)?GridSampler", f"{_F}grid_sample", "grid_sample.grid_sample_by_gather"),
-    _Op("_cdist", "Cdist", "torch.cdist", "distances.cdist_by_differences"),
-    _Op("_pdist", "Pdist", f"{_F}pdist", "distances.pdist_by_differences"),
-    _Op("ctc_loss", "(Cudnn)?CtcLoss", f"{_F}ctc_loss"),
-    _Op(
-        "hardsigmoid",
-        "Hardsigmoid",
-        f"{_F}hardsigmoid",
-        "elementwise.hardsigmoid_by_clamp",
-        "torch.nn.Hardsigmoid",
-        "elementwise.HardsigmoidByClamp",
-    ),
-    _Op(
-        "_embedding_bag",
-        "EmbeddingBag",
-        f"{_F}embedding_bag",
-        "embeddings.embedding_bag_by_scatter",
-        "torch.nn.EmbeddingBag",
-        "embeddings.EmbeddingBagByScatter",
-    ),
-    _Op(
-        "multi_margin_loss",
-        "MultiMarginLoss",
-        f"{_F}multi_margin_loss",
-        "losses.multi_margin_loss_by_gather",
-        "torch.nn.MultiMarginLoss",
-        "losses.MultiMarginLossByGather",
-    ),
-    _Op(
-        "multilabel_margin_loss",
-        "MultilabelMarginLoss",
-        f"{_F}multilabel_margin_loss",
-        "losses.multilabel_margin_loss_by_pairs",
-        "torch.nn.MultiLabelMarginLoss",
-        "losses.MultiLabelMarginLossByPairs",
-    ),
-)
 _REFUSED = ("out", "max_norm", "scale_grad_by_freq", "sparse", "size_average", "reduce")
 
 
@@ -102,7 +44,7 @@ def missing_derivative(evidence: Evidence) -> Findings:
     backward, named = Backward.failed(evidence), re.search(_MESSAGE, evidence.message)
     if backward is None or named is None:
         return
-    op = next((op for op in _OPS if re.search(op.message, named[1])), None) or _unknown(named[1])
+    op = op_named(named[1])
     second = "backward" in named[1]
     ops = {node: autograd_graph.op_name(node) for node in backward.nodes}
     failing = [
@@ -126,18 +68,13 @@ def missing_derivative(evidence: Evidence) -> Findings:
     yield evidence.finding(at, title, cause, fix, backward.graphs(failing, op.name))
 
 
-def _unknown(name: str) -> _Op:
-    plain = re.sub(r"_backward.*|\d+$", "", name).strip("_")
-    return _Op(name, plain.replace("_", ""), f"torch.{plain}")
-
-
-def _uses(backward: Backward, op: _Op, makers: set[ast.stmt]) -> list[Any]:
+def _uses(backward: Backward, op: Op, makers: set[ast.stmt]) -> list[Any]:
     """The op's calls and operators that lead to the loss."""
     program = backward.evidence.program
     found: list[Any] = program.calls(op.function, f"torch.{op.name}")
     if op.function == f"torch.{op.name}":
         found += [call for call in program.methods(op.name) if not program.called(call)]
-    if op is _FLOOR:
+    if op is FLOOR:
         operators = program.nodes(ast.BinOp) + program.nodes(ast.AugAssign)
         found += [node for node in operators if isinstance(node.op, ast.FloorDiv)]
         found = [node for node in found if _is_tracked(backward, node)]
@@ -153,17 +90,17 @@ def _is_tracked(backward: Backward, node: Any) -> bool:
     return any(_cuts.has_graph(backward, part) for part in parts)
 
 
-def _fix(backward: Backward, op: _Op, uses: list[Any], makers: list[list[ast.stmt]]) -> Fix | None:
+def _fix(backward: Backward, op: Op, uses: list[Any], makers: list[list[ast.stmt]]) -> Fix | None:
     evidence, edit, live = backward.evidence, Editor(backward.evidence), None
-    if any(_is_refused(use) for use in uses):
+    if any(tree.may_be_on(use, name) for use in uses if isinstance(use, ast.Call) for name in _REFUSED):
         return None
-    if op is _ATTENTION:
+    if op is ATTENTION:
         _attend_by_matmul(edit, uses, makers)
     for use in uses:
-        if op is _FLOOR:
+        if op is FLOOR:
             _floor(edit, use)
         elif op.recipe:
-            _substitutes.swap_call(edit, use, op.recipe)
+            edit.replace_callee(use, edit.recipe(op.recipe, use))
     if op.layer and (layers := _substitutes.live_layers(evidence, op.layer)):
         if any(getattr(layer, name, None) for layer in layers for name in _REFUSED):
             return None
@@ -187,19 +124,13 @@ def _can_call_again(backward: Backward) -> bool:
     evidence = backward.evidence
     if evidence.program.called(backward.call) not in autograd_trail.FUNCTIONAL:
         return False
-    layers = (layer for model in objects.modules(evidence.variables).values() for layer in model.modules())
-    return not any(layer.training and vars(layer).get("track_running_stats") for layer in layers)
-
-
-def _is_refused(use: Any) -> bool:
-    words = use.keywords if isinstance(use, ast.Call) else []
-    return any(word.arg in _REFUSED and tree.constant(word.value, True) for word in words)
+    return not any(layer.training and vars(layer).get("track_running_stats") for layer in evidence.layers())
 
 
 def _attend_by_matmul(edit: Editor, uses: list[ast.Call], makers: list[list[ast.stmt]]) -> None:
     """Inside a library's layer the call cannot be edited, so torch is asked for its own unfused form."""
     for use in uses:
-        _substitutes.swap_call(edit, use, "attention.attention_by_matmul")
+        edit.replace_callee(use, edit.recipe("attention.attention_by_matmul", use))
     callers = {statement for statements in makers for statement in statements[:-1]}
     for statement in [] if uses else dict.fromkeys(statements[-1] for statements in makers):
         if statement not in callers:

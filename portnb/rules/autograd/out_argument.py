@@ -16,7 +16,6 @@ import ast
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd._failure import refused_op
-from portnb.rules.autograd._upstream import callee
 from portnb.source import scopes, tree
 
 SOURCES = ("https://github.com/pytorch/pytorch/pull/4565",)
@@ -43,7 +42,7 @@ def out_argument(evidence: Evidence) -> Findings:
     cause = (
         f"`{tree.brief(call)}` writes into `{tree.brief(word.value)}`, and an argument requires a gradient."
     )
-    graphs = refused_op(evidence, call, f"{callee(evidence.program, call)}(out=)", call.args)
+    graphs = refused_op(evidence, call, f"{evidence.program.callee(call)}(out=)", call.args)
     yield evidence.finding(call, "`out=` has no gradient", cause, fix, graphs)
 
 

@@ -40,7 +40,7 @@ class Operation:
 
 def failed_operation(evidence: Evidence) -> Operation:
     node = evidence.site.node
-    called = evidence.program.called(node).rpartition(".")[2] or tree.method_name(node)
+    called = evidence.program.callee(node)
     operands = [operand for part in _parts(node) for operand in operands_of(evidence, part)]
     facts = evidence.message, f"`{tree.brief(node)}`", called, operands
     for name, variables in reversed(evidence.library_calls()):
@@ -52,18 +52,8 @@ def failed_operation(evidence: Evidence) -> Operation:
 
 
 def _parts(node: ast.AST) -> list[ast.expr]:
-    if isinstance(node, ast.BinOp):
-        return [node.left, node.right]
-    if isinstance(node, ast.AugAssign):
-        return [node.target, node.value]
-    if isinstance(node, ast.Compare):
-        return [node.left, *node.comparators]
-    if isinstance(node, ast.Subscript):
-        return [node.value, node.slice]
-    if isinstance(node, ast.Call):
-        receiver = [tree.receiver(node)] if tree.method_name(node) else []
-        return [*receiver, *node.args, *(word.value for word in node.keywords)]
-    return []
+    is_operation = isinstance(node, (ast.BinOp, ast.AugAssign, ast.Compare, ast.Subscript, ast.Call))
+    return tree.operands(node) if is_operation else []
 
 
 def operands_of(evidence: Evidence, node: ast.expr) -> list[Operand]:

@@ -64,20 +64,15 @@ def _is_hand_written(program: Program, difference: ast.BinOp) -> bool:
     if isinstance(difference.left, ast.Constant) or isinstance(difference.right, ast.Constant):
         return False
     steps = _later_steps(program, difference)
-    names = {_step_name(step) for step in steps}
+    names = {tree.last_name(step) for step in steps}
     squared = any(
         isinstance(s, ast.BinOp) and (isinstance(s.op, ast.Pow) or tree.same(s.left, s.right)) for s in steps
     )
     reductions = [
-        step for step in steps if isinstance(step, ast.Call) and _step_name(step) in ("mean", "sum")
+        step for step in steps if isinstance(step, ast.Call) and tree.last_name(step) in ("mean", "sum")
     ]
     whole = any(len(call.args) + len(call.keywords) == bool(program.called(call)) for call in reductions)
     return whole and (squared or not names.isdisjoint(_DISTANCES))
-
-
-def _step_name(node: ast.AST) -> str:
-    is_plain = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    return tree.text(node.func) if is_plain else tree.method_name(node)  # type: ignore[attr-defined]
 
 
 def _later_steps(program: Program, node: ast.AST, depth: int = 2) -> list[ast.AST]:

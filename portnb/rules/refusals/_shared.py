@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import sys
 
 from portnb.live import moves
 from portnb.live.moves import Variable
@@ -24,12 +23,6 @@ def refused(evidence: Evidence, nodes: list[tree.T], *errors: str) -> list[tree.
     ]
 
 
-def call_of(node: ast.AST) -> ast.Call | None:
-    """The call in which a name is what is called."""
-    around = tree.parent(node)
-    return around if isinstance(around, ast.Call) and around.func is node else None
-
-
 def is_inside(node: ast.AST, function: str) -> bool:
     """Whether a node stands in a function of this name, such as a pasted recipe."""
     return any(
@@ -43,10 +36,10 @@ def made_earlier(evidence: Evidence, node: ast.expr) -> Variable | None:
     if not (isinstance(around, tree.FUNCTIONS) and node in around.decorator_list):
         target = moves.target_of(node)
         return evidence.variable(target) if target and evidence.program.has_run(node) else None
-    cell, owner = tree.cell_of(around), tree.parent(around)
+    owner = tree.parent(around)
     if not evidence.program.has_run(around) or evidence.namespace is None:
         return None
-    module = getattr(sys.modules.get(cell.module), "__dict__", {}) if cell.path else evidence.namespace
+    module = evidence.globals_of(tree.cell_of(around)) or {}
     if not isinstance(owner, ast.ClassDef):
         return Variable.item(module, around.name)
     kind = module.get(owner.name)

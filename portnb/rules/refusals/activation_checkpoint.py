@@ -16,7 +16,7 @@ calls `torch.autograd.grad`, which cannot pass through torch-xla's checkpoint. A
 from __future__ import annotations
 
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.refusals._shared import call_of, is_inside, refused
+from portnb.rules.refusals._shared import is_inside, refused
 from portnb.source import tree
 
 MESSAGES = (
@@ -36,7 +36,7 @@ def stock_checkpoint(evidence: Evidence) -> Findings:
     own = program.calls("torch_xla.utils.checkpoint.checkpoint")
     unsupported = [c.func for c in own if tree.constant(tree.argument(c, None, "use_reentrant")) is False]
     for node in refused(evidence, [*program.references(*_STOCK), *unsupported], "AttributeError"):
-        call = call_of(node)
+        call = tree.call_of(node)
         if is_inside(node, "checkpoint_on_xla") or (call and tree.keyword(call, "context_fn")):
             continue
         edit, name = Editor(evidence), program.qualified(node).rpartition(".")[2]

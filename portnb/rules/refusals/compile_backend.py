@@ -19,7 +19,7 @@ from portnb.live import objects
 from portnb.live.moves import Variable, target_of
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source, placement
-from portnb.rules.refusals._shared import call_of, made_earlier, refused
+from portnb.rules.refusals._shared import made_earlier, refused
 from portnb.source import flow, tree
 
 MESSAGES = (r"(InductorError|BackendCompilerFailed).*xla", r"Invalid backend: '\w*(torchxla|openxla)")
@@ -33,7 +33,7 @@ def default_backend(evidence: Evidence) -> Findings:
     program = evidence.program
     methods = [call.func for call in program.methods("compile") if _compiles_module(evidence, call)]
     for node in refused(evidence, [*program.references("torch.compile"), *methods]):
-        edit, call = Editor(evidence), call_of(node)
+        edit, call = Editor(evidence), tree.call_of(node)
         if call and _stays_on_host(evidence, call, tree.receiver(call) if node in methods else None):
             continue
         if call is None and isinstance(tree.parent(node), tree.FUNCTIONS):
@@ -78,7 +78,7 @@ def _stays_on_host(evidence: Evidence, call: ast.Call, owner: ast.expr | None) -
         return False
     names = (name for name in program.nodes(ast.Name) if isinstance(name.ctx, ast.Load))
     uses = [*made, *(name for name in names if made.intersection(flow.origins(program, name)))]
-    if not program.whole and not any(map(call_of, uses)):  # a later cell may still move it
+    if not program.whole and not any(map(tree.call_of, uses)):  # a later cell may still move it
         return False
     return not any(_may_meet_xla(evidence, use) for use in uses)
 
@@ -112,7 +112,7 @@ def _is_placed(evidence: Evidence, name: ast.Name) -> bool:
 def _set_backend(edit: Editor, call: ast.Call) -> bool:
     """Returns whether the call needs it."""
     backend = tree.argument(call, None, "backend")
-    if any(word.arg is None for word in call.keywords) or tree.constant(tree.argument(call, None, "disable")):
+    if tree.unpacks_keywords(call) or tree.constant(tree.argument(call, None, "disable")):
         return False
     if backend and tree.constant(edit.program.value(backend)) not in _REFUSED:
         return False

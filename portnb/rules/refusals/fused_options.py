@@ -20,7 +20,7 @@ from functools import partial
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source, training
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source, training
 from portnb.rules.refusals._shared import refused
 from portnb.source import flow, tree
 
@@ -56,15 +56,14 @@ def _option(evidence: Evidence, call: ast.Call) -> str:
 
 def _without_option(evidence: Evidence, call: ast.Call, certain: bool) -> Findings:
     program, edit, option = evidence.program, Editor(evidence), _option(evidence, call)
-    built = evidence.value(moves.target_of(call)) if program.has_run(call) else MISSING
+    built = evidence.made_by(call)
     if objects.devices_of(built) == {"cpu"}:
         return
 
     def is_on(node: ast.expr) -> bool:
-        value = evidence.value(node)
-        return certain or (tree.constant(program.value(node)) if value is MISSING else value) is True
+        return certain or evidence.known_value(node) is True
 
-    given = tree.argument(call, _FOREACH_POSITIONS.get(program.called(call).rpartition(".")[2]), option)
+    given = tree.argument(call, _FOREACH_POSITIONS.get(program.callee(call)), option)
     if given and is_on(given):
         edit.drop_arguments(call, given)
     for word in (word for word in call.keywords if word.arg is None):

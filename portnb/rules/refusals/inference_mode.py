@@ -20,7 +20,7 @@ from portnb.live import objects
 from portnb.live.moves import Variable
 from portnb.model import Finding, Undo
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.refusals._shared import call_of, made_earlier, refused
+from portnb.rules.refusals._shared import made_earlier, refused
 from portnb.source import tree
 
 SOURCES = ("https://github.com/cambrian-mllm/cambrian/issues/76",)
@@ -31,13 +31,13 @@ _TITLE = "XLA cannot run in inference mode"
 @on_source()
 def inference_mode(evidence: Evidence) -> Findings:
     for node in refused(evidence, evidence.program.references(*_NAMES)):
-        call = call_of(node)
+        call = tree.call_of(node)
         if not call or tree.constant(tree.argument(call, 0, "mode")) is not False:
             yield _finding(evidence, node)
 
 
 def _finding(evidence: Evidence, node: ast.expr) -> Finding:
-    edit, call = Editor(evidence), call_of(node)
+    edit, call = Editor(evidence), tree.call_of(node)
     mode = tree.argument(call, 0, "mode") if call else None
     is_function = mode is not None and (callable(evidence.value(mode)) or isinstance(mode, ast.Lambda))
     if call and mode and not is_function and tree.constant(mode) is not True:

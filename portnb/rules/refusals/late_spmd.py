@@ -120,9 +120,6 @@ def _call_above(edit: Editor, call: ast.Call, first: ast.stmt) -> None:
 def _is_movable(program: Program, call: ast.Call, first: ast.stmt) -> bool:
     """Whether a call always runs, and its arguments mean the same above `first`."""
     statement = tree.statement_of(call)
-    names = (
-        node for part in (*call.args, *call.keywords) for node in ast.walk(part) if isinstance(node, ast.Name)
-    )
-    same = all(program.bindings(name.id, name) == program.bindings(name.id, first) for name in names)
+    same = all(program.means_the_same(given, first) for given in tree.arguments(call))
     always = isinstance(statement, ast.Expr) and tree.parent(statement) is tree.scope_of(statement)
     return same and always

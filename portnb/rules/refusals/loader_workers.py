@@ -45,7 +45,7 @@ def built_earlier(evidence: Evidence) -> Findings:
 @on_reach(_loaders)
 def about_to_be_built(evidence: Evidence, call: ast.Call) -> Findings:
     count, data = tree.argument(call, 5, "num_workers"), tree.argument(call, 0, "dataset")
-    loader = evidence.value(moves.target_of(call)) if evidence.program.has_run(call) else MISSING
+    loader = evidence.made_by(call)
     if count is None or data is None or evidence.value(count) == 0:
         return
     held = getattr(loader, "dataset", evidence.value(data))

@@ -18,9 +18,9 @@ import ast
 from functools import partial
 from typing import Any
 
-from portnb.live import moves, objects
-from portnb.model import Finding, Undo
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source
+from portnb.live import objects
+from portnb.model import Finding
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source, reclassing
 from portnb.rules.refusals._shared import refused
 from portnb.rules.refusals.packed_sequence import RECIPES
 from portnb.source import flow, tree
@@ -81,8 +81,7 @@ def _constructions(evidence: Evidence) -> list[ast.expr]:
 
 
 def _live_layers(evidence: Evidence) -> list[Any]:
-    layers = (layer for module in objects.modules(evidence.variables).values() for layer in module.modules())
-    return [layer for layer in layers if objects.is_instance(layer, _REPLACEMENT)]
+    return [layer for layer in evidence.layers() if objects.is_instance(layer, _REPLACEMENT)]
 
 
 def _finding(
@@ -92,19 +91,11 @@ def _finding(
     for name in names:
         edit.replace(name, edit.name(_STOCK, name))
     cause = f"`import torch_xla` put its own class in place of `nn.GRU`, and that one {limit}."
-    live = (lambda: moves.together(map(_restore, layers))) if layers else None
+    live = (
+        partial(reclassing.reclass, layers, objects.lookup(_REPLACEMENT), objects.lookup(_STOCK))
+        if layers
+        else None
+    )
     return evidence.finding(
         at, "torch-xla has replaced `nn.GRU`", cause, edit.safe("Use torch's own GRU.", live=live)
     )
-
-
-def _restore(layer: Any) -> Undo | None:
-    replacement, stock = objects.lookup(_REPLACEMENT), objects.lookup(_STOCK)
-    if type(layer) is replacement:
-        layer.__class__ = stock
-        return partial(setattr, layer, "__class__", replacement)
-    for kind in type(layer).__mro__:
-        if replacement in (bases := kind.__bases__):
-            kind.__bases__ = tuple(stock if base is replacement else base for base in bases)
-            return partial(setattr, kind, "__bases__", bases)
-    return None

@@ -12,13 +12,6 @@ from portnb.rules.sparse import _tensors
 from portnb.source import tree
 
 
-def by_index(namespace: dict[str, Any]) -> Any:
-    """The `SparseByIndex` that a fix has pasted into the notebook."""
-    from portnb.recipes.sparse import SparseByIndex
-
-    return namespace.get("SparseByIndex", SparseByIndex)
-
-
 def moved_module(evidence: Evidence, title: str) -> Findings:
     call, program = evidence.site.node, evidence.program
     model = next(v["self"] for name, v in evidence.library_calls() if name.endswith("Module._apply"))
@@ -58,7 +51,7 @@ def moved_module(evidence: Evidence, title: str) -> Findings:
         for value in filter(None, values):
             edit.append(value, ".to_dense()")
         fix = edit.safe("Make the buffer dense once.", live=lambda: _densify(held), retry=-1)
-    elif all(buffer.dim() == 2 and not buffer.dense_dim() for _, _, buffer in held):
+    elif all(_tensors.is_matrix(buffer) for _, _, buffer in held):
         edit.wrap(tree.receiver(call), f"{edit.recipe('sparse.SparseByIndex', call)}.replace_in(", ")")
         fix = edit.safe("Hold it as indices and values, and multiply by gather and scatter.", retry=-1)
     else:

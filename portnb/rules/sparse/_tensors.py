@@ -27,6 +27,10 @@ def is_sparse(value: Any) -> bool:
     return objects.is_tensor(value) and "sparse" in str(value.layout)
 
 
+def is_matrix(tensor: Any) -> bool:
+    return tensor.dim() == 2 and not tensor.dense_dim()
+
+
 def dense_bytes(tensor: Any) -> int:
     return tensor.numel() * tensor.element_size()
 
@@ -38,24 +42,15 @@ def dense_size(tensor: Any) -> str:
 
 
 def callee(program: Program, node: ast.AST | None) -> str:
-    """The last part of the name that a call calls."""
-    if not isinstance(node, ast.Call):
-        return ""
-    return program.called(node).rpartition(".")[2] or tree.method_name(node) or getattr(node.func, "id", "")
-
-
-def operands(node: ast.AST) -> list[ast.expr]:
-    if isinstance(node, ast.Call):
-        receiver = [tree.receiver(node)] if tree.method_name(node) else []
-        return [*receiver, *node.args, *(word.value for word in node.keywords)]
-    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    """As `Program.callee`, but the user's own classes and pasted recipes have names too."""
+    return program.callee(node) or tree.last_name(node)
 
 
 def sparse_value(evidence: Evidence, node: ast.expr) -> Any:
     """The sparse tensor that an expression gave. For rows that were not kept, the one they came from."""
     value = evidence.value(node)
     if value is MISSING and _selects(evidence.program, node):
-        value = next(filter(is_sparse, map(evidence.value, operands(node))), None)
+        value = next(filter(is_sparse, map(evidence.value, tree.operands(node))), None)
     return value if is_sparse(value) else None
 
 
@@ -104,9 +99,7 @@ def uses(program: Program, node: ast.expr) -> list[ast.AST]:
 def taker(node: ast.AST) -> ast.AST:
     """The operation that an expression is an operand of."""
     around = tree.parent(node) or node
-    outer = tree.parent(around)
-    called = isinstance(outer, ast.Call) and outer.func is around
-    return outer if outer and (called or isinstance(around, ast.keyword)) else around
+    return (tree.parent(around) if isinstance(around, ast.keyword) else tree.call_of(around)) or around
 
 
 def needs_entries(program: Program, use: ast.AST) -> bool:

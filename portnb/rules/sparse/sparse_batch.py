@@ -18,6 +18,7 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules.reclassing import recipe_object
 from portnb.source import flow, tree
 
 SIGN = "The traceback passes through a DataLoader's `default_collate`."
@@ -27,6 +28,7 @@ _DEFAULTS = tuple(
     f"torch.utils.data.{home}default_collate" for home in ("", "dataloader.", "_utils.collate.")
 )
 _SCIPY = r"batch must contain tensors.*found <class 'scipy\.sparse"
+_DENSE_BATCH = "sparse_data.dense_batch"
 _TITLE = "Sparse samples cannot be stacked into a batch"
 _SUMMARY = "Make each batch dense as it is built, and keep the data set sparse."
 
@@ -41,7 +43,7 @@ def sparse_batch(evidence: Evidence) -> Findings:
     failed, program = evidence.site.node, evidence.program
     if isinstance(failed, ast.Call) and program.called(failed) in _DEFAULTS:
         edit = Editor(evidence)
-        edit.replace(failed.func, edit.recipe("sparse_data.dense_batch", failed))
+        edit.replace(failed.func, edit.recipe(_DENSE_BATCH, failed))
         cause = f"`{tree.brief(failed)}` is given sparse tensors, which it refuses."
         yield evidence.finding(failed, _TITLE, cause, edit.safe(_SUMMARY))
         return
@@ -55,11 +57,7 @@ def sparse_batch(evidence: Evidence) -> Findings:
         return
     edit = Editor(evidence)
     for call in calls:
-        name = edit.recipe("sparse_data.dense_batch", call)
-        if given := tree.argument(call, 6, "collate_fn"):
-            edit.replace(given, name)
-        else:
-            edit.set_keyword(call, "collate_fn", name)
+        edit.set_keyword(call, "collate_fn", edit.recipe(_DENSE_BATCH, call), index=6)
     # One call in a function may have made several loaders.
     made = [one for one in (loader, *_loaders(evidence)) if one is not None]
     made = [one for one in made if _constructors(evidence, one) == calls]
@@ -103,12 +101,10 @@ def _constructors(evidence: Evidence, loader: Any) -> list[ast.Call]:
 
 
 def _collate_densely(loaders: list[Any], namespace: dict[str, Any]) -> Undo:
-    from portnb.recipes.sparse_data import dense_batch
-
     undos = []
     for loader in loaders:
         if loader.collate_fn is objects.lookup(_DEFAULTS[0]):
-            collate = namespace.get("dense_batch", dense_batch)
+            collate = recipe_object(_DENSE_BATCH, namespace)
             undos.append(moves.Variable.attribute(loader, "collate_fn").set(collate))
             loader._iterator = None  # persistent workers hold the old function
     return moves.together(undos)

@@ -14,12 +14,12 @@ Both fixes are safe: the weights come out the same. The second costs one read of
 from __future__ import annotations
 
 import ast
-import importlib
 from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
+from portnb.rules.reclassing import recipe_object
 from portnb.rules.sparse import _tensors
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -32,8 +32,7 @@ _SAME_WHEN_DENSE = ("torch.optim.SGD", "torch.optim.Adagrad")
 
 
 def _asks_for_sparse(program: Program, *names: str) -> list[ast.Call]:
-    calls = program.calls(*names)
-    return [call for call in calls if (w := tree.keyword(call, "sparse")) and tree.constant(w.value, True)]
+    return [call for call in program.calls(*names) if tree.may_be_on(call, "sparse")]
 
 
 def _constructors(program: Program, kind: str) -> list[ast.Call]:
@@ -75,9 +74,7 @@ def in_backward(evidence: Evidence) -> Findings:
 
 def _layers(evidence: Evidence, failed: bool) -> Findings:
     optimizers = objects.optimizers(evidence.variables).values()
-    layers = {
-        layer: None for model in objects.modules(evidence.variables).values() for layer in model.modules()
-    }
+    layers = evidence.layers()
     for kind, recipe in _ON_HOST.items():
         tables = [one for one in layers if type(one) is objects.lookup(f"torch.nn.{kind}") and one.sparse]
         moved = [one for one in tables if one.weight.requires_grad and one.weight.device.type == "xla"]
@@ -123,12 +120,10 @@ def _action(evidence: Evidence, tables: list[Any], recipe: str) -> Any:
         return moves.together([moves.Variable.attribute(table, "sparse").set(False) for table in tables])
 
     def keep_on_host() -> Undo:
-        module, _, name = recipe.partition(".")
-        own = getattr(importlib.import_module(f"portnb.recipes.{module}"), name)
-        undos = []
+        kind, undos = recipe_object(recipe, evidence.variables), []
         for table in tables:
             undos.append(moves.move_module(table, "cpu", evidence.variables))
-            undos.append(moves.Variable.attribute(table, "__class__").set(evidence.variables.get(name, own)))
+            undos.append(moves.Variable.attribute(table, "__class__").set(kind))
         return moves.together(undos)
 
     return keep_on_host if recipe else make_dense

@@ -28,7 +28,7 @@ _GETITEM, _RESHAPE = "sparse.sparse_getitem", "sparse.sparse_reshape"
 @on_error(_tensors.NO_CPU_KERNEL, needs="torch", rank=-11)
 def sparse_indexing(evidence: Evidence) -> Findings:
     node, edit = evidence.site.node, Editor(evidence)
-    parts = _tensors.operands(node)
+    parts = tree.operands(node)
     if parts and evidence.program.called(node):  # `torch.reshape(x, ...)`
         parts = parts[bool(tree.method_name(node)) :]
     tensor = _tensors.sparse_value(evidence, parts[0]) if parts else None

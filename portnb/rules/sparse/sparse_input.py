@@ -31,7 +31,7 @@ def sparse_input(evidence: Evidence) -> Findings:
     writes = (
         isinstance(node, ast.stmt) or isinstance(getattr(node, "ctx", None), ast.Store) or name.endswith("_")
     )
-    for part in [] if writes else _tensors.operands(node):
+    for part in [] if writes else tree.operands(node):
         if (tensor := _tensors.sparse_value(evidence, part)) is None:
             continue
         cause = f"`{tree.brief(part)}` is sparse, and `{tree.brief(node)}` works only on dense tensors."

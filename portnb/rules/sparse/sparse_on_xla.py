@@ -22,8 +22,10 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Finding, Fix, Undo
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, placement
+from portnb.rules.reclassing import recipe_object
 from portnb.rules.sparse import _buffers, _tensors
 from portnb.source import flow, scopes, tree
+from portnb.targets import xla
 
 SIGN = "The failing line moves, builds or multiplies a sparse tensor, and is not a `backward()`."
 SOURCES = ("https://github.com/pytorch/xla/issues/6853", "https://github.com/pytorch/xla/issues/1369")
@@ -37,7 +39,7 @@ _INDEXED = "Send its indices and values, and multiply by gather and scatter."
 def sparse_on_xla(evidence: Evidence) -> Findings:
     node, program = evidence.site.node, evidence.program
     name = _tensors.callee(program, node)
-    given = [(part, _tensors.sparse_value(evidence, part)) for part in _tensors.operands(node)]
+    given = [(part, _tensors.sparse_value(evidence, part)) for part in tree.operands(node)]
     sparse = [(part, tensor) for part, tensor in given if tensor is not None]
     if any(called.endswith("Module._apply") for called, _ in evidence.library_calls()):
         yield from _buffers.moved_module(evidence, _TITLE)
@@ -60,10 +62,6 @@ def _is_legacy(name: str) -> bool:
 def _about(node: ast.expr, tensor: Any) -> str:
     size = _tensors.dense_size(tensor)
     return f"`{tree.brief(node)}` is a sparse {tuple(tensor.shape)} tensor ({size} if dense)"
-
-
-def _is_matrix(tensor: Any) -> bool:
-    return tensor.dim() == 2 and not tensor.dense_dim()
 
 
 def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
@@ -94,11 +92,11 @@ def _moved(evidence: Evidence, call: ast.Call, tensor: Any) -> Finding:
         summary = "Keep the data set on the CPU, so that only its batches become dense."
         return evidence.finding(call, _TITLE, cause, edit.safe(summary))
     dense = _tensors.may_become_dense(evidence, source, tensor)
-    if not dense and not _is_matrix(tensor):
+    if not dense and not _tensors.is_matrix(tensor):
         return evidence.finding(call, _TITLE, f"{cause} Keep it on the CPU, and move one batch at a time.")
-    dense = dense and not (_is_matrix(tensor) and _wants_entries(evidence, call))
+    dense = dense and not (_tensors.is_matrix(tensor) and _wants_entries(evidence, call))
     if dense and tensor.is_leaf and tensor.requires_grad:  # its gradient must stay sparse
-        dense = not _is_matrix(tensor)
+        dense = not _tensors.is_matrix(tensor)
     return evidence.finding(call, _TITLE, cause, edit.safe(_convert(edit, source, dense)))
 
 
@@ -131,7 +129,7 @@ def _built(evidence: Evidence, call: ast.Call) -> Finding:
         if device:
             edit.drop_arguments(call, device)
         return evidence.finding(call, _TITLE, cause, edit.safe(_INDEXED))
-    on_xla = [part for part in _tensors.operands(call) if "xla" in objects.devices_of(evidence.value(part))]
+    on_xla = [part for part in tree.operands(call) if "xla" in objects.devices_of(evidence.value(part))]
     for part in on_xla:
         edit.append(part, ".cpu()")
     if device:
@@ -148,7 +146,7 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     cause = f"{_about(node, tensor)} on the CPU, and `{tree.brief(operation)}` runs on the device."
     dense = _tensors.may_become_dense(evidence, node, tensor)
     layer = isinstance(operation, ast.Call) and objects.is_module(evidence.value(operation.func))
-    if not dense and not (_is_matrix(tensor) and (layer or _tensors.is_product(program, operation))):
+    if not dense and not (_tensors.is_matrix(tensor) and (layer or _tensors.is_product(program, operation))):
         return evidence.finding(node, _TITLE, f"{cause} Do this step on the CPU, and move its result.")
     places = [] if tensor.requires_grad else _holders(evidence, node)
     if not places and not tensor.requires_grad and (loop := _constant_in_loop(evidence, node)):
@@ -199,26 +197,19 @@ def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
     uses = _tensors.uses(program, values[0])
     if not all(_tensors.is_product(program, use) for use in uses):
         return []
-    if min(uses, key=program.order, default=None) is not _tensors.taker(
-        node
-    ):  # an earlier one ran on the CPU
+    first = min(uses, key=program.order, default=None)
+    if first is not _tensors.taker(node):  # an earlier one ran on the CPU
         return []
     if isinstance(node, ast.Attribute) and objects.is_module(owner := evidence.value(node.value)):
-        layers = {
-            layer for model in objects.modules(evidence.variables).values() for layer in model.modules()
-        }
-        return [
-            moves.Variable.attribute(one, node.attr) for one in {owner, *layers} if type(one) is type(owner)
-        ]
+        alike = (one for one in {owner, *evidence.layers()} if type(one) is type(owner))
+        return [moves.Variable.attribute(one, node.attr) for one in alike]
     return list(filter(None, [evidence.variable(node)]))
 
 
 def _send(places: list[moves.Variable], dense: bool, namespace: dict[str, Any]) -> Undo:
-    from portnb.targets import xla
-
     undos = []
     for place in places:
         if (value := place.read()) is not MISSING and _tensors.is_sparse(value):
-            converted = value.to_dense() if dense else _buffers.by_index(namespace).of(value)
+            converted = value.to_dense() if dense else recipe_object(_BY_INDEX, namespace).of(value)
             undos.append(place.set(converted.to(xla.device())))
     return moves.together(undos)

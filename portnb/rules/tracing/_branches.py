@@ -209,9 +209,7 @@ class _Lowering:
             return _call(self.where, test, *([operand, ast.Constant(1)][:: 1 if taken_if else -1]))
 
         def change(node: Any) -> Any:
-            name = (
-                getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
-            )
+            name = tree.last_name(node)
             if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Div, ast.FloorDiv, ast.Mod)):
                 node.right = guard(node.right)
             elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and not _is_whole(node.right):

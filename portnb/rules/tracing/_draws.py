@@ -51,11 +51,11 @@ def rewrite(edit: Editor, call: ast.Call, module: str) -> bool:
 
 
 def _formula(edit: Editor, call: ast.Call, module: str) -> str:
-    name = edit.program.called(call).rpartition(".")[2] or tree.method_name(call)
+    name = edit.program.callee(call)
     torch = edit.name("torch.rand", call).removesuffix("rand")
     if name in ("rand", "randn"):
         return f"{torch}{name}({', '.join(map(tree.text, call.args)) or '()'})"
-    if name not in _FORMULAS or any(isinstance(node, ast.Starred) for node in call.args):
+    if name not in _FORMULAS or tree.unpacks_arguments(call):
         return ""
     defaults, formula = _FORMULAS[name]
     if any(word.arg not in (*defaults, "size") for word in call.keywords):

@@ -9,7 +9,7 @@ from typing import Any
 
 from portnb.model import Fix
 from portnb.rules import Editor
-from portnb.rules.tracing import _trials
+from portnb.rules.tracing import _probes, _trials
 from portnb.rules.tracing._calls import TRACE, TRACE_MODULE, Tracing
 from portnb.source import tree
 
@@ -72,7 +72,7 @@ def by_wrapper(tracing: Tracing, risk: str, stars: str = "") -> Repair | None:
         else TensorsOnly(tracing.subject, *tracing.arguments)
     )
     trial = _trials.run(replace(tracing, subject=inside, example=inside.example))
-    if not inside.example or _trials.output(trial.tracing) is _trials.FAILED:
+    if not inside.example or _probes.output(trial.tracing) is _probes.FAILED:
         return None
     edit = Editor(tracing.evidence)
     wrapper, name = edit.recipe("tracing.TensorsOnly", tracing.node), edit.fresh("wrapped", tracing.node)
@@ -95,15 +95,14 @@ def by_script(tracing: Tracing, reason: str) -> Repair | None:
     """Call `torch.jit.script` instead, if the model can be scripted and then gives the same results."""
     if (
         tracing.api != TRACE
-        or not (trial := _trials.run(tracing, _trials.script, _trials.EVERY_PROBE)).passed
+        or not (trial := _trials.run(tracing, _trials.script, _probes.EVERY_PROBE)).passed
     ):
         return None
     edit, call, kept = Editor(tracing.evidence), tracing.call, tracing.subject_node
     edit.replace(call.func, edit.name("torch.jit.script", call))
     if word := tree.keyword(call, "func"):
         edit.splice(call, tree.span(word)[0], tree.span(word.value)[0], "")
-    given: list[ast.expr] = [*call.args, *(word.value for word in call.keywords)]
-    edit.drop_arguments(call, *(node for node in given if node is not kept))
+    edit.drop_arguments(call, *(node for node in tree.arguments(call) if node is not kept))
     going_on = trial.going_on(lambda: _trials.script(tracing))
     return edit.safe(f"Use `torch.jit.script`, {reason}.", **going_on), trial
 

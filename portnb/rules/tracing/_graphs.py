@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from portnb.live import frames, objects, script_graphs
+from portnb.live.autograd_trail import place
 from portnb.live.script_graphs import Origin
 from portnb.model import Comparison, Graph, Node
-from portnb.rules.tracing import _calls, _lines
+from portnb.rules.tracing import _errors, _lines
 from portnb.rules.tracing._calls import Tracing
 from portnb.rules.tracing._trials import Trial
 from portnb.source import tree
@@ -46,7 +47,7 @@ def _marked(tracing: Tracing, rows: Rows, marks: dict[int, Any], title: str, der
         if node.id not in marks:
             return node
         line = _line_of(tracing, origin)
-        return replace(node, mark=marks[node.id], where=_lines.place(line) if line else origin.layer)
+        return replace(node, mark=marks[node.id], where=place(line) if line else origin.layer)
 
     return Graph(title, tuple(drawn(*row) for row in rows), derived)
 
@@ -78,7 +79,7 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
     else:
         difference = f"`{node.op}` in the {title} against `{firsts[1][0].op}` in the {firsts[1][2]}"
     line = next(filter(None, (_line_of(tracing, first[1]) for first in firsts)), None)
-    where = f", from `{_lines.headline(line)}` ({_lines.place(line)})" if line else ""
+    where = f", from `{_lines.headline(line)}` ({place(line)})" if line else ""
     where = where or (f", in the layer `{origin.layer}`" if origin.layer else "")
     return Parting(tuple(graphs), f"The graphs first part at {difference}{where}.", line, origin.layer, ops)
 
@@ -86,7 +87,7 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
 def of_failed_check(tracing: Tracing) -> Parting | None:
     """The two graphs that the tracer's own check has just compared."""
     memory, error = tracing.evidence.memory, tracing.evidence.error
-    frame = _calls.library_frames(tracing.evidence).get("torch.jit._trace._check_trace")
+    frame = _errors.library_frames(tracing.evidence).get("torch.jit._trace._check_trace")
     given = frames.locals_of(frame) if frame else {}
     if "check_mod_func" not in given:
         return None

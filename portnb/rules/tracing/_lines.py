@@ -61,12 +61,6 @@ def definition(program: Program, code: CodeType) -> ast.AST | None:
     return None
 
 
-def place(node: ast.AST) -> str:
-    """`In [3], line 7`."""
-    cell = tree.cell_of(node)
-    return f"{edits.label(cell)}, line {cell.original_line(tree.span(node)[0])}"
-
-
 def headline(node: ast.AST) -> str:
     """A node's text for a sentence. A compound statement gives its first line."""
     if isinstance(node, ast.stmt) and tree.blocks(node):

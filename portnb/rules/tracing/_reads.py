@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from portnb.live import frames
-from portnb.rules.tracing import _lines, _state, _trials
+from portnb.rules.tracing import _lines, _probes, _state
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -49,7 +49,7 @@ class Watch:
 
 def watch(tracing: Tracing, flipped: ast.AST | None = None) -> Watch:
     """The reads of a run on the example, up to its error if it has one."""
-    seen, (arguments, keywords) = Watch(), _trials.example(tracing)
+    seen, (arguments, keywords) = Watch(), _probes.example(tracing)
     with tracing.untouched(), sys.modules["torch"].no_grad():
         before = _positions()
         with suppress(Exception), listening(tracing, seen, (arguments, keywords), flipped):
@@ -110,16 +110,15 @@ def _read(tracing: Tracing, kind: Kind, from_input: bool) -> Read:
     frame = next(_callers(), None)
     node = frame and _lines.running(tracing.evidence.program, frame)
     if node and kind == "branch":
-        tests = (item for item in (node, *tree.ancestors(node)) if isinstance(item, TESTS))
-        node = next((test for test in tests if test is node or tree.contains(test.test, node)), node)
+        node = _test_around(node) or node
     return Read(kind, node, from_input, dict(frames.variables(frame)) if frame and node else {})
 
 
 def tested_by(read: Read) -> ast.AST | None:
     """The `if` or the like whose test holds a read."""
-    around = (
-        (item for item in (read.node, *tree.ancestors(read.node)) if isinstance(item, TESTS))
-        if read.node
-        else ()
-    )
-    return next((test for test in around if test is read.node or tree.contains(test.test, read.node)), None)  # type: ignore[arg-type]
+    return read.node and _test_around(read.node)
+
+
+def _test_around(node: ast.AST) -> ast.AST | None:
+    tests = (item for item in (node, *tree.ancestors(node)) if isinstance(item, TESTS))
+    return next((test for test in tests if test is node or tree.contains(test.test, node)), None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
@@ -12,7 +11,7 @@ from typing import Any
 
 from portnb.model import Graph
 from portnb.rules import Editor
-from portnb.rules.tracing import _graphs, _lines, _reads, _trials
+from portnb.rules.tracing import _graphs, _lines, _probes, _reads, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import edits, tree
 from portnb.source.cell import Cell
@@ -26,7 +25,7 @@ def in_effect(tracing: Tracing, edit: Editor) -> Iterator[None]:
         for cell in dict.fromkeys(map(tree.cell_of, program.statements)):
             if not (own := [change for change in edit.edits if change.cell == cell.key]):
                 continue
-            names = vars(sys.modules[cell.module]) if cell.path else tracing.evidence.namespace
+            names = tracing.evidence.globals_of(cell)
             assert names is not None
             _lend(names, [need.code for need in edit.needs if need.cell == cell.key], stack)
             edited = edits.apply(cell, own)
@@ -47,9 +46,10 @@ def _lend(names: dict[str, Any], definitions: list[str], stack: ExitStack) -> No
     before = dict(names)
     exec("\n".join(definitions), names)
     for name in [name for name, value in names.items() if before.get(name) is not value]:
-        stack.callback(names.update, {name: before[name]}) if name in before else stack.callback(
-            names.pop, name
-        )
+        if name in before:
+            stack.callback(names.update, {name: before[name]})
+        else:
+            stack.callback(names.pop, name)
 
 
 def _swap(
@@ -81,14 +81,14 @@ def tried(
     tracing: Tracing, edit: Editor, seen: _reads.Watch, build: Callable[[Tracing], Any]
 ) -> _trials.Trial | None:
     """The trial of an edit, or None unless the edited code gives the same values and reads fewer of them."""
-    inputs = [*_trials.probes(tracing, _trials.EVERY_PROBE), _trials.example(tracing)]
-    wanted = _trials.results(tracing, tracing.function, inputs)
+    inputs = [*_probes.probes(tracing, _probes.EVERY_PROBE), _probes.example(tracing)]
+    wanted = _probes.results(tracing, tracing.function, inputs)
     with in_effect(tracing, edit):
-        if not _trials.all_agree(tracing, _trials.results(tracing, tracing.function, inputs), wanted):
+        if not _probes.all_agree(tracing, _probes.results(tracing, tracing.function, inputs), wanted):
             return None
-        if wanted[-1] is _trials.FAILED or not _reads_less(_reads.watch(tracing), seen):
+        if wanted[-1] is _probes.FAILED or not _reads_less(_reads.watch(tracing), seen):
             return None
-        return _trials.run(tracing, build, _trials.EVERY_PROBE, wanted[:-1])
+        return _trials.run(tracing, build, _probes.EVERY_PROBE, wanted[:-1])
 
 
 def _reads_less(now: _reads.Watch, before: _reads.Watch) -> bool:

@@ -22,7 +22,7 @@ from contextlib import contextmanager
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _graphs, _trials
+from portnb.rules.tracing import _errors, _graphs, _trials
 from portnb.source import tree
 
 MESSAGES = (r"Graphs differed across invocations",)
@@ -37,7 +37,7 @@ _SWITCH = "torch.backends.mha.set_fastpath_enabled"
 
 @on_error("TracingCheckError", needs="torch")
 def attention_fast_path(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     parting = tracing and _graphs.of_failed_check(tracing)
     if not tracing or not parting or not parting.ops & _FUSED:
         return

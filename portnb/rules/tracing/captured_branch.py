@@ -19,15 +19,15 @@ from __future__ import annotations
 import ast
 
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _branches, _calls, _graphs, _lines, _reads, _rewrites, _trials
+from portnb.rules.tracing import _branches, _errors, _graphs, _lines, _reads, _rewrites, _trials
 
 SIGN = "The traceback ends at an `if` or a conditional expression that tests a tensor."
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 
 
-@on_error(_calls.DATA_DEPENDENT, needs="torch")
+@on_error(_errors.DATA_DEPENDENT, needs="torch")
 def captured_branch(evidence: Evidence) -> Findings:
-    if not (tracing := _calls.failed(evidence, "export", "compile")):
+    if not (tracing := _errors.failed(evidence, "export", "compile")):
         return
     seen = _reads.watch(tracing)
     for read in seen.of("branch", "number"):

@@ -12,16 +12,16 @@ used in arithmetic, and the edited code is first compared with the old on severa
 from __future__ import annotations
 
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _graphs, _numbers, _reads, _rewrites, _trials
+from portnb.rules.tracing import _errors, _graphs, _numbers, _reads, _rewrites, _trials
 from portnb.source import tree
 
 SIGN = "The compiled code calls `.item()`, `float()` or `int()` on a tensor."
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 
 
-@on_error(_calls.DATA_DEPENDENT, needs="torch", rank=1)
+@on_error(_errors.DATA_DEPENDENT, needs="torch", rank=1)
 def captured_item(evidence: Evidence) -> Findings:
-    if not (tracing := _calls.failed(evidence, "export", "compile")):
+    if not (tracing := _errors.failed(evidence, "export", "compile")):
         return
     seen, edit = _reads.watch(tracing), Editor(evidence)
     nodes = [read.node for read in seen.of("number") if read.node and _numbers.rewrite(edit, read)]

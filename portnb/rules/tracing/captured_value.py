@@ -11,7 +11,7 @@ There is no fix. `torch.cond` and `torch.while_loop` record control flow, and `t
 from __future__ import annotations
 
 from portnb.rules import Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _graphs, _lines, _reads, _rewrites
+from portnb.rules.tracing import _errors, _graphs, _lines, _reads, _rewrites
 
 SIGN = "The line is a loop, a check that raises, or a use of a tensor's value as a size or an index."
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
@@ -24,9 +24,9 @@ _ADVICE = {
 }
 
 
-@on_error(_calls.DATA_DEPENDENT, needs="torch", rank=80)
+@on_error(_errors.DATA_DEPENDENT, needs="torch", rank=80)
 def captured_value(evidence: Evidence) -> Findings:
-    if not (tracing := _calls.failed(evidence, "export", "compile")):
+    if not (tracing := _errors.failed(evidence, "export", "compile")):
         return
     seen = _reads.watch(tracing)
     for read in (seen.of("branch") or seen.of("number", "mask", "array"))[:1]:

@@ -20,7 +20,7 @@ from typing import Any
 
 from portnb.live import objects, script_graphs
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _examples, _graphs, _reads, _trials
+from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _probes, _reads, _standing, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -28,13 +28,13 @@ SIGN = "The model is on XLA and holds a convolution, and the same call works on 
 SOURCES = ("https://github.com/pytorch/xla/issues/7606",)
 
 
-@on_error(f"{_calls.NEEDS_GRAD}|did not have observable data dependence", rank=5)
+@on_error(f"{_errors.NEEDS_GRAD}|did not have observable data dependence", rank=5)
 def convolution_stops_the_tracer(evidence: Evidence) -> Findings:
-    if tracing := _calls.failed(evidence, "trace", "graph"):
+    if tracing := _errors.failed(evidence, "trace", "graph"):
         yield from _findings(tracing)
 
 
-@_calls.on_tracing(needs="xla", rank=0)
+@_standing.on_tracing(needs="xla", rank=0)
 def convolution_becomes_constant(tracing: Tracing) -> Findings:
     yield from _findings(tracing)
 
@@ -65,7 +65,7 @@ def _findings(tracing: Tracing) -> Findings:
 def _draw_a_copy(tracing: Tracing) -> _examples.Repair | None:
     model, example = tracing.subject_node, tracing.example_node
     on_cpu = _trials.attempt(tracing, _on_cpu)
-    if not (model and example and on_cpu) or _trials.output(on_cpu) is _trials.FAILED:
+    if not (model and example and on_cpu) or _probes.output(on_cpu) is _probes.FAILED:
         return None
     edit, trial = Editor(tracing.evidence), _trials.run(on_cpu)
     edit.wrap(model, f"{edit.name('copy.deepcopy', model)}(", ").cpu()")
@@ -85,7 +85,7 @@ def _draw_a_copy(tracing: Tracing) -> _examples.Repair | None:
 
 
 def _on_cpu(tracing: Tracing) -> Tracing:
-    example = _trials.mapped(lambda tensor: tensor.cpu(), tracing.example)
+    example = _probes.mapped(lambda tensor: tensor.cpu(), tracing.example)
     return replace(tracing, subject=copy.deepcopy(tracing.subject).cpu(), example=example)
 
 

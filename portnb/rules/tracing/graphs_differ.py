@@ -10,15 +10,15 @@ There is no fix. `check_trace=False` ends the error, and leaves the first run's 
 from __future__ import annotations
 
 from portnb.rules import Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _graphs
+from portnb.rules.tracing import _errors, _graphs
 
 SIGN = "The model has no attention, builds nothing on its first call, and draws no random numbers."
 SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 
 
-@on_error(_calls.CHECK_FAILED, needs="torch", rank=80)
+@on_error(_errors.CHECK_FAILED, needs="torch", rank=80)
 def graphs_differ(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     if tracing and (parting := _graphs.of_failed_check(tracing)):
         cause = (
             f"{tracing.name} did something else when the tracer ran it again. {parting.sentence} "

@@ -20,7 +20,7 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.tracing import _calls, _graphs, _trials
+from portnb.rules.tracing import _calls, _errors, _graphs, _trials
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
@@ -32,9 +32,9 @@ _WITH_WEIGHTS = ("torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torc
 Holder = tuple[Any, str, str]  # a module, its attribute, and the name of the container that it should be
 
 
-@on_error(f"{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch")
+@on_error(f"{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch")
 def layers_in_plain_list(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     if not tracing or tracing.model is None or not (holders := _holders(tracing.model)):
         return
     edit = Editor(evidence)

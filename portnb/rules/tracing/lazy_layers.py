@@ -16,14 +16,14 @@ from dataclasses import replace
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _examples, _graphs, _trials
+from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _probes, _trials
 
 SIGN = "The model holds a layer such as `nn.LazyLinear` and has never been called."
 
 
 @on_error(r"has uninitialized (parameters|buffers)|use an uninitialized parameter", needs="torch")
 def lazy_layers(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph", "export")
+    tracing = _errors.failed(evidence, "trace", "graph", "export")
     if not tracing or not tracing.is_lazy:
         return
     is_lazy = objects.lookup("torch.nn.parameter.is_lazy")
@@ -51,6 +51,6 @@ def _initialized_copy(tracing: _calls.Tracing) -> _calls.Tracing:
     # `deepcopy` cannot copy a lazy buffer, such as the statistics of `LazyBatchNorm2d`.
     copies = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in tracing.model.buffers() if is_lazy(b)}
     ready = replace(tracing, subject=copy.deepcopy(tracing.model, copies).eval())
-    arguments, keywords = _trials.example(ready)
+    arguments, keywords = _probes.example(ready)
     ready.function(*arguments, **keywords)
     return ready

@@ -18,7 +18,7 @@ import re
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _draws, _graphs, _rewrites, _trials
+from portnb.rules.tracing import _calls, _draws, _errors, _graphs, _probes, _rewrites, _standing, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -28,14 +28,14 @@ SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 _NOT_A_DRAW = re.compile(r".*(seed|state|default_rng|Random|Generator).*")
 
 
-@on_error(_calls.CHECK_FAILED, needs="torch", rank=20)
+@on_error(_errors.CHECK_FAILED, needs="torch", rank=20)
 def draws_differ(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     if tracing and (draws := _found(tracing)) and (parting := _graphs.of_failed_check(tracing)):
         yield from _finding(tracing, draws, parting)
 
 
-@_calls.on_tracing(needs="torch", rank=30)
+@_standing.on_tracing(needs="torch", rank=30)
 def draw_is_hidden(tracing: Tracing) -> Findings:
     if tracing.checked or not (draws := _found(tracing)):
         return
@@ -65,9 +65,9 @@ def _finding(tracing: Tracing, draws: dict[ast.Call, str], parting: _graphs.Part
     first, edit = next(iter(draws)), Editor(tracing.evidence)
     fix, trial = None, None
     if all(_draws.rewrite(edit, call, module) for call, module in draws.items()):
-        old = _trials.output(tracing)
+        old = _probes.output(tracing)
         with _rewrites.in_effect(tracing, edit):
-            if _layout(_trials.output(tracing)) == _layout(old):
+            if _layout(_probes.output(tracing)) == _layout(old):
                 trial = _trials.run(tracing)
     if trial and trial.check.outcome != "differed":
         risk = "The numbers then come from torch's random stream, which a NumPy or Python seed does not set."

@@ -17,17 +17,17 @@ from __future__ import annotations
 import ast
 
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _examples, _graphs, _reads, _trials
+from portnb.rules.tracing import _errors, _examples, _graphs, _reads, _trials
 from portnb.source import tree
 
 SIGN = "`forward` assigns to an attribute under an `if`, and tracing the same model a second time succeeds."
-MESSAGES = (r"Graphs differed across invocations", _calls.UNKNOWN_LAYER)
+MESSAGES = (r"Graphs differed across invocations", _errors.UNKNOWN_LAYER)
 SOURCES = ("https://github.com/ultralytics/yolov5/issues/2284",)
 
 
-@on_error(f"TracingCheckError|{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch", rank=30)
+@on_error(f"TracingCheckError|{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch", rank=30)
 def state_built_in_forward(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     if not tracing or not _examples.stands_alone(tracing):
         return
     parting = _graphs.of_failed_check(tracing)

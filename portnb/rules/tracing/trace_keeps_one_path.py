@@ -24,8 +24,10 @@ from portnb.rules.tracing import (
     _graphs,
     _lines,
     _numbers,
+    _probes,
     _reads,
     _rewrites,
+    _standing,
     _trials,
 )
 from portnb.rules.tracing._calls import Tracing
@@ -37,7 +39,7 @@ SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 _MAY_READ = {"item", "tolist", "numpy", "float", "int", "bool", "max", "min", "range", "array", "asarray"}
 
 
-@_calls.on_tracing(needs="torch", rank=10)
+@_standing.on_tracing(needs="torch", rank=10)
 def trace_keeps_one_path(tracing: Tracing) -> Findings:
     if tracing.kind != "trace" or not any(map(_may_read, tracing.source)):
         return
@@ -45,7 +47,7 @@ def trace_keeps_one_path(tracing: Tracing) -> Findings:
     reads = [read for read in seen.of("branch", "number", "array") if read.from_input]
     reads = [read for read in reads if read.kind != "branch" or _changes_result(tracing, read)]
     if not any(read.kind == "branch" for read in reads):
-        plain = _trials.run(tracing, count=_trials.EVERY_PROBE) if reads else None
+        plain = _trials.run(tracing, count=_probes.EVERY_PROBE) if reads else None
         if not plain or plain.check.outcome != "differed":
             return
     node = _reads.tested_by(reads[0]) or reads[0].node
@@ -63,8 +65,7 @@ def trace_keeps_one_path(tracing: Tracing) -> Findings:
 
 
 def _may_read(node: ast.AST) -> bool:
-    name = getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
-    return name in _MAY_READ or isinstance(node, (ast.If, ast.IfExp, ast.While))
+    return tree.last_name(node) in _MAY_READ or isinstance(node, (ast.If, ast.IfExp, ast.While))
 
 
 def _changes_result(tracing: Tracing, read: _reads.Read) -> bool:
@@ -74,10 +75,10 @@ def _changes_result(tracing: Tracing, read: _reads.Read) -> bool:
         with _reads.listening(tracing, _reads.Watch(), flipped=read.node):
             return tracing.function(*arguments, **keywords)
 
-    inputs = [_trials.example(tracing), *_trials.probes(tracing, 3)]
-    usual, other = (_trials.results(tracing, function, inputs) for function in (tracing.function, flipped))
-    pairs = [pair for pair in zip(other, usual, strict=True) if all(r is not _trials.FAILED for r in pair)]
-    return not all(_trials.agree(*pair) for pair in pairs)
+    inputs = [_probes.example(tracing), *_probes.probes(tracing, 3)]
+    usual, other = (_probes.results(tracing, function, inputs) for function in (tracing.function, flipped))
+    pairs = [pair for pair in zip(other, usual, strict=True) if all(r is not _probes.FAILED for r in pair)]
+    return not all(_probes.agree(*pair) for pair in pairs)
 
 
 def _by_rewrite(tracing: Tracing, reads: list[_reads.Read], seen: _reads.Watch) -> _examples.Repair | None:

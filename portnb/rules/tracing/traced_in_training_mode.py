@@ -17,7 +17,7 @@ from typing import Any
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
-from portnb.rules.tracing import _calls, _examples, _graphs, _reads, _trials
+from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _reads, _standing, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import flow, tree
 
@@ -47,9 +47,9 @@ def forget_statistics(evidence: Evidence, call: ast.Call) -> Findings:
     yield from ()
 
 
-@on_error(_calls.CHECK_FAILED, needs="torch", rank=10)
+@on_error(_errors.CHECK_FAILED, needs="torch", rank=10)
 def differs_only_in_training(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace")
+    tracing = _errors.failed(evidence, "trace")
     if not tracing or not any(layer.training for layer in tracing.layers) or not _can_wrap(tracing):
         return
     reads_mode = any(isinstance(node, ast.Attribute) and node.attr == "training" for node in tracing.source)
@@ -65,7 +65,7 @@ def differs_only_in_training(evidence: Evidence) -> Findings:
         yield evidence.finding(tracing.node, _TITLE, cause, _fix(tracing, trial), graphs)
 
 
-@_calls.on_tracing(needs="torch", rank=20)
+@_standing.on_tracing(needs="torch", rank=20)
 def keeps_training_behaviour(tracing: Tracing) -> Findings:
     if tracing.kind != "trace" or not tracing.checked or not _can_wrap(tracing):
         return

@@ -20,7 +20,7 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _examples, _graphs, _trials
+from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _probes, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -33,7 +33,7 @@ _RISK = "The trace takes only the tensors, one after another. The other argument
 
 @on_error("|".join(MESSAGES), needs="torch", rank=1)
 def untraceable_input(evidence: Evidence) -> Findings:
-    if not (tracing := _calls.failed(evidence, "trace", "graph")):
+    if not (tracing := _errors.failed(evidence, "trace", "graph")):
         return
     leaves = objects.lookup("torch.utils._pytree.tree_leaves")((tracing.arguments, tracing.keywords))
     others = [leaf for leaf in leaves if not objects.is_tensor(leaf)]
@@ -58,11 +58,11 @@ def untraceable_input(evidence: Evidence) -> Findings:
 
 @on_error(r"^(Type|Attribute|Runtime|Key|Index)Error", needs="torch")
 def keyword_arguments_in_a_dict(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
+    tracing = _errors.failed(evidence, "trace", "graph")
     if not tracing or not isinstance(tracing.example, Mapping) or not (example := tracing.example_node):
         return
     by_name = replace(tracing, example=None, keywords=dict(tracing.example))
-    if _trials.output(tracing) is not _trials.FAILED or _trials.output(by_name) is _trials.FAILED:
+    if _probes.output(tracing) is not _probes.FAILED or _probes.output(by_name) is _probes.FAILED:
         return
     trial = _trials.run(by_name)
     is_last = example is tracing.call.args[-1] if len(tracing.call.args) == 2 else False
@@ -108,8 +108,8 @@ def _as_tensors(tracing: Tracing) -> _examples.Repair | None:
     if len(example.elts) != len(tracing.arguments) or (not numbers and len(values) == len(example.elts)):
         return None
     changed = replace(tracing, example=tuple(tensors))
-    trial = _trials.run(changed, count=_trials.EVERY_PROBE)
-    if not _trials.all_agree(tracing, [_trials.output(changed)], [_trials.output(tracing)]):
+    trial = _trials.run(changed, count=_probes.EVERY_PROBE)
+    if not _probes.all_agree(tracing, [_probes.output(changed)], [_probes.output(tracing)]):
         return None
     if trial.check.outcome == "differed" or not all(map(objects.tensors_in, tensors)):
         return None

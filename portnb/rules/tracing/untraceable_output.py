@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _examples, _graphs, _trials
+from portnb.rules.tracing import _errors, _examples, _graphs, _probes, _trials
 from portnb.rules.tracing._calls import Tracing
 
 MESSAGES = (
@@ -29,8 +29,8 @@ SOURCES = ("https://github.com/microsoft/nni/issues/4568",)
 
 @on_error("|".join([*MESSAGES, "did not have observable data dependence"]), needs="torch", rank=2)
 def untraceable_output(evidence: Evidence) -> Findings:
-    tracing = _calls.failed(evidence, "trace", "graph")
-    if not tracing or (output := _trials.output(tracing)) is _trials.FAILED:
+    tracing = _errors.failed(evidence, "trace", "graph")
+    if not tracing or (output := _probes.output(tracing)) is _probes.FAILED:
         return
     others = [
         leaf

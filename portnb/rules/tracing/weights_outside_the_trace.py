@@ -14,16 +14,16 @@ import ast
 
 from portnb.live import objects
 from portnb.rules import Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _graphs
+from portnb.rules.tracing import _errors, _graphs
 from portnb.source import tree
 
 SIGN = "A plain function is traced, or the model keeps a learnable tensor as a plain attribute."
 SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 
 
-@on_error(f"{_calls.NEEDS_GRAD}|{_calls.UNKNOWN_LAYER}", needs="torch", rank=80)
+@on_error(f"{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch", rank=80)
 def weights_outside_the_trace(evidence: Evidence) -> Findings:
-    if not (tracing := _calls.failed(evidence, "trace", "graph")):
+    if not (tracing := _errors.failed(evidence, "trace", "graph")):
         return
     own = set(map(id, [*objects.tensors_in(tracing.model), *objects.tensors_in(tracing.arguments)]))
     for site in reversed(evidence.stack[[site.node for site in evidence.stack].index(tracing.node) + 1 :]):

@@ -43,10 +43,3 @@ def import_line(dotted: str, name: str | None) -> str:
         return f"import {dotted}"
     module, _, last = dotted.rpartition(".")
     return f"from {module} import {last}" + ("" if name == last else f" as {name}")
-
-
-def import_without(statement: ast.Import | ast.ImportFrom, gone: list[ast.alias]) -> list[str]:
-    """What is left of an import without some of its names: one line, or none."""
-    kept = ", ".join(ast.unparse(alias) for alias in statement.names if alias not in gone)
-    start = f"from {statement.module} import" if isinstance(statement, ast.ImportFrom) else "import"
-    return [f"{start} {kept}"] if kept else []

@@ -84,10 +84,7 @@ def _imports(evidence: Evidence) -> Findings:
         gone = [alias for alias in statement.names if _is_old(scopes.imported(alias))]
         if gone and not flow.is_guarded(evidence.program, statement, "ImportError", "ModuleNotFoundError"):
             edit = Editor(evidence)
-            if kept := _history.import_without(statement, gone):
-                edit.replace(statement, kept[0])
-            else:
-                edit.remove(statement)
+            edit.drop_imports(statement, gone)
             fix = edit.safe("Drop the import, and port each use.")
             yield evidence.finding(statement, "This import is gone", f"`{gone[0].name}` {_GONE}.", fix)
 
@@ -100,11 +97,7 @@ def _model(evidence: Evidence, call: ast.Call) -> Findings:
         f"`{tree.brief(call.func)}` {_GONE}. It had TorchScript differentiate the traced model and loss, "
         "which fails for most losses. Today's torch-xla uses ordinary autograd."
     )
-    if (
-        model is None
-        or any(isinstance(a, ast.Starred) for a in call.args)
-        or None in [w.arg for w in call.keywords]
-    ):
+    if model is None or tree.unpacks_arguments(call) or tree.unpacks_keywords(call):
         yield evidence.finding(call, title, f"{cause} Write out its arguments, and portnb can port it.")
         return
     edit, count = Editor(evidence), 1 if cores is None else _number(evidence, cores)
@@ -159,12 +152,7 @@ def _untraced(program: Program, node: ast.expr) -> ast.expr | None:
     model = tree.argument(trace, 0, "func")
     if not isinstance(model, ast.Name) or _loss_of(program, model, tree.argument(trace, 1, "example_inputs")):
         return None
-    return model if _means_the_same(program, model, node) else None
-
-
-def _means_the_same(program: Program, expression: ast.expr, at: ast.AST) -> bool:
-    names = (node for node in ast.walk(expression) if isinstance(node, ast.Name))
-    return all(program.bindings(name.id, name) == program.bindings(name.id, at) for name in names)
+    return model if program.means_the_same(model, node) else None
 
 
 def _download(evidence: Evidence, call: ast.Call) -> Findings:
@@ -200,7 +188,7 @@ def _tied_loss(program: Program, model: ast.Name) -> ast.expr | None:
         if not (wrapped and loss and tree.same(wrapped, model)) or tree.text(loss) == "None":
             continue
         earlier = program.order(call) < program.order(model)
-        if earlier and all(_means_the_same(program, part, model) for part in (wrapped, loss)):
+        if earlier and all(program.means_the_same(part, model) for part in (wrapped, loss)):
             return loss
     return None
 

@@ -95,7 +95,7 @@ def old_imports(evidence: Evidence) -> Findings:
 def _import(evidence: Evidence, statement: ast.Import | ast.ImportFrom) -> Findings:
     gone, lines, causes = [], [], []
     for alias in statement.names:
-        old = alias.name if isinstance(statement, ast.Import) else scopes.imported(alias)
+        old = scopes.loaded(alias)
         new, change = _today(old)
         if change is None:
             continue
@@ -112,10 +112,7 @@ def _import(evidence: Evidence, statement: ast.Import | ast.ImportFrom) -> Findi
         )
     if gone:
         edit = Editor(evidence)
-        if code := "\n".join([*_history.import_without(statement, gone), *lines]):
-            edit.replace(statement, code)
-        else:
-            edit.remove(statement)
+        edit.drop_imports(statement, gone, *lines)
         failed_earlier = evidence.program.has_run(statement) and evidence.namespace is not None
         live = partial(exec, "\n".join(lines), evidence.namespace) if failed_earlier else None
         fix = edit.safe("Import today's name." if lines else "Drop the import.", live=live)
@@ -141,8 +138,7 @@ def old_names(evidence: Evidence) -> Findings:
         new, change = _today(old)
         if change is None or _is_handled(program, node):
             continue
-        edit, call = Editor(evidence), tree.parent(node)
-        call = call if isinstance(call, ast.Call) and call.func is node else None
+        edit, call = Editor(evidence), tree.call_of(node)
         if change.now:
             edit.replace(node, edit.name(new, node))
             cause, fix = f"`{tree.brief(node)}` is now `{new}`.", edit.safe("Use today's name.")

@@ -45,8 +45,8 @@ def options(evidence: Evidence, call: ast.Call) -> Findings:
     program, edit = evidence.program, Editor(evidence)
     is_spawn = program.called(call) == _SPAWN
     size = tree.argument(call, 2, "nprocs") if is_spawn else tree.argument(call, 3, "debug_single_process")
-    count = _known(evidence, size) if size else None
-    if count is MISSING or count == 1 or any(word.arg is None for word in call.keywords):
+    count = evidence.known_value(size) if size else None
+    if count is MISSING or count == 1 or tree.unpacks_keywords(call):
         return
     if is_spawn and size and count is not None:
         _any_number(edit, call, size)
@@ -54,7 +54,8 @@ def options(evidence: Evidence, call: ast.Call) -> Findings:
         fix = edit.safe("Use every core that there is.")
         yield evidence.finding(call, "`spawn` no longer takes a number of cores", cause, fix)
         return
-    worker, method = tree.argument(call, 0, "fn"), tree.argument(call, 5 if is_spawn else 2, "start_method")
+    position = 5 if is_spawn else 2
+    worker, method = tree.argument(call, 0, "fn"), tree.argument(call, position, "start_method")
     in_cell = worker and any(not tree.cell_of(d).path for d in flow.definitions(program, worker))
     if (
         worker
@@ -62,20 +63,11 @@ def options(evidence: Evidence, call: ast.Call) -> Findings:
         and not tree.cell_of(call).path
         and (method is None or tree.constant(method) == "spawn")
     ):
-        if method:
-            edit.replace(method, '"fork"')
-        else:
-            edit.add_argument(call, 'start_method="fork"')
+        edit.set_keyword(call, "start_method", '"fork"', position)
         cause = (
             f"A new process would have to import `{tree.brief(worker)}`, which exists only in this notebook."
         )
         yield evidence.finding(call, "The workers cannot start", cause, edit.safe("Fork them."))
-
-
-def _known(evidence: Evidence, node: ast.expr) -> object:
-    if (value := evidence.value(node)) is not MISSING:
-        return value
-    return tree.constant(evidence.program.value(node), MISSING)
 
 
 def _any_number(edit: Editor, call: ast.Call, size: ast.expr) -> None:
@@ -104,10 +96,7 @@ def device_was_used(evidence: Evidence) -> Findings:
     if not isinstance(call, ast.Call) or called not in (_SPAWN, _LAUNCH):
         return
     index, name, value = (2, "nprocs", "1") if called == _SPAWN else (3, "debug_single_process", "True")
-    if given := tree.argument(call, index, name):
-        edit.replace(given, value)
-    else:
-        edit.add_argument(call, f"{name}={value}")
+    edit.set_keyword(call, name, value, index)
     cause = (
         f"This kernel has already used the XLA device, so the processes of `{tree.brief(call.func)}` cannot "
         "have it. To use every core, restart the kernel and ask for the device only inside the worker."

@@ -45,8 +45,7 @@ def xrt_install(evidence: Evidence) -> Findings:
 
 
 def _cell(evidence: Evidence, cell: Cell) -> Findings:
-    statements = [s for s in ast.walk(cell.tree) if isinstance(s, ast.Expr) and s.lineno in cell.escaped]
-    lines = {s: cell.escaped[s.lineno].replace("\\\n", " ").split(" #")[0] for s in statements}
+    lines = {s: text.replace("\\\n", " ").split(" #")[0] for s, text in tree.ipython_statements(cell).items()}
     old = [s for s, line in lines.items() if _OLD.search(_expanded(evidence.program, line, s))]
     if not old:
         return

@@ -70,3 +70,14 @@ def test_a_graph_of_an_earlier_cell_is_explained(started):
 
 def test_separate_graphs_are_left_alone(started):
     assert started.port(TRUNCATED).rules == []
+
+
+def test_a_trunk_with_the_users_own_function(repair):
+    setup = """
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, given: given * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+"""
+    cell = "h = Double.apply(x @ w)\nh.sum().backward()\nh.mean().backward()"
+    correct = "h = x @ w * 2\n(h.sum() + h.mean()).backward()"
+    assert repair(cell, correct, setup=setup, error="a second time").rules == ["backward-twice"]

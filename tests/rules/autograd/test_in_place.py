@@ -135,3 +135,22 @@ for step in range(9):
 def test_a_view_of_a_weight_is_clamped(repair):
     start, change = "(x @ w).sum().backward()\n", "w[0].clamp_(min=0)"
     repair(start + change, f"{start}with torch.no_grad(): {change}", "w", error="leaf Variable")
+
+
+CUBE = """
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, given):
+        ctx.save_for_backward(given)
+        return given**3
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+"""
+
+
+def test_a_tensor_that_the_users_own_function_saved(repair):
+    cell = "h = x @ w\ncubed = Cube.apply(h)\n{}\ncubed += 1\n(cubed + h).sum().backward()"
+    result = repair(cell.format("h *= 2"), cell.format("h = h * 2"), setup=CUBE, error="inplace operation")
+    assert [(f["rule"], f["line"]) for f in result.findings] == [("changed-in-place", 4)]
+    assert "cubed += 1" in result.source
