@@ -27,25 +27,39 @@ def together(undos: Iterable[Undo | None]) -> Undo:
     return undo_all
 
 
+def holders(module: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """What holds a module's parameters, by expression: optimizers, then lists such as are kept for clipping."""
+    own = set(map(id, module.parameters()))
+    found = {
+        path: optimizer
+        for path, optimizer in objects.optimizers(variables).items()
+        if not own.isdisjoint(map(id, objects.tensors_in(optimizer)))
+    }
+    for name, value in objects.user_variables(variables):
+        if (
+            type(value) is list
+            and not own.isdisjoint(map(id, value[:1000]))
+            and all(map(objects.is_tensor, value))
+        ):
+            found[name] = value
+    return found
+
+
 def move_module(module: Any, device: Any, variables: Mapping[str, Any]) -> Undo | None:
     """Move a module, with the optimizers that hold its parameters and all that they have learned."""
-    from portnb.recipes.placement import move_model
+    from portnb.recipes.placement import move_model_intact
 
     tensors = objects.tensors_in(module)
     if all(tensor.device.type == str(device).partition(":")[0] for tensor in tensors):
         return None
-    own = set(map(id, tensors))
-    holders = [o for o in objects.optimizers(variables).values() if own & set(map(id, objects.tensors_in(o)))]
-    home, references = tensors[0].device, [weakref.ref(item) for item in (module, *holders)]
-    lists = [
-        v for _, v in objects.user_variables(variables) if type(v) is list and own & set(map(id, v[:1000]))
-    ]
-    move_model(module, device, *holders, *(v for v in lists if all(map(objects.is_tensor, v))))
+    held, home = holders(module, variables).values(), tensors[0].device
+    references = [weakref.ref(item) for item in (module, *filter(objects.is_optimizer, held))]
+    move_model_intact(module, device, *held)
 
     def undo() -> None:
         model, *optimizers = (reference() for reference in references)
         if model is not None:
-            move_model(model, home, *filter(None, optimizers))
+            move_model_intact(model, home, *filter(None, optimizers))
 
     return undo
 

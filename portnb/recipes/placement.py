@@ -6,7 +6,26 @@ import gc
 import torch
 
 
-def move_model(model: torch.nn.Module, device: torch.device | str, *holders: object) -> torch.nn.Module:
+def move_model(
+    model: torch.nn.Module, device: torch.device | str, *optimizers: torch.optim.Optimizer
+) -> torch.nn.Module:
+    """`model.to(device)` makes new parameters on XLA. This keeps their ties and their optimizers."""
+    slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
+    model.to(device)
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for module, name, old in slots:
+        setattr(module, name, moved.setdefault(old, getattr(module, name)))
+    for optimizer in optimizers:
+        state = optimizer.state_dict()
+        for group in optimizer.param_groups:
+            group["params"][:] = [moved.get(p, p) for p in group["params"]]
+        optimizer.load_state_dict(state)  # puts its state beside the parameters
+    return model
+
+
+def move_model_intact(
+    model: torch.nn.Module, device: torch.device | str, *holders: object
+) -> torch.nn.Module:
     """`model.to(device)` makes new parameters on XLA. This keeps their ties, hooks, optimizers and lists."""
     slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
     states = {h: h.state_dict() for h in holders if isinstance(h, torch.optim.Optimizer)}
@@ -32,12 +51,8 @@ def move_model(model: torch.nn.Module, device: torch.device | str, *holders: obj
 def optimizers_of(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
     """Every optimizer that holds a parameter of the model, for where none is at hand by name."""
     own = set(model.parameters())
-    found = [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
-    return [
-        o
-        for o in found
-        if any(p in own for group in vars(o).get("param_groups", ()) for p in group["params"])
-    ]
+    found = [o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer)]
+    return [o for o in found if any(own & set(g["params"]) for g in vars(o).get("param_groups", ()))]
 
 
 def to_cpu(value: object) -> object:
@@ -45,7 +60,8 @@ def to_cpu(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if isinstance(value, torch.nn.Module):
-        return move_model(copy.deepcopy(value), "cpu")
+        weights = {id(p): torch.nn.Parameter(p.detach().cpu(), p.requires_grad) for p in value.parameters()}
+        return copy.deepcopy(value, weights).cpu()  # tied weights stay tied
     if isinstance(value, dict):
         moved = copy.copy(value)  # keeps its type, and a state dict's metadata
         moved.update({key: to_cpu(part) for key, part in value.items()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from dataclasses import replace
 
 from portnb.live import objects
 from portnb.rules.editor import XLA_DEVICE_CALLS
@@ -150,6 +151,21 @@ def uses_xla(evidence: Evidence) -> bool:
         live = ("xla" in objects.devices_of(evidence.value(node)) for node in names.values())
         program.cache["uses xla"] = bool(program.calls(*XLA_DEVICE_CALLS) or literal or any(live))
     return program.cache["uses xla"]
+
+
+def is_pasted_move(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Name) and call.func.id in ("move_model", "move_model_intact")
+
+
+def of_every_cell(evidence: Evidence) -> Evidence:
+    """The same evidence with all of every cell in reach, and not only what this cell depends on."""
+    program = evidence.program
+    if "every cell" not in program.cache:
+        everything = (
+            program if program.whole else Program(program.cells, program.helper, evidence.namespace, True)
+        )
+        program.cache["every cell"] = everything
+    return replace(evidence, program=program.cache["every cell"])
 
 
 def is_managed(program: Program, node: ast.AST) -> bool:

@@ -10,7 +10,7 @@ from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Editor, Evidence, placement
 from portnb.rules.cuda import _gpu, _guards
-from portnb.rules.device_variable import DeviceVariable, device_variable
+from portnb.rules.device_variable import DeviceEditor
 from portnb.rules.editor import Live
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -97,14 +97,13 @@ def typed_moves(program: Program) -> Iterator[tuple[ast.Call, str]]:
             yield call, name
 
 
-def shared_variable(evidence: Evidence) -> DeviceVariable | None:
-    """A new variable for the device, if several moves would have to name it."""
+def editor(evidence: Evidence) -> DeviceEditor:
+    """An editor that gives the device a variable, if several moves have to name it."""
     program = evidence.program
-    if "device variable" not in program.cache:
+    if "gpu moves" not in program.cache:
         calls = [*method_moves(evidence), *(call for call, _ in typed_moves(program))]
-        calls = [call for call in calls if _guards.is_reached(program, call)]
-        program.cache["device variable"] = device_variable(evidence, calls) if len(calls) > 1 else None
-    return program.cache["device variable"]
+        program.cache["gpu moves"] = [call for call in calls if _guards.is_reached(program, call)]
+    return DeviceEditor(evidence, program.cache["gpu moves"], alone=len(program.cache["gpu moves"]) < 2)
 
 
 def device(edit: Editor, at: ast.AST) -> str:

@@ -126,4 +126,7 @@ def _keep_branch(edit: Editor, guard: ast.If, wanted: bool) -> None:
         header_end = tree.span(guard.test)[1] if wanted else layout.line_end(guard.body[-1])
         comments = re.findall(r"#[^\r\n]*", cell.text[header_end:start])
         code = cell.text[start : layout.line_end(branch[-1])].replace(f"\n{inner}", f"\n{outer}")
-        edit.splice(guard, tree.span(guard)[0], layout.line_end(guard), f"\n{outer}".join([*comments, code]))
+        end = layout.line_end(guard)
+        if isinstance(branch[-1], ast.Return):  # what follows was the way for the CPU, and can no longer run
+            end = layout.line_end(tree.block_of(guard)[-1])
+        edit.splice(guard, tree.span(guard)[0], end, f"\n{outer}".join([*comments, code]))

@@ -21,7 +21,6 @@ import ast
 
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source, placement
 from portnb.rules.cuda import _gpu, _guards, _moves
-from portnb.rules.device_variable import DeviceEditor, DeviceVariable
 from portnb.source import flow, tree
 
 MESSAGES = (*_gpu.NO_GPU, r"object has no attribute '(npu|mlu)'")
@@ -35,7 +34,7 @@ def gpu_moves(evidence: Evidence) -> Findings:
     numbered = [c for c, device in _moves.placements(program) if _is_numbered(evidence, c, device)]
     reached = [c for c in (*_moves.method_moves(evidence), *numbered) if _guards.is_reached(program, c)]
     for calls in _gpu.by_line(reached):
-        yield from _moved(evidence, calls, None if calls[0] in numbered else _moves.shared_variable(evidence))
+        yield from _moved(evidence, calls)
 
 
 @on_error("|".join(MESSAGES))
@@ -64,8 +63,8 @@ def _is_numbered(evidence: Evidence, call: ast.Call, device: ast.expr) -> bool:
     )
 
 
-def _moved(evidence: Evidence, calls: list[ast.Call], variable: DeviceVariable | None = None) -> Findings:
-    edit = DeviceEditor(evidence, variable)
+def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
+    edit = _moves.editor(evidence)
     calls = [c for c in calls if not any(_is_argument(c, other) for other in calls)]
     for call in calls:
         if tree.method_name(call) in _gpu.KINDS:
@@ -74,7 +73,7 @@ def _moved(evidence: Evidence, calls: list[ast.Call], variable: DeviceVariable |
         elif given := placement.device_argument(evidence.program, call):
             edit.replace(given, _device(evidence, edit, call, given))
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
-    fix = edit.safe("Move it to the XLA device.", live=edit.with_variable(_moves.catch_up(evidence, calls)))
+    fix = edit.safe("Move it to the XLA device.", live=_moves.catch_up(evidence, calls))
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
 
 

@@ -19,7 +19,6 @@ import ast
 
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu, _guards, _moves
-from portnb.rules.device_variable import DeviceEditor
 from portnb.source import tree
 
 MESSAGES = (r"type torch\.cuda\.\w+Tensor not available", *_gpu.NO_GPU)
@@ -31,13 +30,13 @@ def gpu_tensor_types(evidence: Evidence) -> Findings:
     program = evidence.program
     names = {call: name for call, name in _moves.typed_moves(program) if _guards.is_reached(program, call)}
     for calls in _gpu.by_line(names):
-        edit = DeviceEditor(evidence, _moves.shared_variable(evidence))
+        edit = _moves.editor(evidence)
         for call in calls:
             _rewrite(edit, call, names[call])
         cause = (
             f"`{tree.brief(calls[0])}` is meant to use a GPU's `{names[calls[0]]}`, and XLA has no such type."
         )
-        live = edit.with_variable(_moves.catch_up(evidence, calls))
+        live = _moves.catch_up(evidence, calls)
         fix = edit.safe("Name the dtype and the XLA device.", live=live)
         yield evidence.finding(calls[0], "This tensor type lives on a GPU", cause, fix)
 

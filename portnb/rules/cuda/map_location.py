@@ -88,7 +88,7 @@ def _names_accelerator(evidence: Evidence, given: ast.expr) -> bool:
 
 
 def _through_cpu(evidence: Evidence, call: ast.Call, given: ast.expr) -> Editor:
-    edit = Editor(evidence)
+    edit = _moves.editor(evidence)
     edit.replace(given, '"cpu"')
     if not _is_placed_later(evidence.program, call):
         variable = isinstance(given, (ast.Name, ast.Attribute)) and placement.is_xla(evidence, given)

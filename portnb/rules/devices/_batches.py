@@ -6,11 +6,13 @@ import ast
 import re
 from collections.abc import Callable, Sequence
 
-from portnb.rules import Editor
+from portnb.live import objects
+from portnb.rules import MISSING, Editor, Evidence
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
 _LOSS = re.compile(r"loss|criterion|entropy|kl_div", re.IGNORECASE)
+_KEEPS_A_TENSOR = re.compile(r"view|reshape|flatten|float|long|(un)?squeeze|permute|transpose")
 
 
 def step_statements(program: Program) -> list[ast.stmt]:
@@ -44,11 +46,23 @@ def _model_calls(program: Program, models: Sequence[ast.expr]) -> list[ast.Call]
     made = {origin for model in models for origin in flow.origins(program, model)}
     found = []
     for call in program.nodes(ast.Call):
-        callee = tree.receiver(call) if tree.method_name(call) == "forward" else call.func
+        callee = model_of(program, call)
         is_local = isinstance(callee, ast.Name) and scopes.local_bindings(callee.id, callee)
         if _last_name(callee) in names or (is_local and made.intersection(flow.origins(program, callee))):
             found.append(call)
     return found
+
+
+def model_of(program: Program, call: ast.Call) -> ast.expr:
+    """`model` for `model(x)`, `model.forward(x)`, and `model.loss(x)` if the user's `loss` gives a result."""
+    name = tree.method_name(call)
+    returns = (
+        n
+        for method in flow.methods_named(program, name)
+        for n in tree.walk(method)
+        if isinstance(n, ast.Return)
+    )
+    return tree.receiver(call) if name == "forward" or any(n.value for n in returns) else call.func
 
 
 def _last_name(node: ast.expr) -> str:
@@ -57,6 +71,35 @@ def _last_name(node: ast.expr) -> str:
 
 def is_loss(call: ast.Call) -> bool:
     return len(call.args) > 1 and _LOSS.search(_last_name(call.func)) is not None
+
+
+def on_host(evidence: Evidence, statement: ast.stmt) -> list[ast.expr]:
+    """The CPU tensors that a statement is about to give to a model on XLA, or to a loss of its output."""
+    given: list[ast.expr] = []
+    for call in (node for node in tree.walk(statement) if isinstance(node, ast.Call)):
+        parts = [*call.args, *(word.value for word in call.keywords if word.arg)]
+        callee = evidence.value(model_of(evidence.program, call))
+        is_model = objects.is_module(callee) and "xla" in objects.devices_of(callee)
+        if is_model or (is_loss(call) and any(_is_on_xla(evidence, part) for part in parts)):
+            given += [part for part in parts if is_host_tensor(evidence, part)]
+    return given
+
+
+def is_host_tensor(evidence: Evidence, node: ast.expr) -> bool:
+    while (value := evidence.value(node)) is MISSING:
+        if isinstance(node, ast.Subscript):
+            node = node.value
+        elif _KEEPS_A_TENSOR.fullmatch(tree.method_name(node)):
+            node = tree.receiver(node)
+        else:
+            return False
+    learns = objects.is_tensor(value) and value.requires_grad  # it must move where it is made
+    return objects.is_tensor(value) and value.device.type == "cpu" and value.ndim > 0 and not learns
+
+
+def _is_on_xla(evidence: Evidence, node: ast.expr) -> bool:
+    names = (part for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute)))
+    return any("xla" in objects.devices_of(evidence.value(name)) for name in names)
 
 
 def move_by_source(edit: Editor, statements: Sequence[ast.stmt], models: Sequence[ast.expr]) -> None:

@@ -20,8 +20,8 @@ def bring_along(evidence: Evidence, choice: list[ast.AST]) -> Undo | None:
     """`choice` is the code that chose the device. No earlier cell runs again."""
     program, namespace = evidence.program, evidence.namespace
     assert namespace is not None
-    everything = Program(program.cells, program.helper, namespace, whole=True)
-    live = replace(evidence, program=everything, ran=True)
+    live = replace(placement.of_every_cell(evidence), ran=True)
+    everything = live.program
     ran = [s for s in everything.statements if program.has_run(s) and not isinstance(s, tree.FUNCTIONS)]
 
     def is_chosen(node: ast.expr | None) -> bool:

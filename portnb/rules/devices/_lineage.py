@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from portnb.source import scopes, tree
 from portnb.source.program import Program
+
+_FROM_HOST_DATA = re.compile(r"len|int|float|torch\.(\w+Tensor|Tensor|from_numpy|zeros|ones|arange|randn?)")
 
 
 def base(node: ast.expr) -> ast.expr:
@@ -37,7 +40,7 @@ def inputs(program: Program, node: ast.expr) -> list[ast.arg]:
     found = []
     while pending:
         part = pending.pop()
-        for name in (n for n in ast.walk(part) if isinstance(n, ast.Name) and not _only_measured(n)):
+        for name in (n for n in ast.walk(part) if isinstance(n, ast.Name) and not _only_measured(program, n)):
             for binding in program.bindings(name.id, name):
                 if binding not in seen and tree.enclosing(binding, tree.FUNCTIONS) is function:
                     seen.add(binding)
@@ -48,11 +51,10 @@ def inputs(program: Program, node: ast.expr) -> list[ast.arg]:
     return [parameter for parameter in found if parameter.arg != "self"]
 
 
-def _only_measured(name: ast.Name) -> bool:
-    """`x.size(0)`, `x.shape` and `len(x)` give a tensor its size, and not its device."""
-    around = tree.parent(name)
-    by_len = isinstance(around, ast.Call) and tree.text(around.func) == "len"
-    return by_len or getattr(around, "attr", "") in ("size", "shape", "dtype")
+def _only_measured(program: Program, name: ast.Name) -> bool:
+    """`x.shape`, `len(x)` and `torch.LongTensor(x)` give a tensor its size or values, and not its device."""
+    made_anew = any(_FROM_HOST_DATA.fullmatch(program.called(around)) for around in tree.ancestors(name))
+    return made_anew or getattr(tree.parent(name), "attr", "") in ("size", "shape", "dtype")
 
 
 def trains(function: tree.Function) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Site, placement
+from portnb.rules import MISSING, Evidence, Site, placement
 from portnb.rules.devices import _lineage
+from portnb.rules.devices._following import FollowingEditor, ran_on_cpu
 from portnb.rules.devices._strays import converted
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
@@ -27,8 +28,8 @@ class Relocation:
     """`anchor` is an operand that is on the device, if the failure had one."""
 
     def __init__(self, evidence: Evidence, anchor: ast.expr | None = None):
-        self.evidence, self.program, self.anchor = evidence, evidence.program, anchor
-        self.edit = Editor(evidence)
+        self.evidence, self.program = evidence, evidence.program
+        self.edit = FollowingEditor(evidence, anchor)
         self.done: list[str] = []  # a phrase for each edit
         self._followed: set[ast.expr] = set()
         self._lives: list[Callable[[], Undo | None]] = []
@@ -47,7 +48,7 @@ class Relocation:
         if objects.is_module(value) and not made_here:
             return  # moving it at each call would take it from its optimizer
         wrapping = converted(
-            node, value, suffix or f".to({self._device(node)})", self.edit.fresh("part", node)
+            node, value, suffix or f".to({self.edit.device(node)})", self.edit.fresh("part", node)
         )
         if wrapping and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             self.edit.wrap(node, *wrapping) if wrapping[0] else self.edit.append(node, wrapping[1])
@@ -94,6 +95,11 @@ class Relocation:
 
     def _name(self, node: ast.Name, value: Any) -> bool:
         bindings = self.program.bindings(node.id, node)
+        # In `x = x + model(x)`, the first turn's `x` does not come from that line.
+        here = tree.span(node)[0]
+        if loops := tree.loops_around(node):
+            late = [b for b in bindings if tree.contains(loops[-1], b) and scopes.takes_effect(b) > here]
+            bindings = [binding for binding in bindings if binding not in late] or bindings
         if len(bindings) == 1 and isinstance(bindings[0], ast.arg):
             return self._parameter(node, bindings[0], value)
         # Of `hidden = start()` and `_, hidden = rnn(x, hidden)`, only the first can have made it.
@@ -105,6 +111,9 @@ class Relocation:
         if len(made) != 1 or self._has_host_use(node):
             return False
         binding, source = made[0]
+        elsewhere = any(scopes.assigned(other) is None for other in bindings) and not objects.is_module(value)
+        if elsewhere and not scopes.is_certain(binding, node):
+            return False  # where that branch is not taken, it comes from elsewhere
         if self.program.has_run(binding) and not self._is_lasting(node, value):
             return False
         if not self._make_on_device(source, value):
@@ -166,6 +175,8 @@ class Relocation:
         if given not in self._followed:
             self._followed.add(given)
             self.move(given, known)
+            # This has the call made again, since its frame holds the tensor that it was given.
+            self.edit.wrap(given, "", "")
         return True
 
     def _parameter(self, node: ast.Name, parameter: ast.arg, value: Any) -> bool:
@@ -175,10 +186,11 @@ class Relocation:
             return False
         if objects.is_module(value):
             return self._in_caller(parameter, site)
-        wrapping = converted(node, value, f".to({self._device(function.body[-1], node)})", "part")
-        if not tree.loops_around(node) or wrapping is None or self._has_host_use(node):
+        if not tree.loops_around(node) or self._has_host_use(node):
             return False
         first = function.body[ast.get_docstring(function) is not None]
+        if (wrapping := converted(node, value, f".to({self.edit.device(first)})", "part")) is None:
+            return False
         self.edit.before(first, f"{node.id} = {wrapping[0]}{node.id}{wrapping[1]}")
         self.done.append(f"move `{node.id}` once, as `{function.name}` starts")
         self._move_live(node)
@@ -206,7 +218,14 @@ class Relocation:
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(lambda: _make_buffers(type(owner), node.attr, owner, self.evidence))
             return True
-        if (len(sources) > len(first) and follows_module) or not self._make_on_device(source, value):
+        stores = [
+            n
+            for n in self.program.nodes(ast.Attribute)
+            if n.attr == node.attr and isinstance(n.ctx, ast.Store)
+        ]
+        if (follows_module and not all(map(_lineage.is_in_init, stores))) or not self._make_on_device(
+            source, value
+        ):
             return False  # a state that is assigned again and again is moved where it is used
         self._move_live(node)
         return True
@@ -228,6 +247,7 @@ class Relocation:
             not made
             or any(m not in makers or self._names_device(m) for m in made)
             or any(map(_lineage.is_in_init, callers))
+            or (ran_on_cpu(self.evidence, function) and not self.edit.followed(made[0]))
         ):
             return False
         moved = [self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)]
@@ -243,7 +263,7 @@ class Relocation:
         functions = flow.callees(self.program, source) if isinstance(source, ast.Call) else []
         if functions and not objects.is_module(value) and self._returned(functions[0]):
             return True
-        maker, device = self._unwrapped(source), self._device(source)
+        maker, device = self._unwrapped(source), self.edit.device(source)
         learns = objects.is_tensor(value) and value.is_leaf and value.requires_grad
         asks_for_gradients = isinstance(maker, ast.Call) and tree.keyword(maker, "requires_grad")
         if isinstance(maker, ast.Call) and _EXACT.fullmatch(self.program.called(maker)):
@@ -279,28 +299,6 @@ class Relocation:
     def _move_live(self, node: ast.expr) -> None:
         if variable := self.evidence.variable(node):
             self._lives.append(lambda: variable.move(xla.device(), self.evidence.variables))
-
-    def _device(self, at: ast.AST, near: ast.AST | None = None) -> str:
-        """In a module's method, the device of its inputs or its weights, so that the class still works anywhere."""
-        function, anchor = tree.function_of(at), self.anchor
-        owner = tree.parent(function) if function else None
-        in_module = isinstance(owner, ast.ClassDef) and any(item in owner.body for item in self._forwards())
-        if function is None or not in_module or function.name == "__init__":
-            return self.edit.device(near or at)
-        site = self.evidence.site_of(at)
-        for name in [anchor.id] if isinstance(anchor, ast.Name) else [arg.arg for arg in function.args.args]:
-            value = site.variables.get(name) if site else None
-            bound = self.program.bindings(name, at)
-            before = bound and all(self.program.order(b) < self.program.order(at) for b in bound)
-            if before and objects.is_tensor(value) and objects.devices_of(value) == {"xla"}:
-                return f"{name}.device"
-        instances = [m for held in objects.modules(self.evidence.variables).values() for m in held.modules()]
-        if any(type(m).__name__ == owner.name and next(m.parameters(), None) is not None for m in instances):  # type: ignore[union-attr]
-            return f"next({function.args.args[0].arg}.parameters()).device"
-        return self.edit.device(at)
-
-    def _forwards(self) -> list[tree.Function]:
-        return flow.methods_named(self.program, "forward")
 
     def _names_device(self, source: ast.expr) -> bool:
         """Whether an expression already says where its tensor goes. Then the fault is not there."""

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 
 from portnb.live import objects
 from portnb.rules import MISSING, Evidence, placement, training
+from portnb.rules.devices import _batches, _placed
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
 _MEANT_FOR_HOST = re.compile(r"(^|[_.])(cpu|host)($|[_.\d])", re.IGNORECASE)
-_HOST_METHODS = ("to_sparse", "to_sparse_csr", "share_memory", "double")
-_HOST_CALLS = re.compile(r"torch\.(sparse.*|optim\.SparseAdam|(ao\.)?quantization\..*|distributed\..*)")
-_MANAGERS = ("accelerate", "lightning", "pytorch_lightning", "fastai", "ignite", "skorch")
 
 
 @dataclass(frozen=True)
@@ -29,18 +27,51 @@ def unplaced(evidence: Evidence) -> list[Unplaced]:
     """The models that this cell trains, if nothing in reach says where."""
     program = evidence.program
     steps = training.optimizer_steps(evidence)
-    if not steps or _has_a_place(evidence):
+    if not steps or _placed.has_a_place(evidence):
         return []
     running = set(flow.runs(program, _to_run(program)))
     steps = [step for step in steps if step in running and not placement.is_managed(program, step)]
     found: dict[tuple[ast.AST, str], Unplaced] = {}
     for call in program.nodes(ast.Call) if steps else ():
-        if training.builds_optimizer(program, call) and not placement.is_managed(program, call):
+        if _builds_optimizer(program, call) and not placement.is_managed(program, call):
             for model in _models(program, call):
                 first = _first_needed(program, model)
                 if _can_move(evidence, model) and (first is model or _is_beside(program, first, model)):
                     found.setdefault(_identity(program, model), Unplaced(first, call, steps[0]))
     return list(found.values())
+
+
+def twins(evidence: Evidence, found: list[Unplaced]) -> list[ast.expr]:
+    """The networks that copy a trained one's weights and take part in its steps, as targets do."""
+    program, made = evidence.program, list[ast.expr]()
+    for call in program.methods("load_state_dict"):
+        given, twin = tree.argument(call, 0), tree.receiver(call)
+        source = tree.receiver(given) if given and tree.method_name(given) == "state_dict" else None
+        item = next((item for item in found if source and tree.same(item.model, source)), None)
+        values = program.values(twin)
+        if item is None or len(values) != 1 or any(tree.same(other.model, twin) for other in found):
+            continue
+        steps = (node for s in _batches.step_statements(program) for node in tree.walk(s))
+        called = any(
+            isinstance(n, ast.Call) and tree.same(_batches.model_of(program, n), twin) for n in steps
+        )
+        beside = tree.cell_of(values[0]) is tree.cell_of(item.optimizer) and isinstance(values[0], ast.Call)
+        if (
+            called
+            and beside
+            and _can_move(evidence, twin)
+            and not any(tree.same(twin, other) for other in made)
+        ):
+            made.append(twin)
+    return made
+
+
+def _builds_optimizer(program: Program, call: ast.Call) -> bool:
+    """Also by a class that was passed in, as in `fit(model, kind=torch.optim.SGD)`."""
+    if not (isinstance(call.func, ast.Name) and scopes.local_bindings(call.func.id, call)):
+        return training.builds_optimizer(program, call)
+    kinds = (program.qualified(origin) for origin in flow.origins(program, call.func))
+    return any(re.fullmatch(r"torch\.optim\.[A-Z]\w+", kind) for kind in kinds)
 
 
 def _first_needed(program: Program, model: ast.expr) -> ast.expr:
@@ -74,34 +105,6 @@ def _identity(program: Program, model: ast.expr) -> tuple[ast.AST, str]:
 def _to_run(program: Program) -> list[ast.stmt]:
     statements = program.statements if program.whole else program.cell.tree.body
     return [statement for statement in statements if not isinstance(statement, tree.SCOPES)]
-
-
-def _has_a_place(evidence: Evidence) -> bool:
-    """Whether the code chooses a device, leaves that to a library, or does what only the CPU can."""
-    program = evidence.program
-    if program.methods("cuda", "mlu", "npu", *_HOST_METHODS):
-        return True
-    for call in program.nodes(ast.Call):
-        name, device = program.called(call), placement.device_argument(program, call)
-        if device and _names_device(evidence, call, device):
-            return True
-        if _HOST_CALLS.fullmatch(name) or tree.constant(tree.argument(call, None, "sparse")):
-            return True
-        if name.partition(".")[0] in _MANAGERS and not name.endswith("seed_everything"):
-            return True
-    names = {node.id: node for node in program.nodes(ast.Name) if isinstance(node.ctx, ast.Load)}
-    tensors = [tensor for node in names.values() for tensor in objects.tensors_in(evidence.value(node))]
-    return any(tensor.device.type != "cpu" or tensor.is_sparse for tensor in tensors)
-
-
-def _names_device(evidence: Evidence, call: ast.Call, device: ast.expr) -> bool:
-    """Not a dtype, nor `x.device`, which only follows another tensor."""
-    program = evidence.program
-    if kinds := placement.device_kinds(program, device):
-        return kinds != {"cpu"} or "numpy" not in map(tree.method_name, tree.ancestors(call))
-    if isinstance(device, ast.Attribute) and device.attr in ("device", "dtype"):
-        return bool(program.values(device)) and not tree.text(program.value(device)).endswith(".device")
-    return "dev" in tree.text(program.value(device)).removesuffix(".device").lower()
 
 
 def _models(program: Program, optimizer: ast.Call) -> Iterator[ast.expr]:
@@ -140,6 +143,8 @@ def _whole_model(part: ast.expr) -> Iterator[ast.expr]:
 def _can_move(evidence: Evidence, model: ast.expr) -> bool:
     program, value = evidence.program, evidence.value(model)
     if _MEANT_FOR_HOST.search(tree.text(model)) or tree.enclosing(model, ast.Lambda):
+        return False
+    if _placed.has_moved(evidence, model):
         return False
     for name in (node for node in ast.walk(model) if isinstance(node, ast.Name)):
         if any(tree.enclosing(b, ast.comprehension) for b in scopes.local_bindings(name.id, name) or ()):

@@ -19,6 +19,7 @@ import ast
 from functools import partial
 
 from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules.device_variable import DeviceEditor
 from portnb.rules.devices._bring_along import bring_along
 from portnb.rules.devices._choices import choices
 from portnb.source import tree
@@ -32,7 +33,7 @@ SOURCES = ("https://github.com/pytorch/xla",)
 def chosen_device(evidence: Evidence) -> Findings:
     program = evidence.program
     for choice in choices(program):
-        edit = Editor(evidence)
+        edit = DeviceEditor(evidence)
         device = f"{edit.name('torch_xla.device', choice.node)}()"
         if not any(program.called(node) == "torch.device" for node in ast.walk(choice.value)):
             device = '"xla"'  # that name works once torch_xla is imported

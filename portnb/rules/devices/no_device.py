@@ -14,6 +14,9 @@ The model moves after it has been initialised and before its optimizer is built.
 keeps what it and its optimizer have learned. Batches move where they meet the model, in validation too, so the
 data stays where it was prepared. Data that is the same in every turn of a loop is copied once, above it.
 
+A target network moves with the one that it copies. A layer's own flag, as in `if self.cuda: mask = mask.cuda()`,
+chooses no device for the model, and neither does an earlier fix that moved another model.
+
 Training stays on the CPU if the code says so (`"cpu"`, `model.cpu()`, a name such as `cpu_model`), if
 something beside it is already on a device, and if it uses sparse tensors, `.double()` or TorchScript.
 
@@ -29,15 +32,18 @@ from typing import Any
 
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, training
-from portnb.rules.device_variable import DeviceEditor, device_variable
-from portnb.rules.devices import _batches
-from portnb.rules.devices._unplaced import Unplaced, unplaced
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, placement, training
+from portnb.rules.device_variable import DeviceEditor
+from portnb.rules.devices import _batches, _early_move
+from portnb.rules.devices._following import FollowingEditor
+from portnb.rules.devices._unplaced import Unplaced, twins, unplaced
+from portnb.rules.state import _moves
 from portnb.source import flow, layout, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
 _MOVED = "a model without a device was moved"
+_WHY_AGAIN = "  # this makes new parameters, which need a new optimizer"
 
 
 @on_source(rank=-4)  # after the rules that turn a GPU into XLA
@@ -47,59 +53,54 @@ def training_without_device(evidence: Evidence) -> Findings:
         return
     program = evidence.program
     evidence.memory[_MOVED] = True
-    everything = Program(program.cells, program.helper, evidence.namespace, whole=True)
-    late = [item for item in found if _moves_in_this_cell(evidence, everything, item)]
+    late = [item for item in found if _can_move_late(evidence, item)]
+    late = late if any(_was_used_on_cpu(evidence, item) for item in late) else []  # they move together
     places = [
-        _start_of_training(program, i) if i in late else _built(program, i.model) or i.model for i in found
+        _start_of_training(program, i) if i in late else _early_move.built(program, i.model) or i.model
+        for i in found
     ]
     statements = _batches.after_a_move(program, places)
-    variable = device_variable(evidence, [*places, *filter(tree.function_of, statements)])
-    edit, earlier = DeviceEditor(evidence, variable), []
+    edit, earlier = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)]), []
+    for first in dict.fromkeys(_start_of_training(program, item) for item in late):
+        _move_with_optimizers(evidence, edit, [i for i in late if _start_of_training(program, i) is first])
     for item in found:
-        if item in late:
-            _move_with_optimizers(evidence, edit, item)
-        else:
-            _move_before_optimizer(edit, item.model)
+        if item not in late:
+            _early_move.move_before(edit, item.model)
             earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
+    followers = [] if late else twins(evidence, found)
+    for twin in followers:
+        edit.append(made := program.values(twin)[0], f".to({edit.device(made)})")
+        earlier += [twin] if tree.cell_of(made).key != program.cell.key else []
     if evidence.namespace is None:
-        _batches.move_by_source(edit, statements, [item.model for item in found])
+        _batches.move_by_source(edit, statements, [*(item.model for item in found), *followers])
     live = partial(_move_live, evidence, earlier) if earlier and evidence.namespace is not None else None
     models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
     cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
-    fix = edit.safe("Move the model to the XLA device.", live=edit.with_variable(live))
+    fix = edit.safe("Move the model to the XLA device.", live=live)
     yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
 
 
-def _move_before_optimizer(edit: Editor, model: ast.expr) -> None:
-    if built := _built(edit.program, model):
-        edit.append(built, f".to({edit.device(built)})")
-    else:
-        edit.before(model, f"{tree.text(model)}.to({edit.device(model)})")
-
-
-def _built(program: Program, model: ast.expr) -> ast.Call | None:
-    """The call that makes a model, if nothing uses it between there and this mention."""
-    statement = tree.statement_of(model)
-    values = program.values(model)
-    if len(values) == 1 and isinstance(built := values[0], ast.Call) and moves.target_of(built):
-        source, block = tree.statement_of(built), tree.block_of(statement)
-        between = block[block.index(source) + 1 : block.index(statement)] if source in block else None
-        if between is not None and not any(tree.text(model) in tree.text(other) for other in between):
-            return built
-    return None
-
-
-def _moves_in_this_cell(evidence: Evidence, everything: Program, item: Unplaced) -> bool:
-    """Whether earlier cells, since the optimizer was built, used the model in ways that count on the CPU."""
-    program, model = evidence.program, item.model
-    if not (program.has_run(model) and isinstance(model, ast.Name) and moves.target_of(item.optimizer)):
-        return False
+def _since_optimizer(evidence: Evidence, item: Unplaced) -> list[ast.AST]:
+    """What earlier cells have run since they built the optimizer."""
+    program, everything = evidence.program, placement.of_every_cell(evidence).program
     since = program.order(tree.top_statement(item.optimizer))
     ran = [s for s in everything.statements if program.has_run(s) and program.order(s) > since]
-    used = list(flow.runs(everything, [s for s in ran if not isinstance(s, tree.SCOPES)]))
-    if item.step in used:  # one function serves both cells, so both must run on the device
-        return False
-    return any(isinstance(node, ast.Name) and node.id == model.id for node in used)
+    return list(flow.runs(everything, [s for s in ran if not isinstance(s, tree.SCOPES)]))
+
+
+def _can_move_late(evidence: Evidence, item: Unplaced) -> bool:
+    """Not if one function steps for an earlier cell too. Then both must run on the device."""
+    named = isinstance(item.model, ast.Name) and moves.target_of(item.optimizer) is not None
+    return (
+        named and evidence.program.has_run(item.model) and item.step not in _since_optimizer(evidence, item)
+    )
+
+
+def _was_used_on_cpu(evidence: Evidence, item: Unplaced) -> bool:
+    """Whether earlier cells, since the optimizer was built, used the model in ways that count on the CPU."""
+    program = placement.of_every_cell(evidence).program
+    ran = [n for n in _since_optimizer(evidence, item) if isinstance(tree.parent(n), ast.Module)]
+    return not _early_move.is_idle(program, item.model, [s for s in ran if not isinstance(s, tree.SCOPES)])
 
 
 def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
@@ -111,21 +112,23 @@ def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
     return next((s for s in body[: body.index(step)] if tree.text(item.model) in tree.names_read(s)), step)
 
 
-def _move_with_optimizers(evidence: Evidence, edit: Editor, item: Unplaced) -> None:
-    program, name = edit.program, tree.text(item.model)
-    first = _start_of_training(program, item)
-    holders = {
-        item.optimizer,
-        *(c for c in program.calls(program.called(item.optimizer)) if name in tree.names_read(c)),
-    }
-    builds = sorted(map(tree.statement_of, holders), key=program.order)
-    if all(training.can_build_again(evidence, build, first) for build in builds):
-        moved = f"{name}.to({edit.device(first)})  # this makes new parameters, which need a new optimizer"
-        edit.before(first, "\n".join([moved, *map(layout.dedented, builds)]))
-        return
-    optimizers = sorted({tree.text(target) for call in holders if (target := moves.target_of(call))})
-    mover = edit.recipe("placement.move_model", first)
-    edit.before(first, f"{name} = {mover}({name}, {edit.device(first)}, {', '.join(optimizers)})")
+def _move_with_optimizers(evidence: Evidence, edit: Editor, items: list[Unplaced]) -> None:
+    program, first = edit.program, _start_of_training(edit.program, items[0])
+    lines: list[str] = []
+    again: dict[ast.stmt, None] = {}
+    for item in items:
+        name, device = tree.text(item.model), edit.device(first)
+        alike = program.calls(program.called(item.optimizer))
+        holders = {item.optimizer, *(call for call in alike if name in tree.names_read(call))}
+        builds = sorted(map(tree.statement_of, holders), key=program.order)
+        if all(training.can_build_again(evidence, build, first) for build in builds):
+            lines.append(f"{name}.to({device})" + _WHY_AGAIN * (not again))
+            again |= dict.fromkeys(builds)
+        else:
+            optimizers = sorted({tree.text(target) for call in holders if (target := moves.target_of(call))})
+            mover = _moves.mover(edit, evidence, first, evidence.value(item.model))
+            lines.append(f"{name} = {mover}({name}, {device}, {', '.join(optimizers)})")
+    edit.before(first, "\n".join([*lines, *map(layout.dedented, again)]))
 
 
 def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
@@ -135,7 +138,9 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
         read = {name.id for name in evidence.program.nodes(ast.Name)}
         variables = {name: value for name, value in evidence.variables.items() if name in read}
         trained = {id(p) for o in objects.optimizers(variables).values() for p in objects.tensors_in(o)}
-        values += [m for m in objects.modules(variables).values() if trained & set(map(id, m.parameters()))]
+        owned = tuple(f".{model.attr}" for model in models if isinstance(model, ast.Attribute))
+        held = objects.modules(variables).items()
+        values += [m for path, m in held if path.endswith(owned) or trained & set(map(id, m.parameters()))]
     modules = [value for value in values if objects.is_module(value)]
     return moves.together([moves.move_module(module, xla.device(), evidence.variables) for module in modules])
 
@@ -144,16 +149,9 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
 def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
     if not evidence.memory.get(_MOVED) or not isinstance(statement, ast.stmt):
         return
-    given: list[ast.expr] = []
-    for call in (node for node in tree.walk(statement) if isinstance(node, ast.Call)):
-        parts = [*call.args, *(word.value for word in call.keywords if word.arg)]
-        callee = evidence.value(call.func)
-        is_model = objects.is_module(callee) and "xla" in objects.devices_of(callee)
-        if is_model or (_batches.is_loss(call) and any(_is_on_xla(evidence, part) for part in parts)):
-            given += [part for part in parts if _is_host_tensor(evidence, part)]
-    if given:
-        edit = Editor(evidence)
-        copies = _batches.Mover(edit, partial(_is_host_tensor, evidence)).move(statement, given)
+    if given := _batches.on_host(evidence, statement):
+        edit = FollowingEditor(evidence)
+        copies = _batches.Mover(edit, partial(_batches.is_host_tensor, evidence)).move(statement, given)
         cause = f"The model is on the XLA device now, and `{tree.brief(given[0])}` is on the CPU."
         live = partial(_copy_live, evidence.namespace or {}, copies) if copies else None
         fix = edit.safe("Move the batch to the device.", live=live)
@@ -163,33 +161,3 @@ def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
 def _copy_live(namespace: dict[str, Any], copies: dict[str, str]) -> None:
     """The loop has started, so the lines that were put above it will not run."""
     namespace.update({copy: namespace[name].to(xla.device()) for name, copy in copies.items()})
-
-
-_KEEPS_A_TENSOR = (
-    "view",
-    "reshape",
-    "flatten",
-    "float",
-    "long",
-    "squeeze",
-    "unsqueeze",
-    "permute",
-    "transpose",
-)
-
-
-def _is_host_tensor(evidence: Evidence, node: ast.expr) -> bool:
-    while (value := evidence.value(node)) is MISSING:
-        if isinstance(node, ast.Subscript):
-            node = node.value
-        elif tree.method_name(node) in _KEEPS_A_TENSOR:
-            node = tree.receiver(node)
-        else:
-            return False
-    learns = objects.is_tensor(value) and value.requires_grad  # it must move where it is made
-    return objects.is_tensor(value) and value.device.type == "cpu" and value.ndim > 0 and not learns
-
-
-def _is_on_xla(evidence: Evidence, node: ast.expr) -> bool:
-    names = (part for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute)))
-    return any("xla" in objects.devices_of(evidence.value(name)) for name in names)

@@ -24,6 +24,7 @@ from typing import Any
 from portnb.live import moves, objects
 from portnb.model import Fix
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, placement
+from portnb.rules.device_variable import DeviceEditor
 from portnb.rules.devices import _strays
 from portnb.rules.devices._relocation import Relocation
 from portnb.source import flow, tree
@@ -155,7 +156,7 @@ def distribution(evidence: Evidence, call: ast.Call) -> Findings:
     ]
     if len(made) != 1 or not any(t.dim() for t in held) or any(t.requires_grad or t.is_xla for t in held):
         return
-    edit = Editor(evidence)
+    edit = DeviceEditor(evidence)
     for argument in [*made[0].args, *(word.value for word in made[0].keywords)]:  # type: ignore[attr-defined]
         if tree.constant(argument, MISSING) is MISSING:
             edit.append(argument, f".to({edit.device(argument)})")

@@ -6,7 +6,7 @@ attributes stay behind on the old tensors. Nothing raises.
      model = LanguageModel().to(device)
     +model.head.weight = model.embedding.weight
 
-With hooks or attributes, the move becomes `move_model(model, device)`, a short function pasted above it.
+With hooks or attributes, the move becomes `move_model_intact(model, device)`, a function pasted above it.
 
 The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
 since been trained apart are tied again only on request.
@@ -60,9 +60,7 @@ def in_source(evidence: Evidence) -> Findings:
 def _finding(
     evidence: Evidence, call: ast.Call, model: Any, ties: list[list[str]], live: Any, apart: bool = False
 ) -> Iterator[Finding]:
-    parameters = list(model.named_parameters()) if objects.is_module(model) else []
-    hooked = [name for name, p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
-    marked = [name for name, p in parameters if any(not key.startswith("_") for key in vars(p))]
+    hooked, marked = (_moves.hooked(model), _moves.marked(model)) if objects.is_module(model) else ([], [])
     if evidence.program.has_run(call) and not _set_before(evidence, call):
         hooked = marked = []  # they were put there after the move
     losses = [f"the tie between `{names[0]}` and `{names[1]}`" for names in ties[:2]]
@@ -86,7 +84,7 @@ def _finding(
             call, "\n".join(f"{path(other)} = {path(names[0])}" for names in ties for other in names[1:])
         )
     else:
-        edit, summary = _moves.rewrite(evidence, call), "Move the model in a way that keeps them."
+        edit, summary = _moves.rewrite(evidence, call, model), "Move the model in a way that keeps them."
     risk = "The two have been trained apart, and the second one's values are dropped."
     fix = edit.unsafe(summary, risk, live=live) if apart else edit.safe(summary, live=live)
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, which drops {' and '.join(losses)}."
@@ -100,7 +98,7 @@ def _path(holder: str, name: str) -> str:
 
 
 def _set_before(evidence: Evidence, call: ast.Call) -> bool:
-    hooks = evidence.program.methods("register_hook", "register_post_accumulate_grad_hook")
+    hooks = evidence.program.methods(*_moves.HOOKS)
     return any(evidence.program.order(hook) < evidence.program.order(call) for hook in hooks)
 
 
@@ -137,7 +135,7 @@ def _differ(model: Any, ties: list[list[str]]) -> bool:
 
 
 def _tie(model: Any, ties: list[list[str]], evidence: Evidence) -> None:
-    optimizers = _moves.holders(evidence, model).values()
+    optimizers = list(filter(objects.is_optimizer, moves.holders(model, evidence.variables).values()))
     for first, *others in ties:
         for name in others:
             dropped = model.get_parameter(name)

@@ -7,9 +7,10 @@ which never get a gradient. Nothing raises. The same happens when a helper takes
      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     -model.to(device)
 
-Where the two lines cannot change places, an optimizer that is still unused is built again. Otherwise the
-move becomes `move_model(model, device, optimizer)`, a short function that
-is pasted above it and hands the optimizer the new parameters with all that it has learned.
+Where the two lines cannot change places, an optimizer that is still unused is built again, or the model gets
+a `.to(device)` where it is made, after which the later move does nothing. Only for a model that has worked in
+between does the move become `move_model(model, device, optimizer)`, a short function that is pasted above it
+and hands the optimizer the new parameters with all that it has learned.
 
 The fix is safe: it is what the same code does on a GPU.
 """
@@ -22,13 +23,19 @@ from functools import partial
 from typing import Any
 
 from portnb.live import moves, objects, orphans
+from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_move, on_source, placement, training
-from portnb.rules.state import _moves
+from portnb.rules.device_variable import DeviceEditor
+from portnb.rules.devices import _early_move
+from portnb.rules.editor import Live
+from portnb.rules.state import _moves, _reordering
 from portnb.source import flow, layout, scopes, tree
 from portnb.source.program import Program
+from portnb.targets import xla
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1623",)
 _TITLE = "The optimizer would train nothing"
+_EARLY = "Move the model before the optimizer is built."
 
 
 def _cause(call: ast.Call, names: list[str]) -> str:
@@ -47,11 +54,12 @@ def built_first(evidence: Evidence) -> Findings:
         names = [tree.text(target) for target, _ in built]
         first = min((statement for _, statement in built), key=program.order)
         statement, model = tree.statement_of(call), evidence.value(tree.receiver(call))
-        if _can_go_above(evidence, statement, first):
-            edit, summary = Editor(evidence), "Move the model before the optimizer is built."
+        live: Live | None = None
+        if _reordering.can_go_above(statement, first):
+            edit, summary = Editor(evidence), _EARLY
             edit.before(first, layout.dedented(statement))
             edit.remove(statement)
-        elif lowered := _can_go_below(statement, [built_by for _, built_by in built]):
+        elif lowered := _reordering.can_go_below(statement, [built_by for _, built_by in built]):
             edit, summary = Editor(evidence), "Build the optimizer after the model has moved."
             edit.after(statement, "\n".join(map(layout.dedented, lowered)))
             for other in lowered:
@@ -62,14 +70,39 @@ def built_first(evidence: Evidence) -> Findings:
             edit, summary = Editor(evidence), "Build the optimizer again after the move."
             again = (layout.dedented(built_by) for _, built_by in built)
             edit.after(statement, "\n".join(["# the move made new parameters", *again]))
+        elif early := _idle_model(evidence, call, first):
+            edit, summary = _move_early(evidence, early), _EARLY
+            if program.has_run(early) and not program.has_run(call):
+                live = partial(_move_now, model, evidence)
         else:
-            edit, summary = _moves.rewrite(evidence, call, names), "Move the optimizer with the model."
+            edit, summary = _moves.rewrite(evidence, call, model, names), "Move the optimizer with the model."
         optimizers = [evidence.value(target) for target, _ in built]
         repairs = (
             program.has_run(call) and objects.is_module(model) and all(map(objects.is_optimizer, optimizers))
         )
-        live = partial(_reconnect, optimizers, model) if repairs else None
+        live = partial(_reconnect, optimizers, model) if repairs else live
         yield evidence.finding(call, _TITLE, _cause(call, names), edit.safe(summary, live=live))
+
+
+def _idle_model(evidence: Evidence, move: ast.Call, build: ast.stmt) -> ast.expr | None:
+    """The live model in its optimizer's statement, if it could as well have moved there."""
+    model = evidence.value(tree.receiver(move))
+    if not objects.is_module(model) or not _moves.is_plain(model):
+        return None
+    mention = next(
+        n for n in ast.walk(build) if isinstance(n, ast.expr) and tree.same(n, tree.receiver(move))
+    )
+    return mention if _reordering.is_idle_until(placement.of_every_cell(evidence), mention, move) else None
+
+
+def _move_early(evidence: Evidence, model: ast.expr) -> Editor:
+    edit = DeviceEditor(evidence, alone=True)
+    _early_move.move_before(edit, model)
+    return edit
+
+
+def _move_now(model: Any, evidence: Evidence) -> Undo | None:
+    return moves.move_module(model, xla.device(), evidence.variables)
 
 
 def _reconnect(optimizers: list[Any], model: Any) -> None:
@@ -125,7 +158,7 @@ def _was_moved(evidence: Evidence, model: ast.expr, at: ast.AST) -> bool:
     moved += [
         c
         for c in program.nodes(ast.Call)
-        if tree.text(c.func) == "move_model" and tree.same(c.args[0], model)
+        if placement.is_pasted_move(c) and c.args and tree.same(c.args[0], model)
     ]
     return any(program.order(made[0]) < program.order(call) < program.order(at) for call in moved)
 
@@ -139,41 +172,6 @@ def _is_rebuilt(target: ast.expr, move: ast.Call) -> bool:
     )
     uses = [node for node in later if tree.same(node, target)]
     return any(scopes.assigned(node) is not None for node in uses)
-
-
-def _can_go_above(evidence: Evidence, move: ast.stmt, build: ast.stmt) -> bool:
-    block = tree.block_of(move)
-    if build not in block or not isinstance(move, (ast.Expr, ast.Assign)):
-        return False
-    between = block[block.index(build) : block.index(move)]
-    touched = {
-        name
-        for s in between
-        for name in tree.names_written(s) | (tree.names_read(s) if s is not build else set())
-    }
-    bound = {
-        alias.asname or alias.name.partition(".")[0]
-        for s in between
-        for alias in ast.walk(s)
-        if isinstance(alias, ast.alias)
-    }
-    return not (touched | bound) & tree.names_read(move)
-
-
-def _can_go_below(move: ast.stmt, builds: list[ast.stmt]) -> list[ast.stmt]:
-    """The optimizers' statements and those that build on them, such as a scheduler's, if all can follow the move."""
-    block, lowered = tree.block_of(move), list[ast.stmt]()
-    if not all(build in block for build in builds):
-        return []
-    for statement in block[min(map(block.index, builds)) : block.index(move)]:
-        made = {name for earlier in lowered for name in tree.names_written(earlier)}
-        if statement in builds or made & tree.names_read(statement):
-            if not (isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)):
-                return []
-            lowered.append(statement)
-        elif tree.names_written(statement) & {name for s in lowered for name in tree.names_read(s) | made}:
-            return []
-    return lowered
 
 
 def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:
@@ -197,8 +195,9 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         return
     if placement.destination(evidence, call) == "cpu" and not _may_step_after(evidence, call):
         return  # training is over
-    held = _moves.holders(evidence, module)
-    held |= _moves.lists_of_parameters(evidence, module) if held else {}
+    held = moves.holders(module, evidence.variables)
+    if not any(map(objects.is_optimizer, held.values())):
+        return
     roots = {path: path.partition(".")[0].partition("[")[0] for path in held}
     if all(_is_rebuilt(ast.Name(root), call) for root in roots.values()):
         return
@@ -206,12 +205,14 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         scopes.local_bindings(root, call) if tree.function_of(call) else root in (evidence.namespace or ())
         for root in roots.values()
     )
-    if in_sight:
-        edit = _moves.rewrite(evidence, call, list(held))
+    arrives = placement.destination(evidence, call) == "xla" and _moves.is_plain(module)
+    summary = "Move the optimizer with the model."
+    if arrives and (early := _reordering.idle_since(placement.of_every_cell(evidence), module, held)):
+        edit, summary = _move_early(evidence, early), _EARLY
+    elif in_sight:
+        edit = _moves.rewrite(evidence, call, module, list(held))
     else:
-        edit = _moves.rewrite(evidence, call, [f"*optimizers_of({tree.text(tree.receiver(call))})"])
+        edit = _moves.rewrite(evidence, call, module, [f"*optimizers_of({tree.text(tree.receiver(call))})"])
         edit.recipe("placement.optimizers_of", call)
     live = _moves.redirect(module, tree.method_name(call), list(held.values()))
-    yield evidence.finding(
-        call, _TITLE, _cause(call, list(held)), edit.safe("Move the optimizer with the model.", live=live)
-    )
+    yield evidence.finding(call, _TITLE, _cause(call, list(held)), edit.safe(summary, live=live))

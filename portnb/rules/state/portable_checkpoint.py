@@ -5,8 +5,11 @@
     -torch.save(model.state_dict(), "model.pt")
     +xm.save(model.state_dict(), "model.pt")
 
-`xm.save` writes CPU copies. For a whole module, or with further options, the value is wrapped in `to_cpu`, a
-short function pasted above it.
+`xm.save` writes CPU copies. A whole module is saved as `copy.deepcopy(model).cpu()`. For one with tied weights,
+for modules inside a variable, and with further options, the value is wrapped in `to_cpu`, a short function
+pasted above it.
+
+A helper file that needs no other fix is only named, since editing one adds an import hook to the notebook.
 
 The fix is safe: the file holds the same values, and the model stays on the device.
 """
@@ -14,10 +17,12 @@ The fix is safe: the file holds the same values, and the model stays on the devi
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from portnb.live import objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_reach, on_source, placement, training
+from portnb.rules.state import _moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -39,10 +44,10 @@ def saved_state(evidence: Evidence) -> Findings:
         parts = [node for origin in flow.origins(program, saved) for node in ast.walk(origin)]
         owners = [tree.receiver(node) for node in parts if tree.method_name(node) == "state_dict"]
         models = [owner for owner in owners if not training.is_optimizer(evidence, owner)]
-        if any(
-            placement.is_on_xla(evidence, model) is not False for model in models if not _is_scheduler(model)
-        ):
-            yield _finding(evidence, call, saved, plain=True)
+        models = [model for model in models if not _is_scheduler(model)]
+        whole = any(objects.is_module(evidence.value(part)) for part in _saved_parts(saved))
+        if not whole and any(placement.is_on_xla(evidence, model) is not False for model in models):
+            yield _finding(evidence, call, saved, _save_by_xla(evidence, call, saved))
 
 
 @on_reach(_saves)
@@ -58,9 +63,24 @@ def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
         or around.attr in ("state_dict", "detach", "clone")
     ]
     values = [value for part in whole if "xla" in objects.devices_of(value := evidence.value(part))]
-    if values:
-        nested = [value for value in values if objects.is_module(value) or not objects.is_tensor(value)]
-        yield _finding(evidence, call, saved, plain=not nested or "state_dict" in tree.text(saved))
+    if not values:
+        return
+    held = {part: evidence.value(part) for part in _saved_parts(saved)}
+    modules = objects.modules({"saved": list(held.values())})
+    if not modules:
+        edit = _save_by_xla(evidence, call, saved)
+    elif objects.is_module(held.get(saved)) and not _moves.ties(held[saved]):
+        edit = Editor(evidence)
+        edit.wrap(saved, f"{edit.name('copy.deepcopy', call)}(", ").cpu()")
+    else:
+        edit = _save_by_recipe(evidence, saved)
+    yield _finding(evidence, call, saved, edit)
+
+
+def _saved_parts(saved: ast.expr) -> list[ast.expr]:
+    """What is saved, taken apart where it is written out as a dict, list or tuple."""
+    parts = saved.values if isinstance(saved, ast.Dict) else getattr(saved, "elts", None)
+    return [saved] if parts is None else [inner for part in parts for inner in _saved_parts(part)]
 
 
 def _is_scheduler(node: ast.expr) -> bool:
@@ -72,22 +92,37 @@ def _is_moved(program: Program, saved: ast.expr) -> bool:
     return any(tree.method_name(n) == "cpu" or (isinstance(n, ast.Name) and n.id == "to_cpu") for n in parts)
 
 
-def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, plain: bool) -> Finding:
+def _save_by_xla(evidence: Evidence, call: ast.Call, saved: ast.expr) -> Editor:
+    if len([*call.args, *call.keywords]) != 2 or any(word.arg not in ("obj", "f") for word in call.keywords):
+        return _save_by_recipe(evidence, saved)
     edit = Editor(evidence)
-    if (
-        plain
-        and len([*call.args, *call.keywords]) == 2
-        and all(word.arg in ("obj", "f") for word in call.keywords)
-    ):
-        for word in call.keywords:
-            start = tree.span(word)[0]
-            edit.splice(
-                word, start, start + len(word.arg or ""), "data" if word.arg == "obj" else "file_or_path"
-            )
-        edit.replace(call.func, edit.name("torch_xla.core.xla_model.save", call))
-    else:
-        edit.wrap(saved, f"{edit.recipe('placement.to_cpu', call)}(", ")")
+    for word in call.keywords:
+        start = tree.span(word)[0]
+        edit.splice(word, start, start + len(word.arg or ""), "data" if word.arg == "obj" else "file_or_path")
+    edit.replace(call.func, edit.name("torch_xla.core.xla_model.save", call))
+    return edit
+
+
+def _save_by_recipe(evidence: Evidence, saved: ast.expr) -> Editor:
+    edit = Editor(evidence)
+    edit.wrap(saved, f"{edit.recipe('placement.to_cpu', saved)}(", ")")
+    return edit
+
+
+def _left_on_xla(model: Any) -> str:
+    """A plain attribute of a module that holds XLA tensors, such as a distribution. `.cpu()` passes it by."""
+    for prefix, layer in model.named_modules() if objects.is_module(model) else ():
+        for name, value in vars(layer).items():
+            if name[0] != "_" and "xla" in objects.devices_of([value, getattr(value, "__dict__", None)]):
+                return f"{prefix}.{name}".lstrip(".")
+    return ""
+
+
+def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, edit: Editor) -> Finding:
     cause = f"`{tree.brief(saved)}` holds XLA tensors, and a file of those opens only where torch-xla is installed."
-    return evidence.finding(
-        call, "The checkpoint would open only on XLA", cause, edit.safe("Save CPU copies.")
-    )
+    if left := _left_on_xla(evidence.value(saved)):
+        cause += f" Its `{left}` is no parameter or buffer, so that is saved from XLA even with this fix."
+    title, cell = "The checkpoint would open only on XLA", tree.cell_of(call)
+    if cell.path and not cell.previous:
+        return evidence.finding(call, title, f"{cause} In `{cell.path}`, save CPU copies, as `xm.save` does.")
+    return evidence.finding(call, title, cause, edit.safe("Save CPU copies."))

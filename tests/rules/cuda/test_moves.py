@@ -57,6 +57,12 @@ def test_guarded_moves_happen(repairs, cell):
     repairs("cuda-guard", cell, check=MOVED)
 
 
+def test_an_opened_guard_that_returns_leaves_no_dead_code(repairs):
+    cell = "def move(t):\n    if torch.cuda.is_available(): return t.cuda()\n    return t\n"
+    source = repairs("cuda-guard", cell + "out = move(layer)(move(x))", check=MOVED).source
+    assert source.count("return") == 1
+
+
 def test_an_opened_guard_keeps_its_comments(repairs):
     cell = """
         train_on_gpu = torch.cuda.is_available()

@@ -180,3 +180,126 @@ def test_nothing_is_said_or_moved_twice():
 def test_the_device_is_not_started_above_a_setting():
     cells, _ = checked(SETUP + FUNCTION, "import os\nos.environ['XLA_USE_BF16'] = '1'", BUILD + "epoch()")
     assert "\ndevice =" not in cells[0] and "torch_xla.device()" in cells[2]
+
+
+FLAGGED = """
+class Net(nn.Module):
+    def __init__(self, cuda=False):
+        super().__init__()
+        self.body, self.on_gpu = copy.deepcopy(start), cuda
+    def forward(self, rows):
+        scale = torch.ones(3)
+        if self.on_gpu:
+            scale = scale.cuda()
+        return self.body(rows * scale)
+    def loss(self, rows, labels):
+        return F.cross_entropy(self(rows), labels)
+net = Net()
+model, adam = net.body, torch.optim.Adam(net.parameters(), lr=0.1)
+for rows, labels in loader:
+    adam.zero_grad()
+    net.loss(rows, labels).backward()
+    adam.step()
+"""
+
+
+def test_a_layers_own_cuda_flag_chooses_no_device(nb, plain):
+    nb.run(SETUP)
+    result = nb.port(FLAGGED)
+    nb.run(CHECK.format(epochs=1))
+    plain.run(SETUP + result.source + CHECK.format(epochs=1))
+
+
+def test_a_target_network_moves_with_the_one_that_it_copies(nb, plain):
+    cell = (
+        BUILD
+        + """
+target, spare = copy.deepcopy(start), copy.deepcopy(start)
+goal = copy.deepcopy(start)
+spare.load_state_dict(model.state_dict())
+for rows, labels in loader:
+    adam.zero_grad()
+    F.cross_entropy(model(rows) + 0 * goal(rows).detach(), labels).backward()
+    adam.step()
+    goal.load_state_dict(model.state_dict())
+"""
+    )
+    placed = "assert goal[0].weight.is_xla and spare[0].weight.is_cpu"
+    nb.run(SETUP)
+    plain.run(SETUP + nb.port(cell).source + CHECK.format(epochs=1) + placed)
+
+
+def test_a_notebook_gets_one_import_and_one_device_variable(nb, plain):
+    nb.run(SETUP)
+    second = (BUILD + LOOP).replace("model", "other").replace("adam", "again")
+    for cell in (BUILD + LOOP, second):
+        nb.port(cell)
+    source = "\n".join(nb.cells())
+    assert (source.count("import torch_xla"), source.count("torch_xla.device()")) == (1, 1)
+    plain.run(source + CHECK.format(epochs=1) + "assert other[0].weight.is_xla")
+
+
+BY_HAND = """
+torch.manual_seed(1)
+first, second = torch.randn(3, WIDTH, requires_grad=True), torch.zeros(WIDTH, 2, requires_grad=True)
+weights = [first, second]
+for rows, labels in loader:
+    loss = F.cross_entropy((rows @ first).tanh() @ second, labels)
+    for weight in weights:
+        weight.grad = None
+    loss.backward()
+    for weight in weights:
+        weight.data += -0.01 * weight.grad
+print(round(loss.item(), 3), round(second.abs().sum().item(), 2))
+"""
+
+
+def test_moving_bare_tensors_is_offered(nb, plain):
+    nb.run(SETUP)
+    assert nb.port(BY_HAND.replace("WIDTH", "4")).findings == []  # a small example of autograd
+    cell = BY_HAND.replace("WIDTH", "256")
+    offered = nb.port(cell, "--quiet")
+    assert (offered.rules, offered.status) == (["bare-tensors"], "offered")
+    made, loop = cell.split("for rows")
+    nb.run(made)
+    assert nb.port("for rows" + loop).rules == ["bare-tensors"]
+    nb.run(made)
+    ported = nb.port("for rows" + loop + "pass", "--fix all").source
+    assert "sync()" in ported
+    assert plain.run(f"{SETUP}{made}{ported}\nassert first.is_xla").output.strip() in offered.output
+
+
+PLACED = (
+    (BUILD + LOOP)
+    .replace("(start)", "(start).to(WHERE)")
+    .replace("(rows), labels", "(rows.to(WHERE)), labels.to(WHERE)")
+)
+
+
+@pytest.mark.parametrize(
+    ("setting", "where"),
+    [
+        ("config = {'device': 'cpu'}  # or cuda", "config['device']"),
+        ("dev = 'cuda' if torch.cuda.is_available() else 'cpu'\ndev = torch.device('cpu')", "dev"),
+    ],
+)
+def test_a_setting_that_stands_at_cpu_gets_an_offer(nb, plain, setting, where):
+    nb.run(SETUP + setting)
+    cell = PLACED.replace("WHERE", where)
+    offered = nb.port(cell)
+    assert (offered.rules, offered.status) == (["cpu-setting"], "offered")
+    nb.run("assert model[0].weight.is_cpu")
+    ported = nb.port(cell + "pass", "--fix all").source
+    nb.run(CHECK.format(epochs=1))
+    plain.run(next(text for text in nb.cells() if "xla" in text) + "\n" + ported + CHECK.format(epochs=1))
+
+
+def test_a_plain_cpu_setting_is_deliberate(nb):
+    assert nb.port(SETUP + "dev = 'cpu'\n" + PLACED.replace("WHERE", "dev")).status == "clean"
+
+
+def test_following_a_tensor_chooses_no_device_for_a_later_model(nb):
+    nb.run(SETUP + "def beside(a, b):\n    return a.to(b.device)")
+    nb.port(BUILD + LOOP)
+    nb.port(BUILD + LOOP + "beside(x, y)")
+    nb.run(CHECK.format(epochs=1))

@@ -53,6 +53,17 @@ STRAYS = {
         "got = total(x)",
         "    rows = rows.to(device)",
     ),
+    "a parameter that each turn assigns anew": (
+        """
+        net = nn.Linear(3, 3).to(device)
+        def walk(point):
+            for _ in range(2):
+                point = point + net(point)
+            return point
+        """,
+        "got = walk(x)",
+        "    point = point.to(device)",
+    ),
     "an input that other methods take apart": (
         """
         class Net(nn.Linear):

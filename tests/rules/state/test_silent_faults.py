@@ -70,6 +70,14 @@ def test_an_unused_optimizer_from_an_earlier_cell_is_built_again(nb):
     nb.run("learned_like_the_cpu(model, 2)")
 
 
+def test_a_model_that_a_function_moves_is_moved_before_its_optimizer(nb, exported):
+    nb.run("def train(net, opt):\n    net = net.to(device)\n    fit(net, opt)")
+    nb.run(BUILD)
+    assert nb.port("train(model, opt)").rules == ["optimizer-before-move"]
+    assert "move_model" not in "".join(nb.cells())
+    exported("learned_like_the_cpu(model, 2)")
+
+
 def test_a_list_of_parameters_follows_the_move(nb):
     nb.run(
         "model = copy.deepcopy(start)\nkept = list(model.parameters())\nopt = torch.optim.Adam(kept, lr=0.1)"

@@ -1,0 +1,58 @@
+"""What earlier fixes have added to a notebook, so that a later fix can move it up instead of repeating it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from portnb.model import Edit, Need
+from portnb.source import layout, scopes, tree
+from portnb.source.cell import Cell
+from portnb.source.program import Program
+
+_DEVICE = "torch_xla.device()"
+
+
+def _cells_given(program: Program, code: str) -> Iterator[Cell]:
+    """The cells that hold some code only since they were ported."""
+    return (c for c in program.cells if c.previous and code in c.text and code not in c.original.text)
+
+
+def devices(program: Program) -> list[ast.Call]:
+    """Each `torch_xla.device()` that a fix wrote as an argument."""
+    nodes = (n for cell in _cells_given(program, _DEVICE) for s in cell.tree.body for n in tree.all_nodes(s))
+    calls = (node for node in nodes if isinstance(node, ast.Call) and tree.text(node) == _DEVICE)
+    return [c for c in calls if isinstance(tree.parent(c), ast.keyword) or tree.method_name(tree.parent(c))]
+
+
+def device_variable(program: Program) -> ast.Name | None:
+    """The name in a `device = torch_xla.device()` that a fix wrote."""
+    for cell in _cells_given(program, _DEVICE):
+        for name, (first, *_) in scopes.bound_in(cell.tree).items():
+            is_new = isinstance(first, ast.Name) and name not in scopes.bound_in(cell.original.tree)
+            if is_new and tree.text(tree.top_statement(first)) == f"{name} = {_DEVICE}":
+                return first  # type: ignore[return-value]
+    return None
+
+
+def imports_below(program: Program, needs: Iterable[Need]) -> list[ast.stmt]:
+    """The imports that fixes added to later cells, and that these needs make needless."""
+    found = []
+    for need in needs:
+        if need.code.startswith("import ") and need.cell in program.places:
+            cells = _cells_given(program, need.code)
+            later = (cell for cell in cells if program.places[cell.key] > program.places[need.cell])
+            found += [s for cell in later for s in cell.tree.body if tree.text(s) == need.code]
+    return list(dict.fromkeys(found))
+
+
+def removal(statements: list[ast.stmt]) -> list[Edit]:
+    """Edits that take added statements out again, with the blank lines that they would leave atop a cell."""
+    edits = layout.removal(statements)
+    for cell in {tree.cell_of(statement) for statement in statements}:
+        end = 0
+        for edit in sorted((e for e in edits if e.cell == cell.key), key=lambda e: e.start):
+            if edit.start == end:
+                end = len(cell.text) - len(cell.text[edit.end :].lstrip("\r\n"))
+                edits[edits.index(edit)] = layout.edit(cell, edit.start, end, "")
+    return edits

@@ -1,0 +1,76 @@
+"""Names the device in code that must go on working with a model that is on the CPU."""
+
+from __future__ import annotations
+
+import ast
+
+from portnb.live import objects
+from portnb.rules import Evidence, placement
+from portnb.rules.device_variable import DeviceEditor
+from portnb.source import flow, scopes, tree
+
+
+class FollowingEditor(DeviceEditor):
+    """In a module's method, and in a function that has run before anything moved, the device is that of a
+    tensor or a model at hand. `anchor` is an operand that is on the device.
+    """
+
+    def __init__(self, evidence: Evidence, anchor: ast.expr | None = None):
+        super().__init__(evidence)
+        self._anchor = anchor
+
+    def device(self, at: ast.AST) -> str:
+        return self.followed(at) or super().device(at)
+
+    def followed(self, at: ast.AST) -> str:
+        """`x.device` or `next(model.parameters()).device`, where the notebook's variable will not do."""
+        function, evidence = tree.function_of(at), self._evidence
+        if function is None or function.name == "__init__":
+            return ""
+        owner = tree.parent(function)
+        in_module = any(tree.parent(f) is owner for f in flow.methods_named(self.program, "forward"))
+        if not in_module and not ran_on_cpu(evidence, function):
+            return ""
+        site, parameters = evidence.site_of(at), [arg.arg for arg in function.args.args]
+        at_hand = {name: site.variables.get(name) for name in self._known(function, at)} if site else {}
+        placed = {name: value for name, value in at_hand.items() if objects.devices_of(value) == {"xla"}}
+        for name in [self._anchor.id] if isinstance(self._anchor, ast.Name) else parameters:
+            if objects.is_tensor(placed.get(name)):
+                return f"{name}.device"
+        if in_module and parameters:
+            instances = (m for held in objects.modules(evidence.variables).values() for m in held.modules())
+            alike = [m for m in instances if type(m).__name__ == getattr(owner, "name", "")]
+            models = parameters[:1] if alike and all(list(m.parameters()) for m in alike) else []
+        else:
+            models = [
+                path for path, m in objects.modules(at_hand).items() if objects.devices_of(m) == {"xla"}
+            ]
+        return f"next({models[0]}.parameters()).device" if models else ""
+
+    def _known(self, function: tree.Function, at: ast.AST) -> list[str]:
+        """The names that a function uses, and that have their values by a place in it."""
+        names = [arg.arg for arg in function.args.args] + sorted(tree.names_read(function))
+        order = self.program.order
+        return [
+            name
+            for name in names
+            if not scopes.local_bindings(name, at)
+            or ((bound := self.program.bindings(name, at)) and all(order(b) < order(at) for b in bound))
+        ]
+
+
+def ran_on_cpu(evidence: Evidence, function: tree.Function) -> bool:
+    """Whether an earlier cell calls a function, in the notebook as ported, before anything moves to XLA."""
+    if "ran on the cpu" not in evidence.program.cache:
+        whole = placement.of_every_cell(evidence)
+        found = evidence.program.cache["ran on the cpu"] = set()
+        for statement in whole.program.statements:
+            if evidence.program.has_run(statement) and not isinstance(statement, tree.SCOPES):
+                nodes = list(flow.runs(whole.program, [statement]))
+                devices = (
+                    placement.device_argument(whole.program, n) for n in nodes if isinstance(n, ast.Call)
+                )
+                if any("xla" in placement.device_kinds(whole.program, d) for d in devices if d):
+                    break
+                found.update(node for node in nodes if isinstance(node, tree.FUNCTIONS))
+    return function in evidence.program.cache["ran on the cpu"]
