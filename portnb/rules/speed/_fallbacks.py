@@ -88,6 +88,7 @@ OPS = (
     _method("logaddexp(\\..*)?", "logaddexp", "reductions.logaddexp_by_shift"),
     _method("_logcumsumexp", "logcumsumexp", "reductions.logcumsumexp_by_doubling"),
 )
+SIZED_BY_DATA = Op("nonzero|masked_select|_?unique.*|repeat_interleave.*", ())  # for `boolean-mask`
 WEIGHT_NORM = Op(
     "_weight_norm_interface.*",
     ("torch.nn.utils.weight_norm", "torch.nn.utils.parametrizations.weight_norm"),

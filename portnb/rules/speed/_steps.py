@@ -229,6 +229,8 @@ def on_device(evidence: Evidence, unit: Unit) -> bool:
     program = evidence.program
     if any(places(evidence, call) for call in program.calls("torch.set_default_device")):
         return True
+    if any(places(evidence, n) for swap in program.calls("torch.utils.swap_tensors") for n in ast.walk(swap)):
+        return True
     calls = [call for call in program.methods("to") if isinstance(tree.parent(call), ast.Expr)]
     moved = [tree.receiver(call) for call in calls if places(evidence, call)]
     if not tree.function_of(unit.body[0]):

@@ -12,11 +12,11 @@ from portnb.rules import Evidence, training
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
-_READ_METHODS = ("item", "tolist", "cpu", "numpy")
+READ_METHODS = ("item", "tolist", "cpu", "numpy")
 _READ_CALLS = ("float", "int", "bool")
 _SHOWING_CALLS = ("print", "str", "repr", "format")
 _SHOWING_METHODS = ("format", "add_scalar", "set_postfix", "info", "debug", "warning", "write")
-_ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
+ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
 _WEIGHTS = ("grad", "weight", "bias", "parameters")
 _MAKERS = r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model"
 _MODEL_NAME = re.compile(
@@ -54,10 +54,10 @@ def may_read(program: Program, nodes: Iterable[ast.AST]) -> bool:
     """A quick test that spares `Values` most blocks."""
     return any(
         isinstance(node, ast.JoinedStr)
-        or tree.method_name(node) in (*_READ_METHODS, *_SHOWING_METHODS)
+        or tree.method_name(node) in (*READ_METHODS, *_SHOWING_METHODS)
         or program.called(node) in (*_READ_CALLS, *_SHOWING_CALLS, "wandb.log")
         or (isinstance(node, ast.Call) and _moves_to_cpu(node))
-        or _is_percent_format(node)
+        or is_percent_format(node)
         for node in nodes
     )
 
@@ -110,6 +110,8 @@ class Values:
     def __init__(self, evidence: Evidence, statements: Iterable[ast.stmt]):
         self.evidence, self.program = evidence, evidence.program
         self.pending: set[str] = set()
+        self._derived: set[str] = set()  # computed from a batch alone, as a mask is
+        self._batch: set[str] = set()
         self.reads: dict[ast.stmt, list[Read]] = {}
         self.computes: set[ast.stmt] = set()  # those that leave a new tensor in a variable or a container
         statements = list(statements)
@@ -128,6 +130,12 @@ class Values:
         if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign)) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             names = {path(part) for target in targets for part in getattr(target, "elts", [target])}
+            if any(
+                tree.method_name(node) == "to" for node in getattr(statement.value, "elts", [statement.value])
+            ):
+                self._batch |= names
+            elif self._is_derived(statement.value):
+                self._derived |= names
             if self.is_tensor(statement.value) or (names & self._losses and not self._read(statement.value)):
                 self.pending |= names
                 return True
@@ -141,17 +149,23 @@ class Values:
             )
         return False
 
+    def _is_derived(self, node: ast.expr) -> bool:
+        if any(tree.method_name(part) in READ_METHODS for part in ast.walk(node)):
+            return False
+        sources = self._derived if isinstance(node, ast.Name) else self._derived | self._batch
+        return bool(tree.names_read(node) & sources)
+
     def is_tensor(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
             return node.id in self.pending
         if isinstance(node, ast.Attribute):
             known = node.attr in _WEIGHTS or tree.text(node) in self.pending or self.is_tensor(node.value)
-            return known and node.attr not in _ABOUT and not self.program.qualified(node)
+            return known and node.attr not in ABOUT and not self.program.qualified(node)
         if isinstance(node, ast.Call):
             return self._gives_tensor(node)
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
             return False
-        if isinstance(node, (ast.JoinedStr, ast.Lambda)) or _is_percent_format(node):
+        if isinstance(node, (ast.JoinedStr, ast.Lambda)) or is_percent_format(node):
             return False
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             return True
@@ -159,7 +173,7 @@ class Values:
 
     def _gives_tensor(self, call: ast.Call) -> bool:
         name, method = self.program.called(call), tree.method_name(call)
-        if method in _READ_METHODS or self._reading_function(call) or _moves_to_cpu(call):
+        if method in READ_METHODS or self._reading_function(call) or _moves_to_cpu(call):
             return False
         if name.startswith(("torch.nn.functional.", "torch.nn.utils.clip_grad")):
             return True
@@ -182,17 +196,19 @@ class Values:
         nodes = [node for function in functions for node in tree.walk(function)]
         if any(is_backward(self.program, node) for node in nodes):  # it may log, and return its loss
             nodes = [inner for node in nodes if isinstance(node, ast.Return) for inner in ast.walk(node)]
-        return any(tree.method_name(node) in _READ_METHODS for node in nodes)
+        return any(tree.method_name(node) in READ_METHODS for node in nodes)
 
     def _read(self, node: ast.AST) -> list[Read]:
         if isinstance(node, ast.FormattedValue) and self.is_tensor(node.value):
             return [Read(node.value, node.value, shown=True)]
         parts: list[ast.expr] = []
-        if _is_percent_format(node):
+        if is_percent_format(node):
             parts = getattr(node.right, "elts", [node.right])  # type: ignore[attr-defined]
         elif isinstance(node, ast.Call):
             name, method = self.program.called(node), tree.method_name(node)
-            if (method in _READ_METHODS or _moves_to_cpu(node)) and self.is_tensor(tree.receiver(node)):
+            if (method in READ_METHODS or _moves_to_cpu(node)) and self.is_tensor(tree.receiver(node)):
+                return [Read(node, tree.receiver(node))]
+            if method == "cpu" and self._is_derived(tree.receiver(node)):
                 return [Read(node, tree.receiver(node))]
             if name in _READ_CALLS or self._reading_function(node):
                 return [Read(node, part) for part in node.args if self.is_tensor(part)]
@@ -208,7 +224,7 @@ class Values:
             yield Read(statement.test, statement.test)
 
 
-def _is_percent_format(node: ast.AST) -> bool:
+def is_percent_format(node: ast.AST) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(tree.constant(node.left), str)
 
 

@@ -1,12 +1,19 @@
 """Indexing with a boolean mask gives a shape that depends on the data, so XLA compiles again and again.
 
-To learn the shape, the host reads the mask and runs `nonzero` on the CPU. Each new count of true entries is
-a new graph. Masked sums, means, losses and assignments can all be written with fixed shapes.
+So do `masked_select`, `nonzero`, `unique` and `torch.where(condition)`. To learn the shape, the host reads
+the data, and each new count is a new graph. Masked sums, means, losses and assignments can all be written
+with fixed shapes.
 
     -loss = F.mse_loss(scores[known], y[known])
     +loss = loss_where(F.mse_loss, scores, y, known)
     -x[x < 0] = 0
     +x.masked_fill_(x < 0, 0)
+
+A result that goes only to metrics, lists, NumPy or the screen is selected on the host, after the step's sync.
+
+    -guesses.extend(best[real])
+     torch_xla.sync()
+    +guesses.extend(best.cpu()[real.cpu()])
 
 The fix is safe: values and gradients are the same, even with NaN outside the mask. It is only offered where
 a notebook-level variable would keep the full shape. A selection that is used in any other way is named.
@@ -15,246 +22,78 @@ a notebook-level variable would keep the full shape. A selection that is used in
 from __future__ import annotations
 
 import ast
-import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import partial
 
+from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import ModuleFact, Profile, TensorFact
-from portnb.source import scopes, tree
-from portnb.source.program import Program
+from portnb.rules.profile import Profile
+from portnb.rules.speed._fallbacks import SIZED_BY_DATA
+from portnb.rules.speed._fixed_shape import Rewrite
+from portnb.rules.speed._host_flow import host_flow, operands
+from portnb.rules.speed._to_host import Whereabouts, bring_stores
+from portnb.source import tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6015",)
-COUNTERS = ("nonzero", "masked_select")
-_POINTWISE = re.compile(
-    r"abs|exp|log|log1p|sqrt|square|pow|neg|sigmoid|tanh|relu|float|long|int|clamp|eq|ne|sin|cos"
-)
-_FUNCTIONS = re.compile(r"(mse|l1|smooth_l1|huber|nll)_loss|(binary_)?cross_entropy(_with_logits)?|kl_div")
-_CLASSES = re.compile(r"(MSE|L1|SmoothL1|Huber|CrossEntropy|NLL|BCE|BCEWithLogits|KLDiv)Loss")
-_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
-
-
-@dataclass(frozen=True)
-class Selection:
-    node: ast.expr  # `x[mask]` or `x.masked_select(mask)`
-    source: ast.expr
-    mask: ast.expr
-
-
-@dataclass
-class _Rewrite:
-    evidence: Evidence
-    profile: Profile
-    edit: Editor
-    done: set[ast.AST] = field(default_factory=set)
-    kept_whole: list[str] = field(default_factory=list)  # notebook-level variables whose shape changes
-
-    def selection(self, node: ast.AST) -> Selection | None:
-        if isinstance(node, ast.Subscript):
-            source, mask = node.value, node.slice
-        elif isinstance(node, ast.Call) and self.evidence.program.called(node) == "torch.masked_select":
-            source, mask = [*node.args, node, node][:2]
-        elif isinstance(node, ast.Call) and tree.method_name(node) == "masked_select" and node.args:
-            source, mask = tree.receiver(node), node.args[0]
-        else:
-            return None
-        data, picks = self.profile.tensor(source), self.profile.tensor(mask)
-        if not (data and picks and picks.dtype == "bool" and picks.shape == data.shape[: len(picks.shape)]):
-            return None
-        flat = isinstance(node, ast.Call)
-        return None if flat and picks.shape != data.shape else Selection(node, source, mask)
-
-    def through_name(self, node: ast.expr, consumer: ast.AST) -> Selection | None:
-        """A selection, or a variable that holds one and that only `consumer` uses."""
-        if not isinstance(node, ast.Name):
-            return self.selection(node)
-        program = self.evidence.program
-        bindings = program.bindings(node.id, node)
-        found = (
-            self.selection(value) if len(bindings) == 1 and (value := scopes.assigned(bindings[0])) else None
-        )
-        if found is None or not isinstance(found.mask, ast.Name):
-            return None
-        uses = [n for n in program.nodes(ast.Name) if n.id == node.id and isinstance(n.ctx, ast.Load)]
-        if any(_sees(program, use, bindings[0]) and not tree.contains(consumer, use) for use in uses):
-            return None
-        same_mask = program.bindings(found.mask.id, node) == program.bindings(found.mask.id, found.mask)
-        return found if same_mask else None
-
-    def leaves(self, node: ast.expr, consumer: ast.AST) -> list[Selection] | None:
-        """The selections in an expression that works element by element on them and on numbers."""
-        if found := self.through_name(node, consumer):
-            return [found]
-        if (
-            isinstance(self.profile.fact(node) or tree.constant(node), (int, float))
-            or self.profile.fact(node) == 0
-        ):
-            return []
-        name = self.evidence.program.called(node)
-        parts: list[ast.expr]
-        if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult):
-            parts = [node.left, node.right]
-        elif isinstance(node, ast.Compare) and len(node.ops) == 1:
-            parts = [node.left, *node.comparators]
-        elif isinstance(node, ast.UnaryOp):
-            parts = [node.operand]
-        elif isinstance(node, ast.Call) and _POINTWISE.fullmatch(
-            name.removeprefix("torch.") or tree.method_name(node)
-        ):
-            parts = [*([] if name else [tree.receiver(node)]), *node.args, *(w.value for w in node.keywords)]
-        else:
-            return None
-        inner = [self.leaves(part, consumer) for part in parts]
-        return None if None in inner else [leaf for leaves in inner for leaf in leaves or ()]
-
-    def agree(self, leaves: list[Selection], mask: ast.expr) -> bool:
-        shapes = {self.profile.tensor(leaf.source).shape for leaf in leaves}  # type: ignore[union-attr]
-        return len(shapes) <= 1 and _repeatable(mask) and all(tree.same(leaf.mask, mask) for leaf in leaves)
-
-    def text(self, node: ast.expr, leaves: list[Selection], zeroed: bool) -> str:
-        """An expression with each selection at its full shape. One that a variable holds is edited there."""
-        start, code = tree.span(node)[0], tree.text(node)
-        for leaf in sorted(set(leaves), key=lambda leaf: tree.span(leaf.node), reverse=True):
-            whole = tree.operand(leaf.source)
-            if zeroed:
-                zero = self.edit.recipe("masked.zero_outside_mask", leaf.node)
-                whole = f"{zero}({tree.text(leaf.source)}, {tree.text(leaf.mask)})"
-            self.done.add(leaf.node)
-            if tree.contains(node, leaf.node):
-                first, last = tree.span(leaf.node)
-                code = code[: first - start] + whole + code[last - start :]
-            else:
-                self.edit.replace(leaf.node, whole)
-                self.kept_whole += [] if tree.function_of(leaf.node) else [tree.brief(leaf.node)]
-        return code
-
-    def reduction(self, call: ast.Call) -> None:
-        name = self.evidence.program.called(call)
-        kind = (
-            name.removeprefix("torch.")
-            if name.startswith("torch.")
-            else ""
-            if name
-            else tree.method_name(call)
-        )
-        if kind not in ("sum", "mean") or call.keywords or len(call.args) != bool(name):
-            return
-        operand = call.args[0] if name else tree.receiver(call)
-        if (leaves := self.leaves(operand, call)) and self.agree(leaves, leaves[0].mask):
-            code = self.text(operand, leaves, zeroed=self.through_name(operand, call) is None)
-            recipe = self.edit.recipe(f"masked.{kind}_where", call)
-            self.edit.replace(call, f"{recipe}({code}, {tree.text(leaves[0].mask)})")
-
-    def loss(self, call: ast.Call) -> None:
-        if len(call.args) != 2 or not self._is_loss(call):
-            return
-        first, second = (self.through_name(argument, call) for argument in call.args)
-        if first and second and tree.same(first.mask, second.mask) and _repeatable(first.mask):
-            given = [self.text(a, [leaf], False) for a, leaf in zip(call.args, (first, second), strict=True)]
-            parts = [tree.text(call.func), *given, tree.text(first.mask), *map(tree.text, call.keywords)]
-            self.edit.replace(call, f"{self.edit.recipe('masked.loss_where', call)}({', '.join(parts)})")
-
-    def _is_loss(self, call: ast.Call) -> bool:
-        fact, (module, _, name) = (
-            self.profile.fact(call.func),
-            self.evidence.program.called(call).rpartition("."),
-        )
-        if isinstance(fact, ModuleFact):
-            module, _, name = fact.kind.rpartition(".")
-            known, reduction = (
-                module == "torch.nn.modules.loss" and bool(_CLASSES.fullmatch(name)),
-                fact.settings["reduction"],
-            )
-            weights = [item for item in fact.settings.values() if isinstance(item, TensorFact)]
-        else:
-            known = module == "torch.nn.functional" and bool(_FUNCTIONS.fullmatch(name))
-            word = tree.keyword(call, "reduction")
-            reduction = tree.constant(word.value) if word else "mean"
-            if any(w.arg in (None, "size_average", "reduce") for w in call.keywords):
-                return False
-            given = [self.profile.fact(w.value) for w in call.keywords if "weight" in (w.arg or "")]
-            weights = [
-                item if isinstance(item, TensorFact) else TensorFact((0,), "", True, False) for item in given
-            ]
-        by_class = name in ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
-        per_element = not by_class and any(weight.shape not in ((), (1,)) for weight in weights)
-        return known and reduction in ("mean", "sum", "batchmean") and not per_element
-
-    def assignment(self, statement: ast.Assign | ast.AugAssign) -> None:
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        into = self.selection(targets[0]) if len(targets) == 1 else None
-        leaves = self.leaves(statement.value, statement) if into else None
-        if into is None or leaves is None or any(isinstance(n, ast.Call) for n in ast.walk(into.source)):
-            return
-        data, picks = self.profile.tensor(into.source), self.profile.tensor(into.mask)
-        assert data and picks
-        tensor, mask = tree.operand(into.source), tree.text(into.mask)
-        if extra := len(data.shape) - len(picks.shape):
-            mask = f"{tree.operand(into.mask)}[...{', None' * extra}]"
-        if isinstance(statement, ast.Assign) and not leaves:
-            self.edit.replace(statement, f"{tensor}.masked_fill_({mask}, {tree.text(statement.value)})")
-        elif (
-            self.agree([into, *leaves], into.mask) and type(getattr(statement, "op", ast.Add())) in _OPERATORS
-        ):
-            value = self.text(statement.value, leaves, zeroed=True)
-            if isinstance(statement, ast.AugAssign):
-                value = (
-                    value
-                    if tree.is_atom(statement.value) or not leaves and " " not in value
-                    else f"({value})"
-                )
-                value = (
-                    f"{self.text(into.node, [into], zeroed=True)} {_OPERATORS[type(statement.op)]} {value}"
-                )
-            where = self.edit.name("torch.where", statement)
-            self.edit.replace(statement, f"{tensor}.copy_({where}({mask}, {value}, {tensor}))")
-        else:
-            return
-        self.done.add(into.node)
-
-
-def _sees(program: Program, use: ast.Name, binding: ast.AST) -> bool:
-    """Whether a variable may hold a binding's value. One that each turn binds anew never comes round."""
-    bindings, loops = program.bindings(use.id, use), tree.loops_around(binding)
-    earlier = tree.span(use)[0] < scopes.takes_effect(binding)
-    renewed = (
-        bool(loops)
-        and bool(bindings)
-        and bindings[-1] is not binding
-        and tree.contains(loops[0], bindings[-1])
-    )
-    return binding in bindings and not (earlier and renewed)
-
-
-def _repeatable(mask: ast.expr) -> bool:
-    return not any(word in tree.text(mask) for word in ("rand", "bernoulli", "next(", ".pop"))
+_TITLE = "A mask changes the shape"
+_CAUSE = "has a shape that depends on the data: the host reads each mask, and each new count compiles."
+_SELECTORS = ("masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "repeat_interleave")
 
 
 @on_loop()
 def masked_selection(evidence: Evidence, profile: Profile) -> Findings:
-    slow = [s for s, cost in profile.statements() if any(name in cost.fallbacks for name in COUNTERS)]
     slow = [
-        statement for statement in slow if "backward" not in map(tree.method_name, tree.header(statement))
+        statement
+        for statement, cost in profile.statements()
+        if any(map(SIZED_BY_DATA.moved, cost.fallbacks))
+        and "backward" not in map(tree.method_name, tree.header(statement))
     ]
-    done: set[ast.AST] = set()
-    cause = "has a shape that depends on the data: the host reads each mask, and each new count compiles."
+    rewrites = []
     for statement, _ in profile.statements() if slow else ():
-        rewrite = _Rewrite(evidence, profile, Editor(evidence))
-        if isinstance(statement, (ast.Assign, ast.AugAssign)):
-            rewrite.assignment(statement)
-        for call in (node for node in tree.header(statement) if isinstance(node, ast.Call)):
-            if not any(tree.contains(call, node) for node in rewrite.done):
-                rewrite.reduction(call)
-                rewrite.loss(call)
-        if rewrite.done:
-            done |= rewrite.done
-            first, summary = min(rewrite.done, key=tree.span), "Compute the same values at a fixed shape."
-            risk = f"What held `{', '.join(rewrite.kept_whole)}` keeps its full shape, also for later cells."
-            fix = rewrite.edit.unsafe(summary, risk) if rewrite.kept_whole else rewrite.edit.safe(summary)
-            yield evidence.finding(first, "A mask changes the shape", f"`{tree.brief(first)}` {cause}", fix)
+        (rewrite := Rewrite(evidence, profile, Editor(evidence))).statement(statement)
+        rewrites += [rewrite] if rewrite.done else []
+    done = {node for rewrite in rewrites if not rewrite.kept_whole for node in rewrite.done}
+    left = [node for s in slow for node in _selections(evidence, profile, s) if node not in done]
+    hosted, finding = _on_the_host(evidence, profile, left)
+    yield from filter(None, [finding])
+    for rewrite in (rewrite for rewrite in rewrites if not rewrite.done & hosted):
+        done |= rewrite.done
+        first, summary = min(rewrite.done, key=tree.span), "Compute the same values at a fixed shape."
+        risk = f"What held `{', '.join(rewrite.kept_whole)}` keeps its full shape, also for later cells."
+        fix = rewrite.edit.unsafe(summary, risk) if rewrite.kept_whole else rewrite.edit.safe(summary)
+        yield evidence.finding(first, _TITLE, f"`{tree.brief(first)}` {_CAUSE}", fix)
     for statement in slow:
-        if not any(tree.contains(statement, node) for node in done):
-            advice = "Keep the full shape, and use `torch.where`."
+        if not any(tree.contains(statement, node) for node in done | hosted):
             shown = tree.brief(getattr(statement, "test", statement))
-            yield evidence.finding(
-                statement, "A mask changes the shape", f"Part of `{shown}` {cause} {advice}"
-            )
+            cause = f"Part of `{shown}` {_CAUSE} Keep the full shape, and use `torch.where`."
+            yield evidence.finding(statement, _TITLE, cause)
+
+
+def _selections(evidence: Evidence, profile: Profile, statement: ast.stmt) -> Iterator[ast.expr]:
+    """The expressions of a statement whose size depends on data that is on the device."""
+    for node in tree.header(statement):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            facts = map(profile.tensor, operands(node)[1:])
+            if any(fact and fact.dtype == "bool" for fact in facts):
+                yield node
+        elif isinstance(node, ast.Call) and any(map(profile.tensor, operands(node))):
+            name = evidence.program.called(node).removeprefix("torch.") or tree.method_name(node)
+            if name in _SELECTORS or (name == "where" and len(node.args) + len(node.keywords) == 1):
+                yield node
+
+
+def _on_the_host(
+    evidence: Evidence, profile: Profile, selections: list[ast.expr]
+) -> tuple[set[ast.AST], Finding | None]:
+    """The expressions that can be computed on the CPU, since only the host reads them, and the finding."""
+    flows = {node: found for node in selections if (found := host_flow(evidence.program, [node]))}
+    given = [part for node in flows for part in operands(node)]
+    if not (crossings := Whereabouts(evidence, profile).crossings(list(flows.values()), given)):
+        return set(), None
+    edit, first = Editor(evidence), next(iter(flows))
+    for node in crossings:
+        edit.append(node, ".cpu()")
+    fix = edit.safe("Select on the CPU.", live=partial(bring_stores, evidence, list(flows.values())))
+    cause = f"`{tree.brief(first)}` {_CAUSE} Nothing on the device needs the result."
+    reached = set[ast.AST]().union(*(found.reached for found in flows.values()))
+    return reached, evidence.finding(first, _TITLE, cause, fix)

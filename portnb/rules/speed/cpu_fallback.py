@@ -24,8 +24,7 @@ from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.editor import Live
 from portnb.rules.profile import Profile, TensorFact
-from portnb.rules.speed import boolean_mask
-from portnb.rules.speed._fallbacks import OPS, WEIGHT_NORM, Op
+from portnb.rules.speed._fallbacks import OPS, SIZED_BY_DATA, WEIGHT_NORM, Op
 from portnb.source import flow, tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/9359",)
@@ -41,7 +40,7 @@ def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
     for statement, cost in profile.statements():
         for counter in cost.fallbacks:
             where.setdefault(counter, []).append(statement)
-    left = {counter for counter in where if counter not in boolean_mask.COUNTERS}
+    left = {counter for counter in where if not SIZED_BY_DATA.moved(counter)}
     for op in (*OPS, WEIGHT_NORM) if left else ():
         if not (counters := sorted(filter(op.moved, where))):
             continue

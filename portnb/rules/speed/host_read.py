@@ -24,10 +24,11 @@ from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Deferral, Planner, is_computed
 from portnb.rules.speed._text import with_variables
 from portnb.rules.speed._values import Read, may_read, path
-from portnb.source import layout, tree
+from portnb.source import edits, layout, tree
 
 SOURCES = ("https://github.com/pytorch/xla/pull/2770",)
 _TITLE = "A value is read before the step ends"
+_SYNCS = ("torch_xla.sync", "torch_xla.core.xla_model.mark_step", training.OPTIMIZER_STEP)
 _HIDDEN_READS = {
     "one_hot": "Without `num_classes`, `one_hot` reads the largest label.",
     "distributions": "A distribution checks its arguments on the host, unless it has `validate_args=False`.",
@@ -37,9 +38,22 @@ _HIDDEN_READS = {
 
 @on_source(rank=21)  # after the syncs have been placed
 def read_before_sync(evidence: Evidence) -> Findings:
+    return _reads_before(evidence, evidence.program.calls(*_SYNCS))
+
+
+@on_loop(rank=1)
+def read_that_a_fix_added(evidence: Evidence, profile: Profile) -> Findings:
+    """`boolean-mask` may just have put `.cpu()` into the step. Between two turns, its statements can move."""
+    program, key = evidence.program, tree.cell_of(profile.loop).key
+    for loop in program.nodes(ast.For, ast.While) if "boolean-mask" in profile.explained else ():
+        if tree.cell_of(loop).key == key and edits.follow(profile.loop, tree.cell_of(loop)) is loop:
+            own = set(_steps.each_turn(program, tree.blocks(loop)[0]))
+            yield from _reads_before(evidence, [call for call in program.calls(*_SYNCS) if call in own])
+
+
+def _reads_before(evidence: Evidence, syncs: list[ast.Call]) -> Findings:
     program = evidence.program
-    names = ("torch_xla.sync", "torch_xla.core.xla_model.mark_step", training.OPTIMIZER_STEP)
-    for call in program.calls(*names):
+    for call in syncs:
         sync = tree.statement_of(call)
         unit = next(iter(tree.loops_around(sync)), None) or tree.function_of(sync)
         if not (unit and isinstance(sync, ast.Expr) and training.is_sync(program, sync.value)):

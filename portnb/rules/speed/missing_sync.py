@@ -56,7 +56,7 @@ def unsynced_step(evidence: Evidence) -> Findings:
     ]
     for unit, at, works, title in found:
         if (
-            program.has_run(unit)
+            program.has_run(unit.body[0])
             or _steps.has_boundary(evidence, unit)
             or not _steps.on_device(evidence, unit)
         ):

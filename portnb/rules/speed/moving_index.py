@@ -5,7 +5,11 @@ XLA takes a Python offset as part of the program. Given as a tensor it is data, 
     -x = inputs[start : start + 8]
     +x = take_slice(inputs, slice(start, start + 8))
 
-In a loop that only plots or counts, the tensor is indexed on the CPU instead: `images.cpu()[i]`.
+A tensor whose pieces are only plotted, printed or counted is copied to the CPU once instead: before the
+loop, or where it is passed to the function that holds the loop.
+
+    -for image in images:
+    +for image in images.cpu():
 
 The fix is safe: it picks the same elements, with a short last slice and negative indices as before. The
 result is a copy and not a view, so a slice that is later written to is left as it is.
@@ -14,22 +18,19 @@ result is a copy and not a view, so a slice that is later written to is left as 
 from __future__ import annotations
 
 import ast
-import math
 
-from portnb.rules import Editor, Evidence, Findings, on_loop
+from portnb.rules import Editor, Evidence, Findings, on_loop, on_reach
 from portnb.rules.profile import Profile, TensorFact
-from portnb.rules.speed._values import is_backward, is_in_place, is_model, path
-from portnb.source import flow, scopes, tree
+from portnb.rules.speed._inspection import copy_once, picking_loops
+from portnb.rules.speed._values import is_in_place, path
+from portnb.source import scopes, tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/2757",)
-_SMALL = 2**23  # elements of a tensor that is cheap to copy in each turn
+_TITLE = "A moving index compiles at every step"
 
 
 @on_loop()
 def moving_index(evidence: Evidence, profile: Profile) -> Findings:
-    if _only_reads(evidence, profile):
-        yield from _on_the_host(evidence, profile)
-        return
     for statement, _ in profile.statements():
         edit, fixed = Editor(evidence), list[ast.Subscript]()
         for node in tree.header(statement):
@@ -41,31 +42,20 @@ def moving_index(evidence: Evidence, profile: Profile) -> Findings:
                 f"`{tree.brief(fixed[0])}` becomes part of the graph. Each new offset compiles."
             )
             fix = edit.safe("Send the offset to the device as data.")
-            yield evidence.finding(fixed[0], "A moving index compiles at every step", cause, fix)
+            yield evidence.finding(fixed[0], _TITLE, cause, fix)
 
 
-def _only_reads(evidence: Evidence, profile: Profile) -> bool:
-    """A loop that plots or counts: it calls no model, ends no step, and reads the device in each turn."""
-    if not all(turn.executions and not turn.syncs for turn in profile.recent):
-        return False
-    calls = [node for node in flow.runs(evidence.program, [profile.loop]) if isinstance(node, ast.Call)]
-    return not any(is_model(evidence, call.func) or is_backward(evidence.program, call) for call in calls)
-
-
-def _on_the_host(evidence: Evidence, profile: Profile) -> Findings:
-    edit, fixed = Editor(evidence), list[ast.Subscript]()
-    for node in (node for statement, _ in profile.statements() for node in tree.header(statement)):
-        if isinstance(node, ast.Subscript) and (fact := profile.tensor(node.value)):
-            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            moving = any(_moves(profile, part) for part in parts)
-            if moving and math.prod(fact.shape) <= _SMALL and not _is_written(evidence, node):
-                fixed += [node] if isinstance(node.ctx, ast.Load) else []
-    for node in fixed:
-        edit.append(node.value, ".cpu()")
-    if fixed:
-        cause = f"`{tree.brief(fixed[0])}` is picked out on the device only to be read, and each new offset compiles."
-        fix = edit.safe("Copy it to the CPU, and index there.")
-        yield evidence.finding(fixed[0], "A moving index compiles at every step", cause, fix)
+@on_reach(picking_loops, times=3)
+def inspected_piece_by_piece(evidence: Evidence, loop: ast.AST) -> Findings:
+    edit = Editor(evidence)
+    tensors, live = copy_once(evidence, edit, loop)
+    if tensors:
+        cause = (
+            f"`{tree.brief(tensors[0])}` is on the device, and the loop picks out its pieces only for the host "
+            "to read them. Each new offset compiles."
+        )
+        fix = edit.safe("Copy it to the CPU once, before the loop.", live=live)
+        yield evidence.finding(tensors[0], _TITLE, cause, fix)
 
 
 def _rewrite(evidence: Evidence, edit: Editor, profile: Profile, node: ast.Subscript) -> bool:

@@ -241,3 +241,10 @@ def test_a_growing_graph_that_is_read_is_found_by_measuring(port):
         """)
     assert ported.result.rules == ["missing-sync"]
     assert ported.compiles <= 3
+
+
+def test_a_step_function_from_an_earlier_cell_gets_its_sync(xla):
+    step = "def step(x, y):\n    loss = F.cross_entropy(model(x.to(device)), y.to(device))\n"
+    xla.run(MODEL + step + "    loss.backward()\n    opt.step()\n    return loss.item()")
+    assert xla.port("for x, y in batches[:2]:\n    step(x, y)").rules == ["missing-sync"]
+    assert "opt.step()\n    torch_xla.sync()" in "".join(xla.cells())

@@ -29,6 +29,7 @@ FIXED = [
     ("boolean-mask", "loss = out[y > 0].mean()"),
     ("boolean-mask", "keep = x[:, :3] > 0\nloss = torch.sum((out[keep] - x[:, :3][keep].log()) ** 2) / 9"),
     ("boolean-mask", "keep = y != 1\nout, y = out[keep], y[keep]\nloss = criterion(out, y)"),
+    ("boolean-mask", "keep = y != 1\nloss = F.mse_loss(out[keep], x[:, :3][keep])"),
     ("boolean-mask", "out[out < 0] = 0\nout[y == 1] = 0.5\nloss = out.sum()"),
     ("boolean-mask", "big = out > 0\nout[big] *= 0.5\nout[big] = out[big] ** 2\nloss = out.sum()"),
     ("boolean-mask", "loss = out.masked_select(out > 0).sum()"),
@@ -46,6 +47,22 @@ def test_one_graph_serves_every_step(port, rule, body):
     assert set(ported.result.rules) == {rule}
     assert (ported.fallbacks, ported.executions) == ([], 7)
     assert ported.compiles <= 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "F.cross_entropy(scores[real], labels[real])",
+        "F.nll_loss(scores[real], labels[real], ignore_index=2, reduction='sum')",
+        "criterion(scores[labels > 0], labels[labels > 0])",
+    ],
+)
+def test_a_masked_loss_over_classes_needs_no_pasted_function(port, call):
+    body = "labels = y.view(2, 4)\nreal = labels > 0\n"
+    body += "scores = out.view(2, 4, 3).masked_fill(~real[..., None], torch.nan)\n"
+    ported = port(loop(f"{body}loss = {call}"))
+    assert ported.result.rules == ["boolean-mask"] and "loss_where" not in ported.result.source
+    assert (ported.fallbacks, ported.executions) == ([], 7)
 
 
 @pytest.mark.parametrize(
@@ -150,13 +167,3 @@ def test_generation_with_a_moving_window_gives_the_same_tokens(port):
 def test_a_model_that_returns_only_its_last_position_is_not_padded(xla):
     result = xla.port(GPT.replace("sin())", "sin()[:, [-1]])"), "--fix all")
     assert result.rules == ["missing-sync", "keeps-compiling"]
-
-
-def test_a_loop_that_only_reads_indexes_on_the_cpu(port):
-    ported = port("""
-        scores = new().to(device)(batches[0][0].to(device)).detach()
-        torch_xla.sync()
-        for row in range(8):
-            print(scores[row, 0].item())
-    """)
-    assert "scores.cpu()[row, 0]" in ported.result.source and ported.compiles == 1
