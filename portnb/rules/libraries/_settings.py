@@ -22,10 +22,6 @@ def possible(evidence: Evidence, call: ast.Call, name: str) -> list[Any]:
     return [value for value in values if value is not MISSING]
 
 
-def has_unseen_keywords(call: ast.Call) -> bool:
-    return any(word.arg is None for word in call.keywords)
-
-
 def change(evidence: Evidence, call: ast.Call, settings: Mapping[str, str]) -> Editor:
     """An edit that gives keywords new code."""
     edit = Editor(evidence)

@@ -70,7 +70,7 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
     if strategies:
         settings["strategy"] = '"auto"'
     replaces_devices = bool(old or strategies or "accelerator" in settings)
-    can_set = tree.keyword(call, "devices") or not _settings.has_unseen_keywords(call)
+    can_set = tree.keyword(call, "devices") or not tree.unpacks_keywords(call)
     if replaces_devices and can_set and not old and counts != [1]:
         settings["devices"] = "1"
     edit = _settings.change(evidence, call, settings)

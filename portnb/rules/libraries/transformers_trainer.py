@@ -48,7 +48,7 @@ def training_arguments(evidence: Evidence) -> Findings:
         if not flow.is_guarded(program, call, "ValueError"):
             yield from _ported(evidence, call)
     for trainer in program.calls(*_TRAINERS):
-        if not tree.argument(trainer, 1, "args") and not _settings.has_unseen_keywords(trainer):
+        if not tree.argument(trainer, 1, "args") and not tree.unpacks_keywords(trainer):
             yield from _with_arguments(evidence, trainer)
     if on_xla or not calls:
         yield from _settings.left_to(evidence, program.calls(*_TRAINERS), "the Trainer", _LEFT)
@@ -56,7 +56,7 @@ def training_arguments(evidence: Evidence) -> Findings:
 
 def _with_arguments(evidence: Evidence, trainer: ast.Call) -> Findings:
     """Spells out the arguments that a Trainer makes for itself, so that they can be ported."""
-    if evidence.program.has_run(trainer) or any(isinstance(part, ast.Starred) for part in trainer.args):
+    if evidence.program.has_run(trainer) or tree.unpacks_arguments(trainer):
         return
     edit = Editor(evidence)
     edit.add_argument(
@@ -73,7 +73,7 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
     if tree.keyword(call, "torch_compile_backend"):
         values.pop("torch_compile", None)
     optimizers = _settings.possible(evidence, call, "optim")
-    by_default = not tree.keyword(call, "optim") and not _settings.has_unseen_keywords(call)
+    by_default = not tree.keyword(call, "optim") and not tree.unpacks_keywords(call)
     quantized = any(_QUANTIZED.match(str(name)) for name in optimizers)
     if by_default or quantized or any(name in _FUSED for name in optimizers):
         values["optim"] = "adamw_torch"
@@ -81,7 +81,7 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
         return
     settings = {name: f'"{value}"' if value else "False" for name, value in values.items()}
     edit, summary = _settings.change(evidence, call, settings), f"Set {_settings.listed(settings)}."
-    made = evidence.value(moves.target_of(call)) if evidence.program.has_run(call) else MISSING
+    made = evidence.made_by(call)
     live = None if made is MISSING else partial(_update, made, values)
     if quantized:
         fix = edit.unsafe(

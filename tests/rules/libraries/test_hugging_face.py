@@ -73,3 +73,22 @@ def test_accelerate_keeps_its_loop(nb):
     nb.run("assert accelerator.scaler is None and model.bias.device.type == 'xla'")
     nb.run("torch.testing.assert_close(model.bias.detach().cpu(), bias - 4)")
     assert nb.port("def later():\n    return Accelerator(cpu=True, mixed_precision='fp16')").findings == []
+
+
+@needs("kernels")
+def test_a_pretrained_model_changes_its_mode_on_xla(nb, new_shell):
+    start = BERT + "import torch_xla\nmodel.save_pretrained('tiny')\nids = torch.tensor([[1, 2, 3]])\n"
+    load = "loaded = BertForSequenceClassification.from_pretrained('tiny').to(torch_xla.device())\n"
+    cell = "loaded.train()\nloaded.eval()\ngot = loaded(ids.to(loaded.device)).logits.cpu()\n"
+    check = "torch.testing.assert_close(got, model.eval()(ids).logits)"
+    plain = new_shell(portnb=False)
+    plain.run(start + load)
+    if not (error := plain.attempt(cell).error):
+        pytest.skip("this version of transformers does not look for kernels by default")
+    assert "Unsupported device type" in error
+    nb.run(start)
+    assert nb.port("BertForSequenceClassification.from_pretrained('tiny').train()").findings == []
+    nb.run(load)
+    assert nb.port(cell).rules == ["hub-kernels"]
+    nb.run(check)
+    plain.run(next(text for text in nb.cells() if "use_kernels" in text) + "\n" + cell + check)
