@@ -19,7 +19,7 @@ from portnb.source.program import Program
 from portnb.targets import xla
 
 _NAMES = ("device", "xla_device")
-_SETTINGS = re.compile(r"spmd|environ|putenv|%env|[%!]pip", re.IGNORECASE)
+_SETTINGS = re.compile(r"spmd|environ\b|putenv|%env|[%!]pip", re.IGNORECASE)
 _STARTS_PROCESSES = re.compile(r"spawn|launch|multiprocessing|lightning|accelerate", re.IGNORECASE)
 
 

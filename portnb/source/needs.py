@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable
 
 from portnb.model import Edit
@@ -65,7 +66,7 @@ def _import_position(cell: Cell, above: list[ast.stmt], limit: int) -> int:
         for statement in above
         if isinstance(statement, _IMPORTS)
         or any(statement.lineno <= line <= (statement.end_lineno or 0) for line in cell.escaped)
-        or "environ" in tree.text(statement)
+        or (re.search(r"\benviron\b", tree.text(statement)) and not isinstance(statement, tree.SCOPES))
         or (statement is above[0] and ast.get_docstring(cell.tree) is not None)
     ]
     if anchors:

@@ -30,7 +30,6 @@ from portnb.rules.devices import _placed
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
-
 FEWEST_WEIGHTS = 1000
 _SWAP = "torch.utils.swap_tensors"
 _RISK = "It guesses that this is meant for the TPU."

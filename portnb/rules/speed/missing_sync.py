@@ -83,7 +83,9 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     silent = profile.pending_turns == LONG_GRAPH and _carries_a_tensor(evidence, loop)
     if not (compiling or silent) or _within_a_step(evidence, loop):
         return
-    if any(training.is_sync(evidence.program, node) for node in flow.runs(evidence.program, loop.body)):
+    # A sync under an `if`, as in an agent's update, does not help the turns that have compiled without it.
+    statements = [statement for statement in loop.body if not (compiling and isinstance(statement, ast.If))]
+    if any(training.is_sync(evidence.program, node) for node in flow.runs(evidence.program, statements)):
         return
     edit = Editor(evidence)
     sync = f"{edit.name('torch_xla.sync', loop)}()  # ends the step: XLA runs it here"

@@ -248,3 +248,26 @@ def test_a_step_function_from_an_earlier_cell_gets_its_sync(xla):
     xla.run(MODEL + step + "    loss.backward()\n    opt.step()\n    return loss.item()")
     assert xla.port("for x, y in batches[:2]:\n    step(x, y)").rules == ["missing-sync"]
     assert "opt.step()\n    torch_xla.sync()" in "".join(xla.cells())
+
+
+def test_acting_between_an_agents_updates_gets_its_own_sync(xla, plain):
+    cell = """
+def act(state):
+    with torch.no_grad():
+        return torch.distributions.Categorical(logits=model(state.to(device)), validate_args=False).sample().item()
+def update():
+    for x, y in batches[:1]:
+        F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+        opt.step()
+        torch_xla.sync()
+actions = []
+for episode in range(1):
+    for turn in range(12):
+        actions.append(act(batches[0][0][0]))
+        if turn == 11:
+            update()
+"""
+    result = xla.port(MODEL + cell)
+    assert "missing-sync" in result.rules and "keeps-compiling" not in result.rules
+    plain.run("\n".join(xla.cells()))
+    plain.run("assert len(actions) == 12 and torch_xla._XLAC._xla_counter_value('UncachedCompile') <= 5")
