@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import io
 import math
-import multiprocessing
 import os
 import re
 import resource
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from turns import Clock, Runner, alone, race
+
 NOTEBOOKS = Path(__file__).parent / "notebooks"
-STEPS = {"mlp": 300, "cnn": 800, "transformer": 150, "lstm": 100, "generation": 60}
+STEPS = {"mlp": 300, "cnn": 300, "transformer": 80, "lstm": 80, "generation": 200}
 QUICK_STEPS = 20
 LEAST_LIMIT = 4.0  # seconds that a slow version may take, or 1.25 times the reference's if more
-GRACE = 3.0  # seconds past the limit in which a version may finish its step
+RIVALS = ("device only", "eager mode", "Accelerate")
+WATCHED = "portnb, watched"
 _GPU_CHOICE = re.compile(r"^device = torch\.device\(.*$", re.MULTILINE)
 _XLA_CHOICE = "import torch_xla\ndevice = torch_xla.device()"
 _SYNC = "    torch_xla.sync()\n"
@@ -47,34 +49,20 @@ class OutOfTime(Exception):
     pass
 
 
-def isolated(function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-    """Call a function in a fresh process, in which torch is imported and the device has not started."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch_xla", "accelerate"])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_answer, args=(theirs, function, arguments))
-    process.start()
-    theirs.close()
-    try:
-        return ours.recv() if ours.poll(timeout) else None
-    finally:
-        process.kill()
-        process.join()
-
-
-def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    pipe.send(function(*arguments))
-
-
-def port(cells: list[str], steps: int) -> tuple[list[str], list[str]]:
-    """portnb's output for a notebook with every offer accepted, and the rules that made it."""
+def new_shell(**variables: Any) -> Any:
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.user_ns.update(variables)
+    return shell
+
+
+def port(_: Clock, cells: list[str], steps: int) -> tuple[list[str], list[str]]:
+    """portnb's output for a notebook with every offer accepted, and the rules that made it."""
     import portnb
 
-    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    shell.user_ns.update(STEPS=steps, tick=lambda: None)
+    shell = new_shell(STEPS=steps, tick=lambda: None)
     shell.run_line_magic("load_ext", "portnb")
     ported, rules = {}, []
     for cell in cells:
@@ -88,7 +76,7 @@ def port(cells: list[str], steps: int) -> tuple[list[str], list[str]]:
     return list(ported.values()), list(dict.fromkeys(rules))
 
 
-def measure(cells: list[str], steps: int, limit: float) -> Run:
+def measure(clock: Clock, cells: list[str], steps: int) -> Run:
     """Time the last cell, from choosing the device until the device is idle."""
     import torch_xla
     import torch_xla.core.xla_model as xm
@@ -97,16 +85,19 @@ def measure(cells: list[str], steps: int, limit: float) -> Run:
     ticks: list[float] = []
 
     def tick() -> None:
-        ticks.append(time.perf_counter())
-        if ticks[-1] - start > limit:
+        ticks.append(clock.now())
+        if clock.is_late():
             raise OutOfTime
 
-    namespace: dict[str, Any] = {"__name__": "__main__", "STEPS": steps, "tick": tick}
+    shell, run = new_shell(STEPS=steps, tick=tick), Run(0.0)
+    shell.showtraceback = lambda *arguments, **options: None
     for cell in cells[:-1]:
-        exec(cell, namespace)
-    start, run = time.perf_counter(), Run(0.0)
+        shell.run_cell(cell, store_history=True).raise_error()
+    gc.collect()
+    gc.freeze()  # or one collection of torch's own objects, 0.2 s, falls into some runs and not into others
+    clock.start()
     try:
-        exec(cells[-1], namespace)
+        shell.run_cell(cells[-1], store_history=True).raise_error()
         torch_xla.sync()
         xm.wait_device_ops()
         run.finished = True
@@ -114,8 +105,8 @@ def measure(cells: list[str], steps: int, limit: float) -> Run:
         pass
     except Exception as error:
         run.problem = type(error).__name__
-    run.seconds = (end := time.perf_counter()) - start
-    later = [*ticks, *[end] * run.finished][len(ticks) // 2 :]
+    run.seconds = clock.now()
+    later = ticks[len(ticks) // 2 :]
     run.step = (later[-1] - later[0]) / (len(later) - 1) if len(later) > 1 else math.nan
     run.compiles, run.executions = (
         sum((met.metric_data(name) or [0])[0] for name in (kind, f"EagerOp{kind}"))
@@ -124,7 +115,7 @@ def measure(cells: list[str], steps: int, limit: float) -> Run:
     fallen = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
     run.fallbacks = sum(map(met.counter_value, fallen))
     run.megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    run.results = tuple(map(float, namespace.get("results", ())))
+    run.results = tuple(map(float, shell.user_ns.get("results", ())))
     return run
 
 
@@ -133,19 +124,21 @@ def versions(name: str, steps: int, cache: str | None) -> tuple[dict[str, list[s
     _, *parts = re.split(r"^# %% (\w+)\n", (NOTEBOOKS / f"{name}.py").read_text(), flags=re.MULTILINE)
     cell = dict(zip(parts[::2], parts[1::2], strict=True))
     setup, reference = cell["setup"], cell["reference"]
-    ported, rules = isolated(port, [setup, cell["gpu"]], steps)
+    ported, rules = alone(port, [setup, cell["gpu"]], steps)
     eager = f"{_XLA_CHOICE}\ntorch_xla.experimental.eager_mode(True)"
     found = {
         "reference": [setup, reference],
         "portnb": ported,
+        WATCHED: ["%load_ext portnb", *ported[:-1], f"%%port_tpu --quiet\n{ported[-1]}"],
         "device only": [setup, _GPU_CHOICE.sub(_XLA_CHOICE, cell["gpu"])],
         "eager mode": [setup, _GPU_CHOICE.sub(eager, cell["gpu"])],
         "Accelerate": [setup, cell["accelerate"]],
     }
     if cache:
+        found["reference, again"] = found["reference"]
         variants = {label: text for label, text in _variants(reference, cache).items() if text != reference}
         found |= {f"reference + {label}": [setup, text] for label, text in variants.items()}
-        isolated(measure, found["reference + warm cache"], steps, math.inf)
+        race([Runner(measure, found["reference + warm cache"], steps)])
     return found, rules
 
 
@@ -161,18 +154,21 @@ def _variants(reference: str, cache: str) -> dict[str, str]:
 
 
 def compare(cells: dict[str, list[str]], steps: int, repeats: int, unhurried: bool) -> dict[str, list[Run]]:
-    """Each round runs every version once. The reference and portnb's output take turns to go first."""
+    """A rival that is stopped for being slow is not run again."""
     runs: dict[str, list[Run]] = defaultdict(list)
-    for number in range(repeats):
-        first = ["reference", "portnb"][:: -1 if number % 2 else 1]
-        for label in [*first, *(label for label in cells if label not in first)]:
-            if runs[label] and not runs[label][-1].finished:  # once is enough to show that it is slower
-                continue
-            free = unhurried or label.startswith(tuple(first))
-            limit = math.inf if free else max(LEAST_LIMIT, 1.25 * runs["reference"][-1].seconds)
-            run = isolated(measure, cells[label], steps, limit, timeout=None if free else limit + GRACE)
-            runs[label].append(run or Run(limit, problem="stopped inside a step"))
-    return {label: runs[label] for label in cells}
+    for _ in range(repeats):
+        labels = [label for label in cells if all(run.finished for run in runs[label])]
+        runners = {label: Runner(measure, cells[label], steps) for label in labels}
+        race(list(runners.values()), partial(_limit_rivals, {} if unhurried else runners))
+        for label, runner in runners.items():
+            runs[label].append(runner.answer or Run(runner.seconds, problem="stopped inside a step"))
+    return runs
+
+
+def _limit_rivals(runners: dict[str, Runner], ended: Runner) -> None:
+    if ended is runners.get("reference"):
+        for label in runners.keys() & RIVALS:
+            runners[label].clock.limit.value = max(LEAST_LIMIT, 1.25 * ended.seconds)
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -196,25 +192,31 @@ def agreement(runs: list[Run], reference: Run) -> str:
 
 def row(name: str, label: str, runs: list[Run], reference: list[Run]) -> str:
     more = "" if all(run.finished for run in runs) else "> "
-    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(runs, reference, strict=False))
+    ratio = spread(relative(runs, reference), 2)
     counted = [run for run in runs if not math.isnan(run.megabytes)]
     counts = [[getattr(run, kind) for run in counted] for kind in ("compiles", "executions", "fallbacks")]
-    cells = [name, label, more + spread([run.seconds for run in runs], 2), f"{more}{ratio:.2f}"]
+    cells = [name, label, more + spread([run.seconds for run in runs], 2), more + ratio]
     cells += [spread([1000 * run.step for run in runs], 1), *(spread(values, 0) for values in counts)]
     cells += [spread([run.megabytes for run in runs], 0), agreement(runs, reference[0])]
     return f"| {' | '.join(cells)} |"
 
 
+def relative(runs: list[Run], others: list[Run], kind: str = "seconds") -> list[float]:
+    """Only runs of one round are compared, since they met the same machine."""
+    return [getattr(a, kind) / getattr(b, kind) for a, b in zip(runs, others, strict=False)]
+
+
 def verdict(runs: dict[str, list[Run]]) -> str:
-    seconds = {label: statistics.median(run.seconds for run in own) for label, own in runs.items()}
     ours, theirs = runs["portnb"], runs["reference"]
-    ratio = statistics.median(a.seconds / b.seconds for a, b in zip(ours, theirs, strict=True))
+    ratio = statistics.median(relative(ours, theirs))
     faults = [f"it takes {ratio:.2f} times the reference's time"] * (ratio > 1.05)
     faults += ["it compiles more often"] * (ours[0].compiles > theirs[0].compiles)
     faults += ["its results differ"] * (agreement(ours, theirs[0]) != "agree")
-    rivals = (label for label in ("device only", "eager mode", "Accelerate") if runs[label][0].finished)
-    faults += [f"{label} is faster" for label in rivals if seconds[label] < seconds["portnb"]]
-    return f"misses the bar: {'; '.join(faults)}" if faults else "meets the bar"
+    rivals = (label for label in RIVALS if runs[label][0].finished)
+    faults += [f"{label} is faster" for label in rivals if statistics.median(relative(ours, runs[label])) > 1]
+    watching = [100 * (ratio - 1) for ratio in relative(runs[WATCHED], ours, "step")]
+    outcome = f"misses the bar: {'; '.join(faults)}" if faults else "meets the bar"
+    return f"{outcome}. Watching adds {spread(watching, 1)}% to a steady step"
 
 
 def main() -> None:
@@ -242,8 +244,8 @@ def main() -> None:
             if options.show:
                 print(*cells["portnb"], sep="\n", file=sys.stderr)
             runs = compare(cells, steps, 1 if options.quick else options.repeats, options.unhurried)
-        for label, own in runs.items():
-            print(row(name, label, own, runs["reference"]), flush=True)
+        for label in cells:
+            print(row(name, label, runs[label], runs["reference"]), flush=True)
         notes.append(f"- {name}, {steps} steps, {verdict(runs)}. Fixes: {', '.join(rules)}.")
     print("", *notes, sep="\n")
 

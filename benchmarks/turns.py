@@ -1,0 +1,112 @@
+"""Runs several processes in turns of a few milliseconds, each with a clock that counts only its own turns.
+
+A shared machine's speed drifts by 10% or more within seconds. Runs that follow one another meet different
+machines; runs that take short turns meet the same one.
+"""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+TURN = 0.04  # seconds
+GRACE = 3.0  # seconds past its limit in which a process may still answer
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "torch_xla", "accelerate", "IPython"])
+
+
+class Clock:
+    """Shared between a process and the one that deals the turns."""
+
+    def __init__(self, pipe: Any):
+        self._pipe = pipe
+        self.paused = _context.RawValue("d", 0.0)
+        self.limit = _context.RawValue("d", math.inf)
+
+    def start(self) -> None:
+        """Wait until every process is ready. The clock then reads zero."""
+        self._pipe.send(None)
+        self._pipe.recv()
+
+    def now(self) -> float:
+        while True:  # a turn may end between the two readings
+            paused, now = self.paused.value, time.perf_counter()
+            if paused == self.paused.value:
+                return now - paused
+
+    def is_late(self) -> bool:
+        return self.now() > self.limit.value
+
+
+class Runner:
+    """`function(clock, *arguments)` in a fresh process, in which torch is imported and no device has started."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any):
+        self.pipe, theirs = _context.Pipe()
+        self.clock, self.seconds, self.answer = Clock(theirs), 0.0, None
+        self.process = _context.Process(target=_answer, args=(theirs, function, (self.clock, *arguments)))
+        self.process.start()
+        theirs.close()
+
+    def hold(self) -> None:
+        self.pipe.recv()
+        self._signal(signal.SIGSTOP)
+        self.pipe.send(None)
+
+    def take_turn(self) -> bool:
+        """Returns whether it needs another."""
+        began = time.perf_counter()
+        self.clock.paused.value = began - self.seconds
+        self._signal(signal.SIGCONT)
+        if self.pipe.poll(TURN):
+            self.answer = self.pipe.recv()
+        else:
+            self._signal(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - began
+        return self.answer is None and self.seconds < self.clock.limit.value + GRACE
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+    def _signal(self, number: int) -> None:
+        assert self.process.pid is not None
+        os.kill(self.process.pid, number)
+
+
+def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    pipe.send(function(*arguments))
+    signal.pause()  # its exit would take time from another's turn
+
+
+def race(runners: list[Runner], ended: Callable[[Runner], None] = lambda runner: None) -> list[Any]:
+    """Each runner's answer, or None for one that ran out of time. Each must call `clock.start()`."""
+    waiting = list(runners)
+    try:
+        for runner in runners:
+            runner.hold()
+        while waiting:
+            for runner in list(waiting):
+                if not runner.take_turn():
+                    waiting.remove(runner)
+                    runner.close()
+                    ended(runner)
+    finally:
+        for runner in waiting:
+            runner.close()
+    return [runner.answer for runner in runners]
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The answer of a function that does not use its clock."""
+    runner = Runner(function, *arguments)
+    try:
+        return runner.pipe.recv()
+    finally:
+        runner.close()
