@@ -34,6 +34,11 @@ def bucket_length(length: int) -> int:
     return -(-int(length) // step) * step
 
 
+def trim_to_bucket(rows: typing.Any) -> typing.Any:
+    """The first rows, in one of eight counts for each doubling, so that few sizes are ever compiled."""
+    return rows[: len(rows) - len(rows) % (1 << max(len(rows).bit_length() - 4, 0))]
+
+
 def pad_sequence_to_bucket(
     sequences: typing.Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> torch.Tensor:

@@ -118,6 +118,32 @@ def test_a_short_last_batch_that_recurs_is_fine(xla):
     assert xla.port(data + cell + "for epoch in range(4):\n    train()").findings == []
 
 
+ROWS = """
+model = new().to(device)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+pairs = [([[1.0, 0.0, 2.0, n / 99]] * n, [1] * n) for n in (65, 66, 67, 68, 69, 70, 71)]
+for step, (rows, labels) in enumerate(pairs):
+    loss = F.cross_entropy(model(torch.tensor(rows).to(device)), torch.tensor(labels).to(device))
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    torch_xla.sync()
+    print(loss.item())
+"""
+
+
+def test_trimming_batches_of_many_sizes_is_offered(port, xla):
+    offered = xla.port(ROWS)
+    assert (offered.rules, offered.status) == (["varying-rows"], "offered")
+    ported = port(ROWS.replace("(65, 66, 67, 68, 69, 70, 71)", "range(73, 80)"), "--fix all")
+    assert "rows, labels = trim" in ported.result.source and ported.compiles <= 2
+
+
+def test_an_evaluation_is_never_trimmed(xla):
+    cell = "\n".join(line for line in ROWS.splitlines() if "opt." not in line and "backward" not in line)
+    assert xla.port(cell, "--fix all").rules == ["keeps-compiling"]
+
+
 def test_padding_in_a_collate_function_is_offered(port):
     ported = port(
         """
