@@ -25,10 +25,10 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from portnb.engine.taps import RUNTIME, tap_reads
 from portnb.live.objects import HIDDEN
 from portnb.source import tree
 
-RUNTIME = "<the portnb runtime>"  # a constant that `Compiler` replaces
 BREAK, CONTINUE, RETURN = 1, 2, 3
 RESULT = f"{HIDDEN}result"
 _OPERATIONS = (
@@ -136,7 +136,10 @@ class Copier:
 
 
 class Instrumenter(Copier):
-    """`new_slot` gives each statement its number. `watches` says which functions get slots too."""
+    """`new_slot` gives each statement its number. `watches` says which functions get slots too.
+
+    With `tapped`, calls and loops go through the runtime's `Tap`.
+    """
 
     def __init__(
         self,
@@ -144,9 +147,10 @@ class Instrumenter(Copier):
         new_slot: Callable[[ast.stmt], int],
         watches: Callable[[tree.Function], bool],
         substitutes: Mapping[ast.AST, ast.expr] | None = None,
+        tapped: bool = False,
     ):
         super().__init__(translate)
-        self.new_slot, self.watches = new_slot, watches
+        self.new_slot, self.watches, self.tapped = new_slot, watches, tapped
         self.substitutes = substitutes or {}
         self._kept: dict[ast.AST, str] = {}
         self._tail: Sequence[ast.stmt] = ()
@@ -171,6 +175,8 @@ class Instrumenter(Copier):
             copy.decorator_list.append(_Maker(line).runtime("defined"))
         if node in self._moves and node not in self.substitutes:
             copy.func.value = _Maker(node).call("moving", *self._moves[node], copy.func.value)
+        if self.tapped and node not in self.substitutes and copy is not node:
+            tap_reads(copy)
         if name := self._kept.get(node):
             make = _Maker(node)
             return make(ast.NamedExpr, make(ast.Name, name, _STORE), copy)

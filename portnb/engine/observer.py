@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from portnb.engine.alignment import Successor
 from portnb.engine.functions import Functions
+from portnb.engine.runtime import Runtime
 from portnb.model import Finding, Fix, Options, Report
 from portnb.rules import Evidence
 from portnb.rules.registry import Moment, Trigger
@@ -25,6 +26,7 @@ class RunView(Protocol):
     namespace: dict[str, Any]
     memory: dict[str, Any]  # `Evidence.memory`
     functions: Functions
+    runtime: Runtime
 
     def saved_copy(self, tensor: Any) -> Any:
         """The checkpoint's copy of a tensor, or None."""

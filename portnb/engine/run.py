@@ -55,7 +55,7 @@ class Run:
         self.review = Review(self.ledger, options, has_xla=not self._problem)
         self.functions = Functions(compiler)
         self.patcher = Patcher(self.functions, self.review.note)
-        self.runtime = Runtime(compiler, self)
+        self.runtime = Runtime(compiler, self, tapped=options.verify)
         self.checkpoints = Checkpoints(self)
         self.recovery = Recovery(self)
         self.observers: list[Observer] = [Stops(self), self.checkpoints, *(kind(self) for kind in OBSERVERS)]

@@ -15,6 +15,7 @@ from portnb.engine import fragments
 from portnb.engine.alignment import Successor
 from portnb.engine.compiler import Compiler
 from portnb.engine.instrument import Instrumenter
+from portnb.engine.taps import Tap
 from portnb.source import scopes, tree
 
 
@@ -58,7 +59,8 @@ class Listener(Protocol):
 
 
 class Runtime:
-    def __init__(self, compiler: Compiler, listener: Listener):
+    def __init__(self, compiler: Compiler, listener: Listener, tapped: bool = False):
+        self.tap, self._tapped = Tap(), tapped
         self.flags: list[bool] = []  # for each slot: call `enter` and `leave`
         self.turning: list[bool] = []  # for each slot that is a loop: call `turn`
         self.slots: list[Slot] = []
@@ -76,7 +78,7 @@ class Runtime:
 
     def instrumenter(self, substitutes: Mapping[ast.AST, ast.expr] | None = None) -> Instrumenter:
         watches = self.listener.watches if self.listener else lambda function: False
-        return Instrumenter(self._translate, self._new_slot, watches, substitutes)
+        return Instrumenter(self._translate, self._new_slot, watches, substitutes, self._tapped)
 
     def _new_slot(self, statement: ast.stmt) -> int:
         self.slots.append(Slot(len(self.slots), statement, Successor(own=statement, changed=False), visits=1))
@@ -130,9 +132,14 @@ class Runtime:
         self.flags[:] = [slot.is_patched for slot in self.slots]
         self.turning[:] = [False] * len(self.turning)
 
-    def _tell(self, event: str, *arguments: Any) -> Any:
+    def is_heard(self) -> bool:
         """Code that portnb itself runs, and code in other threads and processes, is not reported."""
-        if self._busy or self.listener is None or (os.getpid(), threading.get_ident()) != self._owner:
+        return (
+            not (self._busy or self.listener is None) and (os.getpid(), threading.get_ident()) == self._owner
+        )
+
+    def _tell(self, event: str, *arguments: Any) -> Any:
+        if not self.is_heard():
             return None
         return self.unheard(getattr(self.listener, event), *arguments)
 
@@ -218,6 +225,7 @@ class Runtime:
 class _Idle:
     def __init__(self, slots: int):
         self.flags = self.turning = [False] * slots
+        self.tap = Tap()
 
     def failed(self, number: int) -> bool:
         return False

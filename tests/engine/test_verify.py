@@ -136,7 +136,7 @@ def test_an_original_that_fails_on_the_cpu_is_replaced_by_the_ported_code_there(
     assert outcomes(result) == ["matched"] * 4 and "compared with the ported code" in result.output
 
 
-def test_a_step_that_writes_a_file_is_not_run_again(nb):
+def test_a_step_that_writes_a_file_does_not_write_it_again(nb):
     result = nb.port(
         """
         model = nn.Linear(4, 3).to("cuda")
@@ -150,7 +150,7 @@ def test_a_step_that_writes_a_file_is_not_run_again(nb):
         """,
         "--verify",
     )
-    assert outcomes(result) == ["not checked"] * 4 and "would repeat" in detail(result, "loss")
+    assert outcomes(result) == ["matched"] * 4, result.output
     nb.run("assert open('log.txt').read() == 'row' * 3")
 
 
@@ -244,7 +244,7 @@ def test_what_a_hook_collects_is_as_it_was(nb):
     nb.run("assert len(seen) == 3, seen")
 
 
-def test_a_branch_that_is_taken_and_reads_a_stream_is_not_run_again(nb):
+def test_a_branch_that_is_taken_and_reads_a_stream_gets_the_real_item(nb):
     result = nb.port(
         """
         model, stream = nn.Linear(4, 3).cuda(), iter(range(9))
@@ -256,7 +256,7 @@ def test_a_branch_that_is_taken_and_reads_a_stream_is_not_run_again(nb):
         """,
         "--verify",
     )
-    assert "would repeat `next(stream)`" in detail(result, "loss")
+    assert outcomes(result)[:3] == ["matched"] * 3 and "`next(range_iterator)`" in result.output
     nb.run("assert next(stream) == 1")
 
 

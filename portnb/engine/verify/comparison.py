@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 ITEMS = ("outputs", "loss", "gradients", "weights after a step")
 # The largest difference that is allowed, as a share of the largest value in the tensor.
 _BY_DTYPE = {"torch.bfloat16": 5e-2, "torch.float16": 1e-2, "torch.float32": 1e-3, "torch.complex64": 1e-3}
+_WORST_FIRST = ("differed", "not checked", "matched")
 _FLOAT64 = 1e-7
 _ON_A_TPU = 3e-2  # it multiplies float32 matrices in bfloat16 by default
 _SMALL = 1e-2  # a tensor this far below the others of its kind holds mostly their rounding
@@ -46,6 +47,25 @@ def compare(ported: Record, original: Record, allowed: float) -> list[Check]:
         ),
         _weights(ported, original, allowed),
     ]
+
+
+def combine(steps: dict[int, list[Check]]) -> list[Check]:
+    """One list of checks from those of several steps, which are given by their lines."""
+    if len(steps) == 1:
+        return next(iter(steps.values()))
+    combined = []
+    for index, item in enumerate(ITEMS):
+        checks = {line: own[index] for line, own in steps.items()}
+        outcome = min((check.outcome for check in checks.values()), key=_WORST_FIRST.index)
+        details = (
+            f"Line {line}: {check.detail}" for line, check in checks.items() if check.outcome == outcome
+        )
+        combined.append(Check(item, outcome, " ".join(details)))
+    return combined
+
+
+def unchecked(reason: str) -> list[Check]:
+    return [Check(item, "not checked", f"{reason[0].upper()}{reason[1:]}.") for item in ITEMS]
 
 
 def _numbered(outputs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,7 +127,7 @@ def _weights(ported: Record, original: Record, allowed: float) -> Check:
     """Compares what the step added to each weight, since the weights themselves barely change in one step."""
     item = ITEMS[3]
     if not (ported.stepped or original.stepped):
-        return Check(item, "not checked", "No optimizer took a step.")
+        return Check(item, "not checked", "Nothing updated a weight.")
     floor = _floor(original.gradients.values())
     learning = [name for name, gradient in ported.gradients.items() if _largest(gradient) > 0]
     # A rate of zero, as at the start of a warm-up, changes nothing either.

@@ -1,54 +1,121 @@
-"""Chooses the statements to compare: one training step, or else the first call of a model."""
+"""Chooses the statements to compare: each training step, or else the first call of a model."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from portnb.engine.effects import Effect, Effects
-from portnb.engine.instrument import Copier
+from portnb.engine.verify.errors import Unverifiable
 from portnb.live import objects
 from portnb.rules import Evidence, training
 from portnb.source import flow, tree
 from portnb.source.cell import Cell
+from portnb.source.program import Program
 
-
-class Unverifiable(Exception):
-    """Says why the comparison cannot be made."""
+Line = tuple[int, int]  # a cell's key and a line of the user's own text, which no fix changes
+_GRAD = "torch.autograd.grad"
 
 
 @dataclass(frozen=True)
 class Region:
     block: list[ast.stmt]  # neighbours, from the first that is run to the last
-    # Statements among or inside them that touch the outside:
-    skipped: frozenset[ast.stmt]  # those that give nothing that the rest needs
-    barred: Mapping[ast.stmt, str]  # those in a branch that the step may not take, each with the reason
+    steps: frozenset[ast.stmt] = frozenset()  # the optimizer steps that it may run, in any function
+    passes: frozenset[ast.stmt] = frozenset()  # and the backward passes
+    once: bool = False  # it holds a whole loop of steps, and is run only to the end of the first
 
 
-def step_block(evidence: Evidence) -> list[ast.stmt] | None:
-    """The statements of the cell's training step, up to its last optimizer step or backward pass."""
+def step_regions(evidence: Evidence, watches: Callable[[tree.Function], bool]) -> dict[Line, list[Region]]:
+    """For each training step of the cell, ever wider regions. A wider one has more of the forward pass."""
     program = evidence.program
-    called = [s for s in program.cell.tree.body if not isinstance(s, tree.SCOPES)]
-    running = set(flow.runs(program, called))
+    running = set(flow.runs(program, [s for s in program.cell.tree.body if not isinstance(s, tree.SCOPES)]))
     steps = [step for step in training.optimizer_steps(evidence) if step in running]
-    ends = steps or [call for call in program.methods("backward") if call in running]
-    if not ends:
-        return None
-    around = tree.loops_around(ends[0])
-    loops = [
-        loop
-        for loop in around
-        if any(tree.method_name(n) == "backward" for n in flow.runs(program, loop.body))
-    ]
-    if not loops and ends[0].args:  # `optimizer.step(closure)`, where the closure makes the backward pass
-        loops = around
-    body = (loops[0] if loops else tree.scope_of(ends[0])).body  # type: ignore[attr-defined]
-    last = max(
-        index for index, statement in enumerate(body) if any(tree.contains(statement, end) for end in ends)
-    )
-    return [s for s in body[: last + 1] if not isinstance(s, (ast.Global, ast.Nonlocal))]
+    passes = [call for call in program.methods("backward") if call in running]
+    passes = passes or [call for call in program.calls(_GRAD) if call in running]
+    finder = _Finder(program, running, set(steps), set(passes), watches)
+    found: dict[Line, list[Region]] = {}
+    for end in steps or passes:
+        if regions := finder.around(end):
+            found.setdefault(line_of(regions[0].block[-1]), regions)
+    # A step in a function is compared there, unless the step of its caller takes it in.
+    taken = {
+        s for first, *_ in found.values() for s in flow.runs(program, first.block) if s not in first.block
+    }
+    return {line: regions for line, regions in found.items() if regions[0].block[-1] not in taken}
+
+
+@dataclass
+class _Finder:
+    program: Program
+    running: set[ast.AST]
+    steps: set[ast.Call]
+    passes: set[ast.Call]
+    watches: Callable[[tree.Function], bool]
+
+    def around(self, end: ast.Call) -> list[Region]:
+        blocks = [self._to_last_update(block) for block in self._blocks(end)]
+        if self.steps:  # the closure of `optimizer.step(closure)` makes the backward pass
+            whole = [block for block in blocks if self._run(block, self.passes) or end.args]
+        else:
+            whole = [block for block in blocks if self._updates_by_hand(block[-1], block)]
+        blocks = blocks[blocks.index(whole[0]) :] if whole else blocks
+        if not blocks:
+            return []
+        loops = [index for index, statement in enumerate(blocks[0][:-1]) if self._loops_over_steps(statement)]
+        blocks[:0] = [blocks[0][loops[-1] + 1 :]] if loops else []
+        return [
+            Region(
+                block,
+                self._run(block, self.steps),
+                self._run(block, self.passes),
+                once=block is not blocks[0] and any(map(self._loops_over_steps, block)),
+            )
+            for block in blocks
+        ]
+
+    def _blocks(self, node: ast.AST) -> Iterator[list[ast.stmt]]:
+        """The bodies of the loops and functions that lead to a node, from the innermost to the cell's own."""
+        seen = set()
+        while (scope := tree.function_of(node) or tree.cell_of(node).tree) not in seen:
+            seen.add(scope)
+            if isinstance(scope, ast.Module) or self.watches(scope):
+                for owner in (*tree.loops_around(node), scope):
+                    yield [s for s in owner.body if not _is_declaration(s)]
+            callers = [] if isinstance(scope, ast.Module) else flow.callers(self.program, scope)
+            node = next((call for call in callers if call in self.running), node)
+
+    def _run(self, block: list[ast.stmt], calls: set[ast.Call]) -> frozenset[ast.stmt]:
+        code = [s for s in block if not isinstance(s, tree.SCOPES)]
+        return frozenset(tree.statement_of(node) for node in flow.runs(self.program, code) if node in calls)
+
+    def _to_last_update(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        ends = (
+            index
+            for index, statement in enumerate(block)
+            if self._run([statement], self.steps or self.passes)
+            or (not self.steps and self._updates_by_hand(statement, block))
+        )
+        return block[: max(ends, default=len(block)) + 1]
+
+    def _updates_by_hand(self, statement: ast.stmt, block: list[ast.stmt]) -> bool:
+        nodes = [] if isinstance(statement, tree.SCOPES) else list(flow.runs(self.program, [statement]))
+        results = [s for s in block if any(self.program.called(n) == _GRAD for n in tree.header(s))]
+        names = {name for s in results if s is not statement for name in tree.names_written(s)}
+        reads = any(getattr(n, "attr", "") == "grad" or getattr(n, "id", "") in names for n in nodes)
+        return reads and any(
+            isinstance(n, (ast.AugAssign, ast.Assign)) or tree.method_name(n).endswith("_") for n in nodes
+        )
+
+    def _loops_over_steps(self, statement: ast.stmt) -> bool:
+        nodes = [] if isinstance(statement, tree.SCOPES) else flow.runs(self.program, [statement])
+        loops = (node for node in nodes if isinstance(node, tree.LOOPS))
+        return any(self._run(loop.body, self.steps) and self._run(loop.body, self.passes) for loop in loops)
+
+
+def _is_declaration(statement: ast.stmt) -> bool:
+    """These do not run, so nothing is heard of them."""
+    is_text = isinstance(statement, ast.Expr) and isinstance(tree.constant(statement.value), str)
+    return is_text or isinstance(statement, (ast.Global, ast.Nonlocal))
 
 
 def calls_a_model(evidence: Evidence, statement: ast.stmt) -> bool:
@@ -56,76 +123,21 @@ def calls_a_model(evidence: Evidence, statement: ast.stmt) -> bool:
     return any(objects.is_module(evidence.value(call.func)) for call in calls)
 
 
-def trim(block: list[ast.stmt], evidence: Evidence) -> Region:
-    """Start after the last statement that cannot run again and is needed, such as `batch = next(stream)`."""
-    effects, needed, skipped, barred = Effects(evidence), set[str](), set(), {}
-    for index in range(len(block) - 1, -1, -1):
-        for statement in reversed(list(_pieces(block[index], effects))):
-            nodes = [] if isinstance(statement, tree.SCOPES) else list(tree.walk(statement))
-            if not (culprit := effects.culprit(nodes, ~Effect.OUTSIDE)):
-                continue
-            running = flow.runs(evidence.program, [statement])
-            works = any(tree.method_name(node) in ("backward", "step") for node in running)
-            works |= any(Effect.MODULE in effects.of_node(node) for node in nodes)
-            shown = culprit.iter if isinstance(culprit, (ast.For, ast.comprehension)) else culprit
-            reason = f"running the step again would repeat `{tree.brief(shown)}`"
-            nested = statement is not block[index]
-            wanted = needed | tree.names_read(block[index]) if nested else needed
-            if not (works or statement is block[-1] or tree.names_written(statement) & wanted):
-                skipped.add(statement)
-            elif nested:
-                barred[statement] = reason
-            elif works or statement is block[-1]:
-                raise Unverifiable(reason)
-            else:
-                return Region(block[index + 1 :], frozenset(skipped), barred)
-        needed |= set() if block[index] in skipped else tree.names_read(block[index])
-    return Region(block, frozenset(skipped), barred)
-
-
-def _pieces(statement: ast.stmt, effects: Effects) -> Iterator[ast.stmt]:
-    """A statement, or those in its branches if it is an `if` whose test can run again."""
-    if isinstance(statement, ast.If) and not effects.culprit(tree.header(statement), ~Effect.OUTSIDE):
-        for inner in (*statement.body, *statement.orelse):
-            yield from _pieces(inner, effects)
-    else:
-        yield statement
-
-
-class Rehearsal(Copier):
-    """Copies a region's statements, in any version, without those that must not run again."""
-
-    def __init__(self, translate: Callable[[str], str], region: Region):
-        super().__init__(translate)
-        self._instead = {(lines_of(s), type(s)): "pass" for s in region.skipped}
-        self._instead |= {
-            (lines_of(s), type(s)): f"raise RuntimeError({why!r})" for s, why in region.barred.items()
-        }
-
-    def node(self, node: Any) -> Any:
-        if isinstance(node, ast.stmt) and (code := self._instead.get((lines_of(node), type(node)))):
-            return ast.parse(code).body[0]
-        return super().node(node)
-
-
-def lines_of(statement: ast.stmt) -> int:
-    """The line of the user's own text that a statement of any version starts at."""
-    return tree.cell_of(statement).original_line(tree.span(statement)[0])
+def line_of(statement: ast.stmt) -> Line:
+    return tree.cell_of(statement).key, tree.line_of(statement)
 
 
 def in_version(region: Region, cell: Cell) -> list[ast.stmt]:
     """The region's statements in another version of their cell, found by the lines that they came from."""
-    first, last = lines_of(region.block[0]), lines_of(region.block[-1])
-    skipped = set(map(lines_of, region.skipped.intersection(region.block)))
+    first, last = tree.line_of(region.block[0]), tree.line_of(region.block[-1])
     owner = tree.parent(region.block[0])
     if isinstance(owner, ast.stmt):
-        alike = [n for n in ast.walk(cell.tree) if type(n) is type(owner) and lines_of(n) == lines_of(owner)]
+        line = tree.line_of(owner)
+        alike = [n for n in ast.walk(cell.tree) if type(n) is type(owner) and tree.line_of(n) == line]
         blocks = [block for node in alike for block in tree.blocks(node)]
     else:
         blocks = [cell.tree.body]
-    found = [
-        s for block in blocks for s in block if first <= lines_of(s) <= last and lines_of(s) not in skipped
-    ]
+    found = [s for block in blocks for s in block if first <= tree.line_of(s) <= last]
     if not found:
         raise Unverifiable("a fix rewrote the whole step")
-    return found
+    return [s for s in found if not _is_declaration(s)]

@@ -2,68 +2,135 @@
 
 from __future__ import annotations
 
-import copy
+import dis
 import random
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from types import CellType, FunctionType
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from portnb.engine.compiler import inner_code
+from portnb.engine.verify import kinds
+from portnb.engine.verify.copies import Frozen
 from portnb.live import objects
+from portnb.live.peek import MISSING
 from portnb.targets import xla
 
-_SHARED_FROM = 2**23  # elements of a CPU tensor that does not learn: a data set, which a step only reads
-_STATEFUL = (
-    "torch.nn.Module",
-    "torch.optim.Optimizer",
-    "torch.optim.lr_scheduler.LRScheduler",
-    "torch.amp.GradScaler",
-)
+Place = tuple[Any, str]  # a module's globals, a class or a closure's cell, and a name in it
+Key = tuple[int, str]
 
 
 class Shadow:
-    """Holds its tensors on the CPU, and remembers which device each came from."""
+    """The variables that code can reach, through its functions, their classes and their closures.
 
-    def __init__(self, variables: Mapping[str, Any]):
-        self._cells = _closure_cells(dict(variables))
-        self._homes: dict[int, Any] = {}
-        self._random = random_state()
+    `names` are read from `module`, and `own` are a running function's variables. `known` places are left out.
+    """
 
-        def to_cpu(tensor: Any) -> Any:
-            kept = _copy(tensor, "cpu")
-            self._homes[id(kept)] = tensor.device
-            return kept
+    def __init__(
+        self, module: dict[str, Any], names: Iterable[str], own: Mapping[str, Any], known: Container[Key] = ()
+    ):
+        self.places: dict[Key, Place] = {}
+        self.functions: list[FunctionType] = []
+        self._known, self._own, self._seen = known, list(own), set[int]()
+        self._random, self._frozen = random_state(), Frozen()
+        for value in own.values():
+            self._frozen.add(value)
+        for name in names:
+            self._keep(module, name)
+        while fresh := [v for v in (*self._frozen.shared, *self._frozen.kinds) if id(v) not in self._seen]:
+            for value in fresh:
+                self._follow(value)
+        self.shared = self._frozen.close().shared
+        self.attached, self._frozen.attached = self._frozen.attached, []
 
-        self._kept = _duplicate((dict(variables), [cell.cell_contents for cell in self._cells]), to_cpu)
+    def _keep(self, owner: Any, name: str) -> None:
+        key, value = (id(owner), name), _read(owner, name)
+        if not (
+            value is MISSING or key in self.places or key in self._known or name.startswith(objects.HIDDEN)
+        ):
+            self.places[key] = owner, name
+            self._frozen.add(value)
+
+    def _follow(self, value: Any) -> None:
+        """Code is not copied, but the variables that it names are."""
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if type(value) is FunctionType:
+            own = kinds.is_users(sys.modules.get(value.__globals__.get("__name__", "")))
+            if own or value.__globals__.get("__name__") == "__main__":
+                self.functions.append(value)
+                for name in _global_names(value.__code__):
+                    self._keep(value.__globals__, name)
+                for cell in value.__closure__ or ():
+                    self._keep(cell, "")
+                self._keep(value, "__defaults__")
+            self._follow(vars(value).get("__wrapped__"))
+        elif type(value) is ModuleType and kinds.is_users(value):
+            for name, _ in objects.user_variables(vars(value)):
+                self._keep(vars(value), name)
+        elif issubclass(type(value), type):
+            for owner in filter(kinds.is_users, value.__mro__):
+                self._follow_class(owner)
+
+    def _follow_class(self, owner: type) -> None:
+        for name, member in list(vars(owner).items()):
+            if isinstance(member, (staticmethod, classmethod, property, cached_property)):
+                for part in ("__func__", "fget", "fset", "func"):
+                    self._follow(getattr(member, part, None))
+            elif hasattr(type(member), "__get__") or issubclass(type(member), type):
+                self._follow(member)
+            elif not (name.startswith(("__", "_abc_")) or type(owner).__module__ == "enum"):
+                self._keep(owner, name)
 
     @contextmanager
-    def standing_in(
-        self, namespace: dict[str, Any], local_names: set[str], on_cpu: bool
-    ) -> Iterator[dict[str, Any]]:
-        """Yields fresh copies as a namespace. Meanwhile the real one, and closures, hold the copies too."""
-        variables, contents = _duplicate(
-            self._kept, lambda t: _copy(t, "cpu" if on_cpu else self._homes.get(id(t), "cpu"))
-        )
-        real, real_contents, real_random = (
-            dict(namespace),
-            [cell.cell_contents for cell in self._cells],
-            random_state(),
-        )
+    def standing_in(self, on_cpu: bool, stand_in: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
+        """Puts fresh copies in every place, and yields those of the function's own variables."""
+        values, places = self._frozen.thaw(on_cpu, stand_in), list(self.places.values())
+        modules = {id(owner): owner for owner, _ in places if type(owner) is dict}
+        names = {key: set(module) for key, module in modules.items()}
+        real, real_random = [_read(*place) for place in places], random_state()
         try:
-            namespace.update({name: value for name, value in variables.items() if name not in local_names})
-            for cell, value in zip(self._cells, contents, strict=True):
-                cell.cell_contents = value
+            for place, value in zip(places, values[len(self._own) :], strict=True):
+                _write(*place, value)
             self._random()
-            yield {**namespace, **variables} if local_names else namespace
+            yield dict(zip(self._own, values, strict=False))
         finally:
-            for name in namespace.keys() - real.keys():
-                del namespace[name]
-            namespace.update(real)
-            for cell, value in zip(self._cells, real_contents, strict=True):
-                cell.cell_contents = value
+            for key, module in modules.items():
+                for name in module.keys() - names[key]:
+                    del module[name]
+            for place, value in zip(places, real, strict=True):
+                _write(*place, value)
             real_random()
+
+
+def _read(owner: Any, name: str) -> Any:
+    if type(owner) is CellType:
+        with suppress(ValueError):
+            return owner.cell_contents
+        return MISSING
+    if type(owner) is FunctionType:
+        return getattr(owner, name)
+    return (owner if isinstance(owner, dict) else vars(owner)).get(name, MISSING)
+
+
+def _write(owner: Any, name: str, value: Any) -> None:
+    if value is _read(owner, name):
+        return
+    if not isinstance(owner, dict):
+        name = name or "cell_contents"
+        delattr(owner, name) if value is MISSING else setattr(owner, name, value)
+    elif value is MISSING:
+        del owner[name]
+    else:
+        owner[name] = value
+
+
+def _global_names(code: CodeType) -> list[str]:
+    instructions = (i for part in (code, *inner_code(code)) for i in dis.get_instructions(part))
+    return sorted({i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "LOAD_NAME"))})
 
 
 def random_state() -> Callable[[], None]:
@@ -79,83 +146,3 @@ def random_state() -> Callable[[], None]:
         xla.set_random_state(states[3])
 
     return restore
-
-
-def _is_filled(cell: CellType) -> bool:
-    try:
-        return not isinstance(cell.cell_contents, type)
-    except ValueError:
-        return False
-
-
-def _copy(tensor: Any, device: Any) -> Any:
-    if tensor.device.type == "cpu" and not tensor.requires_grad and tensor.numel() > _SHARED_FROM:
-        return tensor
-    values = objects.copy_to(tensor, device)
-    if objects.is_instance(tensor, "torch.nn.Parameter"):
-        values = objects.lookup("torch.nn.Parameter")(values, tensor.requires_grad)
-    if tensor.is_leaf and tensor.requires_grad:
-        values.requires_grad_().grad = None if tensor.grad is None else objects.copy_to(tensor.grad, device)
-    return values
-
-
-def _parts(value: Any) -> Iterable[Any] | None:
-    """What a value that is copied holds. None for one that is shared."""
-    if isinstance(value, dict):
-        return [*value.keys(), *value.values()]
-    if isinstance(value, (list, tuple, set, deque)):
-        return value
-    return getattr(value, "__dict__", {}).values() if _is_copied(value) else None
-
-
-def _reach(root: Any, parts: Callable[[Any], Iterable[Any] | None]) -> Iterator[Any]:
-    seen, pending = set(), [root]
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen.add(id(value))
-            yield value
-            pending += () if objects.is_tensor(value) else parts(value) or ()
-
-
-def _closure_cells(root: Any) -> list[CellType]:
-    """The variables of the notebook's inner functions, wherever those are kept: in a layer, or as a hook."""
-
-    def cells(value: Any) -> list[CellType]:
-        own = (
-            type(value) is FunctionType
-            and value.__module__ == "__main__"
-            and not hasattr(value, "__wrapped__")
-        )
-        return list(filter(_is_filled, value.__closure__ or ())) if own else []
-
-    reached = _reach(root, lambda value: [cell.cell_contents for cell in cells(value)] or _parts(value))
-    return [cell for value in reached for cell in cells(value)]
-
-
-def _duplicate(root: Any, copy_tensor: Callable[[Any], Any]) -> Any:
-    """A deep copy of what a step can change. Loaders, files and other libraries' objects are shared."""
-    values = list(_reach(root, _parts))
-    memo = {id(value): value for value in values if _parts(value) is None}
-    memo |= {id(value): copy_tensor(value) for value in values if objects.is_tensor(value)}
-    duplicate = copy.deepcopy(root, memo)
-    for optimizer in filter(objects.is_optimizer, values):  # a copy of one has only its groups and state
-        fields = vars(copy.deepcopy(optimizer, memo))
-        # A scheduler puts a `step` there that is tied to the real optimizer.
-        for name in vars(optimizer).keys() - fields.keys() - {"step"}:
-            fields[name] = copy.deepcopy(vars(optimizer)[name], memo)
-    return duplicate
-
-
-def _is_copied(value: Any) -> bool:
-    if (
-        isinstance(value, type)
-        or objects.is_instance(value, "torch.utils.data.Dataset")
-        or hasattr(value, "__next__")
-    ):
-        return False
-    generators = ("torch.Generator", "numpy.random.Generator", "numpy.random.RandomState", "random.Random")
-    small_array = objects.is_instance(value, "numpy.ndarray") and value.size <= _SHARED_FROM
-    plain = type(value).__name__ in ("SimpleNamespace", "Namespace", "method") or objects.is_users(
-        type(value)
-    )
-    return plain or small_array or objects.is_instance(value, *_STATEFUL, *generators)
