@@ -26,6 +26,8 @@ class Capture:
         self.in_function = frames.is_function(frame)
         self.ran: set[Line] = set()  # the steps and backward passes of this turn
         self.carried = False  # a backward pass went through work that was done before the region
+        self.fixed = False  # a fix was applied during the turn, so its start may not suit the code
+        self.spare: Capture | None = None  # the state at its end, for that case
         names = {n.id for s in region.block for n in tree.all_nodes(s) if isinstance(n, ast.Name)}
         own = frames.locals_of(frame) if self.in_function else {}
         # Models and optimizers are copied whether or not the step is seen to name them.
@@ -40,6 +42,12 @@ class Capture:
         self.tape = Tape(self.shadow.shared)
         attached, self.shadow.attached = self.shadow.attached, []
         self._hooks = [node.register_prehook(self._reached) for node in attached[-_MOST_WATCHED:]]
+
+    def keep_spare(self, frame: FrameType) -> None:
+        self.spare = spare = Capture(self.region, frame)
+        spare.close()
+        self.tape.share(spare.shadow.shared)
+        spare.tape, spare.ran, spare.carried = self.tape, self.ran, self.carried
 
     def _reached(self, gradients: Any) -> None:
         self.carried = True

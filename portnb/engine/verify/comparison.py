@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from portnb.model import Check
@@ -14,6 +15,14 @@ if TYPE_CHECKING:
 ITEMS = ("outputs", "loss", "gradients", "weights after a step")
 # The largest difference that is allowed, as a share of the largest value in the tensor.
 _BY_DTYPE = {"torch.bfloat16": 5e-2, "torch.float16": 1e-2, "torch.float32": 1e-3, "torch.complex64": 1e-3}
+_ABSENT = (
+    "No module was called.",
+    "There is no `backward()`.",
+    "Nothing got a gradient.",
+    "Nothing updated a weight.",
+)
+_MARGIN = 3  # times what rounding does to the original
+_MOST_EXCUSED = 0.2  # a larger difference is never called a match
 _WORST_FIRST = ("differed", "not checked", "matched")
 _FLOAT64 = 1e-7
 _ON_A_TPU = 3e-2  # it multiplies float32 matrices in bfloat16 by default
@@ -27,26 +36,40 @@ def tolerance(ported: Record, original: Record, on_tpu: bool) -> float:
     return max(by_dtype, _ON_A_TPU if on_tpu and "xla" in ported.devices else 0)
 
 
-def compare(ported: Record, original: Record, allowed: float) -> list[Check]:
-    outputs = _numbered(ported.outputs), _numbered(original.outputs)
+def compare(ported: Record, original: Record, allowed: float, nudged: Sequence[Record] = ()) -> list[Check]:
+    """`nudged` are runs of the original from weights that are off by a rounding error."""
+    own = [_gaps(record, original, allowed) for record in nudged]
+    checks = []
+    for item, gaps in _gaps(ported, original, allowed).items():
+        noise = max((gap for other in own for gap in other[item].values() if gap < math.inf), default=0.0)
+        checks.append(_check(item, gaps, allowed * 10 if item == ITEMS[3] else allowed, noise))
+    if idle := _idle_weight(ported, original):
+        detail = f"`{idle}` has a gradient, and the step changed neither it nor any other."
+        checks[3] = Check(ITEMS[3], "differed", detail)
+    return checks
+
+
+def _gaps(ours: Record, theirs: Record, allowed: float) -> dict[str, dict[str, float]]:
+    """For each item, how far each tensor is from the original's."""
+    outputs = _numbered(ours.outputs), _numbered(theirs.outputs)
+    common = {
+        name: tensor for name, tensor in outputs[1].items() if name in outputs[0]
+    }  # a fix may replace a layer
     losses = [
         {f"loss {index + 1}" if index else "the loss": loss for index, loss in enumerate(r.losses)}
-        for r in (ported, original)
+        for r in (ours, theirs)
     ]
-    gradients = dict(reversed(original.gradients.items()))  # in the order that a backward pass reaches them
-    return [
-        _check("outputs", *outputs, allowed, "no module was called", both=True),
-        _check("loss", losses[0], losses[1], allowed, "there is no `backward()`"),
-        _check(
-            "gradients",
-            ported.gradients,
-            gradients,
-            allowed,
-            "nothing got a gradient",
-            _floor(gradients.values()),
-        ),
-        _weights(ported, original, allowed),
+    gradients = dict(reversed(theirs.gradients.items()))  # in the order that a backward pass reaches them
+    rows = [
+        (outputs[0], common, 0.0),
+        (losses[0], losses[1], 0.0),
+        (ours.gradients, gradients, _floor(gradients.values())),
+        _updates(ours, theirs, allowed),
     ]
+    return {
+        item: {name: _gap(mine.get(name), tensor, floor) for name, tensor in wanted.items()}
+        for item, (mine, wanted, floor) in zip(ITEMS, rows, strict=True)
+    }
 
 
 def combine(steps: dict[int, list[Check]]) -> list[Check]:
@@ -87,59 +110,49 @@ def _floor(tensors: Iterable[Any]) -> float:
 
 
 def _gap(ours: Any, theirs: Any, floor: float) -> float:
-    if ours.shape != theirs.shape or not ours.isfinite().equal(theirs.isfinite()):
-        return float("inf")
+    if ours is None or ours.shape != theirs.shape or not ours.isfinite().equal(theirs.isfinite()):
+        return math.inf
     difference = ours - theirs if theirs.is_complex() else ours.double() - theirs.double()
     return _largest(difference) / max(_largest(theirs), floor, 1e-30)
 
 
-def _check(
-    item: str,
-    ours: dict[str, Any],
-    theirs: dict[str, Any],
-    allowed: float,
-    why_not: str,
-    floor: float = 0.0,
-    both: bool = False,
-) -> Check:
-    """With `both`, only what both runs have is compared: a fix may replace a layer."""
-    names = [name for name in theirs if name in ours or not both]
-    if not names:
-        return Check(item, "not checked", f"{why_not[0].upper()}{why_not[1:]}.")
-    worst = 0.0
-    for name in names:
-        if name not in ours:
-            return Check(item, "differed", f"The ported code gives none for `{name}`.")
-        worst = max(worst, gap := _gap(ours[name], theirs[name], floor))
-        if gap > allowed:
-            size = "in shape, or in where it is NaN" if gap == float("inf") else f"by {gap:.2g} of its size"
-            return Check(
-                item, "differed", f"`{name}` is the first that differs, {size}. {allowed:g} is allowed."
-            )
-    return Check(
-        item,
-        "matched",
-        f"{len(names)} compared. The largest difference is {worst:.1g} of the size, and {allowed:g} is allowed.",
-    )
-
-
-def _weights(ported: Record, original: Record, allowed: float) -> Check:
-    """Compares what the step added to each weight, since the weights themselves barely change in one step."""
-    item = ITEMS[3]
-    if not (ported.stepped or original.stepped):
-        return Check(item, "not checked", "Nothing updated a weight.")
-    floor = _floor(original.gradients.values())
-    learning = [name for name, gradient in ported.gradients.items() if _largest(gradient) > 0]
-    # A rate of zero, as at the start of a warm-up, changes nothing either.
-    unheld = not any(name in ported.held for name in learning)
-    if learning and unheld and all(ported.after[name].equal(ported.before[name]) for name in learning):
-        return Check(
-            item,
-            "differed",
-            f"`{learning[0]}` has a gradient, and the step changed neither it nor any other.",
+def _check(item: str, gaps: dict[str, float], allowed: float, noise: float) -> Check:
+    """`noise` is how far rounding alone moves the original."""
+    if not gaps:
+        return Check(item, "not checked", _ABSENT[ITEMS.index(item)])
+    worst, usual, limit = max(gaps.values()), allowed, f"{allowed:g} is allowed"
+    if allowed < worst and allowed < _MARGIN * noise:
+        allowed = _MARGIN * noise
+        limit = f"{allowed:.2g} is allowed, since rounding alone moves the original by {noise:.2g}"
+    if worst > allowed:
+        name, gap = next(pair for pair in gaps.items() if pair[1] > allowed)
+        size = (
+            "in shape, in where it is NaN, or by its absence"
+            if gap == math.inf
+            else f"by {gap:.2g} of its size"
         )
+        return Check(item, "differed", f"`{name}` is the first that differs, {size}. {limit}.")
+    if worst > max(_MOST_EXCUSED, usual):
+        return Check(item, "not checked", f"Rounding alone moves the original by {noise:.2g} of its size.")
+    detail = f"{len(gaps)} compared. The largest difference is {worst:.1g} of the size, and {limit}."
+    return Check(item, "matched", detail)
+
+
+def _idle_weight(ported: Record, original: Record) -> str:
+    """A weight that should have learned, if none did. An optimizer's rate of zero, as in a warm-up, is no fault."""
+    learning = [name for name, gradient in ported.gradients.items() if _largest(gradient) > 0]
+    if not (ported.stepped or original.stepped) or any(name in ported.held for name in learning):
+        return ""
+    return learning[0] if learning and all(ported.after[n].equal(ported.before[n]) for n in learning) else ""
+
+
+def _updates(
+    ported: Record, original: Record, allowed: float
+) -> tuple[dict[str, Any], dict[str, Any], float]:
+    """What the step added to each weight, since the weights themselves barely change in one step."""
+    floor = _floor(original.gradients.values())
     ours, theirs = {}, {}
-    for name, after in original.after.items():
+    for name, after in original.after.items() if ported.stepped or original.stepped else ():
         # Adam and its kind make a full step of a gradient's sign, which for one near zero is rounding.
         gradient = original.gradients.get(name)
         clear = 1 if gradient is None else gradient.abs() > 10 * allowed * max(_largest(gradient), floor)
@@ -149,4 +162,4 @@ def _weights(ported: Record, original: Record, allowed: float) -> Check:
     # A small update is rounded to the precision of the weight that it is added to.
     rounding = 4e-7 / allowed * max(map(_largest, original.before.values()), default=0.0)
     updates = (update for name, update in theirs.items() if name in original.before)
-    return _check(item, ours, theirs, allowed * 10, "no weights were found", max(_floor(updates), rounding))
+    return ours, theirs, max(_floor(updates), rounding)

@@ -120,7 +120,8 @@ def _is_declaration(statement: ast.stmt) -> bool:
 
 def calls_a_model(evidence: Evidence, statement: ast.stmt) -> bool:
     calls = [] if tree.blocks(statement) else [n for n in tree.header(statement) if isinstance(n, ast.Call)]
-    return any(objects.is_module(evidence.value(call.func)) for call in calls)
+    called = (tree.receiver(call) if tree.method_name(call) == "forward" else call.func for call in calls)
+    return any(objects.is_module(evidence.value(node)) for node in called)
 
 
 def line_of(statement: ast.stmt) -> Line:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -29,7 +29,9 @@ class Rehearsal:
         self._compiled: dict[ast.stmt, CodeType] = {}
         self._swapped: dict[FunctionType, CodeType] = {}
 
-    def play(self, statements: list[ast.stmt], on_cpu: bool) -> trial.Record:
+    def play(
+        self, statements: list[ast.stmt], on_cpu: bool, nudge: Callable[[Any], Any] | None = None
+    ) -> trial.Record:
         capture, module = self.capture, self.capture.module
         # A later fix, or the original, may name what the captured code did not. That is copied as it is now.
         edited = [s for s in self.run.program.statements if tree.cell_of(s).previous]
@@ -54,7 +56,9 @@ class Rehearsal:
                 return {name: owner[name] for owner, name in helpers if name in owner} | mine
 
             try:
-                record = trial.run(self._step(statements, on_cpu), scope, variables, player, capture.region)
+                record = trial.run(
+                    self._step(statements, on_cpu), scope, variables, player, capture.region, nudge
+                )
             except Exception as error:
                 raise player.failure or error from None
         if player.failure:

@@ -25,6 +25,7 @@ from portnb.live import objects
 from portnb.rules.placement import ACCELERATORS
 
 END = f"{objects.HIDDEN}end"  # a function that ends the step, in place of `return`
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MOST_OUTPUTS = 8  # tensors of one call
 _RANDOM = re.compile(
     r"\w*dropout\w*|rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson|binomial|gumbel_softmax"
@@ -52,6 +53,7 @@ class Record:
     unscanned: bool = False  # torch's own GRU stood in for torch-xla's
     normalised: bool = False  # there is a running variance, which is left out
     replayed: list[str] = field(default_factory=list)  # the calls that were answered from the real step
+    unhooked: bool = False  # a library's hooks, which would report to its real objects, were left out
     dtypes: set[torch.dtype] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
 
@@ -119,16 +121,28 @@ def _to_cpu(value: Any) -> Any:
     return "cpu" if isinstance(value, (str, torch.device)) and _ELSEWHERE.fullmatch(str(value)) else value
 
 
+def nudger(size: float) -> Callable[[Any], Any]:
+    """Gives a function that moves each element of a tensor by about this share of itself, in new ways each time."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda tensor: (
+        tensor + (size * tensor * torch.randn(tensor.shape, generator=generator)).to(tensor.dtype)
+    )
+
+
 def run(
     code: CodeType,
     scope: dict[str, Any],
     variables: Callable[[], Mapping[str, Any]],
     player: Player,
     region: Region,
+    nudge: Callable[[Any], Any] | None,
 ) -> Record:
     """`variables` gives the copies, and what the step has assigned so far."""
     record, start = Record(), _learners(variables())
     _make_comparable(record, variables())
+    if nudge:
+        for weight in start.values():
+            weight.data = nudge(weight.data)
     # A clone on XLA would share the weight's buffer, which the next sync gives to the new weight.
     record.before = dict(zip(start.values(), copies.to_host(list(start.values())), strict=True))
 
@@ -180,6 +194,14 @@ def _make_comparable(record: Record, variables: Mapping[str, Any]) -> None:
             layer.__class__, record.unscanned = torch.nn.modules.rnn.GRU, True
         if isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase)) and layer.dropout:
             layer.dropout, record.silenced = 0.0, True
+        for hooks in (vars(layer).get(kind, {}) for kind in _HOOKS):
+            for key, hook in list(hooks.items()):
+                hook = kinds.unwrapped(kinds.fields_of(hook).get("hook", hook))
+                if kinds.calls_outside(hook) and not str(getattr(hook, "__module__", "")).startswith(
+                    "transformers."
+                ):
+                    del hooks[key]
+                    record.unhooked = True
 
 
 def _returned(output: Any, part: str = "", depth: int = 3) -> list[tuple[str, Any]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from portnb.engine import exposure
 from portnb.engine.observer import Observer, RunView
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 _CALL: Line = (0, 0)  # stands for the first call of a model, in a cell that does not train
 _MOST_NAMED = 6
+_NUDGE = 1e-3  # of the tolerance: about the rounding of one layer
+_MOST_NUDGES = 4
 
 
 class Verifier(Observer):
@@ -52,10 +55,9 @@ class Verifier(Observer):
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool:
         if not self.run.options.verify:
             return False
-        if not (self._steps() or self._searches) and region.calls_a_model(self.run.evidence(), statement):
-            self._searches[_CALL] = Search()
-            self._begin(_CALL, Region([statement]), frame)
-        if self._open and self._open[0] != _CALL and any(statement is r.block[0] for *_, r in self._sought()):
+        if not self._steps():
+            return self._entering_a_call(statement, frame)
+        if self._open and any(statement is r.block[0] for *_, r in self._sought()):
             self._end()
         wanted = False
         for line, search, chosen in self._sought():
@@ -68,15 +70,33 @@ class Verifier(Observer):
             wanted |= statement in _marks(chosen)
         return wanted
 
+    def _entering_a_call(self, statement: ast.stmt, frame: FrameType) -> bool:
+        """The first call of a model is captured, and captured anew if it is tried again after a fix."""
+        if self._open and self._open[1].fixed:
+            wanted = region.line_of(statement) == region.line_of(self._open[1].region.block[0])
+        else:
+            wanted = not self._searches
+        if wanted := wanted and region.calls_a_model(self.run.evidence(), statement):
+            self._searches.setdefault(_CALL, Search())
+            self._begin(_CALL, Region([statement]), frame)
+        return wanted
+
     def leaving(self, statement: ast.stmt, frame: FrameType) -> None:
         if self._open is None:
             return
         line, capture, _ = self._open
         regions = self._steps().get(line, [capture.region])  # a fix may have made new statements since
-        if statement is regions[: self._searches[line].width + 1][-1].block[-1]:
+        if statement is regions[: self._searches[line].width + 1][-1].block[-1] or (
+            line == _CALL and region.line_of(statement) == region.line_of(capture.region.block[0])
+        ):
             self._end()
+            if capture.fixed:
+                with suppress(Exception), exposure.unrecorded():
+                    capture.keep_spare(frame)
 
     def applied(self, fix: Fix) -> None:
+        if self._open:
+            self._open[1].fixed = True
         if self._searches and _CALL not in self._searches and self.run.runtime.listener:
             for search in self._searches.values():
                 search.again()
@@ -137,7 +157,8 @@ class Verifier(Observer):
         return replace(report, checks=(*report.checks, *comparison.combine(steps)), findings=tuple(findings))
 
     def _compare(self, capture: Capture, ever_ran: set[Line]) -> list[Check]:
-        from portnb.engine.verify.rehearsal import Rehearsal  # it imports torch
+        from portnb.engine.verify import trial  # these import torch
+        from portnb.engine.verify.rehearsal import Rehearsal
 
         chosen, play = capture.region, Rehearsal(self.run, capture).play
         cell = self.run.latest(tree.cell_of(chosen.block[0]))
@@ -147,27 +168,42 @@ class Verifier(Observer):
         except Unverifiable:
             raise
         except Exception as error:
+            if capture.spare:
+                return self._compare(capture.spare, ever_ran)
             early = "the forward pass began before the step, and " if capture.carried else ""
             raise Unverifiable(
                 f"{early}the step cannot run apart from the cell ({reason_of(error)})"
             ) from None
-        against = "Compared with the original code on the CPU."
-        try:
+
+        def as_written(nudge: Any = None) -> Record:
             with self._original_functions():
-                original = play(region.in_version(chosen, cell.original), on_cpu=True)
+                return play(region.in_version(chosen, cell.original), True, nudge)
+
+        against = "Compared with the original code on the CPU."
+        reference: Callable[..., Record] = as_written
+        try:
+            original = reference()
         except Exception as error:
             against = f"The original cannot run on the CPU ({reason_of(error)}), "
             against += "so this was compared with the ported code there."
+            reference = partial(play, ported_code, True)
             try:
                 if "xla" not in ported.devices:
                     raise error
-                original = play(ported_code, on_cpu=True)
+                original = reference()
             except Exception:
                 raise Unverifiable(
                     f"there is nothing to compare with: the original fails on the CPU ({reason_of(error)})"
                 ) from None
         on_tpu = xla.started() and "CPU backend" not in xla.describe()[1]
-        checks = comparison.compare(ported, original, comparison.tolerance(ported, original, on_tpu))
+        allowed = comparison.tolerance(ported, original, on_tpu)
+        checks = comparison.compare(ported, original, allowed)
+        # A ReLU that is just on or just off changes the gradients of a deep network by far more than rounding.
+        nudge, nudged = trial.nudger(allowed * _NUDGE), list[Any]()
+        with suppress(Exception):
+            while len(nudged) < _MOST_NUDGES and any(check.outcome == "differed" for check in checks):
+                nudged.append(reference(nudge))
+                checks = comparison.compare(ported, original, allowed, nudged)
         allowances = _allowances(ported, capture, sorted(line for _, line in ever_ran - capture.ran))
         self.run.note(" ".join([f"--verify ran one step on copies. {against}", *allowances]))
         return checks
@@ -200,6 +236,7 @@ def _allowances(ported: Record, capture: Capture, missed: list[int]) -> list[str
             "Tensors from before the step were held constant, so no gradient through them is checked.",
         ),
         (ported.drew, "Both runs drew their random numbers, dropout's too, from one stream on the CPU."),
+        (ported.unhooked, "Hooks that a library put on the layers were left out."),
         (ported.unscanned, "torch's own GRU stood in for torch-xla's, which is not itself checked."),
         (ported.silenced, "Dropout inside attention and recurrent layers was switched off."),
         (
