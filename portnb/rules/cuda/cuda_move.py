@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import ast
 
+from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source, placement
 from portnb.rules.cuda import _gpu, _guards, _moves
 from portnb.source import flow, tree
@@ -53,7 +54,7 @@ def failed_move(evidence: Evidence) -> Findings:
 
 def _is_numbered(evidence: Evidence, call: ast.Call, device: ast.expr) -> bool:
     program = evidence.program
-    if tree.method_name(device) != "get_device" and not _moves.is_gpu_number(program, device):
+    if not _is_a_tensors_number(evidence, device) and not _moves.is_gpu_number(program, device):
         return False
     if tree.method_name(call) == "to":
         return not flow.methods_named(program, "to") and not program.qualified(tree.receiver(call))
@@ -61,6 +62,15 @@ def _is_numbered(evidence: Evidence, call: ast.Call, device: ast.expr) -> bool:
     return name == "transformers.pipeline" or (
         name.count(".") == 1 and name.startswith("torch.") and name.islower()
     )
+
+
+def _is_a_tensors_number(evidence: Evidence, node: ast.expr) -> bool:
+    """`x.get_device()`, and not a function of that name that the user or a library wrote."""
+    if not isinstance(node, ast.Call) or tree.method_name(node) != "get_device":
+        return False
+    value = evidence.value(tree.receiver(node))
+    is_foreign = evidence.program.called(node) or flow.methods_named(evidence.program, "get_device")
+    return not is_foreign if value is MISSING else objects.is_tensor(value)
 
 
 def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
@@ -90,7 +100,7 @@ def _arguments(evidence: Evidence, edit: Editor, call: ast.Call) -> str:
 
 
 def _device(evidence: Evidence, edit: Editor, call: ast.Call, given: ast.expr | None) -> str:
-    if given and tree.method_name(given) == "get_device":
+    if given and _is_a_tensors_number(evidence, given):
         return f"{tree.operand(tree.receiver(given))}.device"
     follows = (
         isinstance(given, ast.Attribute) and given.attr == "device" and not evidence.program.values(given)

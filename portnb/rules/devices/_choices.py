@@ -91,9 +91,18 @@ def _branch_kinds(program: Program, node: ast.expr) -> set[str]:
         kinds := placement.device_kinds(program, node)
     ):
         return {"cuda" if kind == "xla" else kind for kind in kinds}
-    other = getattr(tree.parent(node), "orelse", None)
-    numbered = type(tree.constant(node)) is int and device_text(other) == "cpu"
-    return {"cuda"} if numbered else _kinds(program, node)
+    choice, kinds = tree.parent(node), _kinds(program, node)
+    if (
+        kinds == {""}
+        and isinstance(choice, ast.IfExp)
+        and "cpu" in map(device_text, (choice.body, choice.orelse))
+    ):
+        is_device = _outermost(program, choice) is not choice or (
+            _is_named_device(choice) and not isinstance(node, (ast.Call, ast.Constant))
+        )
+        if is_device or type(tree.constant(program.value(node))) is int:
+            return {"cuda"}
+    return kinds
 
 
 def _outermost(program: Program, node: ast.expr) -> ast.expr:

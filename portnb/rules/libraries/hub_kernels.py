@@ -11,12 +11,15 @@ The fix is safe: the model keeps the plain torch layers that those kernels stand
 
 from __future__ import annotations
 
+import ast
 import re
+import sys
 from functools import partial
 from typing import Any
 
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.model import Finding
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
 from portnb.source import tree
 
 SOURCES = ("https://github.com/huggingface/kernels",)
@@ -24,25 +27,51 @@ _NO_MODEL = re.compile(r"(?i)tokenizer|config|processor|extractor|scheduler|pipe
 
 
 @on_error(r"Unsupported device type 'xla'\. Supported device types")
-def hub_kernels(evidence: Evidence) -> Findings:
-    if not any(name.startswith("kernels.") for name, _ in evidence.library_calls()):
-        return
+def failed_search(evidence: Evidence) -> Findings:
+    if any(name.startswith("kernels.") for name, _ in evidence.library_calls()):
+        name, variables = evidence.library_calls()[0]
+        sets_mode = name.endswith((".train", ".eval")) and objects.is_module(variables.get("self"))
+        yield _finding(evidence, evidence.site.node, len(evidence.stack) - 1 if sets_mode else None)
+
+
+@on_reach(lambda program: program.methods("train"))
+def before_a_trainer_starts(evidence: Evidence, call: ast.Call) -> Findings:
+    """A trainer that has failed cannot be started again in place."""
+    trainer = evidence.value(tree.receiver(call))
+    if objects.is_instance(trainer, "transformers.trainer.Trainer"):
+        on_xla = trainer.args.device.type == "xla"
+        if on_xla and any(map(_uses_kernels, trainer.model.modules())) and _refuses_xla():
+            yield _finding(evidence, call)
+
+
+def _uses_kernels(layer: Any) -> bool:
+    return bool(vars(layer).get("_use_kernels"))
+
+
+def _refuses_xla() -> bool:
+    """Asked of a layer that has no kernel, so that nothing is downloaded."""
+    kernels = sys.modules["kernels"]
+    try:
+        kernels.kernelize(objects.lookup("torch.nn.Identity")(), mode=kernels.Mode.TRAINING, device="xla")
+    except ValueError:
+        return True
+    return False
+
+
+def _finding(evidence: Evidence, at: ast.AST, retry: int | None = None) -> Finding:
     edit = Editor(evidence)
     loads = evidence.program.methods("from_pretrained")
     loads = [call for call in loads if not _NO_MODEL.search(tree.text(call.func))]
     for call in loads:
         if tree.constant(tree.argument(call, None, "use_kernels")) is not False:
             edit.set_keyword(call, "use_kernels", "False")
-    models = [layer for layer in evidence.layers() if vars(layer).get("_use_kernels")]
-    name, variables = evidence.library_calls()[0]
-    sets_mode = name.endswith((".train", ".eval")) and objects.is_module(variables.get("self"))  # no trainer
-    live, retry = partial(_plain_layers, models), len(evidence.stack) - 1 if sets_mode else None
+    live = partial(_plain_layers, list(filter(_uses_kernels, evidence.layers())))
     fix = edit.safe("Load it without them.", live=live, retry=retry) if edit.edits else None
     cause = (
-        f"`{tree.brief(evidence.site.node)}` has `transformers` look for fused kernels for the model's device, "
-        "and that search does not know XLA. `use_kernels=False` keeps the plain layers."
+        f"`{tree.brief(at)}` has `transformers` look for fused kernels for the model's device, and that "
+        "search does not know XLA. `use_kernels=False` keeps the plain layers."
     )
-    yield evidence.finding(loads[0] if fix else evidence.site.node, "XLA has no Hub kernels", cause, fix)
+    return evidence.finding(loads[0] if fix else at, "XLA has no Hub kernels", cause, fix)
 
 
 def _plain_layers(models: list[Any]) -> None:

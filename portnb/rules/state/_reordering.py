@@ -45,7 +45,10 @@ def is_idle_until(evidence: Evidence, model: ast.expr, place: ast.AST) -> bool:
     program, statement = evidence.program, tree.statement_of(model)
     around = tree.parent(statement)
     in_block = any(tree.contains(other, place) for other in tree.block_of(statement))
-    if tree.blocks(statement) or not (in_block or isinstance(around, ast.Module)):
+    in_a_head = tree.blocks(statement) and not (
+        isinstance(statement, ast.For) and tree.contains(statement.iter, model)
+    )
+    if in_a_head or not (in_block or isinstance(around, ast.Module)):
         return False
     if not all(tree.contains(loop, model) for loop in tree.loops_around(place)):
         return False
@@ -62,7 +65,12 @@ def idle_since(evidence: Evidence, module: Any, held: Mapping[str, Any]) -> ast.
         own = _early_move.statements_before(program, site.node, model)
         builds = {n for s in own for n in tree.walk(s) if training.builds_optimizer(program, n)}
         lists = {path for path, holder in held.items() if not objects.is_optimizer(holder)}
-        if len(builds) < len(held) - len(lists) or lists.difference(*map(tree.names_written, own)):
+        filled = {
+            tree.text(tree.receiver(c))
+            for c in program.methods("append", "extend")
+            if tree.statement_of(c) in own
+        }
+        if len(builds) < len(held) - len(lists) or lists.difference(filled, *map(tree.names_written, own)):
             continue
         names = [n for s in deeper for n, v in s.variables.maps[0].items() if v is module]  # type: ignore[attr-defined]
         names += [

@@ -18,6 +18,14 @@ def test_moves(repairs, cell):
     repairs("cuda-move", cell, check=MOVED)
 
 
+def test_a_function_named_get_device_is_no_tensors(nb):
+    (nb.folder / "tools.py").write_text(
+        "import torch_xla\ndef get_device():\n    return torch_xla.device()\n"
+    )
+    assert nb.port("import torch, tools\nout = torch.ones(2).to(tools.get_device())").status == "clean"
+    nb.run("assert out.is_xla")
+
+
 def test_the_users_own_method_stays_and_its_body_is_ported(repairs):
     cell = """
         class Batch:

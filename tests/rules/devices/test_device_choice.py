@@ -7,6 +7,14 @@ CHOICES = {
         'gpu = torch.cuda.is_available()\ndev = torch.device("cuda:0") if gpu else torch.device("cpu")',
         "dev",
     ),
+    "a number in a variable": (
+        'index = 0\nd = torch.device(index if torch.cuda.is_available() else "cpu")',
+        "d",
+    ),
+    "a number from the arguments": (
+        'args = argparse.Namespace(**{"gpu": 0})\ndevice = args.gpu if torch.cuda.is_available() else "cpu"',
+        "device",
+    ),
     "if and elif": (
         'if torch.cuda.is_available():\n    d = "cuda"\n    print("GPU")\n'
         'elif torch.backends.mps.is_available():\n    d = "mps"\nelse:\n    d = "cpu"',
@@ -92,6 +100,7 @@ def test_undo_brings_the_device_and_the_model_back(nb):
     [
         'device = torch.device("cpu")',
         'device = "cuda" if torch.cuda.is_available() else "cpu"  # portnb: ignore',
+        'name = "A100"\nlabel = name if torch.cuda.is_available() else "cpu"',
         'print("cuda" if torch.cuda.is_available() else "cpu")',
         "try:\n    import torch_xla\n    device = torch_xla.device()\n"
         'except ImportError:\n    device = torch.device("cuda")',

@@ -92,3 +92,12 @@ def test_a_pretrained_model_changes_its_mode_on_xla(nb, new_shell):
     assert nb.port(cell).rules == ["hub-kernels"]
     nb.run(check)
     plain.run(next(text for text in nb.cells() if "use_kernels" in text) + "\n" + cell + check)
+
+
+@needs("kernels")
+def test_the_trainer_trains_a_pretrained_model(nb):
+    nb.run(
+        BERT + "model.save_pretrained('tiny')\nmodel = BertForSequenceClassification.from_pretrained('tiny')"
+    )
+    nb.port(ARGUMENTS.format("") + "trainer = Trainer(model, args, train_dataset=data)\ntrainer.train()")
+    nb.run(TRAINED)

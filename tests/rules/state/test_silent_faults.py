@@ -78,6 +78,24 @@ def test_a_model_that_a_function_moves_is_moved_before_its_optimizer(nb, exporte
     exported("learned_like_the_cpu(model, 2)")
 
 
+def test_a_model_moves_before_the_loop_that_groups_its_parameters(nb, exported):
+    nb.run("def train(net, opt):\n    net.to(device)\n    fit(net, opt)")
+    nb.run("model = copy.deepcopy(start)")
+    nb.run("""
+weights, biases = [], []
+for name, parameter in model.named_parameters():
+    if "bias" in name:
+        biases.append(parameter)
+    else:
+        weights.append(parameter)
+opt = torch.optim.Adam([{"params": weights}, {"params": biases}], lr=0.1)
+""")
+    assert nb.port("train(model, opt)").rules == ["optimizer-before-move"]
+    assert "move_model" not in "".join(nb.cells())
+    nb.run("learned_like_the_cpu(model, 2)")
+    exported("learned_like_the_cpu(model, 2)")
+
+
 def test_a_list_of_parameters_follows_the_move(nb):
     nb.run(
         "model = copy.deepcopy(start)\nkept = list(model.parameters())\nopt = torch.optim.Adam(kept, lr=0.1)"
