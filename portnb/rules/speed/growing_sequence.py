@@ -95,8 +95,9 @@ def _context(node: ast.expr, name: str) -> str | None:
     if isinstance(node, ast.IfExp):
         sides = {_context(node.body, name), _context(node.orelse, name)}
         return max(filter(None, sides), default=None) if "" in sides else None
-    match = re.fullmatch(rf"{name}(?:\[:, -([\w.]+):\])?", ast.unparse(node))
-    return match and (match[1] or "")
+    clamped = rf"min\(([\w.]+), {name}\.(?:shape\[1\]|size\(1\))\)"  # as `slice-past-start` writes it
+    match = re.fullmatch(rf"{name}(?:\[:, -(?:([\w.]+)|{clamped}):\])?", ast.unparse(node))
+    return match and (match[1] or match[2] or "")
 
 
 def _feeds(node: ast.expr, found: Generation) -> bool:

@@ -184,8 +184,10 @@ print(gpt.generate(torch.tensor([[1, 2], [3, 4]]).to(device), 8).tolist())
 """
 
 
-def test_generation_with_a_moving_window_gives_the_same_tokens(port):
-    ported = port(GPT, "--fix all")
+@pytest.mark.parametrize("window", [None, "idx[:, -min(block, idx.shape[1]):]"])
+def test_generation_with_a_moving_window_gives_the_same_tokens(port, window):
+    usual = "idx if idx.size(1) <= block else idx[:, -block:]"
+    ported = port(GPT.replace(usual, window or usual), "--fix all")
     assert set(ported.result.rules) == {"missing-sync", "growing-sequence"}
     assert ported.compiles <= 2
 
