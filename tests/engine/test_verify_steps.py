@@ -213,6 +213,19 @@ STEPS = {
         loops.fit(model, optimizer, batches, device)
         read = lambda: (loops.history, loops.count)
     """,
+    "calls that look at their caller, and a file that is left to close itself": """
+        def step(x, y, number):
+            log = open("log.txt", "a")
+            log.write(str(number))
+            exec("seen.append(number)")
+            step.calls += 1
+            F.cross_entropy(eval("model")(x.to(device)), y.to(device)).backward()
+            optimizer.step()
+        step.calls = 0
+        for number, (x, y) in enumerate(batches):
+            step(x, y, number)
+        read = lambda: (open("log.txt").read(), step.calls)
+    """,
     "buffers too large to copy": """
         frames, store = np.zeros((2**21 + 1, 4), "float32"), torch.zeros(2**21 + 1, 4)
         for x, y in batches[:2]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from portnb.engine.verify.region import Line, Region, line_of
+from portnb.engine.verify.errors import Unverifiable
+from portnb.engine.verify.region import Line, Region, in_version, line_of
 from portnb.engine.verify.shadow import Shadow
 from portnb.engine.verify.tape import Tape
 from portnb.live import frames, objects
@@ -28,7 +30,10 @@ class Capture:
         self.carried = False  # a backward pass went through work that was done before the region
         self.fixed = False  # a fix was applied during the turn, so its start may not suit the code
         self.spare: Capture | None = None  # the state at its end, for that case
-        names = {n.id for s in region.block for n in tree.all_nodes(s) if isinstance(n, ast.Name)}
+        code = list(region.block)
+        with suppress(Unverifiable):  # the original may read what the ported code no longer does
+            code += in_version(region, tree.cell_of(code[0]).original)
+        names = {n.id for s in code for n in tree.all_nodes(s) if isinstance(n, ast.Name)}
         own = frames.locals_of(frame) if self.in_function else {}
         # Models and optimizers are copied whether or not the step is seen to name them.
         names |= {

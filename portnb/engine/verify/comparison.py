@@ -63,7 +63,11 @@ def _gaps(ours: Record, theirs: Record, allowed: float) -> dict[str, dict[str, f
     rows = [
         (outputs[0], common, 0.0),
         (losses[0], losses[1], 0.0),
-        (ours.gradients, gradients, _floor(gradients.values())),
+        (
+            ours.gradients,
+            gradients if theirs.losses else {},
+            _floor(gradients.values()),
+        ),  # else they are copies
         _updates(ours, theirs, allowed),
     ]
     return {

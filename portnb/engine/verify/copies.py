@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ _SHARED_FROM = (
 )  # elements of an array, or a CPU tensor that does not learn: a data set or a replay buffer
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _BASES = (OrderedDict, defaultdict, dict, list, set, deque, SimpleNamespace, object)
+
+
+OUTPUT = object()  # takes the place of a file that is written to, which must not be kept from closing
 
 
 class Frozen:
@@ -54,6 +58,8 @@ class Frozen:
         return _Copier(lambda tensor: _like(tensor, place), stand_in, {}).copy(self.values)
 
     def _share(self, value: Any) -> Any:
+        if issubclass(type(value), io.IOBase) and not value.closed and value.writable():
+            return OUTPUT
         self.shared.append(value)
         return value
 
@@ -61,7 +67,9 @@ class Frozen:
         def read(real: Any) -> Any:
             if not xla.is_pending(real):
                 return objects.copy_to(real, "cpu")
-            self._pending.append((real.new_zeros(real.shape, device="cpu"), real))
+            self._pending.append(
+                (sys.modules["torch"].zeros(real.shape, dtype=real.dtype, device="cpu"), real)
+            )
             return self._pending[-1][0]
 
         if tensor.grad_fn is not None:
@@ -75,7 +83,8 @@ class Frozen:
 
 def to_host(tensors: Sequence[Any]) -> list[Any]:
     """CPU copies. Those still to be computed are read together, since each read compiles all that led to it."""
-    torch, copies, groups = sys.modules["torch"], {}, defaultdict(dict)
+    torch, copies = sys.modules["torch"], {}
+    groups: dict[Any, dict[int, Any]] = defaultdict(dict)
     for tensor in tensors:
         if xla.is_pending(tensor) and tensor.numel():
             groups[tensor.dtype, tensor.device][id(tensor)] = tensor

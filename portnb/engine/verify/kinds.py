@@ -40,7 +40,7 @@ _COMPUTING = re.compile(
     r"|accelerate)(\..*)?"
 )
 _BUT_NOT = re.compile(
-    r"builtins\.(open|input|print|exec|eval|breakpoint|help|exit|quit|id)|functools\._lru_cache_wrapper"
+    r"builtins\.(open|input|print|exec|breakpoint|help|exit|quit|id)|functools\._lru_cache_wrapper"
     r"|numpy\.(random\.(_generator\.)?default_rng|memmap)|accelerate\.(tracking|logging)\..*"
     r"|torch\.(hub|onnx|profiler|multiprocessing|distributed|utils\.tensorboard|autograd\.profiler)\..*"
     r"|torch(vision|audio)\.(datasets|io)\..*|torch_xla\.debug\..*"
@@ -103,7 +103,7 @@ def is_copied(value: Any) -> bool:
     is_wrapper = hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__")  # a progress bar, say
     if is_environment or is_wrapper:
         return any(map(objects.is_module, parts_of(value)))
-    return kind.__module__.startswith("accelerate.") or holds_tensors(value)
+    return kind.__module__.startswith(("accelerate.", "timm.", "torch_geometric.")) or holds_tensors(value)
 
 
 def is_stream(value: Any) -> bool:
@@ -137,6 +137,10 @@ def unwrapped(callee: Any) -> Any:
 def calls_outside(callee: Any) -> bool:
     """Whether a call must not be made a second time."""
     if (owner := owner_of(callee)) is not None and is_outside(owner):
+        return True
+    if issubclass(type(callee), type) and any(
+        (feed := objects.lookup(n)) and issubclass(callee, feed) for n in _FEEDS
+    ):
         return True
     function = callee.__func__ if type(callee) is MethodType else callee
     if is_users(function) or objects.is_module(callee):

@@ -38,10 +38,11 @@ def step_regions(evidence: Evidence, watches: Callable[[tree.Function], bool]) -
         if regions := finder.around(end):
             found.setdefault(line_of(regions[0].block[-1]), regions)
     # A step in a function is compared there, unless the step of its caller takes it in.
-    taken = {
-        s for first, *_ in found.values() for s in flow.runs(program, first.block) if s not in first.block
-    }
-    return {line: regions for line, regions in found.items() if regions[0].block[-1] not in taken}
+    for line, (first, *_) in list(found.items()):
+        others = (regions[0].block for other, regions in found.items() if other != line)
+        if any(first.block[-1] in flow.runs(program, block) for block in others):
+            del found[line]
+    return found
 
 
 @dataclass
@@ -82,7 +83,8 @@ class _Finder:
                 for owner in (*tree.loops_around(node), scope):
                     yield [s for s in owner.body if not _is_declaration(s)]
             callers = [] if isinstance(scope, ast.Module) else flow.callers(self.program, scope)
-            node = next((call for call in callers if call in self.running), node)
+            outer = (call for call in callers if call in self.running and tree.function_of(call) not in seen)
+            node = next(outer, node)
 
     def _run(self, block: list[ast.stmt], calls: set[ast.Call]) -> frozenset[ast.stmt]:
         code = [s for s in block if not isinstance(s, tree.SCOPES)]

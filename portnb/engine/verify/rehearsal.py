@@ -72,6 +72,7 @@ class Rehearsal:
             yield
         finally:
             self.tap = taps.Tap()
+            self._compiled.clear()  # the collector cannot see a cycle that runs through code
             while self._swapped:
                 function, code = self._swapped.popitem()
                 function.__code__ = code
@@ -128,11 +129,17 @@ class _Apart(ast.NodeTransformer):
 
     def __init__(self, function: tree.Function | None):
         self._parameters = [*function.args.posonlyargs, *function.args.args] if function else []
+        self._owner = function and tree.enclosing(function, ast.ClassDef)
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         value = self.visit(node.value) if node.value else ast.Constant(None)
         end = ast.Call(ast.Name(trial.END, ast.Load()), [value], [])
         return ast.copy_location(ast.Expr(end), node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if self._owner and node.attr.startswith("__") and not node.attr.endswith("__"):
+            node.attr = f"_{self._owner.name.lstrip('_')}{node.attr}"
+        return self.generic_visit(node)
 
     def visit_Yield(self, node: ast.Yield) -> ast.expr:
         return self.visit(node.value) if node.value else ast.Constant(None)

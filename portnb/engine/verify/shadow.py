@@ -66,7 +66,8 @@ class Shadow:
                     self._keep(value.__globals__, name)
                 for cell in value.__closure__ or ():
                     self._keep(cell, "")
-                self._keep(value, "__defaults__")
+                for name in ("__defaults__", "__kwdefaults__", *vars(value)):
+                    self._keep(value, name)
             self._follow(vars(value).get("__wrapped__"))
         elif type(value) is ModuleType and kinds.is_users(value):
             for name, _ in objects.user_variables(vars(value)):
@@ -112,7 +113,7 @@ def _read(owner: Any, name: str) -> Any:
             return owner.cell_contents
         return MISSING
     if type(owner) is FunctionType:
-        return getattr(owner, name)
+        return getattr(owner, name, MISSING)
     return (owner if isinstance(owner, dict) else vars(owner)).get(name, MISSING)
 
 

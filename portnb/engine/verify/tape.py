@@ -24,6 +24,11 @@ _MOST_ANSWERS = 20_000
 _MOST_REUSED = 1000  # answers given again, which ends a loop that waits for another
 _CONSUMERS = (enumerate, zip, map, filter, list, tuple, set, dict, sorted, sum, min, max, any, all, deque)
 _FUNCTIONS = (FunctionType, MethodType)
+# These are not recorded, since they would find the recorder's frame in place of the user's.
+_SEES_ITS_CALLER = re.compile(
+    r"print|exec|breakpoint|(sys|inspect|traceback|warnings|logging|i?pdb)\..*|.*\.(query|eval|set_trace)"
+    r"|\w*Logger\w*\.(debug|info|warning|error|exception|critical|log)"
+)
 _CHANGES = re.compile(
     r"append\w*|extend\w*|insert|pop\w*|remove|clear|update|setdefault|add|discard|sort|reverse|fill|put"
     r"|__(set|del)\w+__"
@@ -50,6 +55,9 @@ class Tape:
         for value in shared:
             parts = kinds.inside([value]) if kinds.is_outside(value) else [value]
             self.real |= {id(part): part for part in parts}
+
+    def key(self, source: Any) -> int:
+        return self.sources.get(id(source), id(source))
 
     def feeds(self, value: Any) -> bool:
         """Whether the items of a value have to be recorded."""
@@ -95,12 +103,15 @@ class Recorder(Tap):
                 if _consumes(callee):
                     return partial(self._consume, callee)
                 if self._tape.is_outside(inner := kinds.unwrapped(callee)):
-                    return partial(self._ask, kinds.name_of(inner), callee)
+                    name = kinds.name_of(inner)
+                    return callee if _SEES_ITS_CALLER.fullmatch(name) else partial(self._ask, name, callee)
         return callee
 
     def items(self, iterable: Any) -> Any:
         if self._is_on() and self._tape.feeds(iterable):
-            return _Recorded(self._next, self._iter(iterable))
+            self._tape.real[id(iterable)] = iterable
+            with self._unrecorded():
+                return _Recorded(partial(self._ask, self._tape.key(iterable), next), iter(iterable))
         return iterable
 
     def _consume(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,10 +129,10 @@ class Recorder(Tap):
         return iterator
 
     def _next(self, iterator: Any, *default: Any) -> Any:
-        if not (self._is_on() and id(iterator) in self._tape.real):
+        if id(iterator) not in self._tape.real:
             return next(iterator, *default)
         try:
-            return self._ask(self._tape.sources.get(id(iterator), id(iterator)), next, iterator)
+            return self._ask(self._tape.key(iterator), next, iterator)
         except StopIteration:
             if default:
                 return default[0]
@@ -139,7 +150,7 @@ class Recorder(Tap):
             answer.error = type(error)
             raise
         with contextlib.suppress(Exception), exposure.unrecorded():  # it is then missing when it is replayed
-            if callee is not next and kinds.holds_tensors(result):
+            if callee is not next and kinds.holds_tensors(result) and not kinds.is_outside(result):
                 is_plain = kinds.owner_of(kinds.unwrapped(callee)) is None
                 learns = any(tensor.requires_grad for tensor in objects.tensors_in(result))
                 answer.computed = learns or (is_plain and kinds.holds_tensors([args, kwargs]))
@@ -185,6 +196,8 @@ class Player(Tap):
 
     def stand_in(self, value: Any) -> Any:
         """What the copies hold in place of an object that was not copied."""
+        if value is copies.OUTPUT:
+            return _Unknown(self, "open")
         if kinds.is_stream(value):
             return _Replayed(self, value)
         if copies.is_large(value) and not objects.is_tensor(value):
@@ -250,14 +263,14 @@ class Player(Tap):
         if answer.computed and kinds.owner_of(kinds.unwrapped(callee)) is None:
             return callee(*args, **kwargs)
         result = self._thaw(answer, name)
-        if result is not None or kinds.holds_tensors([args, kwargs]) and name != "print":
+        if result is not None or kinds.holds_tensors([args, kwargs]):
             self.replayed[name] = None
         if result is not None:
             self.given += [(name, _kept(value)) for value in (*args, *kwargs.values())]
         return result
 
     def next_item(self, source: Any) -> Any:
-        key = self.tape.sources.get(id(source), id(source))
+        key = self.tape.key(source)
         answers, place = self.tape.answers.get(key, []), self._places[key]
         name = f"next({type(source).__name__})"
         if place >= len(answers):
@@ -312,7 +325,9 @@ class _Unknown:
     """The answer to a call that the real step did not make. It can be passed on, but not used."""
 
     def __init__(self, player: Player, name: str):
-        self._used = partial(player._fail, f"the step needs `{name}`, which the real one did not call")
+        self._used = partial(
+            player._fail, f"the step needs `{name}`, whose answer in the real step is not known"
+        )
 
     def __getattr__(self, name: str) -> _Unknown:
         if name.startswith("__"):

@@ -7,13 +7,13 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
@@ -72,13 +72,35 @@ class _Comparable(TorchFunctionMode):
     def __init__(self, record: Record, player: Player, differentiated: Callable[[Any], None]):
         super().__init__()
         self.record, self.on_cpu, self.differentiated = record, player.on_cpu, differentiated
+        self.is_differentiating = False
         self.real = set(map(_memory, filter(torch.is_tensor, player.tape.real.values()))) - {0}
+
+    @contextlib.contextmanager
+    def _differentiating(self) -> Iterator[None]:
+        """A mode is off in a backward pass, where a checkpointed layer draws its numbers a second time."""
+
+        def enter(*ignored: Any) -> None:
+            self.__enter__()
+
+        def leave(*ignored: Any) -> None:
+            self.__exit__(None, None, None)
+
+        was, self.is_differentiating = self.is_differentiating, True
+        try:
+            with (
+                register_module_forward_pre_hook(enter),
+                register_module_forward_hook(leave, always_call=True),
+            ):
+                yield
+        finally:
+            self.is_differentiating = was
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
         if name == "backward" or function is torch.autograd.grad:
             self.record.losses += objects.tensors_in(args[0])
-            result = function(*args, **kwargs)
+            with self._differentiating():
+                result = function(*args, **kwargs)
             self.differentiated(None if result is None else zip(args[1], result, strict=False))
             return result
         if self.real and args and _IN_PLACE.fullmatch(name) and _memory(args[0]) in self.real:
@@ -147,7 +169,10 @@ def run(
     record.before = dict(zip(start.values(), copies.to_host(list(start.values())), strict=True))
 
     def finished(module: Any, inputs: Any, output: Any) -> None:
-        record.outputs += [((module, part), tensor.detach().clone()) for part, tensor in _returned(output)]
+        if not mode.is_differentiating:
+            record.outputs += [
+                ((module, part), tensor.detach().clone()) for part, tensor in _returned(output)
+            ]
 
     def stepping(optimizer: Any, *arguments: Any) -> None:
         own = objects.tensors_in(optimizer)
@@ -166,7 +191,7 @@ def run(
             _keep_gradients(record, list(_learners(variables()).values()))
         record.gradients |= {p: grad.detach().clone() for p, grad in pairs or () if grad is not None}
 
-    silence = io.StringIO()
+    mode, silence = _Comparable(record, player, differentiated), io.StringIO()
     with contextlib.ExitStack() as stack:
         stack.enter_context(register_module_forward_hook(finished))
         stack.enter_context(register_optimizer_step_pre_hook(stepping))
@@ -178,7 +203,7 @@ def run(
         stack.enter_context(contextlib.redirect_stdout(silence))
         stack.enter_context(contextlib.redirect_stderr(silence))
         stack.enter_context(warnings.catch_warnings())
-        stack.enter_context(_Comparable(record, player, differentiated))
+        stack.enter_context(mode)
         stack.enter_context(contextlib.suppress(_Ended))
         scope[END] = _end
         exec(code, scope)
