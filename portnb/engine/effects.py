@@ -50,6 +50,10 @@ _FUNCTIONS = [
     ),
     (
         Effect.NONE,
+        r"torch_geometric\.(nn|utils)\..*|torch_scatter\..*|(torchaudio|torchmetrics)\.functional\..*",
+    ),
+    (
+        Effect.NONE,
         r"(collections|itertools|functools|operator|typing|dataclasses|contextlib|string|gc|types)\..*",
     ),
     (
@@ -269,5 +273,5 @@ def is_repeatable_library(module: str) -> bool:
     packages = (
         "torch torch_xla torchvision numpy scipy sklearn pandas matplotlib seaborn PIL tqdm einops timm "
     )
-    packages += "transformers torchmetrics IPython ipykernel"
+    packages += "transformers torchmetrics torch_geometric torchaudio IPython ipykernel"
     return module.partition(".")[0] in (*packages.split(), *sys.stdlib_module_names)

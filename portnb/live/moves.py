@@ -70,6 +70,8 @@ def moved(value: Any, device: Any, variables: Mapping[str, Any]) -> Any:
         move_module(value, device, variables)
     elif objects.is_tensor(value) and value.layout == objects.lookup("torch.strided"):
         return _moved_tensor(value, device, variables)
+    elif objects.is_graph(value):
+        return value.to(device)
     elif type(value) in (list, tuple) and objects.tensors_in(value):
         return type(value)(moved(part, device, variables) for part in value)
     elif type(value) is dict and objects.tensors_in(value):

@@ -43,6 +43,11 @@ def is_optimizer(value: Any) -> bool:
     return is_instance(value, "torch.optim.Optimizer")
 
 
+def is_graph(value: Any) -> bool:
+    """A PyTorch Geometric graph, or a batch of them, which holds tensors and has its own `.to`."""
+    return is_instance(value, "torch_geometric.data.data.BaseData")
+
+
 def is_users(kind: type) -> bool:
     """Whether a class was defined in the notebook or in a file outside the installed packages."""
     if kind.__module__ == "__main__":
@@ -61,6 +66,8 @@ def tensors_in(value: Any, depth: int = 3) -> list[Any]:
         return [*value.parameters(), *value.buffers()]
     if is_optimizer(value):
         return [parameter for group in value.param_groups for parameter in group["params"]]
+    if depth and is_graph(value):
+        return tensors_in(value.stores, depth)
     if depth and isinstance(value, (list, tuple, Mapping, deque)):
         parts = itertools.islice(value.values() if isinstance(value, Mapping) else value, _WIDTH)
         return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]

@@ -57,6 +57,8 @@ def attribute(owner: Any, name: str) -> Any:
         for store in ("_parameters", "_buffers", "_modules"):
             if name in vars(owner).get(store, ()):
                 return vars(owner)[store][name]
+    if is_instance(owner, "torch_geometric.data.Data") and name in vars(owner).get("_store", ()):
+        return vars(owner)["_store"][name]
     value = inspect.getattr_static(owner, name, MISSING)
     if value is not inspect.getattr_static(type(owner), name, None):
         return value.__func__ if isinstance(value, staticmethod) else value
@@ -82,6 +84,8 @@ def item(owner: Any, key: Any) -> Any:
         owner = dict(owner._modules)
     elif is_instance(owner, "torch.nn.Sequential", "torch.nn.ModuleList"):
         owner = list(owner._modules.values())
+    elif is_instance(owner, "collections.UserDict"):  # such as a tokenizer's result
+        owner = owner.data
     if isinstance(owner, dict):
         return dict.get(owner, key, MISSING)
     if isinstance(owner, (list, tuple)) and isinstance(key, int) and -len(owner) <= key < len(owner):

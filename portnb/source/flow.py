@@ -41,9 +41,7 @@ def methods_named(program: Program, *names: str) -> list[tree.Function]:
 def definitions(program: Program, node: ast.expr) -> list[tree.Function | ast.ClassDef]:
     """The user's functions and classes that a name or a dotted name stands for."""
     found: list[ast.AST] = program.bindings(node.id, node) if isinstance(node, ast.Name) else []
-    module, _, name = program.qualified(node).rpartition(".")
-    if module and (helper := program.helper(module)):
-        found = scopes.bound_in(helper.tree).get(name, [])
+    found = _in_helper(program, node) or found
     return [item for item in found if isinstance(item, (*tree.FUNCTIONS, ast.ClassDef))]
 
 
@@ -151,10 +149,9 @@ def _sources(program: Program, node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Call):
         functions = [item for item in definitions(program, node.func) if isinstance(item, tree.FUNCTIONS)]
         return [value for function in functions for value in returned(function)]
-    if isinstance(node, ast.Attribute) and (dotted := program.qualified(node)):
-        return _in_helper(program, dotted)
-    if isinstance(node, ast.Name) and (found := _in_helper(program, program.qualified(node))):
-        return found
+    imported = [value for binding in _in_helper(program, node) if (value := scopes.assigned(binding))]
+    if imported or (isinstance(node, ast.Attribute) and program.qualified(node)):
+        return imported
     if isinstance(node, ast.Subscript):
         return _entries(program, tree.constant(node.slice))
     if isinstance(node, ast.Attribute):
@@ -169,11 +166,10 @@ def returned(function: ast.AST) -> list[ast.expr]:
     return [node.value for node in tree.walk(function) if isinstance(node, ast.Return) and node.value]
 
 
-def _in_helper(program: Program, dotted: str) -> list[ast.expr]:
-    module, _, name = dotted.rpartition(".")
-    helper = program.helper(module) if module else None
-    bindings = scopes.bound_in(helper.tree).get(name, []) if helper else []
-    return [value for binding in bindings if (value := scopes.assigned(binding))]
+def _in_helper(program: Program, node: ast.expr) -> list[ast.AST]:
+    """The bindings in helper files that an imported name stands for."""
+    starred = program.starred(node.id, node) if isinstance(node, ast.Name) else []
+    return starred or program.member(program.qualified(node))
 
 
 def _entries(program: Program, key: object) -> list[ast.expr]:

@@ -272,6 +272,25 @@ class Program:
             names |= more
         return names
 
+    def member(self, dotted: str, depth: int = 6) -> list[ast.AST]:
+        """The bindings of `module.name` in a helper file, and those behind it where that file imports it."""
+        module, _, name = dotted.rpartition(".")
+        if not (module and depth and (cell := self.helper(module))):
+            return []
+        bound = scopes.bound_in(cell.tree)
+        found = list(bound.get(name, ()))
+        for alias in [b for b in found or bound.get("*", ()) if isinstance(b, ast.alias)]:
+            source = scopes.imported(alias)
+            found += self.member(source.removesuffix("*") + name * source.endswith("*"), depth - 1)
+        return found
+
+    def starred(self, name: str, at: ast.AST) -> list[ast.AST]:
+        """The bindings that `from helper import *` gives to a name that nothing else binds."""
+        if self.bindings(name, at) or scopes.local_bindings(name, at):
+            return []
+        stars = (scopes.imported(b) for b in self.bindings("*", at) if isinstance(b, ast.alias))
+        return next(filter(None, (self.member(star.removesuffix("*") + name) for star in stars)), [])
+
     def meaning(self, name: str, at: ast.AST) -> str:
         """The dotted name that a plain name stands for at a place."""
         found = self.bindings(name, at)

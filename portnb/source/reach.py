@@ -63,9 +63,8 @@ class Reach:
                 if not isinstance(binding, ast.alias) and not self.program.whole:
                     self._changes(name, binding)
         if not bindings:
-            for binding in self.program.bindings("*", at):
-                assert isinstance(binding, ast.alias)
-                self._member(scopes.imported(binding).removesuffix("*") + name)
+            for binding in self.program.starred(name, at):
+                self._add(tree.top_statement(binding))
 
     def _changes(self, name: str, binding: ast.AST) -> None:
         """Add the statements after a binding that call a method of its object or assign into it."""
@@ -92,13 +91,9 @@ class Reach:
         """Add the definition of `module.name`, if the module is a file of the user's."""
         parts = dotted.split(".")
         for cut in range(len(parts) - 1, 0, -1):
-            if cell := self.program.helper(".".join(parts[:cut])):
-                for binding in scopes.bound_in(cell.tree).get(parts[cut], ()):
-                    if (parts[cut], binding) not in self.asked:
-                        self.asked.add((parts[cut], binding))
-                        self._add(tree.top_statement(binding))
-                        if isinstance(binding, ast.alias):
-                            self._member(scopes.imported(binding))
+            if self.program.helper(".".join(parts[:cut])):
+                for binding in self.program.member(".".join(parts[: cut + 1])):
+                    self._add(tree.top_statement(binding))
                 return
 
 

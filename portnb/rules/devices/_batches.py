@@ -93,6 +93,8 @@ def is_host_tensor(evidence: Evidence, node: ast.expr) -> bool:
             node = tree.receiver(node)
         else:
             return False
+    if objects.is_graph(value):
+        return objects.devices_of(value) == {"cpu"}
     learns = objects.is_tensor(value) and value.requires_grad  # it must move where it is made
     return objects.is_tensor(value) and value.device.type == "cpu" and value.ndim > 0 and not learns
 

@@ -1,3 +1,4 @@
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -303,3 +304,25 @@ def test_following_a_tensor_chooses_no_device_for_a_later_model(nb):
     nb.port(BUILD + LOOP)
     nb.port(BUILD + LOOP + "beside(x, y)")
     nb.run(CHECK.format(epochs=1))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch_geometric"), reason="needs torch_geometric")
+def test_a_batch_of_graphs_moves_as_one(nb, plain):
+    graphs = """
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import global_add_pool
+batches = [Batch.from_data_list([Data(x=row[None], y=label) for row, label in zip(*pair)]) for pair in loader]
+"""
+    cell = (
+        BUILD
+        + """
+for data in batches:
+    adam.zero_grad()
+    F.cross_entropy(global_add_pool(model(data.x), data.batch, size=4), data.y).backward()
+    adam.step()
+"""
+    )
+    nb.run(SETUP + graphs)
+    source = nb.port(cell).source
+    assert "data = data.to(device)" in source and source.count(".to(") == 2
+    plain.run(SETUP + graphs + source + CHECK.format(epochs=1))

@@ -271,3 +271,16 @@ for episode in range(1):
     assert "missing-sync" in result.rules and "keeps-compiling" not in result.rules
     plain.run("\n".join(xla.cells()))
     plain.run("assert len(actions) == 12 and torch_xla._XLAC._xla_counter_value('UncachedCompile') <= 5")
+
+
+@pytest.mark.parametrize(("imports", "call"), [("import kit", "kit.fit"), ("from kit import *", "fit")])
+def test_a_loop_in_a_helper_that_a_package_passes_on(xla, imports, call):
+    (xla.folder / "kit").mkdir()
+    (xla.folder / "kit/__init__.py").write_text("from .loops import *\n")
+    (xla.folder / "kit/loops.py").write_text(
+        "def fit(net, optimizer, rows):\n    for _ in range(2):\n"
+        "        net(rows).sum().backward()\n        optimizer.step()\n"
+    )
+    result = xla.port(f"{imports}{MODEL}{call}(model, opt, batches[0][0].to(device))")
+    assert [(f["rule"], f["path"]) for f in result.findings] == [("missing-sync", "kit/loops.py")]
+    xla.run("assert torch_xla._XLAC._xla_counter_value('MarkStep') == 2")
