@@ -69,6 +69,33 @@ def interpolation_taps(
     return index.clamp(0, old - 1).long(), weights
 
 
+def resize_by_neighbours(
+    input: torch.Tensor,
+    size: typing.Any = None,
+    scale_factor: typing.Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> torch.Tensor:
+    """`F.interpolate` in the nearest and linear modes. The CPU works out where each new position reads."""
+    for axis in range(2, input.dim()):
+        goal = [each[axis - 2] if isinstance(each, list | tuple) else each for each in (size, scale_factor)]
+        old = torch.arange(input.shape[axis], dtype=torch.float64, device="cpu").view(1, 1, -1)
+        at = torch.nn.functional.interpolate(
+            old, *goal, "linear" if "linear" in mode else mode, align_corners
+        )[0, 0]
+        low, high = (input.index_select(axis, i.long().to(input.device)) for i in (at.floor(), at.ceil()))
+        share = at.frac().view(-1, *[1] * (input.dim() - 1 - axis)).to(input.dtype).to(input.device)
+        input = low + (high - low) * share if "linear" in mode else low
+    return input
+
+
+class UpsampleByNeighbours(torch.nn.Upsample):
+    """`nn.Upsample` in the nearest and linear modes, with both passes on the device."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return resize_by_neighbours(input, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
 class UpsampleByGather(torch.nn.Upsample):
     """`nn.Upsample`, with both passes on the device."""
 

@@ -137,6 +137,15 @@ for mode, rank in [
         inputs="ties nan empty" if "nearest" in mode else "ties empty",
         xla=1,
     )
+    if mode == "nearest" or "linear" in mode:
+        add(
+            interpolate.resize_by_neighbours,
+            F.interpolate,
+            [(1, 2, *(5, 4, 3)[:rank])],
+            *[o | {"mode": mode} for o in options if not {"antialias", "recompute_scale_factor"} & set(o)],
+            inputs="ties nan empty" if "nearest" in mode else "ties empty",
+            xla=1,
+        )
 
 for rank in (1, 2, 3):
     image, size = [(2, 2, *(5, 4, 3)[:rank])], {"output_size": (3, 5, 2)[:rank]}

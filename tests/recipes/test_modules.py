@@ -25,6 +25,7 @@ LAYERS = [
     (elementwise.HardsigmoidByClamp, (), [ROWS]),
     (elementwise.MishBySoftplus, (), [ROWS]),
     (attention.MultiheadAttentionByMatmul, (4, 2), [ROWS] * 3),
+    (interpolate.UpsampleByNeighbours, (None, 2, "bilinear", True), [IMAGE]),
     (interpolate.UpsampleByGather, (None, 2, "bilinear", True), [IMAGE]),
     (adaptive_pooling.AdaptiveAvgPool1dByWindows, (3,), [ROWS]),
     (adaptive_pooling.AdaptiveAvgPool2dByWindows, ((3, None),), [IMAGE]),

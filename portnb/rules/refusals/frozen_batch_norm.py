@@ -49,7 +49,7 @@ def _first_use(evidence: Evidence, site: Site, path: str) -> ast.stmt | None:
     name, found = path.partition(".")[0].partition("[")[0], None
     for statement in tree.scope_of(site.statement).body:  # type: ignore[attr-defined]
         nodes = [] if isinstance(statement, tree.SCOPES) else flow.runs(evidence.program, [statement])
-        if name in tree.names_written(statement):
+        if name in tree.names_written(statement) and not tree.contains(statement, site.statement):
             found = None
         elif found is None and any(isinstance(node, ast.Name) and node.id == name for node in nodes):
             found = statement

@@ -88,6 +88,13 @@ OPS = (
     _method("logaddexp(\\..*)?", "logaddexp", "reductions.logaddexp_by_shift"),
     _method("_logcumsumexp", "logcumsumexp", "reductions.logcumsumexp_by_doubling"),
 )
+PLAIN_RESIZE = _layer(  # a third as long to paste
+    "_?upsample_.*",
+    "interpolate",
+    "interpolate.resize_by_neighbours",
+    "Upsample",
+    "UpsampleByNeighbours",
+)
 SIZED_BY_DATA = Op("nonzero|masked_select|_?unique.*|repeat_interleave.*", ())  # for `boolean-mask`
 WEIGHT_NORM = Op(
     "_weight_norm_interface.*",

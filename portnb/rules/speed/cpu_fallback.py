@@ -24,8 +24,8 @@ from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.editor import Live
 from portnb.rules.profile import Profile, TensorFact
-from portnb.rules.speed._fallbacks import OPS, SIZED_BY_DATA, WEIGHT_NORM, Op
-from portnb.source import flow, tree
+from portnb.rules.speed._fallbacks import OPS, PLAIN_RESIZE, SIZED_BY_DATA, WEIGHT_NORM, Op
+from portnb.source import flow, pasting, tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/9359",)
 _TITLE = "An op falls back to the CPU"
@@ -44,6 +44,8 @@ def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
     for op in (*OPS, WEIGHT_NORM) if left else ():
         if not (counters := sorted(filter(op.moved, where))):
             continue
+        if op.layer == PLAIN_RESIZE.layer and _resizes_plainly(evidence):
+            op = PLAIN_RESIZE
         forward = [s for counter in counters if "backward" not in counter for s in where[counter]]
         edit = Editor(evidence)
         live: Live | None
@@ -62,6 +64,21 @@ def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
     for statement, counters in by_statement.items():
         shown = tree.brief(getattr(statement, "test", None) or getattr(statement, "iter", statement))
         yield evidence.finding(statement, _TITLE, f"`{shown}` needs {_named(counters)}. {_COST}")
+
+
+def _resizes_plainly(evidence: Evidence) -> bool:
+    """Whether every resize in reach is nearest or linear, with no further option."""
+    calls = evidence.program.calls(*PLAIN_RESIZE.functions, "torch.nn.Upsample")
+    calls = [call for call in calls if not pasting.is_pasted(call)]
+    modes = [layer.mode for layer in evidence.layers() if objects.is_instance(layer, "torch.nn.Upsample")]
+    for call in calls:
+        mode = tree.argument(call, 2 if evidence.program.called(call).endswith("Upsample") else 3, "mode")
+        modes.append(evidence.known_value(mode) if mode else "nearest")
+    words = {word.arg for call in calls for word in call.keywords}
+    is_plain = words <= {"input", "size", "scale_factor", "mode", "align_corners"} and all(
+        len(c.args) < 5 for c in calls
+    )
+    return is_plain and all(mode in ("nearest", "linear", "bilinear", "trilinear") for mode in modes)
 
 
 def _named(counters: list[str]) -> str:
@@ -84,7 +101,7 @@ def _calls(
     for call in dict.fromkeys(node for node in nodes if isinstance(node, ast.Call)):
         name = program.called(call)
         is_method = bool(op.method) and not name and tree.method_name(call) == op.method
-        if not (is_method or name in op.functions) or _declines(profile, call):
+        if not (is_method or name in op.functions) or _declines(profile, call) or pasting.is_pasted(call):
             continue
         if is_method and not profile.tensor(tree.receiver(call)):
             continue

@@ -34,3 +34,12 @@ def test_gradients_through_frozen_statistics_are_the_cpus(nb, new_shell):
 def test_training_mode_is_left_alone(nb):
     nb.run(SETUP)
     assert nb.port(CELL.replace("net.eval()", "net.train()")).status == "clean"
+
+
+def test_a_model_that_the_failing_statement_assigns_again(nb):
+    nb.run(SETUP)
+    cell = CELL.replace(
+        'got = saliency(net, images.to("xla")).cpu()', "net, got = net, saliency(net, images.to('xla')).cpu()"
+    )
+    assert nb.port(cell).rules == ["frozen-batch-norm"]
+    nb.run(CHECK)

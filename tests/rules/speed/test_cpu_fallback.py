@@ -50,3 +50,15 @@ def test_an_op_without_a_recipe_is_named(xla):
 def test_an_op_that_does_not_fall_back_here_is_left_alone(xla):
     cell = LOOP.format(layer="nn.AdaptiveAvgPool1d(3)", loss="out.sum() * x.median().to(device)")
     assert xla.port(cell).findings == []
+
+
+@pytest.mark.parametrize(("mode", "pasted"), [("bilinear", "ByNeighbours"), ("bicubic", "ByGather")])
+def test_a_plain_upsample_gets_the_short_formula(port, mode, pasted):
+    ported = port(f"""
+        model, grow = new().to(device), nn.Upsample(scale_factor=2, mode="{mode}", align_corners=True)
+        for x, _ in batches[:4]:
+            grow(model(x.to(device))[None, None]).square().sum().backward()
+            torch_xla.sync()
+        print(model.weight.grad.sum().item())
+        """)
+    assert f"Upsample{pasted}(scale" in ported.result.source and ported.fallbacks == []
