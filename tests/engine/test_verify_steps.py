@@ -32,6 +32,8 @@ class World:
 class Mixer:
     def mix(self, x):
         return x * 2
+def share(hits):
+    return float(hits.mean())
 def halve(x):
     return x / 2
 ''')
@@ -225,6 +227,18 @@ STEPS = {
         for number, (x, y) in enumerate(batches):
             step(x, y, number)
         read = lambda: (open("log.txt").read(), step.calls)
+    """,
+    "a metric that a fix moves to after the step": """
+        total = 0
+        for x, y in batches * 2:
+            scores = model(x.to(device))
+            loss = F.cross_entropy(scores, y.to(device))
+            share = worlds.share(scores.argmax(1).cpu().numpy() == y.numpy())
+            total += max(share, 0)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        read = lambda: total
     """,
     "buffers too large to copy": """
         frames, store = np.zeros((2**21 + 1, 4), "float32"), torch.zeros(2**21 + 1, 4)

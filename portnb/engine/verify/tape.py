@@ -21,6 +21,7 @@ from portnb.engine.verify.errors import Unverifiable
 from portnb.live import objects
 
 _MOST_ANSWERS = 20_000
+_MOST_LATE = 32  # answers after the step's end
 _MOST_REUSED = 1000  # answers given again, which ends a loop that waits for another
 _CONSUMERS = (enumerate, zip, map, filter, list, tuple, set, dict, sorted, sum, min, max, any, all, deque)
 _FUNCTIONS = (FunctionType, MethodType)
@@ -87,7 +88,11 @@ class Recorder(Tap):
 
     def __init__(self, tape: Tape, is_heard: Callable[[], bool]):
         self._tape, self._is_heard = tape, is_heard
-        self._room, self._outside = _MOST_ANSWERS, False
+        self._room, self._outside, self._ended = _MOST_ANSWERS, False, False
+
+    def wind_down(self) -> None:
+        """The step has ended, but a fix may have moved some of its calls to just after it."""
+        self._room, self._ended = min(self._room, _MOST_LATE), True
 
     def stop(self) -> None:
         self._tape, self._room = Tape(()), 0
@@ -99,7 +104,7 @@ class Recorder(Tap):
         with contextlib.suppress(Exception):  # the real step goes on whatever happens here
             if self._is_on():
                 if callee is next or callee is iter:
-                    return self._next if callee is next else self._iter
+                    return callee if self._ended else self._next if callee is next else self._iter
                 if _consumes(callee):
                     return partial(self._consume, callee)
                 if self._tape.is_outside(inner := kinds.unwrapped(callee)):
@@ -108,7 +113,7 @@ class Recorder(Tap):
         return callee
 
     def items(self, iterable: Any) -> Any:
-        if self._is_on() and self._tape.feeds(iterable):
+        if self._is_on() and not self._ended and self._tape.feeds(iterable):
             self._tape.real[id(iterable)] = iterable
             with self._unrecorded():
                 return _Recorded(partial(self._ask, self._tape.key(iterable), next), iter(iterable))
@@ -340,12 +345,18 @@ class _Unknown:
     def __format__(self, specification: str) -> str:
         return "?"
 
+    def __add__(self, other: Any) -> _Unknown:
+        """A running total may take it in, but no tensor."""
+        if type(other) not in (int, float, _Unknown):
+            self._used()
+        return self
+
     def __bool__(self, *others: Any) -> NoReturn:
         self._used()
         raise AssertionError
 
     __iter__ = __getitem__ = __len__ = __float__ = __index__ = __eq__ = __lt__ = __gt__ = __bool__
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __bool__
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
     __hash__ = object.__hash__
 
 

@@ -35,7 +35,8 @@ class Verifier(Observer):
     def __init__(self, run: RunView):
         super().__init__(run)
         self._searches: dict[Line, Search] = {}
-        self._open: tuple[Line, Capture, Recorder] | None = None
+        self._open: tuple[Line, Capture] | None = None
+        self._recorder: Recorder | None = None
 
     def starting(self) -> None:
         self.finish()
@@ -84,7 +85,7 @@ class Verifier(Observer):
     def leaving(self, statement: ast.stmt, frame: FrameType) -> None:
         if self._open is None:
             return
-        line, capture, _ = self._open
+        line, capture = self._open
         regions = self._steps().get(line, [capture.region])  # a fix may have made new statements since
         if statement is regions[: self._searches[line].width + 1][-1].block[-1] or (
             line == _CALL and region.line_of(statement) == region.line_of(capture.region.block[0])
@@ -104,27 +105,30 @@ class Verifier(Observer):
 
     def finish(self) -> None:
         self._end()
+        if self._recorder:
+            self._recorder.stop()
+        self._recorder, self.run.runtime.tap = None, Tap()
 
     def _arm(self) -> None:
         self.run.arm({statement for *_, chosen in self._sought() for statement in _marks(chosen)})
 
     def _begin(self, line: Line, chosen: Region, frame: FrameType) -> None:
-        self._end()
+        self.finish()
         try:
             with exposure.unrecorded():
                 capture = Capture(chosen, frame)
         except Exception as error:
             self._searches[line].give_up(f"the step's variables cannot be copied ({reason_of(error)})")
             return
-        self.run.runtime.tap = recorder = Recorder(capture.tape, self.run.runtime.is_heard)
-        self._open = line, capture, recorder
+        self.run.runtime.tap = self._recorder = Recorder(capture.tape, self.run.runtime.is_heard)
+        self._open = line, capture
 
     def _end(self) -> None:
         if self._open is None:
             return
-        (line, capture, recorder), self._open = self._open, None
-        recorder.stop()
-        self.run.runtime.tap = Tap()
+        (line, capture), self._open = self._open, None
+        if self._recorder:
+            self._recorder.wind_down()
         search = self._searches[line]
         search.keep(capture, can_widen=search.width + 1 < len(self._steps().get(line, ())))
         if capture.carried:
