@@ -78,14 +78,15 @@ def resize_by_neighbours(
 ) -> torch.Tensor:
     """`F.interpolate` in the nearest and linear modes. The CPU works out where each new position reads."""
     for axis in range(2, input.dim()):
-        goal = [each[axis - 2] if isinstance(each, list | tuple) else each for each in (size, scale_factor)]
+        new, scale = (
+            each[axis - 2] if isinstance(each, list | tuple) else each for each in (size, scale_factor)
+        )
         old = torch.arange(input.shape[axis], dtype=torch.float64, device="cpu").view(1, 1, -1)
-        at = torch.nn.functional.interpolate(
-            old, *goal, "linear" if "linear" in mode else mode, align_corners
-        )[0, 0]
+        line = "linear" if "linear" in mode else mode
+        at = torch.nn.functional.interpolate(old, new, scale, line, align_corners)[0, 0]
         low, high = (input.index_select(axis, i.long().to(input.device)) for i in (at.floor(), at.ceil()))
         share = at.frac().view(-1, *[1] * (input.dim() - 1 - axis)).to(input.dtype).to(input.device)
-        input = low + (high - low) * share if "linear" in mode else low
+        input = low + (high - low) * share if line == "linear" else low
     return input
 
 

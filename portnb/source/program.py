@@ -279,7 +279,7 @@ class Program:
             return []
         bound = scopes.bound_in(cell.tree)
         found = list(bound.get(name, ()))
-        for alias in [b for b in found or bound.get("*", ()) if isinstance(b, ast.alias)]:
+        for alias in [b for b in found or bound.get("*", []) if isinstance(b, ast.alias)]:
             source = scopes.imported(alias)
             found += self.member(source.removesuffix("*") + name * source.endswith("*"), depth - 1)
         return found

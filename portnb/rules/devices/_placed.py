@@ -22,7 +22,7 @@ _DEVICE_WORDS = re.compile(  # not `x.device` nor `device=x.device`, which only 
 def has_a_place(evidence: Evidence) -> bool:
     """Whether the code chooses a device, leaves that to a library, or does what only the CPU can."""
     program = evidence.program
-    if program.methods(*_HOST_METHODS):
+    if not all(map(_is_a_share, program.methods(*_HOST_METHODS))):
         return True
     by_user = not _only_fixes_placed(program)
     for call in program.nodes(ast.Call):
@@ -36,6 +36,16 @@ def has_a_place(evidence: Evidence) -> bool:
     names = {node.id: node for node in program.nodes(ast.Name) if isinstance(node.ctx, ast.Load)}
     tensors = [tensor for node in names.values() for tensor in objects.tensors_in(evidence.value(node))]
     return any((by_user and tensor.device.type != "cpu") or tensor.is_sparse for tensor in tensors)
+
+
+def _is_a_share(call: ast.Call) -> bool:
+    """`correct.double() / total`, which says nothing of the model's type."""
+    around = tree.parent(call)
+    return (
+        tree.method_name(call) == "double"
+        and isinstance(around, ast.BinOp)
+        and isinstance(around.op, ast.Div)
+    )
 
 
 def _only_fixes_placed(program: Program) -> bool:

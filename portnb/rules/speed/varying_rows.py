@@ -35,7 +35,7 @@ def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
     lengths = set(map(_rows, parts.values()))
     if len(lengths) != 1 or min(lengths) < _FEWEST_ROWS or loop not in _steps.training_units(evidence):
         return
-    seen = evidence.memory.setdefault(("rows", loop), set())
+    seen = evidence.memory.setdefault("rows of each loop", {}).setdefault(loop, set())
     seen |= lengths
     for node in profile.samples[-1].facts if profile.samples else ():
         shapes = [f.shape for f in profile.facts(node) if isinstance(f, TensorFact) and f.on_xla and f.shape]

@@ -69,6 +69,7 @@ torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=F
     [
         pytest.param([], BUILD + LOOP, 1, id="one cell"),
         pytest.param([BUILD], LOOP, 1, id="built earlier"),
+        pytest.param([], BUILD + LOOP + "share = y.sum().double() / 8", 1, id="a share in float64"),
         pytest.param([BUILD, "before = model(x).detach().numpy()", LOOP], LOOP, 2, id="used earlier"),
         pytest.param([BUILD, FUNCTION, "epoch()"], "epoch()", 2, id="functions"),
         pytest.param([], METHOD + "learner.fit()", 1, id="methods"),
