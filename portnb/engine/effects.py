@@ -206,7 +206,7 @@ class Effects:
                 Effect.RANDOM if fresh and isinstance(call.args[0], ast.Call) else _look_up(_FUNCTIONS, name)
             )
         if objects.is_module(value):
-            return self._of_any_module()
+            return self._of_module(value)
         if method := tree.method_name(call):
             return self._of_method(call, method, value)
         if value is MISSING:
@@ -247,6 +247,11 @@ class Effects:
         if bound is MISSING and self.program.values(call.func):
             return self._of_any_module()  # `self.layer(x)`
         return Effect.NONE if package == "pandas" else Effect.OUTSIDE
+
+    def _of_module(self, module: Any) -> Effect:
+        """A layer that holds none of the user's classes runs none of their code."""
+        is_own = any(objects.is_users(kind) for layer in module.modules() for kind in type(layer).__mro__)
+        return self._of_any_module() if is_own else Effect.MODULE
 
     def _of_any_module(self) -> Effect:
         return Effect.MODULE | self._of_functions(flow.methods_named(self.program, "forward"))

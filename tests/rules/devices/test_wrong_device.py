@@ -91,6 +91,24 @@ STRAYS = {
         "got = net(x.to(device))",
         "(self.links / 4).to(device)",
     ),
+    "an input that follows a library's layer, beside a class that counts its calls": (
+        """
+        class Counted(nn.Identity):
+            def forward(self, rows):
+                calls.append(1)
+                return rows
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.last = nn.Linear(3, 3), Counted()
+            def forward(self, rows, more):
+                first = self.layer(rows)
+                return self.last(torch.cat([first, more]))
+        calls, net = [], Net().to(device)
+        """,
+        "got = net(x.to(device), x)",
+        "x.to(device), x.to(device)",
+    ),
     "a prior": (
         "prior = torch.distributions.MultivariateNormal(torch.zeros(3), torch.eye(3))",
         "z = x.clone().to(device).requires_grad_()\n(z.sum(1) + prior.log_prob(z)).sum().backward()\ngot = z.grad",
