@@ -1,7 +1,7 @@
-"""What portnb costs beside the plain cell: loading, once a cell, for each step, from an error to its fix, and memory.
+"""What portnb costs beside the plain cell: loading, once a cell, from an error to its fix, and memory.
 
 python benchmarks/overhead.py            # all of it, as a Markdown table
-python benchmarks/overhead.py step       # one part: load, once, step, fix or large
+python benchmarks/overhead.py once       # one part: load, once, growth, fix or large
 """
 
 import json
@@ -80,17 +80,13 @@ def once():
     return [timed(shell, MAGIC + cell) - timed(shell, cell) for _ in range(9)]
 
 
-def step():
-    """Pairs of runs, in alternating order. The time is the whole loop's, with every measurement in it."""
-    shell, steps, pairs = new_shell(width=256, depth=3, rows=128), 200, []
-    for turn in range(15):
-        seconds = {}
-        for prefix in ("", MAGIC)[:: 1 if turn % 2 else -1]:
-            timed(shell, prefix + LOOP.format(steps=steps))
-            marks = shell.user_ns["marks"]
-            seconds[prefix] = (marks[-1] - marks[1]) / (steps - 1)
-        pairs.append((seconds[""], seconds[MAGIC]))
-    return pairs
+def growth():
+    """The bytes of Python memory that a watched loop holds at its 4,000th step, beyond those at its 1,000th."""
+    shell = new_shell(width=8, depth=1, rows=4)
+    timed(shell, "import gc, tracemalloc\ntracemalloc.start()\nheld = []")
+    note = "if step in (999, 3999): gc.collect(); held.append(tracemalloc.get_traced_memory()[0])"
+    timed(shell, MAGIC + LOOP.format(steps=4000).replace("marks.append(time.perf_counter())", note))
+    return shell.user_ns["held"][1] - shell.user_ns["held"][0]
 
 
 def fix():
@@ -130,10 +126,8 @@ def rows(part):
         runs = [fresh(once) for _ in range(3)]
         yield "a healthy cell, once: the kernel's first", spread([run[0] for run in runs])
         yield "a healthy cell, once: later ones", spread([value for run in runs for value in run[1:]])
-    elif part == "step":
-        pairs = fresh(step)
-        plain = statistics.median(first for first, _ in pairs)
-        yield f"added to a step of {plain * 1000:.1f} ms", spread([b / a - 1 for a, b in pairs], "%", 100)
+    elif part == "growth":
+        yield "memory that watching gains in 3,000 steps", f"{fresh(growth):,} bytes"
     elif part == "fix":
         runs = [fresh(fix) for _ in range(3)]
         yield "from an error to running on, with two fixes", spread([run[0] for run in runs])
@@ -156,6 +150,6 @@ if __name__ == "__main__":
         print(json.dumps(globals()[name](*arguments)))
     else:
         print("| what | median (range) |\n| --- | --- |")
-        for part in sys.argv[1:] or ("load", "once", "step", "fix", "large"):
+        for part in sys.argv[1:] or ("load", "once", "growth", "fix", "large"):
             for row in rows(part):
                 print("| {} | {} |".format(*row), flush=True)
