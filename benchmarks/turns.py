@@ -17,6 +17,7 @@ from typing import Any
 TURN = 0.04  # seconds
 GRACE = 3.0  # seconds past its limit in which a process may still answer
 
+_wall_clock = time.perf_counter
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch_xla", "accelerate", "IPython"])
 
@@ -33,10 +34,11 @@ class Clock:
         """Wait until every process is ready. The clock then reads zero."""
         self._pipe.send(None)
         self._pipe.recv()
+        time.perf_counter = self.now  # portnb samples as often as a share of the time that passes allows
 
     def now(self) -> float:
         while True:  # a turn may end between the two readings
-            paused, now = self.paused.value, time.perf_counter()
+            paused, now = self.paused.value, _wall_clock()
             if paused == self.paused.value:
                 return now - paused
 

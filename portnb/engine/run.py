@@ -59,6 +59,7 @@ class Run:
         self.checkpoints = Checkpoints(self)
         self.recovery = Recovery(self)
         self.observers: list[Observer] = [Stops(self), self.checkpoints, *(kind(self) for kind in OBSERVERS)]
+        self._listeners: dict[str, list[tuple[str, Callable[..., Any]]]] = {}  # by event
         self._program: Program | None = None
         self._code: CodeType | None = None
         self._here: tuple[Slot, FrameType] | None = None
@@ -88,6 +89,7 @@ class Run:
         )
         self._value, self._program, error = None, None, None
         self.observers.clear()
+        self._listeners.clear()
         self.memory.clear()
         return outcome
 
@@ -243,10 +245,15 @@ class Run:
     def notify(self, event: str, *arguments: Any) -> bool:
         """Tell the observers. Returns whether any of them answered True."""
         answer = False
-        for observer in self.observers:
-            if not self.review.has_crashed(part := type(observer).__name__):
+        if event not in self._listeners:
+            interested = (
+                o for o in self.observers if getattr(type(o), event) is not getattr(Observer, event)
+            )
+            self._listeners[event] = [(type(o).__name__, getattr(o, event)) for o in interested]
+        for part, listen in self._listeners[event]:
+            if not self.review.has_crashed(part):
                 try:  # not `with self.contained`, which is slow for something that happens at every step
-                    answer = bool(getattr(observer, event)(*arguments)) or answer
+                    answer = bool(listen(*arguments)) or answer
                 except Exception as error:
                     self.review.crashed(part, error)
         return answer
