@@ -22,6 +22,7 @@ from portnb.source import tree
 _VISITS = 3  # to a statement that changes a tensor in place or runs a backward pass
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.ListComp)
 _MOST_VISITS = 5000
+_MOST_RETURNS = 16  # to one statement under one top-level statement, as other observers go on sampling it
 _MOST_NODES = 3000  # recorded of one backward pass
 
 
@@ -43,6 +44,7 @@ class AutogradTrail(Observer):
         self.trail = Trail()
         self._open: dict[tuple[ast.stmt, int], Visit] = {}
         self._repeats: Counter[ast.stmt] = Counter()
+        self._returns: Counter[ast.stmt] = Counter()
         self._wanted = False
 
     def starting(self) -> None:
@@ -58,6 +60,11 @@ class AutogradTrail(Observer):
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         torch = sys.modules.get("torch")
         if not (self._wanted and hasattr(torch, "autograd")) or len(self.trail.visits) > _MOST_VISITS:
+            return
+        if isinstance(tree.parent(statement), ast.Module):
+            self._returns.clear()
+        self._returns[statement] += 1
+        if self._returns[statement] > _MOST_RETURNS:
             return
         if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)):
             assert torch is not None
