@@ -70,10 +70,10 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
-    def send(self, source, cell_id=None, allow_stdin=False):
+    def send(self, source, cell_id=None, allow_stdin=False, stop_on_error=True):
         cell = Cell(textwrap.dedent(source).strip("\n"), cell_id or uuid.uuid4().hex)
-        content = {"code": cell.source, "silent": False, "store_history": True, "stop_on_error": True}
-        content |= {"user_expressions": {}, "allow_stdin": allow_stdin}
+        content = {"code": cell.source, "silent": False, "store_history": True, "user_expressions": {}}
+        content |= {"stop_on_error": stop_on_error, "allow_stdin": allow_stdin}
         return cell, self._request("execute_request", content, {"cellId": cell.id})
 
     def wait(self, cell, request, hear=lambda message: None):
@@ -84,8 +84,8 @@ class Kernel:
         return cell
 
     def attempt(self, source, cell_id=None, hear=lambda message: None):
-        """Run a cell, which may fail."""
-        return self.wait(*self.send(source, cell_id), hear)
+        """Run a cell, which may fail. With `stop_on_error` the kernel might abort the next one too."""
+        return self.wait(*self.send(source, cell_id, stop_on_error=False), hear)
 
     def run(self, source, cell_id=None):
         cell = self.attempt(source, cell_id)

@@ -46,6 +46,7 @@ def test_a_notebook_shows_its_failure_and_then_the_repair(path, tmp_path_factory
             if "pip install" in cell.source:
                 assert cell.outputs == []
             if cell.source.startswith("%%port_tpu"):
+                assert cell.report, (cell.source, cell.reply, cell.outputs)
                 assert not re.search("crashed|could not", cell.report), cell.report
                 assert path.stem not in FAILURES or "nothing to fix" not in cell.report, cell.source
     finally:
