@@ -52,8 +52,7 @@ def is_idle(program: Program, model: ast.expr, statements: Iterable[ast.AST], *a
         around = tree.parent(node)
         around = tree.parent(around) if isinstance(around, ast.keyword) else around
         if isinstance(around, ast.Attribute):
-            called = isinstance(call := tree.parent(around), ast.Call) and call.func is around
-            if not (called and around.attr in _ON_ANY_DEVICE):
+            if not (tree.call_of(around) and around.attr in _ON_ANY_DEVICE):
                 return False
         elif target := moves.target_of(node):
             names.add(_last_name(target))

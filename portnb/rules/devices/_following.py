@@ -38,8 +38,7 @@ class FollowingEditor(DeviceEditor):
             if objects.is_tensor(placed.get(name)):
                 return f"{name}.device"
         if in_module and parameters:
-            instances = (m for held in objects.modules(evidence.variables).values() for m in held.modules())
-            alike = [m for m in instances if type(m).__name__ == getattr(owner, "name", "")]
+            alike = [m for m in evidence.layers() if type(m).__name__ == getattr(owner, "name", "")]
             models = parameters[:1] if alike and all(list(m.parameters()) for m in alike) else []
         else:
             models = [

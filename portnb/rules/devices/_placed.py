@@ -94,9 +94,8 @@ def has_moved(evidence: Evidence, model: ast.expr) -> bool:
     for other in moved:
         if tree.same(other, model) and origins.intersection(flow.origins(program, other)):
             return True
-    calls = (node for origin in origins for node in ast.walk(origin) if isinstance(node, ast.Call))
+    calls = (origin for origin in origins if isinstance(origin, ast.Call))
     return any(
         placement.is_pasted_move(call) or (tree.method_name(call) == "to" and _names_device(program, call))
         for call in calls
-        if call in origins
     )

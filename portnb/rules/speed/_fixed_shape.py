@@ -161,7 +161,7 @@ class Rewrite:
         assert rows and classes and picks
         if (
             kind.rpartition(".")[2] not in _BY_CLASS
-            or not (picks.on_xla and classes.on_xla and classes.dtype == "int64")
+            or classes.dtype != "int64"
             or not picks.shape == classes.shape == rows.shape[:-1]
             or any(isinstance(n, ast.Call) for part in (call.func, word or call.func) for n in ast.walk(part))
         ):

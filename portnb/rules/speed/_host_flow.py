@@ -61,11 +61,7 @@ def host_flow(program: Program, seeds: Iterable[ast.expr]) -> HostFlow | None:
 
 def operands(node: ast.AST) -> list[ast.expr]:
     """The arguments and receiver of a call, or the parts of an operation, with displays spread out."""
-    if isinstance(node, ast.Call):
-        on_value = [tree.receiver(node)] if tree.method_name(node) else []
-        parts = [*on_value, *node.args, *(word.value for word in node.keywords)]
-    else:
-        parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+    parts = tree.operands(node)
     displays = (ast.List, ast.Tuple, ast.Slice, ast.Starred)
     return [leaf for part in parts for leaf in (operands(part) if isinstance(part, displays) else [part])]
 
@@ -130,12 +126,12 @@ class _Follower:
             raise _Escapes
 
     def _attribute(self, node: ast.Attribute, inside: Inside) -> None:
-        call = tree.parent(node)
+        call = tree.call_of(node)
         if node.attr in _ABOUT_DEVICE or not isinstance(node.ctx, ast.Load):
             raise _Escapes
         if node.attr in (*ABOUT, *READ_METHODS):
             self.found.is_read |= node.attr in READ_METHODS
-        elif not (isinstance(call, ast.Call) and call.func is node):
+        elif call is None:
             self.value(node, inside)
         elif inside and node.attr in (*_ADDERS, "clear"):
             self.found.tolerated += call.args

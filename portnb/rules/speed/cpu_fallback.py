@@ -107,14 +107,7 @@ def _calls(
             continue
         if isinstance(result := profile.fact(call), TensorFact) and not result.on_xla:
             continue
-        recipe = edit.recipe(op.recipe, call)
-        if is_method:
-            start, opening = tree.span(call)[0], tree.cell_of(call).text.index("(", tree.span(call.func)[1])
-            dot = tree.cell_of(call).text.rindex(".", start, tree.span(call.func)[1])
-            edit.splice(call, start, start, f"{recipe}(")
-            edit.splice(call, dot, opening + 1, ", " if call.args or call.keywords else "")
-        else:
-            edit.replace(call.func, recipe)
+        edit.replace_callee(call, edit.recipe(op.recipe, call))
         swapped.append(call)
     return swapped
 
@@ -149,9 +142,7 @@ def _layers(evidence: Evidence, edit: Editor, op: Op) -> tuple[list[ast.AST], Ca
     calls = program.calls(f"torch.nn.{op.layer}") if op.layer else []
     if not calls or any(_declines(Profile(tree.statement_of(call)), call) for call in calls):
         return [], None
-    layers = list(
-        {id(m): m for root in _live_modules(evidence) for m in root.modules() if type(m) is base}.values()
-    )
+    layers = [layer for layer in evidence.layers() if type(layer) is base]
     if any(getattr(layer, option or "", None) for layer in layers for option in _REFUSED):
         return [], None
     for call in calls:

@@ -9,7 +9,7 @@ from typing import Any
 from portnb.live import objects
 from portnb.rules import Evidence, Site, training
 from portnb.rules.devices import _early_move
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 
 def can_go_above(move: ast.stmt, build: ast.stmt) -> bool:
@@ -20,7 +20,7 @@ def can_go_above(move: ast.stmt, build: ast.stmt) -> bool:
     touched = {name for s in between for name in tree.names_written(s)}
     touched |= {name for s in between[1:] for name in tree.names_read(s)}
     aliases = (node for s in between for node in ast.walk(s) if isinstance(node, ast.alias))
-    touched |= {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+    touched |= {scopes.bound_name(alias) for alias in aliases}
     return not touched & tree.names_read(move)
 
 
