@@ -22,9 +22,9 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
-from portnb import notebook
 from portnb.cli.check import check_file
 from portnb.model import Options
+from portnb.notebook import files as notebook
 from portnb.rules import registry
 
 MOST_SECONDS = 5

@@ -6,13 +6,13 @@ import gc
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from portnb.model import Report
+    from portnb.views.html import ShareableReport
 
 __version__ = "0.1.0"
 __all__ = ["last_report"]
 
 
-def last_report() -> Report | None:
+def last_report() -> ShareableReport | None:
     """The report of the latest ported cell, or None before the first."""
     from portnb import magics
 

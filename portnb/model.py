@@ -201,9 +201,3 @@ class Report:
             "checks": [asdict(check) for check in self.checks],
             "notes": list(self.notes),
         }
-
-    def to_html(self) -> str:
-        """The report as one self-contained page."""
-        from portnb.views.html import page
-
-        return page([self])

@@ -16,6 +16,7 @@ import textwrap
 from dataclasses import dataclass
 
 os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Tests compile often and run little, and XLA compiles three times as fast without optimising.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
@@ -124,7 +125,9 @@ class Shell:
 
     def cells(self):
         """Every cell so far in its ported version, without those that use portnb."""
-        cells = self._ask("evaluate", "[cell.text for cell in magics.current().porter.ledger.cells.values()]")
+        cells = self._ask(
+            "evaluate", "[cell.text for cell in magics.current().session.ledger.cells.values()]"
+        )
         return [
             text for text in cells if not re.search(r"(import|_ext) portnb|^%port_tpu", text, re.MULTILINE)
         ]

@@ -14,7 +14,7 @@ from pathlib import Path
 from portnb import __version__
 from portnb import options as flags
 from portnb.cli.terminal import printable
-from portnb.notebook import FileError
+from portnb.notebook.files import FileError
 
 _EXITS = (
     "exit status: 0 the notebook runs (check: nothing to change); 1 a failure remains (check: there are "

@@ -18,12 +18,12 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from portnb import notebook
 from portnb import options as flags
 from portnb.cli.terminal import printable
 from portnb.engine import static
 from portnb.model import Finding, Options
-from portnb.notebook import FileError
+from portnb.notebook import files as notebook
+from portnb.notebook.files import FileError
 from portnb.rules import registry
 from portnb.source import edits
 from portnb.source.cell import Cell

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from portnb.cli.terminal import printable
 from portnb.explain import render_text
-from portnb.notebook import FileError
+from portnb.notebook.files import FileError
 
 _LARGEST = 20_000_000  # bytes
 

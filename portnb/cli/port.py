@@ -14,12 +14,12 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from portnb import notebook
 from portnb import options as flags
 from portnb.cli import kernel as kernels
 from portnb.cli.terminal import printable
 from portnb.model import Finding, Options, Report
-from portnb.notebook import FileError, Json
+from portnb.notebook import files as notebook
+from portnb.notebook.files import FileError, Json
 from portnb.source.cell import Cell
 from portnb.source.plain import Stripper, with_ending_of
 from portnb.views import text, wording

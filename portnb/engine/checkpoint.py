@@ -10,15 +10,15 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from portnb.engine import exposure
-from portnb.engine.alignment import Successor
 from portnb.engine.echo import Echo
 from portnb.engine.effects import Effect, Effects
-from portnb.engine.observer import Observer, RunView
 from portnb.engine.retry import Refusal
 from portnb.engine.snapshot import MOST_BYTES, Snapshot
+from portnb.facts.evidence import Evidence
 from portnb.model import Fix
-from portnb.rules import Evidence
+from portnb.observers.base import Observer, RunView
+from portnb.runtime import instrumentable
+from portnb.runtime.alignment import Successor
 from portnb.source import flow, scopes, tree
 
 MOST_SECONDS = 30  # of work that a replay repeats
@@ -54,7 +54,7 @@ class Checkpoints(Observer):
             self._done.append(statement)
             self._watch_optimizers()
 
-    def turning(self, loop: ast.stmt, frame: FrameType) -> bool:
+    def on_iteration(self, loop: ast.stmt, frame: FrameType) -> bool:
         if self.snapshot and time.monotonic() - self._taken > MOST_SECONDS:
             self._drop(f"more than {MOST_SECONDS} s of work would be repeated")
         in_a_model = getattr(tree.function_of(loop), "name", "") in ("forward", "__call__", "__getitem__")
@@ -93,7 +93,7 @@ class Checkpoints(Observer):
 
     def _watch_optimizers(self) -> None:
         module = None if self._hook else sys.modules.get("torch.optim.optimizer")
-        if module and exposure.may_hook_optimizers(self.run.program):
+        if module and instrumentable.may_hook_optimizers(self.run.program):
             self._hook = module.register_optimizer_step_pre_hook(self._before_step)
 
     def _before_step(self, optimizer: Any, *arguments: Any) -> None:

@@ -13,8 +13,8 @@ from enum import Flag, auto
 from typing import Any
 
 from portnb.engine.snapshot import is_left_out
+from portnb.facts.evidence import MISSING, Evidence
 from portnb.live import objects
-from portnb.rules import MISSING, Evidence
 from portnb.source import flow, scopes, tree
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from portnb.engine.autograd_graphs import AutogradGraphs
-from portnb.engine.autograd_trail import AutogradTrail
-from portnb.engine.graphs import Graphs
-from portnb.engine.limits import Limits
-from portnb.engine.loops import Loops
-from portnb.engine.observer import Observer
-from portnb.engine.stepping import Stepping
-from portnb.engine.verify import Verifier
-from portnb.engine.wreckage import Wreckage
+from portnb.observers.autograd_graphs import AutogradGraphs
+from portnb.observers.autograd_trail import AutogradTrail
+from portnb.observers.base import Observer
+from portnb.observers.failed_sync import FailedSyncRecovery
+from portnb.observers.graphs import Graphs
+from portnb.observers.limits import Limits
+from portnb.observers.loops import Loops
+from portnb.observers.optimizer_steps import OptimizerSteps
+from portnb.verify import Verifier
 
 OBSERVERS: list[type[Observer]] = [
     AutogradTrail,
     AutogradGraphs,
-    Stepping,
+    OptimizerSteps,
     Verifier,
-    Wreckage,
+    FailedSyncRecovery,
     Graphs,
     Limits,
     Loops,

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from portnb.engine import exposure
-from portnb.engine.functions import Functions, module_of
-from portnb.engine.ledger import Change
 from portnb.model import Fix, Undo
+from portnb.runtime import instrumentable
+from portnb.runtime.functions import Functions, module_of
 from portnb.source import overrides, tree
+from portnb.source.ledger import Change
 from portnb.source.pasting import recipe_code
 
 
@@ -40,7 +40,7 @@ class Patcher:
             if needed and module is not None and (new.key != waits_for or fix.live):
                 exec(compiler.plain(needed, new), module)
         # The live action goes first. If it fails, the source is as it was and the error is still the user's.
-        with exposure.unrecorded():
+        with instrumentable.unrecorded():
             if fix.live and (undo := fix.live()):
                 self.undos.append(undo)
         for old, new in changes:

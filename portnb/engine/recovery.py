@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from portnb.engine import exposure, retry, stack
-from portnb.engine.fragments import can_run
-from portnb.engine.runtime import Slot
+from portnb.engine import retry
+from portnb.facts import stack
+from portnb.facts.evidence import Evidence, message_of
 from portnb.model import Finding
-from portnb.rules import Evidence
-from portnb.rules.evidence import message_of
+from portnb.runtime import instrumentable
+from portnb.runtime.fragments import can_run
+from portnb.runtime.slots import Slot
 from portnb.source import tree
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Recovery:
         if self._unwinding and not _is_caused_by(error, self._unwinding.error):
             self._unwinding = None  # a library caught it
         if self._unwinding is None and self._examined != (id(error), message_of(error)):
-            if exposure.is_tracing():
+            if instrumentable.is_tracing():
                 return None  # the rules see it once it has left the tracer
             self._examine(frame, error)
         if self._unwinding is None or self._unwinding.plan.site.frame is not frame:
@@ -81,13 +81,13 @@ class Recovery:
 
     def _apply(self, finding: Finding) -> bool:
         assert finding.fix is not None
-        changes = self.run.review.preview(finding.fix)
+        changes = self.run.rules.preview(finding.fix)
         return changes is not None and self.run.apply(finding, changes)
 
     def _examine(self, frame: FrameType, error: Exception) -> None:
         run, message = self.run, message_of(error)
-        triggers = [trigger for trigger in run.triggers("error") if trigger.matches(message)]
-        if not triggers:
+        stages = [[t for t in stage if t.matches(message)] for stage in run.rules.stages("error")]
+        if not any(stages):
             return
         callers, below = run.callers(frame), stack.inward(error.__traceback__)
         if stack.is_caught(error, callers + below[:1], run.compiler, run.evidence()):
@@ -97,9 +97,9 @@ class Recovery:
         if not evidence.stack:
             return
         run.notify("failing", evidence)
-        for _, rank in itertools.groupby(triggers, key=lambda trigger: trigger.rank):
-            with exposure.unrecorded():
-                answers = [found for trigger in rank if (found := run.review.ask(trigger, evidence))]
+        for stage in stages:
+            with instrumentable.unrecorded():
+                answers = [found for trigger in stage if (found := run.rules.ask(trigger, evidence))]
             if answers:
                 # One rule's fix is tried at a time. If the error comes back, the rules are asked again.
                 ready = [found for found in answers if any(map(self._applies_itself, found))]
@@ -113,17 +113,17 @@ class Recovery:
         return replace(self.run.evidence(), stack=sites, error=error, raised_through=through)
 
     def _applies_itself(self, finding: Finding) -> bool:
-        review = self.run.review
+        rules = self.run.rules
         return bool(
-            finding.fix and not review.reason_to_wait(finding) and review.preview(finding.fix) is not None
+            finding.fix and not rules.reason_to_wait(finding) and rules.preview(finding.fix) is not None
         )
 
     def _decide(self, findings: list[Finding], evidence: Evidence) -> None:
-        run, review = self.run, self.run.review
+        run, rules = self.run, self.run.rules
         for finding in findings:
             run.notify("found", finding, evidence)
         ready = [finding for finding in findings if self._applies_itself(finding)]
-        others = [(f, review.reason_to_wait(f) if f.fix else "") for f in findings if f not in ready]
+        others = [(f, rules.reason_to_wait(f) if f.fix else "") for f in findings if f not in ready]
         self._unapplied = others
         if not ready:
             return
@@ -134,7 +134,7 @@ class Recovery:
         try:
             if any(fix.replay for fix in fixes):
                 raise retry.Refusal("the fix lies before the failure")
-            changes = [change for fix in fixes for change in review.preview(fix) or ()]
+            changes = [change for fix in fixes for change in rules.preview(fix) or ()]
             assert evidence.error is not None
             self._unwinding = _Unwinding(
                 evidence.error, ready, retry.plan(evidence, whole, changes, run.runtime)
@@ -149,7 +149,7 @@ class Recovery:
                 self._unapplied = others + [(finding, _stopped(reasons)) for finding in ready]
                 return
         for finding, reason in others:
-            review.offer(finding, reason)
+            rules.offer(finding, reason)
         self._unapplied = []
 
     def halt_if_asked(self) -> None:
@@ -161,17 +161,17 @@ class Recovery:
         """For a fix that is found while nothing has failed."""
         assert finding.fix is not None
         try:
-            if self.run.review.preview(finding.fix) is not None:
+            if self.run.rules.preview(finding.fix) is not None:
                 self.run.checkpoints.check(finding.fix, self.run.evidence())
                 self.replays.append(finding)
         except retry.Refusal as refusal:
-            self.run.review.offer(finding, f"The cell must run again for it, and {refusal}.")
+            self.run.rules.offer(finding, f"The cell must run again for it, and {refusal}.")
 
     def replay(self) -> bool:
         """Restore the checkpoint and apply the fixes that asked for it. Returns whether to run from there."""
         findings, self.replays, self._examined = self.replays, [], None
         with self.run.contained("checkpoint"):
-            with exposure.unrecorded():
+            with instrumentable.unrecorded():
                 self.run.checkpoints.restore()
             for finding in findings:
                 self._apply(finding)
@@ -189,10 +189,10 @@ class Recovery:
         """Put what is known about the error that ended the cell into the report."""
         if self._examined and self._examined[0] in map(id, _chain(error)):
             for finding, reason in self._unapplied:
-                self.run.review.offer(finding, reason)
+                self.run.rules.offer(finding, reason)
             keys = {finding.key for finding, _ in self._unapplied}
             self.offered |= any(
-                f.fix and not f.fix.applied and f.key in keys for f in self.run.review.findings
+                f.fix and not f.fix.applied and f.key in keys for f in self.run.rules.findings
             )
         self._unapplied = []
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from portnb.engine import stack
 from portnb.engine.effects import REPEATABLE, Effect, Effects, is_repeatable_library
-from portnb.engine.instrument import has_handler
-from portnb.engine.ledger import Change
+from portnb.facts import stack
+from portnb.facts.evidence import Evidence, Site
 from portnb.live import frames, objects
 from portnb.model import Fix
-from portnb.rules import Evidence, Site
+from portnb.runtime.instrument import has_handler
 from portnb.source import edits, flow, tree
+from portnb.source.ledger import Change
 
 
 class Refusal(Exception):

@@ -12,27 +12,28 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from portnb.engine import exposure, stack
-from portnb.engine.alignment import align
 from portnb.engine.checkpoint import Checkpoints
-from portnb.engine.compiler import Compiler
-from portnb.engine.functions import Functions
-from portnb.engine.instrument import operands
-from portnb.engine.ledger import Change
-from portnb.engine.observer import Observer
 from portnb.engine.observers import OBSERVERS
 from portnb.engine.patcher import Patcher
 from portnb.engine.recovery import Recovery, Replay
-from portnb.engine.review import Review
-from portnb.engine.runtime import Runtime, Slot
-from portnb.engine.stops import Stops
+from portnb.engine.rule_runner import RuleRunner
+from portnb.facts import stack
+from portnb.facts.evidence import Evidence, message_of
+from portnb.facts.observations import Observations
 from portnb.live.objects import HIDDEN
 from portnb.model import Finding, Options, Report
-from portnb.rules import Evidence
-from portnb.rules.evidence import message_of
+from portnb.observers.base import Observer
+from portnb.observers.breakpoints import RuleBreakpoints
 from portnb.rules.registry import Moment, Trigger
+from portnb.runtime import instrumentable
+from portnb.runtime.alignment import align
+from portnb.runtime.compiler import Compiler
+from portnb.runtime.functions import Functions
+from portnb.runtime.instrument import operands
+from portnb.runtime.slots import Runtime, Slot
 from portnb.source import edits, tree
 from portnb.source.cell import Cell
+from portnb.source.ledger import Change
 from portnb.source.program import Program
 from portnb.targets import xla
 
@@ -50,15 +51,19 @@ class Run:
     def __init__(self, compiler: Compiler, cell: Cell, options: Options):
         self.compiler, self.ledger, self.key, self.options = compiler, compiler.ledger, cell.key, options
         self.namespace = compiler.host.namespace
-        self.memory: dict[str, Any] = {}
+        self.observations = Observations()
         self._problem = xla.problem() if options.target == "xla" else ""
-        self.review = Review(self.ledger, options, has_xla=not self._problem)
+        self.rules = RuleRunner(self.ledger, options, has_xla=not self._problem)
         self.functions = Functions(compiler)
-        self.patcher = Patcher(self.functions, self.review.note)
+        self.patcher = Patcher(self.functions, self.rules.note)
         self.runtime = Runtime(compiler, self, tapped=options.verify)
         self.checkpoints = Checkpoints(self)
         self.recovery = Recovery(self)
-        self.observers: list[Observer] = [Stops(self), self.checkpoints, *(kind(self) for kind in OBSERVERS)]
+        self.observers: list[Observer] = [
+            RuleBreakpoints(self),
+            self.checkpoints,
+            *(kind(self) for kind in OBSERVERS),
+        ]
         self._listeners: dict[str, list[tuple[str, Callable[..., Any]]]] = {}  # by event
         self._program: Program | None = None
         self._code: CodeType | None = None
@@ -73,7 +78,7 @@ class Run:
         activity, error = xla.activity(), None
         try:
             with self.contained("look ahead"):
-                self.review.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
+                self.rules.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
             error = await self._attempts()
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
@@ -90,7 +95,7 @@ class Run:
         self._value, self._program, error = None, None, None
         self.observers.clear()
         self._listeners.clear()
-        self.memory.clear()
+        self.observations.forget()
         return outcome
 
     async def _attempts(self) -> BaseException | None:
@@ -161,13 +166,13 @@ class Run:
         changed = {new.key: self.ledger[new.key] for _, new in self.patcher.changes if new.key != self.key}
         earlier = sorted((c.count or 0, c.text) for c in changed.values() if not c.path)
         message = message_of(error) if error else ""
-        report = Report(cell.count, cell.text, device, note, tuple(self.review.findings), message)
+        report = Report(cell.count, cell.text, device, note, tuple(self.rules.findings), message)
         report = replace(report, unfixed=bool(error) and not self.recovery.offered, earlier=tuple(earlier))
-        report = replace(report, checks=tuple(self.memory.get("checks", ())))
+        report = replace(report, checks=tuple(self.observations.checks))
         for observer in self.observers:
             with self.contained(part := type(observer).__name__):
-                report = report if self.review.has_crashed(part) else observer.amend(report)
-        return replace(report, notes=(*report.notes, *self.review.notes))
+                report = report if self.rules.has_crashed(part) else observer.amend(report)
+        return replace(report, notes=(*report.notes, *self.rules.notes))
 
     # What observers may ask
 
@@ -191,7 +196,7 @@ class Run:
             sites += [own] if own else []
         ran = self._code is not None
         evidence = Evidence(
-            self.program, self.options, self.namespace, tuple(sites), ran=ran, memory=self.memory
+            self.program, self.options, self.namespace, tuple(sites), ran=ran, observations=self.observations
         )
         self._evidence = evidence if self._here else None  # kept while the cell stands still
         return evidence
@@ -204,11 +209,11 @@ class Run:
         self.runtime.arm(statements)
 
     def triggers(self, moment: Moment) -> list[Trigger]:
-        return self.review.triggers(moment)
+        return self.rules.triggers(moment)
 
     def ask(self, trigger: Trigger, *arguments: Any) -> list[Finding]:
-        with exposure.unrecorded():
-            found = self.review.ask(trigger, self.evidence(), *arguments)
+        with instrumentable.unrecorded():
+            found = self.rules.ask(trigger, self.evidence(), *arguments)
         return self.settle(found)
 
     def consult(self, moment: Moment, *arguments: Any) -> list[Finding]:
@@ -218,12 +223,12 @@ class Run:
         findings = list(findings)
         for finding in findings:
             self.notify("found", finding, self.evidence())
-            if finding.fix is None or (reason := self.review.reason_to_wait(finding)):
-                self.review.offer(finding, reason if finding.fix else "")
+            if finding.fix is None or (reason := self.rules.reason_to_wait(finding)):
+                self.rules.offer(finding, reason if finding.fix else "")
                 self.recovery.halt = finding if finding.halts else self.recovery.halt
             elif finding.fix.replay:
                 self.recovery.ask_for_replay(finding)
-            elif (changes := self.review.preview(finding.fix)) is not None:
+            elif (changes := self.rules.preview(finding.fix)) is not None:
                 self.apply(finding, changes)
         return findings
 
@@ -237,7 +242,7 @@ class Run:
             for old, new in changes if self._code else ():
                 self.runtime.advance(successors := align(old, new))
                 self.notify("edited", successors, fix)
-            self.review.keep(finding, changes)
+            self.rules.keep(finding, changes)
             self.notify("applied", fix)
             return True
         return False
@@ -251,27 +256,27 @@ class Run:
             )
             self._listeners[event] = [(type(o).__name__, getattr(o, event)) for o in interested]
         for part, listen in self._listeners[event]:
-            if not self.review.has_crashed(part):
+            if not self.rules.has_crashed(part):
                 try:  # not `with self.contained`, which is slow for something that happens at every step
                     answer = bool(listen(*arguments)) or answer
                 except Exception as error:
-                    self.review.crashed(part, error)
+                    self.rules.crashed(part, error)
         return answer
 
     def watches(self, function: tree.Function) -> bool:
-        return exposure.can_watch(self.program, function)
+        return instrumentable.can_watch(self.program, function)
 
     def contained(self, part: str) -> AbstractContextManager[None]:
-        return self.review.contained(part)
+        return self.rules.contained(part)
 
     def saved_copy(self, tensor: Any) -> Any:
         return self.checkpoints.snapshot.copy_of(tensor) if self.checkpoints.snapshot else None
 
     def has_crashed(self, part: str) -> bool:
-        return self.review.has_crashed(part)
+        return self.rules.has_crashed(part)
 
     def note(self, sentence: str) -> None:
-        self.review.note(sentence)
+        self.rules.note(sentence)
 
     # What the runtime reports
 
@@ -288,7 +293,7 @@ class Run:
         return answer
 
     def entering(self, slot: Slot, frame: FrameType) -> None:
-        if not exposure.is_tracing():
+        if not instrumentable.is_tracing():
             slot.visits -= 1
             slot.visits += self._at(slot, frame, "entering") and not slot.visits
             slot.entered = True
@@ -299,8 +304,8 @@ class Run:
             self._watch_functions()
         slot.visits += self._at(slot, frame, "leaving") and not slot.visits
 
-    def turning(self, slot: Slot, frame: FrameType) -> bool:
-        return exposure.is_tracing() or self._at(slot, frame, "turning")
+    def on_iteration(self, slot: Slot, frame: FrameType) -> bool:
+        return instrumentable.is_tracing() or self._at(slot, frame, "on_iteration")
 
     def failed(
         self, slot: Slot, frame: FrameType, error: BaseException
@@ -312,7 +317,7 @@ class Run:
 
     def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
         call = operands(slot.compiled)[operand]
-        if not exposure.is_tracing() and (now := edits.follow(call, self.latest(tree.cell_of(call)))):
+        if not instrumentable.is_tracing() and (now := edits.follow(call, self.latest(tree.cell_of(call)))):
             self._at(slot, frame, "moving", now, module)
 
     def evaluated(self, statement: ast.stmt, value: Any) -> None:

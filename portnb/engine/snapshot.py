@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.engine import exposure
 from portnb.live import objects
 from portnb.live.peek import MISSING
+from portnb.runtime import instrumentable
 from portnb.targets import xla
 
 SMALL_TENSOR = 64 * 2**10  # bytes; tensors up to this size are copied at once
@@ -132,7 +132,7 @@ class Snapshot:
         if xla.is_pending(tensor):
             record.copy = xla.constant(tensor)
         elif tensor.device.type != "meta" and tensor.layout == sys.modules["torch"].strided:
-            with exposure.unrecorded():
+            with instrumentable.unrecorded():
                 record.copy = objects.copy_to(tensor, "cpu")
             self.bytes += _size(tensor)
 

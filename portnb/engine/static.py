@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portnb.engine.ledger import Change, Ledger
-from portnb.engine.review import Review
+from portnb.engine.rule_runner import RuleRunner
+from portnb.facts.evidence import Evidence
 from portnb.model import Finding, Fix, Need, Options
-from portnb.rules import Evidence
 from portnb.rules.registry import Trigger
 from portnb.source import edits
 from portnb.source.cell import Cell
+from portnb.source.ledger import Change, Ledger
 
 _LONG = 4000  # characters
 
@@ -30,16 +30,16 @@ class Checked:
 def check(cells: Sequence[Cell], options: Options, folder: Path) -> Checked:
     """Port a whole notebook's cells at once. `folder` is where its helper files are."""
     ledger = Ledger(cells, folder)
-    review = _Static(ledger, options)
+    runner = _Static(ledger, options)
     if cells:
-        review.look_ahead(review.evidence, review.apply)
-        review.evidence()
+        runner.look_ahead(runner.evidence, runner.apply)
+        runner.evidence()
     helpers = [cell for cell in ledger.helpers.cells.values() if cell.previous]
-    return Checked(list(ledger.cells.values()), helpers, review.findings, list(review.notes))
+    return Checked(list(ledger.cells.values()), helpers, runner.findings, list(runner.notes))
 
 
-class _Static(Review):
-    """Parsing a long cell after each fix would take quadratic time, so a rank's fixes go in together."""
+class _Static(RuleRunner):
+    """Parsing a long cell after each fix would take quadratic time, so a rule's fixes go in together."""
 
     def __init__(self, ledger: Ledger, options: Options):
         super().__init__(ledger, options, has_xla=True)

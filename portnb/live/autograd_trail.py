@@ -13,7 +13,6 @@ from portnb.live import autograd_graph, objects
 from portnb.source import tree
 from portnb.source.program import Program
 
-KEY = "autograd trail"  # in `Evidence.memory`
 _MOST_ITEMS = 64
 FUNCTIONAL = tuple(
     f"torch.autograd.functional.{name}" for name in ("hessian", "hvp", "vhp", "jacobian", "vjp", "jvp")

@@ -50,3 +50,7 @@ class Learning:
         pairs = [(p, start) for reference, start in self._start if (p := reference()) is not None]
         pairs = [(p, start) for p, start in pairs if not xla.is_pending(p)]
         return len(pairs), sum(not objects.copy_to(p).equal(start) for p, start in pairs)
+
+
+class Learners(list[Learning]):
+    """A record for each optimizer that has stepped in a run."""

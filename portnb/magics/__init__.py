@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from portnb.magics.extension import PortMagics
-from portnb.model import Report
+from portnb.views.html import ShareableReport
 
 _loaded: list[PortMagics] = []
 
@@ -14,8 +14,9 @@ def current() -> PortMagics | None:
     return _loaded[-1] if _loaded else None
 
 
-def last_report() -> Report | None:
-    return _loaded[-1].porter.report if _loaded else None
+def last_report() -> ShareableReport | None:
+    report = _loaded[-1].session.report if _loaded else None
+    return ShareableReport(**vars(report)) if report else None
 
 
 def load(shell: Any) -> None:

@@ -25,14 +25,14 @@ def _extension() -> PortMagics:
 def prepare(options: str) -> str:
     """Port the next cell with these options."""
     extension = _extension()
-    extension.session = flags.parse(options)
-    extension.porter.report = None
+    extension.every_cell = flags.parse(options)
+    extension.session.report = None
     return ""
 
 
 def collect() -> str:
     """The last cell's report, and the text of every edited cell by execution count, pickled as base 64."""
     extension = _extension()
-    cells = extension.porter.ledger.cells.values()
+    cells = extension.session.ledger.cells.values()
     edited = {cell.count: cell.text for cell in cells if cell.text != cell.original.text}
-    return base64.b64encode(pickle.dumps((extension.porter.report, edited))).decode()
+    return base64.b64encode(pickle.dumps((extension.session.report, edited))).decode()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
-from portnb import notebook
 from portnb import options as flags
-from portnb.magics import lineup, supply
+from portnb.magics import export_dependencies, lineup
+from portnb.notebook import files as notebook
 from portnb.source import edits
 from portnb.views.wording import count
 
@@ -27,12 +27,12 @@ def run(extension: PortMagics, line: str) -> None:
     command, rest = [*line.split(maxsplit=1), "", ""][:2]
     if command == "on":
         try:
-            extension.session = flags.parse(rest)
+            extension.every_cell = flags.parse(rest)
         except flags.OptionError as error:
             raise UsageError(f"%port_tpu on: {error}") from None
         print("portnb: every cell that follows is ported. `%port_tpu off` stops that.")
     elif command == "off" and not rest:
-        extension.session = None
+        extension.every_cell = None
         print("portnb: off. The fixes so far stay.")
     elif command == "undo" and not rest:
         print(undo(extension))
@@ -48,7 +48,7 @@ def run(extension: PortMagics, line: str) -> None:
 
 
 def undo(extension: PortMagics) -> str:
-    places = extension.porter.undo()
+    places = extension.session.undo()
     if not places:
         return "portnb: there is nothing to undo."
     stays = "What the code computed, such as learned weights, stays."
@@ -56,11 +56,11 @@ def undo(extension: PortMagics) -> str:
 
 
 def status(extension: PortMagics) -> str:
-    ledger, report = extension.porter.ledger, extension.porter.report
-    if extension.session is None:
+    ledger, report = extension.session.ledger, extension.session.report
+    if extension.every_cell is None:
         lines = ["portnb: off. Only cells that start with `%%port_tpu` are ported."]
     else:
-        options = flags.to_line(extension.session)
+        options = flags.to_line(extension.every_cell)
         lines = [f"portnb: on{options and f', with {options}'}. Every cell is ported."]
     current = [ledger[run.entry.key] for run in lineup.choose(lineup.runs(extension.history))]
     edited = [cell for cell in (*current, *ledger.helpers.cells.values()) if cell.previous]
@@ -97,7 +97,7 @@ def export(extension: PortMagics, path: Path) -> str:
     chosen = lineup.choose(runs)
     if not chosen:
         raise notebook.FileError("no cell has run to its end yet, so there is nothing to write.")
-    sources = supply.complete(chosen, runs, extension.porter.ledger.helpers)
+    sources = export_dependencies.complete(chosen, runs, extension.session.ledger.helpers)
     notebook.write(path, notebook.new(sources))
     history.exports[real] = _fingerprint(path)
     said = f"portnb: wrote {path}, with {count(len(sources), 'cell')}. It does not need portnb."

@@ -46,13 +46,13 @@ class Controls:
         from portnb.views.panel import Refused
 
         extension, shell = self._extension, self._extension.host.shell
-        cell = extension.porter.ledger[self.key]
+        cell = extension.session.ledger[self.key]
         if awaits(cell):
             raise Refused("A button cannot run a cell that awaits. Add `--fix all` and run the cell again.")
         capture = Capture(shell, self._output.display_id)
         try:
             with capture:
-                outcome = finish(extension.porter.run(cell, self._options, chosen))
+                outcome = finish(extension.session.run(cell, self._options, chosen))
                 self._report = outcome.report
                 _conclude(shell, outcome, capture)
                 for entry in extension.history.entries:
@@ -66,11 +66,11 @@ class Controls:
     def undo(self) -> None:
         from portnb.views.panel import Refused
 
-        porter = self._extension.porter
-        if porter.undoable != self.key:
+        session = self._extension.session
+        if session.undoable != self.key:
             raise Refused("Later fixes must be taken back first, with `%port_tpu undo`.")
-        while porter.undoable == self.key:  # the cell's own run, and each Apply
-            porter.undo()
+        while session.undoable == self.key:  # the cell's own run, and each Apply
+            session.undo()
         self.undone()
         self.panel.show(None)
 

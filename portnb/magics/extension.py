@@ -11,8 +11,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
 
 from portnb import options as flags
-from portnb.engine.porter import Porter
 from portnb.engine.run import Outcome
+from portnb.engine.session import Session
 from portnb.magics import display, hints
 from portnb.magics.controls import Panels
 from portnb.magics.history import History
@@ -29,9 +29,9 @@ class PortMagics(Magics):
     def __init__(self, shell: Any):
         super().__init__(shell)
         self.host = ShellHost(shell)
-        self.porter = Porter(self.host)
-        self.history = History(shell, self.porter)
-        self.session: Options | None = None  # set by `%port_tpu on`
+        self.session = Session(self.host)
+        self.history = History(shell, self.session)
+        self.every_cell: Options | None = None  # set by `%port_tpu on`
         self._transformer = Transformer(shell, self._session_line, self._ported_text)
         self._substituted = False
         self._raw = ""  # the running cell, as the user wrote it
@@ -81,7 +81,7 @@ class PortMagics(Magics):
             return self.run(line, cell)
         from portnb.magics import commands  # only now, to keep `%load_ext` quick
 
-        undoable = self.porter.undoable
+        undoable = self.session.undoable
         commands.run(self, line)
         if line.split() == ["undo"] and undoable is not None:
             self.panels.undone(undoable)
@@ -110,9 +110,9 @@ class PortMagics(Magics):
         by_front_end = offset == 0 and result is not None and not result.info.store_history
         if by_front_end or not Cell(body).parses:
             return self._run_plainly(body, offset)
-        cell = self.porter.admit(body, self.history.count, offset, options)
+        cell = self.session.admit(body, self.history.count, offset, options)
         self.history.ported(cell.key, self.history.count)
-        outcome = await self.porter.run(cell, options)
+        outcome = await self.session.run(cell, options)
         if offset or outcome.report.status != "clean":  # under `%port_tpu on`, a look at a value is harmless
             self.panels.outdate(f"In [{cell.count}] has been ported since. Run this cell again.")
         self._present(outcome, options, cell.key, body)
@@ -156,18 +156,18 @@ class PortMagics(Magics):
 
     def _ran_again(self, key: int) -> bool:
         """Whether the latest cell is a later run, with or without the magic, of the one with this key."""
-        latest, ledger = self.history.entries[-1], self.porter.ledger
+        latest, ledger = self.history.entries[-1], self.session.ledger
         ids = {entry.cell_id for entry in self.history.entries if entry.key == key} - {None}
         same_text = ledger[latest.key].original.text.strip() == ledger[key].original.text.strip()
         return latest.key != key and (same_text or latest.cell_id in ids)
 
     def _session_line(self) -> str | None:
-        return None if self.session is None else flags.to_line(self.session)
+        return None if self.every_cell is None else flags.to_line(self.every_cell)
 
     def _ported_text(self, text: str) -> str | None:
         """A cell that was fixed from a later one keeps its fixes when it is run again."""
-        cell = self.porter.ledger.ported(text)
-        self._substituted = cell is not None and self.porter.was_fixed_from_afar(cell)
+        cell = self.session.ledger.ported(text)
+        self._substituted = cell is not None and self.session.was_fixed_from_afar(cell)
         return cell.text if cell and self._substituted else None
 
     def _before_cell(self, info: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from portnb.rules.evidence import message_of
+from portnb.facts.evidence import message_of
 
 if TYPE_CHECKING:
     from portnb.magics.extension import PortMagics

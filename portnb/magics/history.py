@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from portnb.engine.porter import Porter
+from portnb.engine.session import Session
 from portnb.source.header import split_header
 
 
@@ -31,8 +31,8 @@ class Entry:
 
 
 class History:
-    def __init__(self, shell: Any, porter: Porter):
-        self.shell, self.porter = shell, porter
+    def __init__(self, shell: Any, session: Session):
+        self.shell, self.session = shell, session
         self.entries: list[Entry] = []
         self.exports: dict[str, int] = {}  # by path, a hash of what `export` wrote there
         manager = shell.history_manager
@@ -65,7 +65,7 @@ class History:
         if not (self.entries and self.entries[-1].count == result.execution_count):
             transformed = self.shell.history_manager.input_hist_parsed[-1]
             self._record(result.info.raw_cell, transformed, result.execution_count)
-        entry, report = self.entries[-1], self.porter.report
+        entry, report = self.entries[-1], self.session.report
         entry.cell_id = getattr(result.info, "cell_id", None)
         error = result.error_before_exec or result.error_in_exec
         # `%%capture` swallows an error, which the report still knows.
@@ -77,13 +77,15 @@ class History:
     def _record(self, raw: str, transformed: str, count: int) -> list[str]:
         """Returns the file names that the cell's code may have."""
         header = split_header(raw)
-        cell = self.porter.admit(header.body if header else raw, count, offset=header.offset if header else 0)
+        cell = self.session.admit(
+            header.body if header else raw, count, offset=header.offset if header else 0
+        )
         self.entries.append(Entry(count, cell.key))
         blank = next((index for index, line in enumerate(cell.lines) if line.strip()), 0)
         # The history drops trailing newlines, which the code's name was made with.
         names = [self.shell.compile.get_code_name(raw + end, transformed + "\n", count) for end in ("", "\n")]
         for name in names:
-            self.porter.compiler.ran_as(cell, name, blank)
+            self.session.compiler.ran_as(cell, name, blank)
         return names
 
     def _recall_error(self, entry: Entry, names: list[str]) -> None:

@@ -7,7 +7,7 @@ import itertools
 import sys
 from typing import Any
 
-from portnb.engine import stack
+from portnb.facts import stack
 
 _numbers = itertools.count()
 

@@ -66,7 +66,7 @@ def needs_of(statements: Sequence[ast.stmt]) -> dict[str, bool]:
 def runs(history: History) -> list[Run]:
     strip, found = Stripper(), []
     for entry in history.entries:
-        cell = history.porter.ledger[entry.key]
+        cell = history.session.ledger[entry.key]
         text = strip(cell.text).text.rstrip("\r\n")
         if text.strip():
             failed = entry.succeeded is False and not entry.interrupted

@@ -4,8 +4,8 @@ A rule's name is its file's, and its docstring is its manual page. Files that st
 family shares.
 """
 
-from portnb.rules.editor import Editor
-from portnb.rules.evidence import MISSING, Evidence, Site
+from portnb.facts.evidence import MISSING, Evidence, Site
+from portnb.fixes.editor import Editor
 from portnb.rules.registry import Findings, on_end, on_error, on_leave, on_loop, on_move, on_reach, on_source
 
 __all__ = [

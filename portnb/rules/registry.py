@@ -10,8 +10,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from portnb.model import Finding
 from portnb.source.program import Program
@@ -19,6 +20,10 @@ from portnb.source.program import Program
 Findings = Iterator[Finding]
 Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
+SourcePhase = Literal["versions", "device", "placement", "state", "syncs", "reads"]
+RunPhase = Literal["specific", "general", "explanation"]  # for every moment of a running cell
+After = str | tuple[str, ...]  # the rules of the same phase that must be asked first
+_PHASES = (*get_args(SourcePhase), *get_args(RunPhase))
 Select = Callable[[Program], Iterable[ast.AST]]
 F = TypeVar("F", bound=Callable[..., Iterable[Finding]])
 
@@ -29,7 +34,8 @@ class Trigger:
     moment: Moment
     function: Callable[..., Iterable[Finding]]
     needs: Needs
-    rank: int = 0  # lower goes first; after an error, a rank that finds something ends the search
+    phase: SourcePhase | RunPhase
+    after: tuple[str, ...]
     pattern: str = ""
     select: Select | None = None
     times: int = 1
@@ -57,7 +63,9 @@ class Rule:
 _registered: dict[str, list[Trigger]] = {}
 
 
-def _register(moment: Moment, **settings: Any) -> Callable[[F], F]:
+def _register(moment: Moment, after: After, **settings: Any) -> Callable[[F], F]:
+    settings["after"] = (after,) if isinstance(after, str) else after
+
     def decorate(function: F) -> F:
         name = function.__module__.rpartition(".")[2].replace("_", "-")
         _registered.setdefault(function.__module__, []).append(Trigger(name, moment, function, **settings))
@@ -66,44 +74,56 @@ def _register(moment: Moment, **settings: Any) -> Callable[[F], F]:
     return decorate
 
 
-def on_source(*, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+def on_source(*, needs: Needs = "xla", phase: SourcePhase = "state", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence)` before the cell runs, and in `portnb check`, where there are no live objects."""
-    return _register("source", needs=needs, rank=rank)
+    return _register("source", needs=needs, phase=phase, after=after)
 
 
-def on_reach(select: Select, *, needs: Needs = "xla", times: int = 1, rank: int = 0) -> Callable[[F], F]:
+def on_reach(
+    select: Select, *, needs: Needs = "xla", times: int = 1, phase: RunPhase = "specific", after: After = ()
+) -> Callable[[F], F]:
     """Call `rule(evidence, node)` just before the statement of each selected node first runs."""
-    return _register("reach", select=select, needs=needs, times=times, rank=rank)
+    return _register("reach", select=select, needs=needs, times=times, phase=phase, after=after)
 
 
 def on_leave(
-    select: Select, *, needs: Needs = "xla", times: int = 1, sampled: bool = False, rank: int = 0
+    select: Select,
+    *,
+    needs: Needs = "xla",
+    times: int = 1,
+    sampled: bool = False,
+    phase: RunPhase = "specific",
+    after: After = (),
 ) -> Callable[[F], F]:
     """Call `rule(evidence, node)` just after that statement first ran, with the values of its parts.
 
     With `sampled` it is called again from time to time, as often as a small share of the run's time allows.
     """
-    return _register("leave", select=select, needs=needs, times=times, sampled=sampled, rank=rank)
+    return _register(
+        "leave", select=select, needs=needs, times=times, sampled=sampled, phase=phase, after=after
+    )
 
 
-def on_move(*, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+def on_move(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence, call, module)` when `.to`, `.cpu` or `.cuda` is about to be called on a module."""
-    return _register("move", needs=needs, rank=rank)
+    return _register("move", needs=needs, phase=phase, after=after)
 
 
-def on_error(pattern: str, *, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+def on_error(
+    pattern: str, *, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()
+) -> Callable[[F], F]:
     """Call `rule(evidence)` when `Type: message` of an error that the user does not catch holds `pattern`."""
-    return _register("error", pattern=pattern, needs=needs, rank=rank)
+    return _register("error", pattern=pattern, needs=needs, phase=phase, after=after)
 
 
-def on_loop(*, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+def on_loop(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence, profile)` between two turns of a loop that has been measured."""
-    return _register("loop", needs=needs, rank=rank)
+    return _register("loop", needs=needs, phase=phase, after=after)
 
 
-def on_end(*, needs: Needs = "xla", rank: int = 0) -> Callable[[F], F]:
+def on_end(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence)` when the cell has run to its end."""
-    return _register("end", needs=needs, rank=rank)
+    return _register("end", needs=needs, phase=phase, after=after)
 
 
 broken: dict[str, str] = {}  # rules that could not be imported, with the reason
@@ -126,8 +146,20 @@ def all_rules() -> dict[str, Rule]:
     return rules
 
 
+@cache
+def stages(moment: Moment) -> list[list[Trigger]]:
+    """A moment's triggers in groups, in the order they are asked: by phase, and then by `after`."""
+    own = [trigger for rule in all_rules().values() for trigger in rule.triggers if trigger.moment == moment]
+    found = []
+    for phase in _PHASES:
+        alike = [trigger for trigger in own if trigger.phase == phase]
+        sorter = TopologicalSorter({t: [other for other in alike if other.rule in t.after] for t in alike})
+        sorter.prepare()
+        while ready := sorter.get_ready():
+            found.append([trigger for trigger in alike if trigger in ready])
+            sorter.done(*ready)
+    return found
+
+
 def triggers(moment: Moment) -> list[Trigger]:
-    found = [
-        trigger for rule in all_rules().values() for trigger in rule.triggers if trigger.moment == moment
-    ]
-    return sorted(found, key=lambda trigger: trigger.rank)
+    return [trigger for stage in stages(moment) for trigger in stage]

@@ -25,6 +25,14 @@ def render(report: Report) -> str:
     return _report(report) if bare else style() + _report(report)
 
 
+class ShareableReport(Report):
+    """What `portnb.last_report()` gives."""
+
+    def to_html(self) -> str:
+        """The report as one self-contained page."""
+        return page([self])
+
+
 def page(reports: Iterable[Report]) -> str:
     """One page that loads nothing from elsewhere."""
     sections = "".join(

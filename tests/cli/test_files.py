@@ -8,7 +8,7 @@ import sys
 import nbformat
 import pytest
 
-from portnb import notebook
+from portnb.notebook import files as notebook
 from portnb.source.plain import Stripper
 
 CELL = 'import torch\n设备 = "cuda"\nx = torch.ones(1).to(设备)'

@@ -13,11 +13,11 @@ import tokenize
 import pytest
 
 from portnb.engine import static
-from portnb.engine.ledger import Ledger
 from portnb.model import Options
 from portnb.rules import Editor, Evidence
 from portnb.source import tree
 from portnb.source.cell import Cell
+from portnb.source.ledger import Ledger
 from portnb.source.masking import mask, split_lines
 
 SEEDS = range(300)

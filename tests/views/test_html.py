@@ -66,7 +66,7 @@ def test_the_users_text_stays_text_everywhere():
     finding = Finding(text, f"`{text}`", path=text, fix=fix, graphs=graphs, rule=text)
     hostile = report(finding, source=text, error=text, notes=(text,), earlier=((1, text),))
     hostile = replace(hostile, device=text, device_note=text, checks=(Check(text, "differed", text),))
-    page = hostile.to_html().encode().decode()
+    page = html.page([hostile]).encode().decode()
     soup = read(page)
     assert not soup("script")
     assert soup.get_text().count(HOSTILE) == 17

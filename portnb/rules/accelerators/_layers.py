@@ -8,10 +8,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from portnb.facts.violations import LimitViolation, latest
+from portnb.fixes import reclassing
 from portnb.live import moves, objects
 from portnb.model import Fix
-from portnb.rules import MISSING, Editor, Evidence, reclassing
-from portnb.rules.accelerators._sightings import Sighting, latest
+from portnb.rules import MISSING, Editor, Evidence
 from portnb.source import flow, tree
 
 
@@ -25,9 +26,9 @@ class Origin:
     before: ast.AST | None = None  # the statement that first ran it
 
 
-def origin_of(evidence: Evidence, sighting: Sighting) -> Origin | None:
-    program, layer = evidence.program, sighting.layer
-    base = next(name for name in sighting.limit.layers if objects.is_instance(layer, f"torch.nn.{name}"))
+def origin_of(evidence: Evidence, violation: LimitViolation) -> Origin | None:
+    program, layer = evidence.program, violation.layer
+    base = next(name for name in violation.limit.layers if objects.is_instance(layer, f"torch.nn.{name}"))
     kind = objects.lookup(f"torch.nn.{base}")
     mentions = program.references(f"torch.nn.{base}", f"{kind.__module__}.{base}")
     if type(layer) is not kind:
@@ -36,22 +37,22 @@ def origin_of(evidence: Evidence, sighting: Sighting) -> Origin | None:
             m for m in mentions if isinstance(c := tree.parent(m), ast.ClassDef) and c.name == heir.__name__
         ]
         return Origin(base, tuple(bases)) if bases else None
-    if built := tuple(mention for mention in mentions if _may_have_built(evidence, mention, sighting)):
+    if built := tuple(mention for mention in mentions if _may_have_built(evidence, mention, violation)):
         return Origin(base, built)
     variables = objects.user_variables(evidence.namespace or {})
     holders = [
         name for name, value in variables if objects.is_module(value) and _path(value, layer) is not None
     ]
-    if not holders or not (outermost := latest(program, sighting.outermost)):
+    if not holders or not (outermost := latest(program, violation.outermost)):
         return None
     statement = tree.top_statement(outermost)
     holder = min(holders, key=lambda name: name not in tree.names_read(statement))
     return None if holder in tree.names_written(statement) else Origin(base, (), holder, statement)
 
 
-def swap_layers(evidence: Evidence, origin: Origin, sightings: list[Sighting], summary: str) -> Fix:
-    edit, recipe = Editor(evidence), sightings[0].limit.layers[origin.base]
-    layers = list({id(sighting.layer): sighting.layer for sighting in sightings}.values())
+def swap_layers(evidence: Evidence, origin: Origin, violations: list[LimitViolation], summary: str) -> Fix:
+    edit, recipe = Editor(evidence), violations[0].limit.layers[origin.base]
+    layers = list({id(violation.layer): violation.layer for violation in violations}.values())
     at = origin.before or min(origin.mentions, key=evidence.program.order)
     name = edit.recipe(recipe, at)
     for mention in origin.mentions:
@@ -63,7 +64,7 @@ def swap_layers(evidence: Evidence, origin: Origin, sightings: list[Sighting], s
         listed = "".join(f"    {each},\n" for each in paths)
         edit.before(at, swap if len(paths) == 1 else f"for {path} in (\n{listed}):\n    {swap}")
     kind, home = objects.lookup(f"torch.nn.{origin.base}"), evidence.globals_of(tree.cell_of(at)) or {}
-    traced = any(sighting.traced for sighting in sightings)
+    traced = any(violation.traced for violation in violations)
     return edit.safe(summary, live=lambda: reclassing.reclass(layers, kind, home[name]), replay=traced)
 
 
@@ -71,21 +72,21 @@ def _path(model: Any, layer: Any) -> str | None:
     return next((name for name, module in model.named_modules() if module is layer), None)
 
 
-def _may_have_built(evidence: Evidence, mention: ast.expr, sighting: Sighting) -> bool:
+def _may_have_built(evidence: Evidence, mention: ast.expr, violation: LimitViolation) -> bool:
     """Whether nothing speaks against it. A needless swap is harmless, since the recipes are exact."""
-    call, layer = tree.call_of(mention), sighting.layer
+    call, layer = tree.call_of(mention), violation.layer
     if call is None:
         return tree.method_name(tree.method_call_on(mention)) == "from_pretrained"
         return False
     target = moves.target_of(call)
     if isinstance(target, ast.Attribute) and tree.text(target.value) == "self":
-        owners = [*sighting.modules, *objects.modules(evidence.variables).values()]
+        owners = [*violation.modules, *objects.modules(evidence.variables).values()]
         held = {name for o in owners for name, m in o.named_modules(remove_duplicate=False) if m is layer}
         if held and target.attr not in {name.rpartition(".")[2] for name in held}:
             return False
     if tree.unpacks_keywords(call) or tree.unpacks_arguments(call):
         return True
-    deciding = {condition.name for condition in sighting.limit.when}
+    deciding = {condition.name for condition in violation.limit.when}
     for index, (name, parameter) in enumerate(inspect.signature(type(layer)).parameters.items()):
         given = tree.argument(call, index, name)
         if given is None and name not in deciding:

@@ -6,27 +6,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from portnb.facts.violations import LimitViolation
+from portnb.fixes.reclassing import recipe_object
 from portnb.live import objects
 from portnb.live.op_graph import OpRecorder, describe
 from portnb.model import Comparison, Graph, Node
-from portnb.rules.accelerators._sightings import Sighting
-from portnb.rules.reclassing import recipe_object
 
 NUMPY_WORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch's functions take these, and the recipes do not
 _INPUTS_DRAWN = 6
 _TOLERANCE = 1e-4
 
 
-def rehearse(sighting: Sighting, recipe: str, reduction: str = "") -> Comparison | None:
+def rehearse(violation: LimitViolation, recipe: str, reduction: str = "") -> Comparison | None:
     """The graphs of both. None if the recipe refuses these arguments, or gives other values."""
     import torch
 
     name, formula = recipe.partition(".")[2], recipe_object(recipe)
     try:
         with torch.no_grad():
-            wanted = _call(sighting.function, sighting)()
+            wanted = _call(violation.function, violation)()
             wanted = getattr(wanted, reduction)() if reduction else wanted
-            rewritten = _call(formula, sighting)
+            rewritten = _call(formula, violation)
             with OpRecorder() as recorder:
                 got = rewritten()
             wanted, got = objects.tensors_in(wanted)[0], objects.tensors_in(got)[0]
@@ -35,10 +35,10 @@ def rehearse(sighting: Sighting, recipe: str, reduction: str = "") -> Comparison
     except Exception:
         return None
     nodes = tuple(replace(node, mark="added") if node.kind == "op" else node for node in recorder.nodes)
-    return Comparison((as_called(sighting, wanted, reduction),), (_few_inputs(Graph(name, nodes)),))
+    return Comparison((as_called(violation, wanted, reduction),), (_few_inputs(Graph(name, nodes)),))
 
 
-def _call(function: Any, sighting: Sighting) -> Callable[[], Any]:
+def _call(function: Any, violation: LimitViolation) -> Callable[[], Any]:
     """A call on copies, in float32 so that one tolerance serves."""
     from torch.utils._pytree import tree_map
 
@@ -47,18 +47,18 @@ def _call(function: Any, sighting: Sighting) -> Callable[[], Any]:
             return part
         return (part.float() if part.is_floating_point() else part).to("cpu", copy=True)
 
-    args, kwargs = tree_map(copied, (sighting.args, sighting.kwargs))
+    args, kwargs = tree_map(copied, (violation.args, violation.kwargs))
     return lambda: function(*args, **{NUMPY_WORDS.get(word, word): value for word, value in kwargs.items()})
 
 
-def as_called(sighting: Sighting, result: Any = None, reduction: str = "") -> Graph:
+def as_called(violation: LimitViolation, result: Any = None, reduction: str = "") -> Graph:
     """The call that broke the limit, under its inputs."""
     from torch.utils._pytree import tree_leaves
 
-    tensors = filter(objects.is_tensor, tree_leaves((sighting.args, sighting.kwargs)))
+    tensors = filter(objects.is_tensor, tree_leaves((violation.args, violation.kwargs)))
     nodes = [Node(index, "tensor", *describe(tensor), kind="input") for index, tensor in enumerate(tensors)]
     shape = describe(result)[0] if result is not None else ""
-    op = "index by mask" if sighting.op == "__getitem__" else sighting.op
+    op = "index by mask" if violation.op == "__getitem__" else violation.op
     nodes.append(Node(len(nodes), op, "" if reduction else shape, "", tuple(range(len(nodes))), "failing"))
     if reduction:
         nodes.append(Node(len(nodes), reduction, shape, "", (len(nodes) - 1,)))

@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
 from portnb.live import moves
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.accelerators import _vendors
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
@@ -25,7 +26,7 @@ SOURCES = ("https://github.com/Cambricon/catch",)
 _OF_TORCHSCRIPT = {"save", "graph", "code", "inlined_graph", "graph_for"}
 
 
-@on_source(rank=-25)
+@on_source(phase="versions", after="vendor-import")
 def fusion(evidence: Evidence) -> Findings:
     program = evidence.program
     traces = program.calls("torch.jit.trace")

@@ -19,7 +19,7 @@ MESSAGES = ()
 SOURCES = ("https://github.com/Cambricon/catch",)
 
 
-@on_source(rank=-30)
+@on_source(phase="versions")
 @on_error(_vendors.FAILURE)
 def offline_model(evidence: Evidence) -> Findings:
     for use in _vendors.uses(evidence.program):

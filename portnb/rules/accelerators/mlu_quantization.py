@@ -24,7 +24,7 @@ _RISK = (
 )
 
 
-@on_source(rank=-30)
+@on_source(phase="versions")
 @on_error(_vendors.FAILURE)
 def quantization(evidence: Evidence) -> Findings:
     for use in _vendors.uses(evidence.program):

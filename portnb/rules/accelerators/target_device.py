@@ -15,8 +15,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_end, on_source, placement
-from portnb.rules.devices._choices import choices
+from portnb.facts import placement
+from portnb.facts.device_choices import choices
+from portnb.rules import Editor, Evidence, Findings, on_end, on_source
 from portnb.source import tree
 from portnb.targets import table
 
@@ -24,13 +25,13 @@ SOURCES = ("https://github.com/google-pytorch/torch_tpu",)
 Change = tuple[ast.AST, str]  # a node, and a sentence on what becomes of it
 
 
-@on_source(needs="target", rank=10)
+@on_source(needs="target")
 def read_in_source(evidence: Evidence) -> Findings:
     if evidence.namespace is None:
         yield from device_calls(evidence)
 
 
-@on_end(needs="target", rank=10)
+@on_end(needs="target", phase="explanation")
 def device_calls(evidence: Evidence) -> Findings:
     target, edit = table.load(evidence.options.target), Editor(evidence)
     changes = _devices(edit, target.device) if target.device else []

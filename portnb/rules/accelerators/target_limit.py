@@ -19,24 +19,24 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 
+from portnb.facts.violations import LimitViolation, Violations, latest
 from portnb.model import Comparison, Finding, Fix
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_end, on_source
 from portnb.rules.accelerators import _calls, _layers
 from portnb.rules.accelerators._rehearsal import as_called, rehearse
-from portnb.rules.accelerators._sightings import SIGHTINGS, Sighting, latest
 from portnb.source import tree
 from portnb.targets import table
 
 
 @on_end(needs="target")
 def seen_running(evidence: Evidence) -> Findings:
-    sightings: list[Sighting] = evidence.memory.get(SIGHTINGS, [])
-    places: dict[tuple[str, _layers.Origin | ast.AST], list[Sighting]] = defaultdict(list)
-    while sightings:
-        sighting = sightings.pop(0)
-        origin = _layers.origin_of(evidence, sighting) if sighting.layer is not None else None
-        if place := origin or latest(evidence.program, sighting.node):
-            places[sighting.limit.title, place].append(sighting)
+    violations = evidence.observations.of(Violations)
+    places: dict[tuple[str, _layers.Origin | ast.AST], list[LimitViolation]] = defaultdict(list)
+    while violations:
+        violation = violations.pop(0)
+        origin = _layers.origin_of(evidence, violation) if violation.layer is not None else None
+        if place := origin or latest(evidence.program, violation.node):
+            places[violation.limit.title, place].append(violation)
     for (_, place), alike in places.items():
         if isinstance(place, _layers.Origin):
             yield _in_layer(evidence, place, alike)
@@ -44,7 +44,7 @@ def seen_running(evidence: Evidence) -> Findings:
             yield _in_call(evidence, place, alike)
 
 
-def _in_layer(evidence: Evidence, origin: _layers.Origin, alike: list[Sighting]) -> Finding:
+def _in_layer(evidence: Evidence, origin: _layers.Origin, alike: list[LimitViolation]) -> Finding:
     limit = alike[0].limit
     graphs = rehearse(alike[0], limit.functions[alike[0].op])
     summary = f"{_use(limit.layers[origin.base])} The checkpoint's keys stay the same."
@@ -52,26 +52,26 @@ def _in_layer(evidence: Evidence, origin: _layers.Origin, alike: list[Sighting])
     return _of_sighting(evidence, origin.before or origin.mentions[0], alike[0], fix, graphs)
 
 
-def _in_call(evidence: Evidence, node: ast.AST, alike: list[Sighting]) -> Finding:
-    program, edit, sighting = evidence.program, Editor(evidence), alike[0]
+def _in_call(evidence: Evidence, node: ast.AST, alike: list[LimitViolation]) -> Finding:
+    program, edit, violation = evidence.program, Editor(evidence), alike[0]
     reduction, whole = _calls.reduced_by(program, node)
     parts, graphs = _calls.selection(program, node), None
-    if parts and (recipe := sighting.limit.reductions.get(reduction, "")):
-        if graphs := rehearse(sighting, recipe, reduction):
+    if parts and (recipe := violation.limit.reductions.get(reduction, "")):
+        if graphs := rehearse(violation, recipe, reduction):
             _calls.swap_reduction(edit, whole, *parts, recipe)
-    elif isinstance(node, ast.Call) and _calls.calls_op(program, node, sighting.op):
-        recipe = sighting.limit.functions.get(sighting.op, "")
-        if recipe and (graphs := rehearse(sighting, recipe)):
+    elif isinstance(node, ast.Call) and _calls.calls_op(program, node, violation.op):
+        recipe = violation.limit.functions.get(violation.op, "")
+        if recipe and (graphs := rehearse(violation, recipe)):
             _calls.swap_call(edit, node, recipe)
     fix = edit.safe(_use(recipe), replay=any(each.traced for each in alike)) if graphs else None
-    return _of_sighting(evidence, node, sighting, fix, graphs)
+    return _of_sighting(evidence, node, violation, fix, graphs)
 
 
 def _of_sighting(
-    evidence: Evidence, node: ast.AST, sighting: Sighting, fix: Fix | None, graphs: Comparison | None
+    evidence: Evidence, node: ast.AST, violation: LimitViolation, fix: Fix | None, graphs: Comparison | None
 ) -> Finding:
-    graphs = graphs or Comparison((as_called(sighting),), after_note="No exact rewrite fits this call.")
-    return _finding(evidence, node, sighting.limit, fix, sighting.measured, graphs)
+    graphs = graphs or Comparison((as_called(violation),), after_note="No exact rewrite fits this call.")
+    return _finding(evidence, node, violation.limit, fix, violation.measured, graphs)
 
 
 @on_source(needs="target")

@@ -14,10 +14,11 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
+from portnb.facts.device_choices import choices
+from portnb.fixes.editor import Live
 from portnb.live import moves, objects
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
-from portnb.rules.devices._choices import choices
-from portnb.rules.editor import Live
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.source import flow, tree
 
 MESSAGES = ()
@@ -29,7 +30,7 @@ _ABSENT = (
 _TITLE = "The check runs on the CPU"
 
 
-@on_source(needs="target", rank=-20)
+@on_source(needs="target", phase="device")
 def asks_for_gpu(evidence: Evidence) -> Findings:
     is_available = objects.lookup("torch.cuda.is_available")
     if evidence.namespace is None or (is_available and is_available()):

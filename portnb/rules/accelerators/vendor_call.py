@@ -42,13 +42,13 @@ _RENAMED = {
 }
 
 
-@on_source(rank=-30)
+@on_source(phase="versions")
 @on_error(_vendors.FAILURE)
 def own_calls(evidence: Evidence) -> Findings:
     yield from _findings(evidence, twins=False)
 
 
-@on_source(rank=-5)  # what the rules for CUDA have left
+@on_source(phase="placement", after="cuda-info")
 def twins_of_cuda(evidence: Evidence) -> Findings:
     yield from _findings(evidence, twins=True)
 

@@ -26,7 +26,7 @@ SIGN = "The code is meant to run on a TPU. On an MLU or an NPU, install the vend
 SOURCES = ("https://github.com/Cambricon/torch_mlu", "https://github.com/Ascend/pytorch")
 
 
-@on_source(rank=-28)
+@on_source(phase="versions", after=("vendor-call", "mlu-offline-model", "mlu-quantization"))
 def unused_imports(evidence: Evidence) -> Findings:
     program, edit = evidence.program, Editor(evidence)
     if not _vendors.imported(program):

@@ -22,7 +22,7 @@ NEVER_RAN = Comparison(
 
 
 def trail_of(evidence: Evidence) -> Trail:
-    return evidence.memory.get(autograd_trail.KEY) or Trail()
+    return evidence.observations.of(Trail)
 
 
 @dataclass

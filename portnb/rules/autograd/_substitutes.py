@@ -6,9 +6,10 @@ import ast
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from portnb.fixes import reclassing
 from portnb.live import objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, reclassing
+from portnb.rules import Editor, Evidence
 from portnb.source import tree
 from portnb.source.program import Program
 

@@ -20,11 +20,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from portnb.facts import training
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_graph import inputs, number, op_name, with_bases
 from portnb.live.autograd_trail import Change
 from portnb.model import Finding, Fix
-from portnb.rules import Editor, Evidence, Findings, on_error, training
+from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._carried import carried_state
 from portnb.rules.autograd._failure import Backward, optimizer_of

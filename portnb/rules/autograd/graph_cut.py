@@ -16,9 +16,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from portnb.facts import training
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.model import Finding, Fix
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, training
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
 from portnb.rules.autograd import _cuts
 from portnb.rules.autograd._cuts import Cut
 from portnb.rules.autograd._failure import Backward, optimizer_of

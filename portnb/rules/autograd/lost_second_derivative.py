@@ -16,9 +16,10 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
 from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Comparison, Finding
-from portnb.rules import Editor, Evidence, Findings, on_leave, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_leave, on_source
 from portnb.rules.autograd import _substitutes
 from portnb.rules.autograd._failure import NEVER_RAN, Backward
 from portnb.rules.autograd._upstream import upstream
@@ -48,7 +49,7 @@ def _inner_gradients(program: Program) -> list[ast.Call]:
     return [call for call in autograd_trail.backward_calls(program) if _keeps_graph(call)]
 
 
-@on_source(rank=60)
+@on_source(phase="reads")
 def in_source(evidence: Evidence) -> Findings:
     program = evidence.program
     calls = (

@@ -30,7 +30,7 @@ def let_through(evidence: Evidence, call: ast.Call) -> Findings:
         yield evidence.finding(call, _TITLE, cause)
 
 
-@on_error(MESSAGES[0], needs="torch", rank=49)
+@on_error(MESSAGES[0], needs="torch", phase="explanation")
 def refused(evidence: Evidence) -> Findings:
     call = evidence.site.node
     clash = _clash(evidence, call) if isinstance(call, ast.Call) else ""

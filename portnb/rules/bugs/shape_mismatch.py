@@ -192,7 +192,7 @@ _KINDS: tuple[tuple[str, str, Callable[[Operation], str]], ...] = (
 )
 
 
-@on_error("|".join(kind[0] for kind in _KINDS), needs="torch", rank=50)  # after every rule with a fix
+@on_error("|".join(kind[0] for kind in _KINDS), needs="torch", phase="explanation", after="einsum-sizes")
 def shapes_do_not_fit(evidence: Evidence) -> Findings:
     op = failed_operation(evidence)
     title, explain = next(

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from portnb.rules import placement
+from portnb.facts import placement
 from portnb.rules.cuda import _gpu
 from portnb.source import flow, tree
 from portnb.source.program import Program

@@ -6,12 +6,13 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from portnb.facts import placement
+from portnb.fixes.device_variable import DeviceEditor
+from portnb.fixes.editor import Live
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, placement
+from portnb.rules import MISSING, Editor, Evidence
 from portnb.rules.cuda import _gpu, _guards
-from portnb.rules.device_variable import DeviceEditor
-from portnb.rules.editor import Live
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla

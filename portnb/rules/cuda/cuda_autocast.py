@@ -16,7 +16,8 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _guards
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -25,7 +26,7 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
 _GENERAL = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
 
 
-@on_source(rank=-10)
+@on_source(phase="placement", after="cuda-move")
 def gpu_autocast(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in (

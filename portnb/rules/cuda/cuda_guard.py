@@ -21,13 +21,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu, _guards, _moves
 from portnb.source import layout, tree
 from portnb.source.program import Program
 
 
-@on_source(rank=-16)
+@on_source(phase="device", after="map-location")
 def guarded_moves(evidence: Evidence) -> Findings:
     program = evidence.program
     guarded: dict[tuple[ast.expr, bool], list[ast.Call]] = defaultdict(list)

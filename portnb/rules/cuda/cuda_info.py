@@ -47,7 +47,7 @@ _HARMLESS = (
 )
 
 
-@on_source(rank=-8)
+@on_source(phase="placement", after=("cuda-timing", "cuda-seed", "cuda-autocast"))
 def gpu_questions(evidence: Evidence) -> Findings:
     program = evidence.program
     found = _gpu.calls(program, *_ASKED_OF_XLA, *_RECIPES, *_HOUSEKEEPING, *_UNANSWERED)

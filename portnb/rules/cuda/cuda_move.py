@@ -19,8 +19,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
 from portnb.live import objects
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _guards, _moves
 from portnb.source import flow, tree
 
@@ -29,7 +30,7 @@ SIGN = "The failing line calls `.cuda()`, or gives a number as a device."
 SOURCES = ("https://github.com/vllm-project/vllm/issues/12936",)
 
 
-@on_source(rank=-14)
+@on_source(phase="placement")
 def gpu_moves(evidence: Evidence) -> Findings:
     program = evidence.program
     numbered = [c for c, device in _moves.placements(program) if _is_numbered(evidence, c, device)]

@@ -17,7 +17,7 @@ from portnb.source import tree
 from portnb.source.program import Program
 
 
-@on_source(rank=-16)
+@on_source(phase="device", after="map-location")
 def demanded_gpu(evidence: Evidence) -> Findings:
     program = evidence.program
     stops = [node for node in program.nodes(ast.If) if _only_stops(program, node)]

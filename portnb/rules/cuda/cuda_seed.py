@@ -15,7 +15,8 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu, _guards
 from portnb.source import tree
 from portnb.source.program import Program
@@ -34,7 +35,7 @@ _TWINS = {
 _RAISING = ("initial_seed", "get_rng_state")
 
 
-@on_source(rank=-10)
+@on_source(phase="placement", after="cuda-move")
 def gpu_seeds(evidence: Evidence) -> Findings:
     program = evidence.program
     seeded = {_place(call) for call in program.calls(_SEED, _SET_STATE)}

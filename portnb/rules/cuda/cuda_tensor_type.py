@@ -25,7 +25,7 @@ MESSAGES = (r"type torch\.cuda\.\w+Tensor not available", *_gpu.NO_GPU)
 SIGN = "The failing line uses `torch.cuda.FloatTensor` or the like, perhaps under another name."
 
 
-@on_source(rank=-14)
+@on_source(phase="placement")
 def gpu_tensor_types(evidence: Evidence) -> Findings:
     program = evidence.program
     names = {call: name for call, name in _moves.typed_moves(program) if _guards.is_reached(program, call)}

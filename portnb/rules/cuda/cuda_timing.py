@@ -35,7 +35,7 @@ _STAND_INS = {
 _CONTEXTS = ("stream", "device", "device_of")
 
 
-@on_source(rank=-12)
+@on_source(phase="placement", after="cuda-move")
 def gpu_timing(evidence: Evidence) -> Findings:
     program = evidence.program
     found = _gpu.calls(program, "synchronize", *_STAND_INS, *_CONTEXTS)

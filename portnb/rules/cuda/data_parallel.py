@@ -18,8 +18,9 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
+from portnb.facts import placement
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_source
 from portnb.rules.cuda import _guards
 from portnb.source import tree
 from portnb.source.program import Program
@@ -30,7 +31,7 @@ _WRAPPERS = ("torch.nn.DataParallel", "torch.nn.parallel.DataParallel")
 _PREFIX = "module."
 
 
-@on_source(rank=-8)
+@on_source(phase="placement", after="cuda-timing")
 def spread_over_gpus(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.calls("torch.nn.parallel.data_parallel"):

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _guards
 from portnb.source import tree
 
@@ -21,7 +22,7 @@ MESSAGES = ("XLA device type not an accelerator", "Device type XLA is not suppor
 SOURCES = ("https://github.com/vllm-project/vllm/pull/16172",)
 
 
-@on_source(rank=-18)
+@on_source(phase="device", after="device-choice")
 def generators(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.calls("torch.Generator"):

@@ -17,9 +17,10 @@ from __future__ import annotations
 import ast
 from functools import partial
 
+from portnb.facts import placement
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu, _guards
 from portnb.source import tree
 
@@ -27,7 +28,7 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
 _GENERAL = ("torch.GradScaler", "torch.amp.GradScaler", "torch.amp.grad_scaler.GradScaler")
 
 
-@on_source(rank=-10)
+@on_source(phase="placement", after="cuda-move")
 def scaled_gradients(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in (

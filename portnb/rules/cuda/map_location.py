@@ -17,7 +17,8 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _guards, _moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -37,7 +38,7 @@ _POSITIONS = {
 _TITLE = "The checkpoint cannot be restored to that device"
 
 
-@on_source(rank=-18)
+@on_source(phase="device", after="device-choice")
 def mapped_to_device(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in (*program.calls(*_POSITIONS), *program.methods("load_from_checkpoint")):

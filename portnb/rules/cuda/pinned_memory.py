@@ -22,7 +22,7 @@ MESSAGES = ("Cannot access accelerator device when none is available", "[Pp]inne
 SIGN = "The failing line calls `.pin_memory()`, or makes a tensor with `pin_memory=True`."
 
 
-@on_source(rank=-12)
+@on_source(phase="placement", after="cuda-move")
 def pinned_tensors(evidence: Evidence) -> Findings:
     program = evidence.program
     found = [call for call in program.methods("pin_memory") if _moves.is_torchs_method(evidence, call)]

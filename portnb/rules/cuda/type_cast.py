@@ -20,8 +20,9 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import placement
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -30,7 +31,7 @@ SOURCES = ("https://github.com/pytorch/xla/issues/1772",)
 _TITLE = "XLA tensors have no type to cast to"
 
 
-@on_source(rank=-10)
+@on_source(phase="placement", after="cuda-move")
 def casts_by_type(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.methods("type"):

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from portnb.facts import placement
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
-from portnb.rules import Evidence, placement
+from portnb.rules import Evidence
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 from portnb.targets import xla

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
+from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
-from portnb.rules import Evidence, placement
-from portnb.rules.device_variable import DeviceEditor
+from portnb.rules import Evidence
 from portnb.source import flow, scopes, tree
 
 

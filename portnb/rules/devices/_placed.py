@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import placement
+from portnb.fixes import added
 from portnb.live import objects
-from portnb.rules import Evidence, added, placement
+from portnb.rules import Evidence
 from portnb.source import flow, tree
 from portnb.source.program import Program
 

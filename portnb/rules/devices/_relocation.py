@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from portnb.facts import placement
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Evidence, Site, placement
+from portnb.rules import MISSING, Evidence, Site
 from portnb.rules.devices import _lineage
 from portnb.rules.devices._following import FollowingEditor, ran_on_cpu
 from portnb.rules.devices._strays import converted

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from portnb.facts import placement, training
 from portnb.live import objects
-from portnb.rules import MISSING, Evidence, placement, training
+from portnb.rules import MISSING, Evidence
 from portnb.rules.devices import _batches, _placed
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program

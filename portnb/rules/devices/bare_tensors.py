@@ -23,9 +23,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import placement
+from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
-from portnb.rules import Evidence, Findings, on_reach, on_source, placement
-from portnb.rules.device_variable import DeviceEditor
+from portnb.rules import Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _placed
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -40,7 +41,7 @@ def _updating_loops(program: Program) -> list[ast.stmt]:
     return [loop for loop in dict.fromkeys(outermost) if _updated(program, loop)]
 
 
-@on_source(rank=-3)  # after no-device, and before the syncs are placed
+@on_source(phase="placement", after="no-device")
 def weights_of_an_earlier_cell(evidence: Evidence) -> Findings:
     for loop in _updating_loops(evidence.program):
         if not tree.function_of(loop) and not evidence.program.has_run(loop):

@@ -16,7 +16,8 @@ import ast
 import re
 from functools import partial
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement, training
+from portnb.facts import placement, training
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.devices._bring_along import bring_along
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
@@ -24,7 +25,7 @@ from portnb.source.program import Program
 _GPU = re.compile(r"(?i)#.*(cuda|gpu)")
 
 
-@on_source(rank=-18)
+@on_source(phase="device", after="device-choice")
 def set_to_cpu(evidence: Evidence) -> Findings:
     program = evidence.program
     for setting, model in _settings(program).items() if training.optimizer_steps(evidence) else ():

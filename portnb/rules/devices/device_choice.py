@@ -18,10 +18,11 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
-from portnb.rules.device_variable import DeviceEditor
+from portnb.facts import placement
+from portnb.facts.device_choices import choices
+from portnb.fixes.device_variable import DeviceEditor
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.devices._bring_along import bring_along
-from portnb.rules.devices._choices import choices
 from portnb.source import tree
 
 MESSAGES = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
@@ -29,7 +30,7 @@ SIGN = 'The failing line uses a device that was set to `"cuda"`.'
 SOURCES = ("https://github.com/pytorch/xla",)
 
 
-@on_source(rank=-20)  # first, so that other rules find the user's device variable
+@on_source(phase="device")
 def chosen_device(evidence: Evidence) -> Findings:
     program = evidence.program
     for choice in choices(program):
@@ -57,7 +58,7 @@ def chosen_device(evidence: Evidence) -> Findings:
         yield evidence.finding(choice.node, title, cause, edit.safe(summary, live=live))
 
 
-@on_source(rank=-19)
+@on_source(phase="device")
 def device_of_a_tensor(evidence: Evidence) -> Findings:
     """`"cuda" if x.is_cuda else "cpu"` means the device of `x`, and knows only two."""
     for node in evidence.program.nodes(ast.IfExp):

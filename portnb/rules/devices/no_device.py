@@ -30,33 +30,37 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from portnb.facts import placement, training
+from portnb.fixes import early_move, module_move
+from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, placement, training
-from portnb.rules.device_variable import DeviceEditor
-from portnb.rules.devices import _batches, _early_move
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
+from portnb.rules.devices import _batches
 from portnb.rules.devices._following import FollowingEditor
 from portnb.rules.devices._unplaced import Unplaced, twins, unplaced
-from portnb.rules.state import _moves
 from portnb.source import flow, layout, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
-_MOVED = "a model without a device was moved"
 _WHY_AGAIN = "  # this makes new parameters, which need a new optimizer"
 
 
-@on_source(rank=-4)  # after the rules that turn a GPU into XLA
+class _Progress:
+    moved = False  # this rule has moved a model in the running cell
+
+
+@on_source(phase="placement", after="vendor-call")
 def training_without_device(evidence: Evidence) -> Findings:
     found = unplaced(evidence)
     if not found:
         return
     program = evidence.program
-    evidence.memory[_MOVED] = True
+    evidence.observations.of(_Progress).moved = True
     late = [item for item in found if _can_move_late(evidence, item)]
     late = late if any(_was_used_on_cpu(evidence, item) for item in late) else []  # they move together
     places = [
-        _start_of_training(program, i) if i in late else _early_move.built(program, i.model) or i.model
+        _start_of_training(program, i) if i in late else early_move.built(program, i.model) or i.model
         for i in found
     ]
     statements = _batches.after_a_move(program, places)
@@ -65,7 +69,7 @@ def training_without_device(evidence: Evidence) -> Findings:
         _move_with_optimizers(evidence, edit, [i for i in late if _start_of_training(program, i) is first])
     for item in found:
         if item not in late:
-            _early_move.move_before(edit, item.model)
+            early_move.move_before(edit, item.model)
             earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
     followers = [] if late else twins(evidence, found)
     for twin in followers:
@@ -100,7 +104,7 @@ def _was_used_on_cpu(evidence: Evidence, item: Unplaced) -> bool:
     """Whether earlier cells, since the optimizer was built, used the model in ways that count on the CPU."""
     program = placement.of_every_cell(evidence).program
     ran = [n for n in _since_optimizer(evidence, item) if isinstance(tree.parent(n), ast.Module)]
-    return not _early_move.is_idle(program, item.model, [s for s in ran if not isinstance(s, tree.SCOPES)])
+    return not early_move.is_idle(program, item.model, [s for s in ran if not isinstance(s, tree.SCOPES)])
 
 
 def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
@@ -126,7 +130,7 @@ def _move_with_optimizers(evidence: Evidence, edit: Editor, items: list[Unplaced
             again |= dict.fromkeys(builds)
         else:
             optimizers = sorted({tree.text(target) for call in holders if (target := moves.target_of(call))})
-            mover = _moves.mover(edit, evidence, first, evidence.value(item.model))
+            mover = module_move.mover(edit, evidence, first, evidence.value(item.model))
             lines.append(f"{name} = {mover}({name}, {device}, {', '.join(optimizers)})")
     edit.before(first, "\n".join([*lines, *map(layout.dedented, again)]))
 
@@ -147,7 +151,7 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
 
 @on_reach(_batches.step_statements)
 def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
-    if not evidence.memory.get(_MOVED) or not isinstance(statement, ast.stmt):
+    if not evidence.observations.of(_Progress).moved or not isinstance(statement, ast.stmt):
         return
     if given := _batches.on_host(evidence, statement):
         edit = FollowingEditor(evidence)

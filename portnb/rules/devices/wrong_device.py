@@ -21,10 +21,11 @@ import ast
 import re
 from typing import Any
 
+from portnb.facts import placement
+from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
 from portnb.model import Fix
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, placement
-from portnb.rules.device_variable import DeviceEditor
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach
 from portnb.rules.devices import _strays
 from portnb.rules.devices._relocation import Relocation
 from portnb.source import flow, tree
@@ -46,7 +47,7 @@ _WEIGHTS = ("weight", "pos_weight")
 _TITLE = "A tensor is on the wrong device"
 
 
-@on_error(_MIXED, rank=5)
+@on_error(_MIXED, phase="general")
 def mixed_operands(evidence: Evidence) -> Findings:
     failed = evidence.site.node
     found = _strays.operands(evidence, failed)

@@ -27,7 +27,7 @@ _LEFT = (
 )
 
 
-@on_source(rank=-12)
+@on_source(phase="placement")
 def accelerator_settings(evidence: Evidence) -> Findings:
     program = evidence.program
     calls = program.calls("accelerate.Accelerator", "accelerate.accelerator.Accelerator")

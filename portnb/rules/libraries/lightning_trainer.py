@@ -43,7 +43,7 @@ _LEFT = (
 )
 
 
-@on_source(rank=-12)
+@on_source(phase="placement")
 def trainer_settings(evidence: Evidence) -> Findings:
     program = evidence.program
     calls = [

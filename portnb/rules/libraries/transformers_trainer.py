@@ -39,7 +39,7 @@ _LEFT = (
 )
 
 
-@on_source(rank=-12)
+@on_source(phase="placement")
 def training_arguments(evidence: Evidence) -> Findings:
     program = evidence.program
     calls = program.calls(*_ARGUMENTS)

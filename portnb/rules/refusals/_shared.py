@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
 from portnb.live import moves
 from portnb.live.moves import Variable
-from portnb.rules import Evidence, placement
+from portnb.rules import Evidence
 from portnb.source import flow, tree
 
 

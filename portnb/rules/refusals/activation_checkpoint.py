@@ -52,7 +52,7 @@ def stock_checkpoint(evidence: Evidence) -> Findings:
         yield evidence.finding(node, _TITLE, f"`{tree.brief(node)}` {reason}.", fix)
 
 
-@on_error("|".join(MESSAGES), rank=10)
+@on_error("|".join(MESSAGES), phase="explanation")
 def still_refused(evidence: Evidence) -> Findings:
     if not any(".utils.checkpoint." in name for name, _ in evidence.library_calls()):
         return

@@ -15,10 +15,11 @@ from __future__ import annotations
 import ast
 from functools import partial
 
+from portnb.facts import placement
 from portnb.live import objects
 from portnb.live.moves import Variable, target_of
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.refusals._shared import made_earlier, refused
 from portnb.source import flow, tree
 

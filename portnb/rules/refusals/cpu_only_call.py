@@ -44,7 +44,7 @@ _ADVICE = {
 _TITLE = "This call works only on the CPU"
 
 
-@on_error(r"expected TensorOptions\(.*device=cpu.*got TensorOptions\(.*device=xla", rank=-10)
+@on_error(r"expected TensorOptions\(.*device=cpu.*got TensorOptions\(.*device=xla")
 def typed_constructor(evidence: Evidence) -> Findings:
     call = evidence.site.node
     kind = re.fullmatch(r"torch\.(\w+)Tensor", evidence.program.called(call))
@@ -55,7 +55,7 @@ def typed_constructor(evidence: Evidence) -> Findings:
         yield evidence.finding(call, _TITLE, cause, edit.safe("Set the dtype, and keep the device."))
 
 
-@on_error("tensor_indices_or_sections to be on cpu", rank=-10)
+@on_error("tensor_indices_or_sections to be on cpu")
 def split_points(evidence: Evidence) -> Findings:
     call = evidence.site.node
     if isinstance(call, ast.Call):
@@ -83,7 +83,7 @@ def shared_memory(evidence: Evidence) -> Findings:
     yield evidence.finding(call, _TITLE, cause, edit.unsafe(summary, risk) if shares else edit.safe(summary))
 
 
-@on_error("|".join(_ADVICE), rank=10)
+@on_error("|".join(_ADVICE), phase="explanation")
 def no_port(evidence: Evidence) -> Findings:
     node = evidence.site.node
     advice = next(

@@ -17,10 +17,11 @@ import ast
 from dataclasses import replace
 from functools import partial
 
+from portnb.facts import training
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, training
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.refusals._shared import refused
 from portnb.source import flow, tree
 

@@ -68,7 +68,7 @@ def _redecorate(variable: Variable) -> Undo | None:
     return None
 
 
-@on_error("Cannot set version_counter for inference tensor", rank=10)
+@on_error("Cannot set version_counter for inference tensor", phase="explanation")
 def set_elsewhere(evidence: Evidence) -> Findings:
     node = evidence.site.node
     cause = (

@@ -17,8 +17,9 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
-from portnb.rules.editor import XLA_DEVICE_CALLS
+from portnb.facts import placement
+from portnb.facts.placement import XLA_DEVICE_CALLS
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla_cores
@@ -44,7 +45,7 @@ def _calls(program: Program) -> list[ast.Call]:
     return [call for call in program.calls(_USE_SPMD) if not program.has_run(call)]
 
 
-@on_source(rank=25)  # after every rule that may name the device
+@on_source(phase="reads")
 def written_too_late(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in _calls(program):

@@ -17,10 +17,11 @@ from __future__ import annotations
 import ast
 from functools import partial
 
+from portnb.facts import placement
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, placement
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -35,7 +36,7 @@ def _loaders(program: Program) -> list[ast.Call]:
     return [c for c in calls if (count := tree.argument(c, 5, "num_workers")) and tree.constant(count) != 0]
 
 
-@on_source(rank=5)
+@on_source()
 def built_earlier(evidence: Evidence) -> Findings:
     for call in _loaders(evidence.program):
         if evidence.namespace is None or evidence.program.has_run(call):

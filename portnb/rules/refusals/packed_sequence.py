@@ -18,9 +18,10 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from portnb.facts import placement
 from portnb.live import objects
 from portnb.model import Finding
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source, placement
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.rules.refusals._shared import is_inside
 from portnb.source import flow, tree
 from portnb.source.program import Program

@@ -18,9 +18,10 @@ import ast
 from functools import partial
 from typing import Any
 
+from portnb.fixes import reclassing
 from portnb.live import objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, reclassing
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.refusals._shared import refused
 from portnb.rules.refusals.packed_sequence import RECIPES
 from portnb.source import flow, tree
@@ -36,7 +37,7 @@ SOURCES = ("https://github.com/pytorch/xla/issues/8860",)
 _REPLACEMENT, _STOCK = "torch_xla.experimental.gru.GRU", "torch.nn.modules.rnn.GRU"
 
 
-@on_source(rank=-1)  # before `packed-sequence` replaces the calls
+@on_source(phase="placement", after="no-device")
 def fed_packed_sequences(evidence: Evidence) -> Findings:
     packers = [tree.enclosing(call, ast.ClassDef) for call in evidence.program.calls(*RECIPES)]
     names = [name for name in _constructions(evidence) if tree.enclosing(name, ast.ClassDef) in packers]
@@ -44,7 +45,7 @@ def fed_packed_sequences(evidence: Evidence) -> Findings:
         yield _finding(evidence, names[0], names, _live_layers(evidence), "takes no packed sequence")
 
 
-@on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]), rank=-10)  # before `wrong-device`
+@on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]))
 def failed_inside(evidence: Evidence) -> Findings:
     running = [variables for name, variables in evidence.library_calls() if name == f"{_REPLACEMENT}.forward"]
     node, names = evidence.site.node, _constructions(evidence)

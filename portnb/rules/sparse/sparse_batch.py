@@ -15,10 +15,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.reclassing import recipe_object
 from portnb.source import flow, tree
 
 SIGN = "The traceback passes through a DataLoader's `default_collate`."
@@ -33,7 +33,7 @@ _TITLE = "Sparse samples cannot be stacked into a batch"
 _SUMMARY = "Make each batch dense as it is built, and keep the data set sparse."
 
 
-@on_error(f"Batches of sparse tensors|sparse tensors do not have strides|{_SCIPY}", needs="torch", rank=-12)
+@on_error(f"Batches of sparse tensors|sparse tensors do not have strides|{_SCIPY}", needs="torch")
 def sparse_batch(evidence: Evidence) -> Findings:
     if (
         not any(".collate" in name for name, _ in evidence.library_calls())

@@ -16,10 +16,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import placement
+from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
-from portnb.rules.reclassing import recipe_object
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.sparse import _tensors
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -49,7 +50,7 @@ def _training_loops(program: Program) -> list[ast.AST]:
     ]
 
 
-@on_source(rank=60)
+@on_source(phase="reads")
 def in_source(evidence: Evidence) -> Findings:
     """For `portnb check`. The fix depends on the live optimizer, so there is none here."""
     program = evidence.program
@@ -60,12 +61,12 @@ def in_source(evidence: Evidence) -> Findings:
         yield evidence.finding(call, _TITLE, cause)
 
 
-@on_reach(_training_loops, rank=-10)
+@on_reach(_training_loops)
 def before_training(evidence: Evidence, loop: ast.AST) -> Findings:
     yield from _layers(evidence, failed=False)
 
 
-@on_error(rf"{_tensors.NO_XLA_KERNEL}|SparseAdam does not support dense gradients", rank=-11)
+@on_error(rf"{_tensors.NO_XLA_KERNEL}|SparseAdam does not support dense gradients", after="sparse-batch")
 def in_backward(evidence: Evidence) -> Findings:
     called = [name for name, _ in evidence.library_calls()]
     if any(name.startswith(("torch.autograd.", "torch.optim.")) for name in called):

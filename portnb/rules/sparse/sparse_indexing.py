@@ -25,7 +25,7 @@ SOURCES = ("https://github.com/pytorch/pytorch/issues/10043",)
 _GETITEM, _RESHAPE = "sparse.sparse_getitem", "sparse.sparse_reshape"
 
 
-@on_error(_tensors.NO_CPU_KERNEL, needs="torch", rank=-11)
+@on_error(_tensors.NO_CPU_KERNEL, needs="torch", after="sparse-batch")
 def sparse_indexing(evidence: Evidence) -> Findings:
     node, edit = evidence.site.node, Editor(evidence)
     parts = tree.operands(node)

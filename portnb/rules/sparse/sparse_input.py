@@ -24,7 +24,9 @@ SOURCES = ("https://github.com/pytorch/pytorch/issues/10043",)
 _TITLE = "A sparse tensor is given to a dense operation"
 
 
-@on_error(rf"{_tensors.NO_CPU_KERNEL}|unsupported memory format option", needs="torch", rank=-9)
+@on_error(
+    rf"{_tensors.NO_CPU_KERNEL}|unsupported memory format option", needs="torch", after="sparse-indexing"
+)
 def sparse_input(evidence: Evidence) -> Findings:
     node = evidence.site.node
     name = _tensors.callee(evidence.program, node)

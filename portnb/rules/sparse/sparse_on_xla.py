@@ -19,10 +19,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import placement
+from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Finding, Fix, Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, placement
-from portnb.rules.reclassing import recipe_object
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error
 from portnb.rules.sparse import _buffers, _tensors
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
@@ -35,7 +36,7 @@ _DENSE = "Make it dense on its way to the device."
 _INDEXED = "Send its indices and values, and multiply by gather and scatter."
 
 
-@on_error(_tensors.NO_XLA_KERNEL, rank=-10)
+@on_error(_tensors.NO_XLA_KERNEL, after="sparse-gradient")
 def sparse_on_xla(evidence: Evidence) -> Findings:
     node, program = evidence.site.node, evidence.program
     name = _tensors.callee(program, node)

@@ -6,8 +6,9 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from portnb.facts import training
 from portnb.live import objects
-from portnb.rules import Evidence, training
+from portnb.rules import Evidence
 from portnb.rules.speed._values import Read, Values, is_backward, is_in_place, is_model, path, unchained
 from portnb.source import flow, scopes, tree
 

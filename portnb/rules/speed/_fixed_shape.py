@@ -6,8 +6,8 @@ import ast
 import re
 from dataclasses import dataclass, field
 
+from portnb.facts.profile import ModuleFact, Profile, TensorFact
 from portnb.rules import Editor, Evidence
-from portnb.rules.profile import ModuleFact, Profile, TensorFact
 from portnb.rules.speed._uses import uses
 from portnb.source import scopes, tree
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from portnb.facts import training
+from portnb.fixes.editor import Live
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, training
-from portnb.rules.editor import Live
+from portnb.rules import Editor, Evidence
 from portnb.rules.speed import _steps
 from portnb.rules.speed._host_flow import HostFlow, host_flow
-from portnb.rules.speed._to_host import MOST_COPIED, Whereabouts
+from portnb.rules.speed._to_host import MOST_COPIED, DeviceResolver
 from portnb.rules.speed._uses import seen_by, uses
 from portnb.rules.speed._values import is_backward, is_in_place, is_model
 from portnb.source import flow, pasting, tree
@@ -59,7 +60,7 @@ def copy_once(evidence: Evidence, edit: Editor, loop: ast.AST) -> tuple[list[ast
     flows = {t: found for t in tensors if (found := host_flow(program, mentions[t])) and found.is_read}
     arguments = {t: given for t in flows if (given := _argument_for(evidence, t))}
     flows |= {tensor: found for tensor, (_, found) in arguments.items()}
-    if not flows or (crossings := Whereabouts(evidence).crossings(list(flows.values()))) is None:
+    if not flows or (crossings := DeviceResolver(evidence).crossings(list(flows.values()))) is None:
         return [], None
     for node in crossings:
         edit.append(node, ".cpu()")
@@ -85,7 +86,7 @@ def _is_worth_copying(value: object) -> bool:
 def _changes_nothing(evidence: Evidence, loop: ast.AST, tensors: list[ast.expr]) -> bool:
     """Whether a copy that is made before the loop stays true: no step, and no write to a device tensor."""
     program, names = evidence.program, {getattr(t, "attr", None) or tree.text(t) for t in tensors}
-    where, steps = Whereabouts(evidence), training.optimizer_steps(evidence)
+    where, steps = DeviceResolver(evidence), training.optimizer_steps(evidence)
     for node in flow.runs(program, [loop]):
         if isinstance(node, ast.Call) and (is_in_place(node) or is_backward(program, node) or node in steps):
             return False

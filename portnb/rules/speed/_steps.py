@@ -6,8 +6,9 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+from portnb.facts import placement, training
 from portnb.live import objects
-from portnb.rules import Evidence, placement, training
+from portnb.rules import Evidence
 from portnb.rules.speed._generation import generation
 from portnb.rules.speed._values import Values, is_backward, is_model, path
 from portnb.source import flow, tree

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.live import moves, objects
 from portnb.rules import MISSING, Evidence
-from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed import _steps
 from portnb.rules.speed._host_flow import HostFlow, operands
 from portnb.rules.speed._uses import seen_by
@@ -21,7 +21,7 @@ _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.List, ast
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class DeviceResolver:
     evidence: Evidence
     profile: Profile | None = None
 

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from portnb.facts import training
 from portnb.live import objects
-from portnb.rules import Evidence, training
+from portnb.rules import Evidence
 from portnb.source import flow, tree
 from portnb.source.program import Program
 

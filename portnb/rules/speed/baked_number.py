@@ -16,8 +16,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile, TensorFact
 from portnb.source import tree
 
 

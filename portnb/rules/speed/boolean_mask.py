@@ -25,13 +25,13 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
+from portnb.facts.profile import Profile
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile
 from portnb.rules.speed._fallbacks import SIZED_BY_DATA
 from portnb.rules.speed._fixed_shape import Rewrite
 from portnb.rules.speed._host_flow import host_flow, operands
-from portnb.rules.speed._to_host import Whereabouts, bring_stores
+from portnb.rules.speed._to_host import DeviceResolver, bring_stores
 from portnb.source import tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6015",)
@@ -88,7 +88,7 @@ def _on_the_host(
     """The expressions that can be computed on the CPU, since only the host reads them, and the finding."""
     flows = {node: found for node in selections if (found := host_flow(evidence.program, [node]))}
     given = [part for node in flows for part in operands(node)]
-    if not (crossings := Whereabouts(evidence, profile).crossings(list(flows.values()), given)):
+    if not (crossings := DeviceResolver(evidence, profile).crossings(list(flows.values()), given)):
         return set(), None
     edit, first = Editor(evidence), next(iter(flows))
     for node in crossings:

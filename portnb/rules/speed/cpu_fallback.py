@@ -19,11 +19,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from portnb.facts.profile import Profile, TensorFact
+from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.editor import Live
-from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed._fallbacks import OPS, PLAIN_RESIZE, SIZED_BY_DATA, WEIGHT_NORM, Op
 from portnb.source import flow, pasting, tree
 
@@ -34,7 +34,7 @@ _SUMMARY = "Use a formula that stays on the device."
 _REFUSED = {"out", "axis", "keepdims", "max_norm", "scale_grad_by_freq", "sparse", None}
 
 
-@on_loop(rank=5)
+@on_loop(after="host-read")
 def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
     where: dict[str, list[ast.stmt]] = {}
     for statement, cost in profile.statements():

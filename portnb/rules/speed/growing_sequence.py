@@ -20,7 +20,8 @@ from __future__ import annotations
 import ast
 import re
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.facts import placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.speed import _steps
 from portnb.rules.speed._generation import Generation, generation
 from portnb.source import flow, tree
@@ -29,7 +30,7 @@ SOURCES = ("https://github.com/pytorch/xla/issues/8901",)
 _RISK = "The model sees padding after the newest token, which changes its output unless it is causal."
 
 
-@on_source(rank=22)
+@on_source(phase="reads", after="host-read")
 def growing_sequence(evidence: Evidence) -> Findings:
     program = evidence.program
     joins = program.calls("torch.cat", "torch.concat", "torch.concatenate")

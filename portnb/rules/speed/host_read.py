@@ -18,8 +18,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_loop, on_source, placement, training
-from portnb.rules.profile import Profile
+from portnb.facts import placement, training
+from portnb.facts.profile import Profile
+from portnb.rules import Editor, Evidence, Findings, on_loop, on_source
 from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Deferral, Planner, is_computed
 from portnb.rules.speed._text import with_variables
@@ -36,12 +37,12 @@ _HIDDEN_READS = {
 }
 
 
-@on_source(rank=21)  # after the syncs have been placed
+@on_source(phase="reads")
 def read_before_sync(evidence: Evidence) -> Findings:
     return _reads_before(evidence, evidence.program.calls(*_SYNCS))
 
 
-@on_loop(rank=1)
+@on_loop()
 def read_that_a_fix_added(evidence: Evidence, profile: Profile) -> Findings:
     """`boolean-mask` may just have put `.cpu()` into the step. Between two turns, its statements can move."""
     program, key = evidence.program, tree.cell_of(profile.loop).key
@@ -120,7 +121,7 @@ def _name_for(edit: Editor, statement: ast.stmt, read: Read, taken: set[str]) ->
     return fresh
 
 
-@on_loop(rank=60)  # after the rules that can keep a value on the device
+@on_loop(phase="general", after="missing-sync")
 def measured_read(evidence: Evidence, profile: Profile) -> Findings:
     if "tensor-branch" in profile.explained or len(profile.samples) < 2:
         return

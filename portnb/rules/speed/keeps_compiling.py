@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile, Sample, TensorFact
 from portnb.rules import Evidence, Findings, on_loop
-from portnb.rules.profile import Profile, Sample, TensorFact
 from portnb.rules.speed._generation import generation
 from portnb.rules.speed.growing_sequence import buffered
 from portnb.source import tree
@@ -22,7 +22,7 @@ _IN_A_ROW, _OF_RECENT = 4, 8  # turns that compiled after the warm-up
 _OTHER_CAUSES = {"cpu-fallback", "host-read", "tensor-branch"}
 
 
-@on_loop(rank=90)
+@on_loop(phase="explanation")
 def keeps_compiling(evidence: Evidence, profile: Profile) -> Findings:
     settled, compiled = profile.settled, [sample for sample in profile.samples if sample.cost.compiles]
     count = sum(turn.compiles > 0 for turn in settled)

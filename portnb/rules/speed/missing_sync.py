@@ -19,9 +19,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from portnb.facts import placement, training
+from portnb.facts.profile import LONG_GRAPH, Profile, TensorFact
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_loop, on_source, placement, training
-from portnb.rules.profile import LONG_GRAPH, Profile, TensorFact
+from portnb.rules import Editor, Evidence, Findings, on_loop, on_source
 from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Planner, is_computed, is_unconditional, leaves
 from portnb.rules.speed._values import Values, is_backward, is_in_place, is_model
@@ -34,7 +35,7 @@ _SUMMARY = "End each step with a sync."
 Test = Callable[[ast.AST], bool]
 
 
-@on_source(rank=20)  # late, so that it sees the device that other rules chose
+@on_source(phase="syncs")
 def unsynced_step(evidence: Evidence) -> Findings:
     program = evidence.program
     if not (program.nodes(*tree.LOOPS) or program.methods("step")) or not placement.uses_xla(evidence):
@@ -71,7 +72,7 @@ def unsynced_step(evidence: Evidence) -> Findings:
             yield evidence.finding(at, title, cause, edit.safe(_SUMMARY))
 
 
-@on_loop(rank=50)  # after the rules that know another cause of compiles
+@on_loop(phase="general", after="varying-rows")
 def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     """For the loops that the source does not show to be steps."""
     loop = profile.loop

@@ -19,8 +19,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop, on_reach
-from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed._inspection import copy_once, picking_loops
 from portnb.rules.speed._values import is_in_place, path
 from portnb.source import scopes, tree

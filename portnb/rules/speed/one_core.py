@@ -17,8 +17,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
-from portnb.rules.editor import XLA_DEVICE_CALLS
+from portnb.facts import placement
+from portnb.facts.placement import XLA_DEVICE_CALLS
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.speed import _steps
 from portnb.rules.speed._values import is_model
 from portnb.source import flow, tree
@@ -26,7 +27,7 @@ from portnb.source.program import Program
 from portnb.targets import xla, xla_metrics
 
 
-@on_source(rank=-30)  # before any fix starts the device
+@on_source(phase="versions")
 def spmd_is_off(evidence: Evidence) -> Findings:
     program = evidence.program
     if evidence.options.cores != "all" or _has_spmd(evidence) or not (first := _first_use(evidence)):
@@ -47,7 +48,7 @@ def spmd_is_off(evidence: Evidence) -> Findings:
     yield evidence.finding(first, "Only one core would be used", cause, fix)
 
 
-@on_source(rank=25)
+@on_source(phase="reads")
 def whole_batch(evidence: Evidence) -> Findings:
     program = evidence.program
     if evidence.options.cores != "all" or not _has_spmd(evidence):

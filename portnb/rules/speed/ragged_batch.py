@@ -14,8 +14,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile
 from portnb.rules.speed import _steps
 from portnb.source import flow, tree
 
@@ -24,7 +24,7 @@ _RISK = (
 )
 
 
-@on_loop(rank=10)
+@on_loop(phase="general")
 def ragged_batch(evidence: Evidence, profile: Profile) -> Findings:
     program, loop = evidence.program, profile.loop
     sizes = list(dict.fromkeys(shape[0] for shape in profile.last_batches if shape))

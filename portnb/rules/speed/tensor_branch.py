@@ -19,8 +19,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed._text import with_variables
 from portnb.source import tree
 

@@ -16,15 +16,15 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile, TensorFact
 from portnb.source import flow, tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6413",)
 _RISK = "The model sees more padding, which changes its results unless it masks the padding."
 
 
-@on_loop(rank=10)
+@on_loop(phase="general")
 def varying_length(evidence: Evidence, profile: Profile) -> Findings:
     program = evidence.program
     varying = _varying(profile)

@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts.profile import Profile, TensorFact
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.profile import Profile, TensorFact
 from portnb.rules.speed import _steps
 from portnb.source import tree
 
@@ -23,7 +23,11 @@ _FEWEST_ROWS = 16  # below that, no row is trimmed
 _RISK = "Up to an eighth of each batch, at its end, is left out."
 
 
-@on_loop(rank=11)
+class _Rows(dict[ast.stmt, set[int]]):
+    """The numbers of rows that each loop's batches have had."""
+
+
+@on_loop(phase="general", after="varying-length")
 def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
     loop = profile.loop
     if not isinstance(loop, ast.For) or profile.explained - {"host-read", "cpu-fallback"}:
@@ -35,7 +39,7 @@ def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
     lengths = set(map(_rows, parts.values()))
     if len(lengths) != 1 or min(lengths) < _FEWEST_ROWS or loop not in _steps.training_units(evidence):
         return
-    seen = evidence.memory.setdefault("rows of each loop", {}).setdefault(loop, set())
+    seen = evidence.observations.of(_Rows).setdefault(loop, set())
     seen |= lengths
     for node in profile.samples[-1].facts if profile.samples else ():
         shapes = [f.shape for f in profile.facts(node) if isinstance(f, TensorFact) and f.on_xla and f.shape]

@@ -6,9 +6,10 @@ import ast
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from portnb.facts import training
+from portnb.fixes import early_move
 from portnb.live import objects
-from portnb.rules import Evidence, Site, training
-from portnb.rules.devices import _early_move
+from portnb.rules import Evidence, Site
 from portnb.source import scopes, tree
 
 
@@ -52,7 +53,7 @@ def is_idle_until(evidence: Evidence, model: ast.expr, place: ast.AST) -> bool:
         return False
     if not all(tree.contains(loop, model) for loop in tree.loops_around(place)):
         return False
-    return _early_move.is_idle(program, model, _early_move.statements_before(program, place, model))
+    return early_move.is_idle(program, model, early_move.statements_before(program, place, model))
 
 
 def idle_since(evidence: Evidence, module: Any, held: Mapping[str, Any]) -> ast.expr | None:
@@ -62,7 +63,7 @@ def idle_since(evidence: Evidence, module: Any, held: Mapping[str, Any]) -> ast.
         return None
     for model, site in _givers(evidence, module):
         deeper = evidence.stack[evidence.stack.index(site) + 1 :]
-        own = _early_move.statements_before(program, site.node, model)
+        own = early_move.statements_before(program, site.node, model)
         builds = {n for s in own for n in tree.walk(s) if training.builds_optimizer(program, n)}
         lists = {path for path, holder in held.items() if not objects.is_optimizer(holder)}
         filled = {
@@ -76,9 +77,9 @@ def idle_since(evidence: Evidence, module: Any, held: Mapping[str, Any]) -> ast.
         names += [
             path.rpartition(".")[2] for path, v in objects.modules(evidence.variables).items() if v is module
         ]
-        inner = [statement for s in deeper for statement in _early_move.statements_before(program, s.node)]
+        inner = [statement for s in deeper for statement in early_move.statements_before(program, s.node)]
         repeats = any(tree.loops_around(s.node) for s in deeper)
-        idle = _early_move.is_idle(program, model, [*own, *inner], *names)
+        idle = early_move.is_idle(program, model, [*own, *inner], *names)
         if idle and not repeats and is_idle_until(evidence, model, site.node):
             return model
     return None

@@ -14,8 +14,9 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import placement
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.source import tree
 from portnb.targets import xla
 
@@ -30,7 +31,7 @@ _WITH_A_DEVICE = re.compile(r"torch\.(rand|randn|randint|randperm|normal)")
 _HAS_DROPOUT = re.compile(r"torch\.nn\.(Transformer(\w+Layer)?|MultiheadAttention|LSTM|GRU|RNN)")
 
 
-@on_source(rank=15)
+@on_source()
 def unseeded_device(evidence: Evidence) -> Findings:
     program = evidence.program
     seeds = program.calls("torch.manual_seed", "torch.random.manual_seed")

@@ -92,7 +92,7 @@ def bounds(evidence: Evidence, node: Any) -> Findings:
         return
     if "xla" not in objects.devices_of(evidence.value(node)) or not indices.numel():
         return
-    tally = evidence.memory.setdefault("indices", _Tally())
+    tally = evidence.observations.of(_Tally)
     values = _computed(evidence, use.node)
     if values is not None and use.ignored is not None:
         values = values[values != use.ignored]
@@ -210,7 +210,7 @@ def _sliced(values: Any, shape: Any, index: list[Any]) -> Any:
 
 @on_end()
 def coverage(evidence: Evidence) -> Findings:
-    if tally := evidence.memory.get("indices"):
+    if (tally := evidence.observations.of(_Tally)) != _Tally():
         detail = f"{tally.checked} batches of labels, ids or indices were read: "
         detail += f"the first {FIRST_BATCHES} at each place, then a sample."
         detail += (
@@ -218,5 +218,5 @@ def coverage(evidence: Evidence) -> Findings:
             * bool(tally.unread)
         )
         outcome = "differed" if tally.faulty else "matched" if tally.checked else "not checked"
-        evidence.memory.setdefault("checks", []).append(Check("indices in range", outcome, detail))  # type: ignore[arg-type]
+        evidence.observations.checks.append(Check("indices in range", outcome, detail))  # type: ignore[arg-type]
     yield from ()

@@ -20,24 +20,29 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from portnb.facts import placement
+from portnb.fixes import module_move
 from portnb.live import moves, objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_move, on_source, placement
-from portnb.rules.state import _moves
+from portnb.rules import Editor, Evidence, Findings, on_move, on_source
 from portnb.source import flow, tree
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 
 
-@on_move(rank=1)
+@on_move(after="optimizer-before-move")
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if _moves.changes_device(evidence, call, module) and not _is_tied_again(call):
+    if module_move.changes_device(evidence, call, module) and not _is_tied_again(call):
         yield from _finding(
-            evidence, call, module, _moves.ties(module), _moves.redirect(module, tree.method_name(call), [])
+            evidence,
+            call,
+            module,
+            module_move.ties(module),
+            module_move.redirect(module, tree.method_name(call), []),
         )
 
 
-@on_source(rank=11)
+@on_source(after="optimizer-before-move")
 def in_source(evidence: Evidence) -> Findings:
     """Moves in earlier cells, whose objects are alive, and ties that the class itself shows."""
     for call in evidence.program.methods("to"):
@@ -45,7 +50,7 @@ def in_source(evidence: Evidence) -> Findings:
         if not (ran or evidence.namespace is None) or _is_tied_again(call):
             continue
         model = evidence.value(moves.target_of(call) or tree.receiver(call))
-        kept = _moves.ties(model) if objects.is_module(model) else []
+        kept = module_move.ties(model) if objects.is_module(model) else []
         ties = kept or list(_declared_ties(evidence, call))
         if (ties or objects.is_module(model)) and placement.destination(evidence, call) == "xla":
             broken = objects.is_module(model) and ties and not kept
@@ -60,14 +65,16 @@ def in_source(evidence: Evidence) -> Findings:
 def _finding(
     evidence: Evidence, call: ast.Call, model: Any, ties: list[list[str]], live: Any, apart: bool = False
 ) -> Iterator[Finding]:
-    hooked, marked = (_moves.hooked(model), _moves.marked(model)) if objects.is_module(model) else ([], [])
+    hooked, marked = (
+        (module_move.hooked(model), module_move.marked(model)) if objects.is_module(model) else ([], [])
+    )
     if evidence.program.has_run(call) and not _set_before(evidence, call):
         hooked = marked = []  # they were put there after the move
     losses = [f"the tie between `{names[0]}` and `{names[1]}`" for names in ties[:2]]
     losses += [f"the gradient hook on `{name}`" for name in hooked[:1]] + [
         f"the attributes of `{name}`" for name in marked[:1]
     ]
-    if not losses or not _moves.can_rewrite(call):
+    if not losses or not module_move.can_rewrite(call):
         return
     holder = moves.target_of(call) or (
         tree.receiver(call) if isinstance(tree.parent(call), ast.Expr) else None
@@ -84,7 +91,7 @@ def _finding(
             call, "\n".join(f"{path(other)} = {path(names[0])}" for names in ties for other in names[1:])
         )
     else:
-        edit, summary = _moves.rewrite(evidence, call, model), "Move the model in a way that keeps them."
+        edit, summary = module_move.rewrite(evidence, call, model), "Move the model in a way that keeps them."
     risk = "The two have been trained apart, and the second one's values are dropped."
     fix = edit.unsafe(summary, risk, live=live) if apart else edit.safe(summary, live=live)
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, which drops {' and '.join(losses)}."
@@ -98,7 +105,7 @@ def _path(holder: str, name: str) -> str:
 
 
 def _set_before(evidence: Evidence, call: ast.Call) -> bool:
-    hooks = evidence.program.methods(*_moves.HOOKS)
+    hooks = evidence.program.methods(*module_move.HOOKS)
     return any(evidence.program.order(hook) < evidence.program.order(call) for hook in hooks)
 
 

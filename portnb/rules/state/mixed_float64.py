@@ -17,8 +17,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from portnb.facts import placement
 from portnb.live import objects
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, placement
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach
 from portnb.source import tree
 from portnb.source.program import Program
 from portnb.targets import xla

@@ -12,15 +12,16 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import training
 from portnb.live import objects
-from portnb.live.learning import Learning
+from portnb.live.learning import Learners, Learning
 from portnb.model import Check
-from portnb.rules import Evidence, Findings, on_end, training
+from portnb.rules import Evidence, Findings, on_end
 
 
-@on_end(needs="torch", rank=10)
+@on_end(needs="torch", phase="explanation")
 def did_it_learn(evidence: Evidence) -> Findings:
-    for record in evidence.memory.get("learning", ()):
+    for record in evidence.observations.of(Learners):
         if not record.steps or not record.count:
             continue
         name = next(
@@ -29,9 +30,7 @@ def did_it_learn(evidence: Evidence) -> Findings:
         who = f"`{name}`" if name else "the optimizer"
         idle, (compared, changed) = record.without_gradient(), record.compare()
         frozen = record.had_rate and compared > 1 and not changed and len(idle) < record.count
-        evidence.memory.setdefault("checks", []).append(
-            _check(record, who, len(idle), compared, changed, frozen)
-        )
+        evidence.observations.checks.append(_check(record, who, len(idle), compared, changed, frozen))
         steps = f"{record.steps} step{'s' * (record.steps > 1)}"
         if idle:
             names = _names(evidence, idle)

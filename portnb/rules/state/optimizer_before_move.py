@@ -22,13 +22,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from portnb.facts import placement, training
+from portnb.fixes import early_move, module_move
+from portnb.fixes.device_variable import DeviceEditor
+from portnb.fixes.editor import Live
 from portnb.live import moves, objects, orphans
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_move, on_source, placement, training
-from portnb.rules.device_variable import DeviceEditor
-from portnb.rules.devices import _early_move
-from portnb.rules.editor import Live
-from portnb.rules.state import _moves, _reordering
+from portnb.rules import Editor, Evidence, Findings, on_move, on_source
+from portnb.rules.state import _reordering
 from portnb.source import flow, layout, scopes, tree
 from portnb.source.program import Program
 from portnb.targets import xla
@@ -44,12 +45,12 @@ def _cause(call: ast.Call, names: list[str]) -> str:
     return f"`{tree.brief(call)}` makes new parameters, and {optimizers} still {holds} the old ones."
 
 
-@on_source(rank=10)
+@on_source()
 def built_first(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.methods("to"):
         built = list(_built_before(evidence, call))
-        if not built or not _moves.can_rewrite(call) or placement.destination(evidence, call) != "xla":
+        if not built or not module_move.can_rewrite(call) or placement.destination(evidence, call) != "xla":
             continue
         names = [tree.text(target) for target, _ in built]
         first = min((statement for _, statement in built), key=program.order)
@@ -75,7 +76,10 @@ def built_first(evidence: Evidence) -> Findings:
             if program.has_run(early) and not program.has_run(call):
                 live = partial(_move_now, model, evidence)
         else:
-            edit, summary = _moves.rewrite(evidence, call, model, names), "Move the optimizer with the model."
+            edit, summary = (
+                module_move.rewrite(evidence, call, model, names),
+                "Move the optimizer with the model.",
+            )
         optimizers = [evidence.value(target) for target, _ in built]
         repairs = (
             program.has_run(call) and objects.is_module(model) and all(map(objects.is_optimizer, optimizers))
@@ -87,7 +91,7 @@ def built_first(evidence: Evidence) -> Findings:
 def _idle_model(evidence: Evidence, move: ast.Call, build: ast.stmt) -> ast.expr | None:
     """The live model in its optimizer's statement, if it could as well have moved there."""
     model = evidence.value(tree.receiver(move))
-    if not objects.is_module(model) or not _moves.is_plain(model):
+    if not objects.is_module(model) or not module_move.is_plain(model):
         return None
     mention = next(
         n for n in ast.walk(build) if isinstance(n, ast.expr) and tree.same(n, tree.receiver(move))
@@ -97,7 +101,7 @@ def _idle_model(evidence: Evidence, move: ast.Call, build: ast.stmt) -> ast.expr
 
 def _move_early(evidence: Evidence, model: ast.expr) -> Editor:
     edit = DeviceEditor(evidence, alone=True)
-    _early_move.move_before(edit, model)
+    early_move.move_before(edit, model)
     return edit
 
 
@@ -191,7 +195,7 @@ def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:
 
 @on_move()
 def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if not _moves.changes_device(evidence, call, module) or not _moves.can_rewrite(call):
+    if not module_move.changes_device(evidence, call, module) or not module_move.can_rewrite(call):
         return
     if placement.destination(evidence, call) == "cpu" and not _may_step_after(evidence, call):
         return  # training is over
@@ -205,14 +209,16 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         scopes.local_bindings(root, call) if tree.function_of(call) else root in (evidence.namespace or ())
         for root in roots.values()
     )
-    arrives = placement.destination(evidence, call) == "xla" and _moves.is_plain(module)
+    arrives = placement.destination(evidence, call) == "xla" and module_move.is_plain(module)
     summary = "Move the optimizer with the model."
     if arrives and (early := _reordering.idle_since(placement.of_every_cell(evidence), module, held)):
         edit, summary = _move_early(evidence, early), _EARLY
     elif in_sight:
-        edit = _moves.rewrite(evidence, call, module, list(held))
+        edit = module_move.rewrite(evidence, call, module, list(held))
     else:
-        edit = _moves.rewrite(evidence, call, module, [f"*optimizers_of({tree.text(tree.receiver(call))})"])
+        edit = module_move.rewrite(
+            evidence, call, module, [f"*optimizers_of({tree.text(tree.receiver(call))})"]
+        )
         edit.recipe("placement.optimizers_of", call)
-    live = _moves.redirect(module, tree.method_name(call), list(held.values()))
+    live = module_move.redirect(module, tree.method_name(call), list(held.values()))
     yield evidence.finding(call, _TITLE, _cause(call, list(held)), edit.safe(summary, live=live))

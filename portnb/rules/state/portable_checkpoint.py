@@ -19,10 +19,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import placement, training
+from portnb.fixes import module_move
 from portnb.live import objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_reach, on_source, placement, training
-from portnb.rules.state import _moves
+from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -34,7 +35,7 @@ def _saves(program: Program) -> list[ast.Call]:
     return program.calls("torch.save")
 
 
-@on_source(rank=12)
+@on_source()
 def saved_state(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in _saves(program):
@@ -69,7 +70,7 @@ def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
     modules = objects.modules({"saved": list(held.values())})
     if not modules:
         edit = _save_by_xla(evidence, call, saved)
-    elif objects.is_module(held.get(saved)) and not _moves.ties(held[saved]):
+    elif objects.is_module(held.get(saved)) and not module_move.ties(held[saved]):
         edit = Editor(evidence)
         edit.wrap(saved, f"{edit.name('copy.deepcopy', call)}(", ").cpu()")
     else:

@@ -30,10 +30,14 @@ def _uses(program: Program) -> list[ast.Call]:
     return program.methods("zero_grad", "step")
 
 
+class _Seen(set[int]):
+    """The ids of the optimizers that have been looked at."""
+
+
 @on_reach(_uses, needs="torch")
 def holds_orphans(evidence: Evidence, call: ast.Call) -> Findings:
     node = tree.receiver(call)
-    optimizer, seen = evidence.value(node), evidence.memory.setdefault("optimizers seen", set())
+    optimizer, seen = evidence.value(node), evidence.observations.of(_Seen)
     if not objects.is_optimizer(optimizer) or id(optimizer) in seen:
         return
     seen.add(id(optimizer))

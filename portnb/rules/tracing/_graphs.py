@@ -22,7 +22,7 @@ STOPPED = "The tracer stopped before it had a graph."
 
 
 @dataclass(frozen=True)
-class Parting:
+class GraphDivergence:
     """Two graphs of one model, with the nodes that differ marked."""
 
     graphs: tuple[Graph, ...]
@@ -52,7 +52,7 @@ def _marked(tracing: Tracing, rows: Rows, marks: dict[int, Any], title: str, der
     return Graph(title, tuple(drawn(*row) for row in rows), derived)
 
 
-def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: bool) -> Parting:
+def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: bool) -> GraphDivergence:
     """Compare two `torch._C.Graph`s."""
     sides = [script_graphs.script_nodes(graph) for graph in pair]
     changed = script_graphs.differences(*([origin for _, origin in rows] for rows in sides))
@@ -67,7 +67,9 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
         firsts += [(*rows[position], title.lower()) for position in positions[:1]]
     ops = frozenset(rows[i][0].op for rows, positions in zip(sides, changed, strict=True) for i in positions)
     if not firsts:
-        return Parting(tuple(graphs), "The two graphs hold the same ops, joined differently.", None, "", ops)
+        return GraphDivergence(
+            tuple(graphs), "The two graphs hold the same ops, joined differently.", None, "", ops
+        )
     node, origin, title = firsts[0]
     if len(firsts) == 1:
         difference = f"`{node.op}`, which only the {title} has"
@@ -81,20 +83,27 @@ def part(tracing: Tracing, pair: Sequence[Any], titles: Sequence[str], derived: 
     line = next(filter(None, (_line_of(tracing, first[1]) for first in firsts)), None)
     where = f", from `{_lines.headline(line)}` ({place(line)})" if line else ""
     where = where or (f", in the layer `{origin.layer}`" if origin.layer else "")
-    return Parting(tuple(graphs), f"The graphs first part at {difference}{where}.", line, origin.layer, ops)
+    return GraphDivergence(
+        tuple(graphs), f"The graphs first part at {difference}{where}.", line, origin.layer, ops
+    )
 
 
-def of_failed_check(tracing: Tracing) -> Parting | None:
+class _LastCheck:
+    key: object = None
+    divergence: GraphDivergence | None = None
+
+
+def of_failed_check(tracing: Tracing) -> GraphDivergence | None:
     """The two graphs that the tracer's own check has just compared."""
-    memory, error = tracing.evidence.memory, tracing.evidence.error
+    last, error = tracing.evidence.observations.of(_LastCheck), tracing.evidence.error
     frame = _errors.library_frames(tracing.evidence).get("torch.jit._trace._check_trace")
     given = frames.locals_of(frame) if frame else {}
     if "check_mod_func" not in given:
         return None
-    if memory.get("parting", (None,))[0] != (id(error), tracing.node):
+    if last.key != (id(error), tracing.node):
         pair = given["traced_func"].graph, given["check_mod_func"].graph
-        memory["parting"] = (id(error), tracing.node), part(tracing, pair, ("Trace", "Check"), False)
-    return memory["parting"][1]
+        last.key, last.divergence = (id(error), tracing.node), part(tracing, pair, ("Trace", "Check"), False)
+    return last.divergence
 
 
 def blamed(

@@ -100,7 +100,7 @@ def _reads_less(now: _reads.Watch, before: _reads.Watch) -> bool:
     return any(count(now, kind) < count(before, kind) for kind in ("branch", "number", "mask"))
 
 
-def both_ways(tracing: Tracing, branch: ast.AST) -> _graphs.Parting | None:
+def both_ways(tracing: Tracing, branch: ast.AST) -> _graphs.GraphDivergence | None:
     """The TorchScript graph of the example beside the one that the other answer to a test gives."""
 
     def traced(flipped: ast.AST | None) -> Any:
@@ -118,6 +118,6 @@ def both_ways(tracing: Tracing, branch: ast.AST) -> _graphs.Parting | None:
 
 def as_it_stands(tracing: Tracing, nodes: list[ast.AST]) -> tuple[Graph, ...]:
     """The graphs that show what is wrong with these reads."""
-    if isinstance(nodes[0], _reads.TESTS) and (parting := both_ways(tracing, nodes[0])):
-        return parting.graphs
+    if isinstance(nodes[0], _reads.TESTS) and (divergence := both_ways(tracing, nodes[0])):
+        return divergence.graphs
     return _graphs.from_lines(tracing, _trials.attempt(tracing, _trials.trace), nodes)

@@ -15,7 +15,9 @@ from portnb.rules.tracing import _probes
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
-STATISTICS = "statistics before a trace"  # in `Evidence.memory`: for each call, buffers and their copies
+
+class Statistics(dict[Any, list[tuple[Any, Any]]]):
+    """For each call that traces, the running statistics with their copies from before it."""
 
 
 def trace(tracing: Tracing, check: bool = False) -> Any:
@@ -87,11 +89,11 @@ class Trial:
         path = _saved_to(tracing) if tracing.done and rebuild else None
 
         def live() -> Undo:
-            checks = evidence.memory.setdefault("checks", [])
+            checks = evidence.observations.checks
             if self.made is not None:
                 checks[:] = [*(check for check in checks if check.item != self.check.item), self.check]
             # A trace that failed in training mode has already counted its example in the running statistics.
-            for buffer, value in evidence.memory.get(STATISTICS, {}).get(tracing.key, ()):
+            for buffer, value in evidence.observations.of(Statistics).get(tracing.key, ()):
                 if evidence.error or tracing.done:
                     buffer.copy_(value)
             if path and rebuild:

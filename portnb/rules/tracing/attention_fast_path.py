@@ -38,8 +38,8 @@ _SWITCH = "torch.backends.mha.set_fastpath_enabled"
 @on_error("TracingCheckError", needs="torch")
 def attention_fast_path(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace", "graph")
-    parting = tracing and _graphs.of_failed_check(tracing)
-    if not tracing or not parting or not parting.ops & _FUSED:
+    divergence = tracing and _graphs.of_failed_check(tracing)
+    if not tracing or not divergence or not divergence.ops & _FUSED:
         return
     with _slow_path():
         trial = _trials.run(tracing, lambda tracing: _trials.trace(tracing, check=True))
@@ -56,11 +56,11 @@ def attention_fast_path(evidence: Evidence) -> Findings:
         edit.nest([statement], opening, closing)
     cause = (
         f"The attention in {tracing.name} runs as one fused op when gradients are off. The tracer records "
-        f"with gradients and checks without them. {parting.sentence}"
+        f"with gradients and checks without them. {divergence.sentence}"
     )
     fix = edit.safe("Turn attention's fast path off while tracing.", **trial.going_on())
     title = "Attention took its fast path in only one of two traces"
-    yield evidence.finding(tracing.node, title, cause, fix, _graphs.comparison(parting.graphs, trial))
+    yield evidence.finding(tracing.node, title, cause, fix, _graphs.comparison(divergence.graphs, trial))
 
 
 @contextmanager

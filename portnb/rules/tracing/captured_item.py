@@ -19,7 +19,7 @@ SIGN = "The compiled code calls `.item()`, `float()` or `int()` on a tensor."
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 
 
-@on_error(_errors.DATA_DEPENDENT, needs="torch", rank=1)
+@on_error(_errors.DATA_DEPENDENT, needs="torch", after="captured-branch")
 def captured_item(evidence: Evidence) -> Findings:
     if not (tracing := _errors.failed(evidence, "export", "compile")):
         return

@@ -18,7 +18,7 @@ SIGN = "The message names `aten.nonzero`, and the line that it quotes indexes wi
 SOURCES = ("https://github.com/pytorch/pytorch/issues/173915",)
 
 
-@on_error(_errors.DATA_DEPENDENT, needs="torch", rank=2)
+@on_error(_errors.DATA_DEPENDENT, needs="torch", after="captured-item")
 def captured_mask(evidence: Evidence) -> Findings:
     if not (tracing := _errors.failed(evidence, "export", "compile")):
         return

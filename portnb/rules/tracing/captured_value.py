@@ -24,7 +24,7 @@ _ADVICE = {
 }
 
 
-@on_error(_errors.DATA_DEPENDENT, needs="torch", rank=80)
+@on_error(_errors.DATA_DEPENDENT, needs="torch", phase="explanation")
 def captured_value(evidence: Evidence) -> Findings:
     if not (tracing := _errors.failed(evidence, "export", "compile")):
         return

@@ -20,7 +20,16 @@ from typing import Any
 
 from portnb.live import objects, script_graphs
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _probes, _reads, _standing, _trials
+from portnb.rules.tracing import (
+    _calls,
+    _errors,
+    _examples,
+    _graphs,
+    _probes,
+    _reads,
+    _successful_trace,
+    _trials,
+)
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -28,13 +37,17 @@ SIGN = "The model is on XLA and holds a convolution, and the same call works on 
 SOURCES = ("https://github.com/pytorch/xla/issues/7606",)
 
 
-@on_error(f"{_errors.NEEDS_GRAD}|did not have observable data dependence", rank=5)
+@on_error(
+    f"{_errors.NEEDS_GRAD}|did not have observable data dependence",
+    phase="general",
+    after="untraceable-output",
+)
 def convolution_stops_the_tracer(evidence: Evidence) -> Findings:
     if tracing := _errors.failed(evidence, "trace", "graph"):
         yield from _findings(tracing)
 
 
-@_standing.on_tracing(needs="xla", rank=0)
+@_successful_trace.on_tracing(needs="xla")
 def convolution_becomes_constant(tracing: Tracing) -> Findings:
     yield from _findings(tracing)
 

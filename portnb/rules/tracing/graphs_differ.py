@@ -16,15 +16,15 @@ SIGN = "The model has no attention, builds nothing on its first call, and draws 
 SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 
 
-@on_error(_errors.CHECK_FAILED, needs="torch", rank=80)
+@on_error(_errors.CHECK_FAILED, needs="torch", phase="explanation")
 def graphs_differ(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace", "graph")
-    if tracing and (parting := _graphs.of_failed_check(tracing)):
+    if tracing and (divergence := _graphs.of_failed_check(tracing)):
         cause = (
-            f"{tracing.name} did something else when the tracer ran it again. {parting.sentence} "
+            f"{tracing.name} did something else when the tracer ran it again. {divergence.sentence} "
             "What changes there must become an input or a buffer; `check_trace=False` would only freeze it."
         )
-        graphs = _graphs.comparison(parting.graphs)
+        graphs = _graphs.comparison(divergence.graphs)
         yield evidence.finding(
-            parting.line or tracing.node, "Two traces of the model differ", cause, None, graphs
+            divergence.line or tracing.node, "Two traces of the model differ", cause, None, graphs
         )

@@ -18,7 +18,16 @@ import re
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.tracing import _calls, _draws, _errors, _graphs, _probes, _rewrites, _standing, _trials
+from portnb.rules.tracing import (
+    _calls,
+    _draws,
+    _errors,
+    _graphs,
+    _probes,
+    _rewrites,
+    _successful_trace,
+    _trials,
+)
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
 
@@ -28,21 +37,23 @@ SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 _NOT_A_DRAW = re.compile(r".*(seed|state|default_rng|Random|Generator).*")
 
 
-@on_error(_errors.CHECK_FAILED, needs="torch", rank=20)
+@on_error(_errors.CHECK_FAILED, needs="torch", phase="general", after="traced-in-training-mode")
 def draws_differ(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace", "graph")
-    if tracing and (draws := _found(tracing)) and (parting := _graphs.of_failed_check(tracing)):
-        yield from _finding(tracing, draws, parting)
+    if tracing and (draws := _found(tracing)) and (divergence := _graphs.of_failed_check(tracing)):
+        yield from _finding(tracing, draws, divergence)
 
 
-@_standing.on_tracing(needs="torch", rank=30)
+@_successful_trace.on_tracing(needs="torch", after="traced-in-training-mode")
 def draw_is_hidden(tracing: Tracing) -> Findings:
     if tracing.checked or not (draws := _found(tracing)):
         return
     pair = _trials.attempt(tracing, lambda tracing: [_trials.trace(tracing) for _ in range(2)])
-    parting = pair and _graphs.part(tracing, [made.graph for made in pair], ("Trace", "Second trace"), True)
-    if parting and parting.ops:
-        yield from _finding(tracing, draws, parting)
+    divergence = pair and _graphs.part(
+        tracing, [made.graph for made in pair], ("Trace", "Second trace"), True
+    )
+    if divergence and divergence.ops:
+        yield from _finding(tracing, draws, divergence)
 
 
 def _found(tracing: Tracing) -> dict[ast.Call, str]:
@@ -61,7 +72,7 @@ def _found(tracing: Tracing) -> dict[ast.Call, str]:
     return found
 
 
-def _finding(tracing: Tracing, draws: dict[ast.Call, str], parting: _graphs.Parting) -> Findings:
+def _finding(tracing: Tracing, draws: dict[ast.Call, str], divergence: _graphs.GraphDivergence) -> Findings:
     first, edit = next(iter(draws)), Editor(tracing.evidence)
     fix, trial = None, None
     if all(_draws.rewrite(edit, call, module) for call, module in draws.items()):
@@ -74,9 +85,9 @@ def _finding(tracing: Tracing, draws: dict[ast.Call, str], parting: _graphs.Part
         fix = edit.unsafe("Draw with torch, which the tracer records.", risk, **trial.going_on())
     cause = (
         f"The tracer cannot see `{tree.brief(first)}`, so every call of the trace would reuse one draw. "
-        f"{parting.sentence}"
+        f"{divergence.sentence}"
     )
-    graphs = _graphs.comparison(parting.graphs, trial if fix else None)
+    graphs = _graphs.comparison(divergence.graphs, trial if fix else None)
     yield tracing.evidence.finding(first, "A random draw is frozen into the trace", cause, fix, graphs)
 
 

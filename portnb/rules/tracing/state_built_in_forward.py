@@ -25,15 +25,20 @@ MESSAGES = (r"Graphs differed across invocations", _errors.UNKNOWN_LAYER)
 SOURCES = ("https://github.com/ultralytics/yolov5/issues/2284",)
 
 
-@on_error(f"TracingCheckError|{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch", rank=30)
+@on_error(
+    f"TracingCheckError|{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}",
+    needs="torch",
+    phase="general",
+    after="randomness-frozen-in-trace",
+)
 def state_built_in_forward(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace", "graph")
     if not tracing or not _examples.stands_alone(tracing):
         return
-    parting = _graphs.of_failed_check(tracing)
+    divergence = _graphs.of_failed_check(tracing)
     stores = [node for node in tracing.source if _is_store(node)]
     # A random choice may pass a second time by chance.
-    if (not parting or _reads.watch(tracing).draws) and not stores:
+    if (not divergence or _reads.watch(tracing).draws) and not stores:
         return
     trial = _trials.run(tracing, lambda tracing: _trials.trace(tracing, check=True))
     if not trial.passed:
@@ -43,14 +48,16 @@ def state_built_in_forward(evidence: Evidence) -> Findings:
     near = [
         node
         for node in stores
-        if parting and parting.line and tree.function_of(node) is tree.function_of(parting.line)
+        if divergence and divergence.line and tree.function_of(node) is tree.function_of(divergence.line)
     ]
     store = next(iter(near or stores), None)
     built = f"`{tree.brief(store)}`" if store else "part of itself"
     cause = f"{tracing.name} builds {built} on its first call and reuses it afterwards. "
-    cause += parting.sentence if parting else "The tracer listed the model's weights before that was there."
+    cause += (
+        divergence.sentence if divergence else "The tracer listed the model's weights before that was there."
+    )
     fix = edit.safe("Call the model once before tracing it.", **trial.going_on())
-    graphs = _graphs.comparison(parting.graphs if parting else (), trial)
+    graphs = _graphs.comparison(divergence.graphs if divergence else (), trial)
     yield evidence.finding(store or tracing.node, "The first call builds state", cause, fix, graphs)
 
 

@@ -27,7 +27,7 @@ from portnb.rules.tracing import (
     _probes,
     _reads,
     _rewrites,
-    _standing,
+    _successful_trace,
     _trials,
 )
 from portnb.rules.tracing._calls import Tracing
@@ -39,7 +39,7 @@ SOURCES = ("https://github.com/pytorch/pytorch/pull/10841",)
 _MAY_READ = {"item", "tolist", "numpy", "float", "int", "bool", "max", "min", "range", "array", "asarray"}
 
 
-@_standing.on_tracing(needs="torch", rank=10)
+@_successful_trace.on_tracing(needs="torch", after="convolution-traced-on-xla")
 def trace_keeps_one_path(tracing: Tracing) -> Findings:
     if tracing.kind != "trace" or not any(map(_may_read, tracing.source)):
         return

@@ -17,7 +17,7 @@ from typing import Any
 
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
-from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _reads, _standing, _trials
+from portnb.rules.tracing import _calls, _errors, _examples, _graphs, _reads, _successful_trace, _trials
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import flow, tree
 
@@ -27,7 +27,7 @@ SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 _TITLE = "The model is traced in training mode"
 
 
-@on_reach(_calls.calls, needs="torch", rank=-1)
+@on_reach(_calls.calls, needs="torch")
 def keep_statistics(evidence: Evidence, call: ast.Call) -> Findings:
     """Copy the running statistics, so that a trace which is made again counts its example only once."""
     model = evidence.value(tree.argument(call, 0))
@@ -37,35 +37,35 @@ def keep_statistics(evidence: Evidence, call: ast.Call) -> Findings:
     is_lazy = objects.lookup("torch.nn.parameter.is_lazy")
     buffers = [buffer for layer in layers if _counts_batches(layer) for buffer in layer.buffers()]
     copies = [(buffer, buffer.clone()) for buffer in buffers if not is_lazy(buffer)]
-    evidence.memory[_trials.STATISTICS] = {_calls.key_of(call): copies}
+    evidence.observations.of(_trials.Statistics)[_calls.key_of(call)] = copies
     yield from ()
 
 
-@on_leave(_calls.calls, needs="torch", rank=90)
+@on_leave(_calls.calls, needs="torch", phase="explanation")
 def forget_statistics(evidence: Evidence, call: ast.Call) -> Findings:
-    evidence.memory.pop(_trials.STATISTICS, None)
+    evidence.observations.forget(_trials.Statistics)
     yield from ()
 
 
-@on_error(_errors.CHECK_FAILED, needs="torch", rank=10)
+@on_error(_errors.CHECK_FAILED, needs="torch", phase="general", after="convolution-traced-on-xla")
 def differs_only_in_training(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace")
     if not tracing or not any(layer.training for layer in tracing.layers) or not _can_wrap(tracing):
         return
     reads_mode = any(isinstance(node, ast.Attribute) and node.attr == "training" for node in tracing.source)
-    parting = _graphs.of_failed_check(tracing)
-    if not parting or (parting.line and not reads_mode):
+    divergence = _graphs.of_failed_check(tracing)
+    if not divergence or (divergence.line and not reads_mode):
         return
     # What a first call builds is there by now, and then training mode passes too.
     if _trials.attempt(tracing, _checked_trace) is not None and not _reads.watch(tracing).draws:
         return
     if (trial := _in_eval_mode(tracing, _checked_trace)).passed:
-        cause = f"{tracing.name} does something else at each call while it is training. {parting.sentence}"
-        graphs = _graphs.comparison(parting.graphs, trial)
+        cause = f"{tracing.name} does something else at each call while it is training. {divergence.sentence}"
+        graphs = _graphs.comparison(divergence.graphs, trial)
         yield evidence.finding(tracing.node, _TITLE, cause, _fix(tracing, trial), graphs)
 
 
-@_standing.on_tracing(needs="torch", rank=20)
+@_successful_trace.on_tracing(needs="torch", after="trace-keeps-one-path")
 def keeps_training_behaviour(tracing: Tracing) -> Findings:
     if tracing.kind != "trace" or not tracing.checked or not _can_wrap(tracing):
         return

@@ -31,7 +31,7 @@ _TITLE = "The tracer refuses the example"
 _RISK = "The trace takes only the tensors, one after another. The other arguments keep the example's values."
 
 
-@on_error("|".join(MESSAGES), needs="torch", rank=1)
+@on_error("|".join(MESSAGES), needs="torch", phase="general")
 def untraceable_input(evidence: Evidence) -> Findings:
     if not (tracing := _errors.failed(evidence, "trace", "graph")):
         return

@@ -27,7 +27,12 @@ SIGN = "`forward` returns something other than tensors in tuples or lists."
 SOURCES = ("https://github.com/microsoft/nni/issues/4568",)
 
 
-@on_error("|".join([*MESSAGES, "did not have observable data dependence"]), needs="torch", rank=2)
+@on_error(
+    "|".join([*MESSAGES, "did not have observable data dependence"]),
+    needs="torch",
+    phase="general",
+    after="untraceable-input",
+)
 def untraceable_output(evidence: Evidence) -> Findings:
     tracing = _errors.failed(evidence, "trace", "graph")
     if not tracing or (output := _probes.output(tracing)) is _probes.FAILED:

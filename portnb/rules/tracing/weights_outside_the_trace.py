@@ -21,7 +21,7 @@ SIGN = "A plain function is traced, or the model keeps a learnable tensor as a p
 SOURCES = ("https://pytorch.org/docs/stable/generated/torch.jit.trace",)
 
 
-@on_error(f"{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch", rank=80)
+@on_error(f"{_errors.NEEDS_GRAD}|{_errors.UNKNOWN_LAYER}", needs="torch", phase="explanation")
 def weights_outside_the_trace(evidence: Evidence) -> Findings:
     if not (tracing := _errors.failed(evidence, "trace", "graph")):
         return

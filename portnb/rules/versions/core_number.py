@@ -20,10 +20,11 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import placement
+from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.live import moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source, placement
-from portnb.rules.editor import XLA_DEVICE_CALLS
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.versions import _history
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -61,7 +62,7 @@ def _later_cores(program: Program) -> list[ast.expr]:
     return [node for node in named if not flow.is_guarded(program, node, "RuntimeError", "IndexError")]
 
 
-@on_source(rank=-18)
+@on_source(phase="device", after="device-choice")
 def named_earlier(evidence: Evidence) -> Findings:
     program = evidence.program
     for node in _later_cores(program):

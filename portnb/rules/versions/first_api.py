@@ -41,7 +41,7 @@ _PACKAGES = ("torch_xla", "torch_xla_py", "_XLAC")
 _GONE = "belongs to the first torch_xla API, which has been removed"
 
 
-@on_source(rank=-28)  # after the imports have been renamed, and before the rules that look for a device
+@on_source(phase="versions", after="renamed-api")
 def first_api(evidence: Evidence) -> Findings:
     program = evidence.program
     if not _history.mentions(program, "|".join(_NAMES)):

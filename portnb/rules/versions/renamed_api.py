@@ -80,7 +80,7 @@ def _is_handled(program: Program, node: ast.AST) -> bool:
     )
 
 
-@on_source(rank=-30)
+@on_source(phase="versions", after="xrt-settings")
 def old_imports(evidence: Evidence) -> Findings:
     program = evidence.program
     statements: list[ast.Import | ast.ImportFrom] = [
@@ -125,7 +125,7 @@ def _is_used(program: Program, alias: ast.alias) -> bool:
     return any(node.id == (alias.asname or alias.name) for node in names)
 
 
-@on_source(rank=-29)
+@on_source(phase="versions", after="xrt-settings")
 def old_names(evidence: Evidence) -> Findings:
     program = evidence.program
     if not _history.mentions(program, "torch_xla"):
@@ -162,7 +162,7 @@ def _old_meaning(program: Program, node: ast.expr) -> str:
     return earlier and earlier + written[len(root.id) :]
 
 
-@on_source(rank=-28)
+@on_source(phase="versions", after="xrt-settings")
 def old_arguments(evidence: Evidence) -> Findings:
     program = evidence.program
     if not _history.mentions(program, "torch_xla"):

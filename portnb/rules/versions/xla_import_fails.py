@@ -24,7 +24,7 @@ MESSAGES = (
 SOURCES = ("https://github.com/pytorch/xla#tpu",)
 
 
-@on_error("|".join([*MESSAGES, "No module named 'torch_xla_py'"]), needs="torch", rank=10)
+@on_error("|".join([*MESSAGES, "No module named 'torch_xla_py'"]), needs="torch", phase="explanation")
 def import_fails(evidence: Evidence) -> Findings:
     inside = any(name.startswith("torch_xla.") for name, _ in evidence.library_calls())
     absent = "No module named 'torch_xla" in evidence.message and xla.problem()

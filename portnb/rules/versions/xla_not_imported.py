@@ -13,8 +13,9 @@ from __future__ import annotations
 import ast
 import sys
 
+from portnb.facts import placement
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source, placement
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.versions import _history
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -27,7 +28,7 @@ SIGN = "No earlier line imports `torch_xla`."
 _IMPORTERS = "torch_xla|lightning|accelerate"
 
 
-@on_source(rank=-15)
+@on_source(phase="device", after="cuda-guard")
 def named_too_early(evidence: Evidence) -> Findings:
     program = evidence.program
     if evidence.namespace is not None and "torch_xla" in sys.modules:
@@ -55,7 +56,7 @@ def _is_imported_by(program: Program, node: ast.AST) -> bool:
     return False
 
 
-@on_error("|".join(MESSAGES), rank=-10)
+@on_error("|".join(MESSAGES))
 def failed_without_import(evidence: Evidence) -> Findings:
     if "torch_xla" not in sys.modules:
         yield _finding(evidence, evidence.site.node, evidence.stack[0].node)

@@ -36,7 +36,7 @@ _PIP = re.compile(r"[!%].*?\bpip3?\s+(-\S+\s+)*(un)?install\s")
 _TAKES_VALUE = ("-f", "--find-links", "-i", "--index-url", "--extra-index-url")
 
 
-@on_source(rank=-34)
+@on_source(phase="versions")
 def xrt_install(evidence: Evidence) -> Findings:
     program = evidence.program
     for cell in program.cells if program.whole else [program.cell]:

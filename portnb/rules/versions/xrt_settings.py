@@ -42,7 +42,7 @@ _TEXT_METHODS = (
 _TITLE = "The TPU no longer has an address"
 
 
-@on_source(rank=-32)
+@on_source(phase="versions", after="xrt-install")
 def xrt_settings(evidence: Evidence) -> Findings:
     program = evidence.program
     constants = (node for node in program.nodes(ast.Constant) if isinstance(node.value, str))

@@ -1,5 +1,0 @@
-"""`--verify`: one step of the ported code beside one of the original on the CPU, both on copies."""
-
-from portnb.engine.verify.verifier import Verifier
-
-__all__ = ["Verifier"]

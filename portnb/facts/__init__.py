@@ -1,0 +1,1 @@
+"""The one answer to each question about the user's program. See docs/internals.md."""

@@ -1,0 +1,148 @@
+"""What a rule is given: the source in reach, the live values, and the error if there is one."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from portnb.facts.observations import Observations
+from portnb.live import frames, objects
+from portnb.live.moves import Variable, target_of
+from portnb.live.peek import MISSING, builtin, peek
+from portnb.model import Comparison, Finding, Fix, Options
+from portnb.source import scopes, tree
+from portnb.source.cell import Cell
+from portnb.source.program import Program
+
+__all__ = ["MISSING", "Evidence", "Site"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A frame of the user's code, and where it stands."""
+
+    node: ast.AST  # the expression that is running or failed; its statement where that is not known
+    frame: FrameType
+    variables: Mapping[str, Any]
+    values: Mapping[ast.AST, Any]  # the calls, subscripts and operations of this statement that have finished
+
+    @property
+    def statement(self) -> ast.stmt:
+        return tree.statement_of(self.node)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    program: Program
+    options: Options = Options()
+    namespace: dict[str, Any] | None = None  # None in `portnb check`
+    stack: tuple[Site, ...] = ()  # outermost first; empty before and after the run
+    error: BaseException | None = None
+    raised_through: tuple[FrameType, ...] = ()  # every frame from the cell to the error, libraries' too
+    ran: bool = False  # the cell has started
+    observations: Observations = field(default_factory=Observations)
+
+    @property
+    def site(self) -> Site:
+        """The innermost frame of the user's code."""
+        return self.stack[-1]
+
+    @property
+    def message(self) -> str:
+        return message_of(self.error) if self.error else ""
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """The variables of every frame in the stack, innermost first, and the notebook's."""
+        return ChainMap(*(site.variables for site in reversed(self.stack)), self.namespace or {})  # type: ignore[arg-type]
+
+    def site_of(self, node: ast.AST) -> Site | None:
+        """The innermost frame that is running the function, or the top-level code, that a node stands in."""
+        function, key = tree.function_of(node), tree.cell_of(node).key
+        running = (site for site in reversed(self.stack) if tree.cell_of(site.node).key == key)
+        return next((site for site in running if tree.function_of(site.node) is function), None)
+
+    def value(self, node: ast.AST | None) -> Any:
+        """The live value of an expression, or MISSING. None of the user's code is run to get it."""
+        if not isinstance(node, ast.expr):
+            return MISSING
+        site = self.site_of(node)
+
+        def known(part: ast.AST) -> Any:
+            if site and part in site.values:
+                return site.values[part]
+            if not isinstance(part, ast.Name):
+                return MISSING
+            return site.variables.get(part.id, builtin(part.id)) if site else self._global(part)
+
+        return peek(node, known)
+
+    def _global(self, name: ast.Name) -> Any:
+        if self.namespace is None or scopes.local_bindings(name.id, name):
+            return MISSING
+        if tree.cell_of(name).path:
+            return (self.globals_of(tree.cell_of(name)) or {}).get(name.id, builtin(name.id))
+        bound_here = (
+            tree.cell_of(b).key == self.program.cell.key for b in self.program.bindings(name.id, name)
+        )
+        if not self.ran and any(bound_here):  # what it holds now is about to be replaced
+            return MISSING
+        return self.namespace.get(name.id, builtin(name.id))
+
+    def globals_of(self, cell: Cell) -> dict[str, Any] | None:
+        """The notebook's variables, or a helper file's. None if there are none yet."""
+        return getattr(sys.modules.get(cell.module), "__dict__", None) if cell.path else self.namespace
+
+    def made_by(self, node: ast.AST) -> Any:
+        """What an expression of an earlier cell made, from the variable that it was assigned to. Or MISSING."""
+        return self.value(target_of(node)) if self.program.has_run(node) else MISSING
+
+    def known_value(self, node: ast.expr) -> Any:
+        """The live value of an expression, or else the one literal that it stands for, or MISSING."""
+        value = self.value(node)
+        return tree.constant(self.program.value(node), MISSING) if value is MISSING else value
+
+    def layers(self) -> list[Any]:
+        """Every live module within reach of the variables, with those inside it, each once."""
+        models = objects.modules(self.variables).values()
+        return list({id(layer): layer for model in models for layer in model.modules()}.values())
+
+    def variable(self, node: ast.AST) -> Variable | None:
+        """The live place that a name, attribute or subscript stands for, for a fix's live action."""
+        if isinstance(node, ast.Name):
+            if not scopes.local_bindings(node.id, node):
+                module = self.globals_of(tree.cell_of(node))
+                return None if module is None else Variable.item(module, node.id)
+            site = self.site_of(node)
+            return Variable.local(site.frame, node.id) if site else None
+        owner = self.value(node.value) if isinstance(node, (ast.Attribute, ast.Subscript)) else MISSING
+        if isinstance(node, ast.Attribute) and owner is not MISSING:
+            return Variable.attribute(owner, node.attr)
+        if isinstance(node, ast.Subscript) and isinstance(owner, (dict, list)):
+            return None if self.value(node) is MISSING else Variable.item(owner, self.value(node.slice))
+        return None
+
+    def library_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """For each frame under the user's innermost, outermost first: its dotted name and its variables."""
+        inner = self.raised_through[self.raised_through.index(self.site.frame) + 1 :] if self.error else ()
+        names = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame in inner]
+        return [(name, frames.locals_of(frame)) for name, frame in zip(names, inner, strict=True)]
+
+    def finding(
+        self, at: ast.AST, title: str, cause: str, fix: Fix | None = None, graphs: Comparison | None = None
+    ) -> Finding:
+        """A finding at a node, with the line number that the user sees."""
+        cell = tree.cell_of(at)
+        return Finding(title, cause, cell.count, tree.line_of(at), cell.path, fix, graphs, unit=cell.key)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

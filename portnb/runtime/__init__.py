@@ -1,0 +1,1 @@
+"""Instruments statements, and swaps the code of live functions."""

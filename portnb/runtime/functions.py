@@ -1,0 +1,213 @@
+"""Swap the code of the user's live functions. Instances, bound methods and `super()` all follow."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+from portnb.runtime.compiler import Compiler, code_of
+from portnb.runtime.instrument import Instrumenter
+from portnb.source import tree
+from portnb.source.cell import Cell
+from portnb.source.program import Program
+
+Definition = tree.Function | ast.Lambda
+
+
+def _definitions(cell: Cell) -> dict[tuple[str, ...], list[Definition]]:
+    """A cell's functions by the names around them, which an edit leaves as they are."""
+    if "definitions" not in cell.tree.__dict__:
+        found: dict[tuple[str, ...], list[Definition]] = {}
+        for statement in cell.tree.body:
+            for node in tree.all_nodes(statement):
+                if isinstance(node, (*tree.FUNCTIONS, ast.Lambda)):
+                    found.setdefault(_path(node), []).append(node)
+        cell.tree.__dict__["definitions"] = found
+        return found
+    return cell.tree.__dict__["definitions"]
+
+
+def _path(node: ast.AST) -> tuple[str, ...]:
+    around = [item for item in (node, *tree.ancestors(node)) if isinstance(item, tree.SCOPES)]
+    return tuple(getattr(item, "name", "<lambda>") for item in reversed(around))
+
+
+def counterpart(definition: Definition, cell: Cell) -> Definition | None:
+    """The same function in another version of its cell."""
+    path = _path(definition)
+    old, new = _definitions(tree.cell_of(definition))[path], _definitions(cell).get(path, [])
+    return new[old.index(definition)] if len(old) == len(new) else None
+
+
+def module_of(cell: Cell, namespace: dict[str, Any]) -> dict[str, Any] | None:
+    """The globals of a cell's code. A helper file has none until it is imported."""
+    return getattr(sys.modules.get(cell.module), "__dict__", None) if cell.path else namespace
+
+
+class Functions:
+    def __init__(self, compiler: Compiler):
+        self.compiler = compiler
+        self._plain: dict[ast.stmt, CodeType] = {}
+        self._watched_code: dict[ast.stmt, CodeType] = {}
+        # The functions that run instrumented code now, each with the plain code that it had.
+        self._watched: weakref.WeakKeyDictionary[FunctionType, CodeType | None] = weakref.WeakKeyDictionary()
+
+    def definition(self, code: CodeType, module: dict[str, Any]) -> Definition | None:
+        """The node that code was compiled from."""
+        source = self.compiler.source(code, module)
+        if source is None:
+            return None
+        cell, shift = source
+        named = [
+            node for path, nodes in _definitions(cell).items() if path[-1] == code.co_name for node in nodes
+        ]
+        named.sort(key=lambda node: abs(tree.first_line(node) - shift - code.co_firstlineno))
+        ambiguous = len(named) > 1 and tree.first_line(named[0]) == tree.first_line(named[1])
+        return named[0] if named and not ambiguous else None
+
+    def watch(self, program: Program, instrumenter: Callable[[], Instrumenter], runtime: object) -> None:
+        """Give instrumented code to the live functions that a cell can reach."""
+        for statement in program.statements:
+            module = module_of(tree.cell_of(statement), self.compiler.host.namespace)
+            if module is None or not isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)):
+                continue
+            for function in _functions_in(module.get(statement.name)):
+                known = None if function in self._watched else self.definition(function.__code__, module)
+                node = known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
+                if node is None or tree.top_statement(node) is not statement:
+                    continue
+                if statement not in self._watched_code:
+                    body = [instrumenter().node(statement)]
+                    self._watched_code[statement] = self.compiler.compile(
+                        body, tree.cell_of(statement), runtime
+                    )
+                self._watched[function] = function.__code__
+                _swap(function, code_of(node, self._watched_code[statement]))
+
+    def defined(self, function: FunctionType) -> None:
+        """Note a function that instrumented code has just made."""
+        self._watched[function] = None
+
+    def release(self) -> None:
+        """Give every function plain code again, in the latest version of its cell."""
+        for function, original in list(self._watched.items()):
+            known = self.definition(original or function.__code__, function.__globals__)
+            node = known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
+            if original and (node is None or known is None or ast.dump(node) == ast.dump(known)):
+                function.__code__ = original
+            elif known and not (node and _swap(function, self._plain_code(node))):
+                _swap(function, self._plain_code(known))
+            del self._watched[function]
+        self._plain.clear()
+        self._watched_code.clear()
+
+    def update(self, old: Cell, new: Cell) -> list[str]:
+        """Bring a cell's live functions to another version. Returns the names of those that could not follow."""
+        module = module_of(new, self.compiler.host.namespace)
+        pairs = [(node, counterpart(node, new)) for nodes in _definitions(old).values() for node in nodes]
+        changed = {_path(node) for node, other in pairs if other and ast.dump(node) != ast.dump(other)}
+        names = {path[-1] for path in changed}
+        stuck = []
+        for function in gc.get_referrers(module) if module and changed else ():
+            if type(function) is not FunctionType or function.__code__.co_name not in names:
+                continue
+            known = self.definition(function.__code__, function.__globals__)
+            if known is None or tree.cell_of(known).key != new.key or _path(known) not in changed:
+                continue
+            before, after = counterpart(known, old), counterpart(known, new)
+            if before is None or after is None:
+                continue
+            # Instrumented code follows edits by itself, and is made plain when the cell ends.
+            follows = _is_instrumented(function.__code__) and not _has_new_late_lambda(before, after)
+            if not follows and not _swap(function, self._plain_code(after)):
+                stuck.append(function.__qualname__)
+            self._update_head(function, before, after)
+        return stuck
+
+    def _update_head(self, function: FunctionType, before: Definition, after: Definition) -> None:
+        """Defaults and decorators ran when the function was defined, so new code does not change them."""
+
+        def evaluate(node: ast.expr) -> Any:
+            return eval(ast.unparse(node), function.__globals__)
+
+        if function.__defaults__ and len(before.args.defaults) == len(after.args.defaults):
+            rows = zip(function.__defaults__, before.args.defaults, after.args.defaults, strict=True)
+            function.__defaults__ = tuple(value if tree.same(a, b) else evaluate(b) for value, a, b in rows)
+        for parameter, a, b in zip(
+            after.args.kwonlyargs, before.args.kw_defaults, after.args.kw_defaults, strict=False
+        ):
+            if function.__kwdefaults__ and a and b and not tree.same(a, b):
+                function.__kwdefaults__[parameter.arg] = evaluate(b)
+        if isinstance(before, ast.Lambda) or isinstance(after, ast.Lambda) or tree.function_of(after):
+            return
+        if [*map(ast.dump, before.decorator_list)] != [*map(ast.dump, after.decorator_list)]:
+            decorated: Any = function
+            for decorator in reversed(after.decorator_list):
+                decorated = evaluate(decorator)(decorated)
+            *owners, name = _path(after)
+            if owners:
+                setattr(eval(".".join(owners), function.__globals__), name, decorated)
+            else:
+                function.__globals__[name] = decorated
+
+    def _plain_code(self, node: Definition) -> CodeType | None:
+        statement = tree.top_statement(node)
+        if statement not in self._plain:
+            self._plain[statement] = self.compiler.plain([statement], tree.cell_of(statement))
+        return code_of(node, self._plain[statement])
+
+
+def _is_instrumented(code: CodeType) -> bool:
+    return any(type(item).__name__ == "Runtime" for item in code.co_consts)
+
+
+def _has_new_late_lambda(before: Definition, after: Definition) -> bool:
+    """A lambda in a replaced statement gets copies of variables, and so misses what is assigned to them later."""
+    lambdas = [node for node in tree.walk(after) if isinstance(node, ast.Lambda) and node is not after]
+    old = {ast.dump(node) for node in tree.walk(before) if isinstance(node, ast.stmt)} if lambdas else set()
+    stores = [n for n in tree.walk(after) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return any(
+        store.id in tree.names_read(node) and tree.span(store) > tree.span(node)
+        for node in lambdas
+        if ast.dump(tree.statement_of(node)) not in old
+        for store in stores
+    )
+
+
+def _swap(function: FunctionType, code: CodeType | None) -> bool:
+    if code is None or code.co_freevars != function.__code__.co_freevars:
+        return False
+    function.__code__ = code
+    return True
+
+
+def _enclosed_functions(function: FunctionType) -> Iterator[FunctionType]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            if type(cell.cell_contents) is FunctionType:
+                yield cell.cell_contents
+
+
+def _functions_in(value: Any, depth: int = 4) -> Iterator[FunctionType]:
+    """The functions of a class, or the function inside decorators."""
+    inner: list[Any] = []
+    if isinstance(value, type):
+        inner = list(vars(value).values())
+    elif isinstance(value, property):
+        inner = [value.fget, value.fset]
+    elif isinstance(value, (staticmethod, classmethod)):
+        inner = [value.__func__]
+    elif callable(value):
+        inner = [inspect.getattr_static(value, "__wrapped__", None)]
+        if type(value) is FunctionType:
+            yield value
+            inner += _enclosed_functions(value)  # a decorator need not set `__wrapped__`
+    for item in inner if depth else ():
+        yield from _functions_in(item, depth - 1)

@@ -1,0 +1,299 @@
+"""Rewrite a tree so that each statement can be watched, replaced or tried again in its running frame.
+
+Each statement becomes a *slot*. With `RT` the `Runtime`, which is a constant of the compiled code:
+
+    if RT.flags[7] and RT.enter(7):     # the statement was replaced, and its replacement has run
+        pass
+    else:
+        try:
+            loss = (_portnb_1 := criterion((_portnb_0 := model(x)), y))
+        except:
+            if not RT.failed(7):
+                raise
+        if RT.flags[7] and RT.leave(7):  # tries the statement again after a fix
+            pass
+        _portnb_0 = _portnb_1 = RT
+
+The hidden variables give rules the operands of a failure, and let a retry reuse what has already run. Every
+node keeps its position, so tracebacks point to the user's own lines and columns.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from portnb.live.objects import HIDDEN
+from portnb.runtime.taps import RUNTIME, tap_reads
+from portnb.source import tree
+
+BREAK, CONTINUE, RETURN = 1, 2, 3
+RESULT = f"{HIDDEN}result"
+_OPERATIONS = (
+    ast.Call,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Compare,
+    ast.Subscript,
+    ast.Await,
+    ast.NamedExpr,
+    *tree.COMPREHENSIONS[:3],
+)
+_OPAQUE = (ast.Lambda, *tree.COMPREHENSIONS, ast.match_case, ast.ExceptHandler)
+_MOVES = ("to", "cpu", "cuda")
+_DEEPEST = 6  # compound statements around one that still has a handler
+_LOAD, _STORE = ast.Load(), ast.Store()
+
+
+def operands(statement: ast.stmt) -> list[ast.expr]:
+    """The parts of a statement whose values are kept, in the variables `_portnb_0` and on."""
+    if "operands" in statement.__dict__:
+        return statement.__dict__["operands"]
+    found: list[ast.expr] = []
+
+    def visit(node: ast.AST) -> None:
+        if not isinstance(node, _OPAQUE):
+            for field, value in ast.iter_fields(node):
+                for child in value if isinstance(value, list) else [value]:
+                    if (
+                        isinstance(child, ast.AST)
+                        and not isinstance(child, ast.stmt)
+                        and field != "annotation"
+                    ):
+                        visit(child)
+        literal = isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Constant)
+        loaded = isinstance(getattr(node, "ctx", _LOAD), ast.Load)
+        transposed = isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")
+        if (isinstance(node, _OPERATIONS) or transposed) and loaded and not literal:
+            found.append(node)  # type: ignore[arg-type]
+
+    if not isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)) and type(statement).__name__ != "TypeAlias":
+        visit(statement)
+    statement.__dict__["operands"] = found
+    return found
+
+
+def is_yield(statement: ast.stmt) -> bool:
+    return (
+        isinstance(statement, ast.Expr)
+        and isinstance(statement.value, ast.Yield)
+        and bool(statement.value.value)
+    )
+
+
+def turned_name(statement: ast.stmt) -> str:
+    """The hidden variable that says whether the body of a loop or of a `with` has begun."""
+    if isinstance(statement, ast.With):
+        return f"{HIDDEN}within_{sum(isinstance(a, ast.With) for a in tree.ancestors(statement))}"
+    return f"{HIDDEN}turned_{len(tree.loops_around(statement))}"
+
+
+def has_handler(statement: ast.stmt) -> bool:
+    """Python nests at most 20 blocks, and each handler takes one, as does each `elif` before it."""
+    around = itertools.takewhile(lambda node: not isinstance(node, tree.SCOPES), tree.ancestors(statement))
+    return not tree.blocks(statement) or sum(isinstance(node, ast.stmt) for node in around) < _DEEPEST
+
+
+def exits(statements: Sequence[ast.stmt]) -> set[int]:
+    """The ways, other than by their end, in which statements may hand control to the code around them."""
+    found = set()
+    for statement in statements:
+        for node in [] if isinstance(statement, tree.SCOPES) else tree.walk(statement):
+            if isinstance(node, ast.Return):
+                found.add(RETURN)
+            jumps = isinstance(node, (ast.Break, ast.Continue))
+            if jumps and not tree.contains(statement, tree.loops_around(node)[0]):
+                found.add(BREAK if isinstance(node, ast.Break) else CONTINUE)
+    return found
+
+
+class Copier:
+    """Copies a cell's nodes for compiling, with each IPython line as the Python that it stands for."""
+
+    def __init__(self, translate: Callable[[str], str]):
+        self.translate = translate
+
+    def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        return [self.node(statement) for statement in statements]
+
+    def node(self, node: Any) -> Any:
+        if "cell" not in getattr(node, "__dict__", ()):
+            return [self.node(item) for item in node] if isinstance(node, list) else node
+        if isinstance(node, ast.Expr) and (line := tree.cell_of(node).escaped.get(node.lineno)):
+            translated = ast.parse(self.translate(line)).body[0]
+            for part in ast.walk(translated):
+                ast.copy_location(part, node)
+            return translated
+        if isinstance(node, ast.Global) and isinstance(tree.scope_of(node), ast.Module):
+            return ast.copy_location(ast.Pass(), node)  # IPython allows it after the name's use
+        fields = {name: self.field(node, name, value) for name, value in ast.iter_fields(node)}
+        return ast.copy_location(type(node)(**fields), node)
+
+    def field(self, node: ast.AST, name: str, value: Any) -> Any:
+        return self.node(value)
+
+
+class Instrumenter(Copier):
+    """`new_slot` gives each statement its number. `watches` says which functions get slots too.
+
+    With `tapped`, calls and loops go through the runtime's `Tap`.
+    """
+
+    def __init__(
+        self,
+        translate: Callable[[str], str],
+        new_slot: Callable[[ast.stmt], int],
+        watches: Callable[[tree.Function], bool],
+        substitutes: Mapping[ast.AST, ast.expr] | None = None,
+        tapped: bool = False,
+    ):
+        super().__init__(translate)
+        self.new_slot, self.watches, self.tapped = new_slot, watches, tapped
+        self.substitutes = substitutes or {}
+        self._kept: dict[ast.AST, str] = {}
+        self._tail: Sequence[ast.stmt] = ()
+        self._moves: dict[ast.AST, tuple[int, ast.expr]] = {}
+
+    def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        return [part for statement in statements for part in self._guarded(statement)]
+
+    def fragment(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """Statements that will run apart from the frame that they belong to."""
+        self._tail = statements[-1:]
+        return self.block(statements)
+
+    def node(self, node: Any) -> Any:
+        if not isinstance(node, ast.AST):
+            return super().node(node)
+        if isinstance(node, tree.FUNCTIONS) and not self.watches(node):
+            return Copier(self.translate).node(node)
+        copy: Any = self.substitutes.get(node) or super().node(node)
+        if isinstance(node, tree.FUNCTIONS):
+            line = copy.decorator_list[-1] if copy.decorator_list else node
+            copy.decorator_list.append(_Maker(line).runtime("defined"))
+        if node in self._moves and node not in self.substitutes:
+            copy.func.value = _Maker(node).call("moving", *self._moves[node], copy.func.value)
+        if self.tapped and node not in self.substitutes and copy is not node:
+            tap_reads(copy)
+        if name := self._kept.get(node):
+            make = _Maker(node)
+            return make(ast.NamedExpr, make(ast.Name, name, _STORE), copy)
+        return copy
+
+    def field(self, node: ast.AST, name: str, value: Any) -> Any:
+        if not (isinstance(value, list) and value and isinstance(value[0], ast.stmt)):
+            return self.node(value)
+        if isinstance(node, ast.ClassDef):
+            return [
+                self.node(s) if isinstance(s, tree.SCOPES) else Copier(self.translate).node(s) for s in value
+            ]
+        make = _Maker(value[0])
+        start = [] if not isinstance(node, ast.stmt) else make.clear(len(operands(node)))
+        if isinstance(node, (*tree.LOOPS, ast.With)) and name == "body":
+            make = _Maker(node)
+            start.append(make.assign(turned_name(node), make(ast.Constant, True)))
+        if isinstance(node, tree.LOOPS) and name == "body":
+            number = node.__dict__.pop("slot")
+            turn = make(ast.Expr, make.call("turn", number))
+            start.append(make(ast.If, make.flag(number, "iterating"), [turn], []))
+        return start + self.block(value)
+
+    def _guarded(self, statement: ast.stmt) -> list[ast.stmt]:
+        if _is_declaration(statement):
+            return [Copier(self.translate).node(statement)]
+        make, number, kept = _Maker(statement), self.new_slot(statement), operands(statement)
+        self._kept.update({node: f"{HIDDEN}{index}" for index, node in enumerate(kept)})
+        for index, node in enumerate(kept):
+            if tree.method_name(node) in _MOVES:
+                self._moves[node] = number, make(ast.Constant, index)
+        body, end = [], []
+        if isinstance(statement, tree.LOOPS):
+            statement.__dict__["slot"] = number
+        if isinstance(statement, (*tree.LOOPS, ast.With)):
+            body.append(make.assign(turned_name(statement), make(ast.Constant, False)))
+        copy, bare = self.node(statement), _in_async_generator(statement)
+        if (
+            isinstance(copy, ast.Return) and not bare
+        ):  # so that `leave` comes between the value and the return
+            copy = make.assign(RESULT, copy.value or make(ast.Constant, None))
+            end.append(make(ast.Return, make(ast.Name, RESULT, _LOAD)))
+        elif is_yield(statement):  # likewise; a fragment hands its value to the generator's own frame
+            copy, result = make.assign(RESULT, copy.value.value), make(ast.Name, RESULT, _LOAD)
+            end.append(make(ast.Return, result) if statement in self._tail else make.yielding(result))
+        elif isinstance(copy, ast.Expr) and isinstance(tree.parent(statement), ast.Module):
+            copy.value = make.call("evaluated", number, copy.value)
+        clear = make.clear(len(kept))
+        unfixed = make(ast.UnaryOp, ast.Not(), make.call("failed", number))
+        handler = make(ast.ExceptHandler, None, None, [make(ast.If, unfixed, [*clear, make(ast.Raise)], [])])
+        body.append(make(ast.Try, [copy], [handler], [], []) if has_handler(statement) else copy)
+        onward = make.dispatch(exits([statement]), bare)
+        if is_yield(statement):
+            result = make(ast.Call, make.runtime("returned"), [], [])
+            onward = [make(ast.Return, result) if statement in self._tail else make.yielding(result)]
+        body.append(make(ast.If, make.asks("leave", number), [*clear, *onward], [*clear, *end]))
+        return [make(ast.If, make.asks("enter", number), onward, body)]
+
+
+def _in_async_generator(statement: ast.stmt) -> bool:
+    """There a `return` cannot have a value."""
+    function = tree.function_of(statement)
+    return isinstance(function, ast.AsyncFunctionDef) and any(
+        isinstance(node, ast.Yield) for node in tree.walk(function)
+    )
+
+
+def is_future(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
+def _is_declaration(statement: ast.stmt) -> bool:
+    """Docstrings, `global` and `__future__` imports mean something by where they stand."""
+    if isinstance(statement, ast.Expr) and isinstance(around := tree.parent(statement), tree.FUNCTIONS):
+        return statement is around.body[0] and ast.get_docstring(around) is not None
+    return is_future(statement) or isinstance(statement, (ast.Global, ast.Nonlocal))
+
+
+class _Maker:
+    """Makes nodes at the start of the user's node."""
+
+    def __init__(self, at: Any):
+        line, column = at.lineno, at.col_offset
+        self.position = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
+
+    def __call__(self, kind: Any, *fields: Any) -> Any:
+        return kind(*fields, **self.position)
+
+    def runtime(self, attribute: str) -> ast.expr:
+        return self(ast.Attribute, self(ast.Constant, RUNTIME), attribute, _LOAD)
+
+    def call(self, method: str, number: int, *more: ast.expr) -> ast.expr:
+        return self(ast.Call, self.runtime(method), [self(ast.Constant, number), *more], [])
+
+    def flag(self, number: int, flags: str = "flags") -> ast.expr:
+        return self(ast.Subscript, self.runtime(flags), self(ast.Constant, number), _LOAD)
+
+    def asks(self, method: str, number: int) -> ast.expr:
+        return self(ast.BoolOp, ast.And(), [self.flag(number), self.call(method, number)])
+
+    def assign(self, name: str, value: ast.expr) -> ast.stmt:
+        return self(ast.Assign, [self(ast.Name, name, _STORE)], value)
+
+    def yielding(self, value: ast.expr) -> ast.stmt:
+        return self(ast.Expr, self(ast.Yield, value))
+
+    def clear(self, count: int) -> list[ast.stmt]:
+        names = [self(ast.Name, f"{HIDDEN}{index}", _STORE) for index in range(count)]
+        return [self(ast.Assign, names, self(ast.Constant, RUNTIME))] if names else []
+
+    def dispatch(self, ways: set[int], bare: bool) -> list[ast.stmt]:
+        """Break, continue or return, as the replacement that has just run did."""
+        onward = []
+        for way in sorted(ways):
+            if way == RETURN:
+                action = self(ast.Return, None if bare else self(ast.Call, self.runtime("returned"), [], []))
+            else:
+                action = self(ast.Break if way == BREAK else ast.Continue)
+            onward.append(self(ast.If, self.call("left_by", way), [action], []))
+        return onward or [self(ast.Pass)]

@@ -1,0 +1,237 @@
+"""The object that instrumented code calls. It runs replacements, and tells its listener what happens."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import threading
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Protocol
+
+from portnb.runtime import fragments
+from portnb.runtime.alignment import Successor
+from portnb.runtime.compiler import Compiler
+from portnb.runtime.instrument import Instrumenter
+from portnb.runtime.taps import Tap
+from portnb.source import scopes, tree
+
+
+@dataclass(eq=False)
+class Slot:
+    """One compiled statement, and what stands in its place in the latest version of its cell."""
+
+    number: int
+    compiled: ast.stmt
+    now: Successor
+    fresh: list[ast.stmt] = field(default_factory=list)  # the part of `now.before` added since it was entered
+    visits: int = 0  # how many more the listener wants to hear of
+    entered: bool = False  # the listener has heard of this visit
+
+    @property
+    def is_patched(self) -> bool:
+        return self.now.changed or bool(self.now.before or self.now.after)
+
+
+class Listener(Protocol):
+    def entering(self, slot: Slot, frame: FrameType) -> None: ...
+
+    def leaving(self, slot: Slot, frame: FrameType) -> None: ...
+
+    def on_iteration(self, slot: Slot, frame: FrameType) -> bool:
+        """A loop begins a turn. Returns whether to hear of its next."""
+
+    def failed(
+        self, slot: Slot, frame: FrameType, error: BaseException
+    ) -> Callable[[], Mapping[ast.AST, Any]] | None:
+        """To have the statement tried again, return a function that applies the fix and gives values to reuse."""
+
+    def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
+        """One of a statement's `operands` is about to move a module."""
+
+    def evaluated(self, statement: ast.stmt, value: Any) -> None: ...
+
+    def defined(self, function: Any) -> None: ...
+
+    def watches(self, function: tree.Function) -> bool: ...
+
+
+class Runtime:
+    def __init__(self, compiler: Compiler, listener: Listener, tapped: bool = False):
+        self.tap, self._tapped = Tap(), tapped
+        self.flags: list[bool] = []  # for each slot: call `enter` and `leave`
+        self.iterating: list[bool] = []  # for each slot that is a loop: call `turn`
+        self.slots: list[Slot] = []
+        self.listener: Listener | None = listener
+        self.fragments = fragments.Fragments(compiler, self, self.instrumenter)
+        self._translate = compiler.host.translate
+        self._owner = os.getpid(), threading.get_ident()
+        self._retries: dict[int, Callable[[], Mapping[ast.AST, Any]]] = {}
+        self._exit = threading.local()
+        self._busy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is pickled by value while the cell runs takes an idle runtime with it."""
+        return _Idle, (len(self.slots),)
+
+    def instrumenter(self, substitutes: Mapping[ast.AST, ast.expr] | None = None) -> Instrumenter:
+        watches = self.listener.watches if self.listener else lambda function: False
+        return Instrumenter(self._translate, self._new_slot, watches, substitutes, self._tapped)
+
+    def _new_slot(self, statement: ast.stmt) -> int:
+        self.slots.append(Slot(len(self.slots), statement, Successor(own=statement, changed=False), visits=1))
+        self.flags.append(True)
+        self.iterating.append(True)
+        return len(self.slots) - 1
+
+    def arm(self, statements: Container[ast.stmt] | None = None) -> None:
+        """Have the listener hear of the next visit to these statements, or to all."""
+        for slot in self.slots:
+            if statements is None or slot.now.own in statements:
+                slot.visits = max(slot.visits, 1)
+                self.flags[slot.number] = True
+
+    def advance(self, successors: Mapping[ast.stmt, Successor]) -> None:
+        """Follow an edit, so that running frames go on with the new statements."""
+
+        def expanded(statements: list[ast.stmt]) -> list[ast.stmt]:
+            return [
+                new for old in statements for new in (successors[old].all if old in successors else [old])
+            ]
+
+        for slot in self.slots:
+            old = slot.now
+            if not any(statement in successors for statement in old.all):
+                continue
+            step = successors[old.own] if old.own else Successor()
+            before, after = expanded(old.before) + step.before, step.after + expanded(old.after)
+            changed = step.changed and not self._follows_by_itself(old.own, step.own)
+            new = Successor(before, step.own, after, old.changed or changed)
+            if fragments.can_run(new.all if new.changed else before + after, slot.compiled):
+                slot.now, slot.fresh = new, expanded(slot.fresh) + step.before
+                self.flags[slot.number] |= slot.is_patched
+
+    def _follows_by_itself(self, old: ast.stmt | None, new: ast.stmt | None) -> bool:
+        """Whether an inner function's own slots carry an edit. Defined anew, it would get copies of variables."""
+        if not (
+            isinstance(old, tree.FUNCTIONS) and isinstance(new, tree.FUNCTIONS) and tree.function_of(new)
+        ):
+            return False
+        heads = [[f.name, *map(ast.dump, [f.args, *f.decorator_list])] for f in (old, new)]
+        added = tree.names_read(new) - tree.names_read(old)
+        same = heads[0] == heads[1] and not any(scopes.local_bindings(name, new) for name in added)
+        return same and self.listener is not None and self.listener.watches(old)
+
+    def close(self) -> None:
+        """From now on, code that is still running (a generator, a thread) reports to nobody."""
+        self.listener = None
+        self.fragments.forget()
+        self._retries.clear()
+        self.flags[:] = [slot.is_patched for slot in self.slots]
+        self.iterating[:] = [False] * len(self.iterating)
+
+    def is_heard(self) -> bool:
+        """Code that portnb itself runs, and code in other threads and processes, is not reported."""
+        return (
+            not (self._busy or self.listener is None) and (os.getpid(), threading.get_ident()) == self._owner
+        )
+
+    def _tell(self, event: str, *arguments: Any) -> Any:
+        if not self.is_heard():
+            return None
+        return self.unheard(getattr(self.listener, event), *arguments)
+
+    def unheard(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function. The listener hears nothing of the user's code that it runs."""
+        was, self._busy = self._busy, True
+        try:
+            return function(*arguments)
+        finally:
+            self._busy = was
+
+    def _run(
+        self, statements: list[ast.stmt], frame: FrameType, reused: Mapping[ast.AST, Any] | None = None
+    ) -> bool:
+        """Returns whether the statements ended in a `break`, `continue` or `return`."""
+        self._exit.how = self.fragments.run(statements, frame, reused) if statements else (0, None)
+        return bool(self._exit.how[0])
+
+    # What instrumented code calls
+
+    def enter(self, number: int) -> bool:
+        slot, frame = self.slots[number], sys._getframe(1)
+        slot.fresh = []
+        if self._run(slot.now.before, frame):
+            return True
+        if slot.visits and not slot.now.changed:
+            self._tell("entering", slot, frame)
+        fresh, slot.fresh = slot.fresh, []
+        if self._run(fresh, frame):
+            return True
+        if slot.now.changed:
+            self._run(slot.now.all[len(slot.now.before) :], frame)
+            return True
+        self.flags[number] = bool(slot.visits or slot.entered or slot.is_patched)
+        return False
+
+    def leave(self, number: int) -> bool:
+        slot, frame = self.slots[number], sys._getframe(1)
+        if self._retries and (prepare := self._retries.pop(id(frame), None)):
+            reused = self.unheard(prepare)
+            del prepare  # it holds the failed attempt's frames
+            fresh, slot.fresh, slot.entered = slot.fresh, [], False
+            self._run(fresh + slot.now.all[len(slot.now.before) :], frame, reused)
+            return True
+        if slot.entered:
+            self._tell("leaving", slot, frame)
+        self.flags[number] = bool(slot.visits or slot.entered or slot.is_patched)
+        return self._run(slot.now.after, frame)
+
+    def failed(self, number: int) -> bool:
+        frame = sys._getframe(1)
+        if prepare := self._tell("failed", self.slots[number], frame, sys.exception()):
+            self._retries[id(frame)] = prepare
+            self.flags[number] = True
+        return prepare is not None
+
+    def turn(self, number: int) -> None:
+        if self._tell("on_iteration", self.slots[number], sys._getframe(1)) is False:
+            self.iterating[number] = False
+
+    def moving(self, number: int, operand: int, value: Any) -> Any:
+        if hasattr(type(value), "register_module"):  # a quick test for a module, since most are tensors
+            self._tell("moving", self.slots[number], sys._getframe(1), operand, value)
+        return value
+
+    def left_by(self, way: int) -> bool:
+        return self._exit.how[0] == way
+
+    def returned(self) -> Any:
+        value, self._exit.how = self._exit.how[1], (0, None)
+        return value
+
+    def evaluated(self, number: int, value: Any) -> None:
+        if self.listener:
+            self.listener.evaluated(self.slots[number].now.own or self.slots[number].compiled, value)
+
+    def defined(self, function: Any) -> Any:
+        if self.listener:
+            self.listener.defined(function)
+        return function
+
+
+class _Idle:
+    def __init__(self, slots: int):
+        self.flags = self.iterating = [False] * slots
+        self.tap = Tap()
+
+    def failed(self, number: int) -> bool:
+        return False
+
+    def moving(self, number: int, operand: int, value: Any) -> Any:
+        return value
+
+    def defined(self, function: Any) -> Any:
+        return function
