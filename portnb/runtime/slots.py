@@ -29,10 +29,15 @@ class Slot:
     fresh: list[ast.stmt] = field(default_factory=list)  # the part of `now.before` added since it was entered
     visits: int = 0  # how many more the listener wants to hear of
     entered: bool = False  # the listener has heard of this visit
+    probe: Callable[[FrameType], None] | None = None  # called before every visit, so it must be quick
 
     @property
     def is_patched(self) -> bool:
         return self.now.changed or bool(self.now.before or self.now.after)
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.visits or self.entered or self.probe or self.is_patched)
 
 
 class Listener(Protocol):
@@ -46,7 +51,7 @@ class Listener(Protocol):
     def failed(
         self, slot: Slot, frame: FrameType, error: BaseException
     ) -> Callable[[], Mapping[ast.AST, Any]] | None:
-        """To have the statement tried again, return a function that applies the fix and gives values to reuse."""
+        """To have the statement tried again, return a function that prepares that and gives values to reuse."""
 
     def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
         """One of a statement's `operands` is about to move a module."""
@@ -129,6 +134,8 @@ class Runtime:
         self.listener = None
         self.fragments.forget()
         self._retries.clear()
+        for slot in self.slots:
+            slot.probe = None
         self.flags[:] = [slot.is_patched for slot in self.slots]
         self.iterating[:] = [False] * len(self.iterating)
 
@@ -173,20 +180,22 @@ class Runtime:
         if slot.now.changed:
             self._run(slot.now.all[len(slot.now.before) :], frame)
             return True
-        self.flags[number] = bool(slot.visits or slot.entered or slot.is_patched)
+        if slot.probe and self.is_heard():
+            slot.probe(frame)
+        self.flags[number] = slot.is_wanted
         return False
 
     def leave(self, number: int) -> bool:
         slot, frame = self.slots[number], sys._getframe(1)
         if self._retries and (prepare := self._retries.pop(id(frame), None)):
-            reused = self.unheard(prepare)
+            reused = prepare()
             del prepare  # it holds the failed attempt's frames
             fresh, slot.fresh, slot.entered = slot.fresh, [], False
             self._run(fresh + slot.now.all[len(slot.now.before) :], frame, reused)
             return True
         if slot.entered:
             self._tell("leaving", slot, frame)
-        self.flags[number] = bool(slot.visits or slot.entered or slot.is_patched)
+        self.flags[number] = slot.is_wanted
         return self._run(slot.now.after, frame)
 
     def failed(self, number: int) -> bool:
