@@ -57,7 +57,7 @@ class Fix:
     # Brings live objects to where the edits would have left them, had they been there from the start.
     # It may return a function that takes this back.
     live: Callable[[], Undo | None] | None = field(default=None, compare=False, repr=False)
-    replay: bool = False  # statements that have already run must run again, from a checkpoint
+    redo: bool = False  # the statements that lead from the edit to this place must run again
     retry: int | None = None  # the index in `Evidence.stack` of the statement to run again
     # Filled in by the engine.
     applied: bool = False

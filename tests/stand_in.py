@@ -9,7 +9,7 @@ def rename(evidence):
         if ast.unparse(call.func) == "broken":
             edit = Editor(evidence)
             edit.replace(call.func, "mended")
-            fix = edit.safe("Mend it.", replay="replay" in evidence.message)
+            fix = edit.fix("Mend it.", redo="redo" in evidence.message)
             yield evidence.finding(call, "Broken", "It is.", fix)
 
 trigger = registry.Trigger("stand-in", "error", rename, "torch", pattern="is broken")

@@ -132,7 +132,7 @@ class Recovery:
         whole = replace(whole, live=next((fix.live for fix in fixes if fix.live), None))
         reasons = []
         try:
-            if any(fix.replay for fix in fixes):
+            if any(fix.redo for fix in fixes):
                 raise retry.Refusal("the fix lies before the failure")
             changes = [change for fix in fixes for change in rules.preview(fix) or ()]
             assert evidence.error is not None
@@ -145,7 +145,7 @@ class Recovery:
                 run.checkpoints.check(whole, evidence, evidence.site.statement)
                 self.replays = ready
             except retry.Refusal as second:
-                reasons += [str(second)] if any(fix.replay for fix in fixes) else []
+                reasons += [str(second)] if any(fix.redo for fix in fixes) else []
                 self._unapplied = others + [(finding, _stopped(reasons)) for finding in ready]
                 return
         for finding, reason in others:

@@ -196,7 +196,13 @@ class Run:
             sites += [own] if own else []
         ran = self._code is not None
         evidence = Evidence(
-            self.program, self.options, self.namespace, tuple(sites), ran=ran, observations=self.observations
+            self.program,
+            self.options,
+            self.namespace,
+            tuple(sites),
+            ran=ran,
+            observations=self.observations,
+            definition=self.functions.source_of,
         )
         self._evidence = evidence if self._here else None  # kept while the cell stands still
         return evidence
@@ -226,7 +232,7 @@ class Run:
             if finding.fix is None or (reason := self.rules.reason_to_wait(finding)):
                 self.rules.offer(finding, reason if finding.fix else "")
                 self.recovery.halt = finding if finding.halts else self.recovery.halt
-            elif finding.fix.replay:
+            elif finding.fix.redo:
                 self.recovery.ask_for_replay(finding)
             elif (changes := self.rules.preview(finding.fix)) is not None:
                 self.apply(finding, changes)

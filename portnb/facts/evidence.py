@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -46,6 +46,9 @@ class Evidence:
     raised_through: tuple[FrameType, ...] = ()  # every frame from the cell to the error, libraries' too
     ran: bool = False  # the cell has started
     observations: Observations = field(default_factory=Observations)
+    # The source of a live function or class of the user's, in the latest version of its cell.
+    definition: Callable[[Any], ast.AST | None] = lambda live: None
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)  # for facts of this moment
 
     @property
     def site(self) -> Site:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from portnb.facts import placement
 from portnb.facts.evidence import Evidence
@@ -58,19 +57,15 @@ class DeviceEditor(Editor):
                 return variable.name
         return super().device(at)
 
-    def safe(self, summary: str, **how: Any) -> Fix:
-        return self._with_variable(super().safe, summary, **how)
-
-    def unsafe(self, summary: str, risk: str, **how: Any) -> Fix:
-        return self._with_variable(super().unsafe, summary, risk, **how)
-
-    def _with_variable(self, finish: Any, *words: str, live: Live | None = None, **how: Any) -> Fix:
+    def _finish(self, fix: Fix) -> Fix:
         variable, namespace = self._variable, self._evidence.namespace
         if variable:
             self._assign(variable)
             if namespace is not None and (self._evidence.ran or self.program.has_run(variable.above)):
-                live = partial(_set, moves.Variable.item(namespace, variable.name), live)
-        fix: Fix = finish(*words, live=live, **how)
+                fix = replace(
+                    fix, live=partial(_set, moves.Variable.item(namespace, variable.name), fix.live)
+                )
+        fix = super()._finish(fix)
         needless = added.imports_below(self.program, fix.needs)
         needless += [variable.old] if variable and variable.old else []
         return replace(fix, edits=(*fix.edits, *added.removal(needless)))

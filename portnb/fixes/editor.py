@@ -6,7 +6,9 @@ import ast
 import copy
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from portnb.facts.answer import Answer, every
 from portnb.facts.evidence import Evidence
 from portnb.fixes.names import Names
 from portnb.model import Edit, Fix, Undo
@@ -23,6 +25,7 @@ class Editor(Names):
         super().__init__(evidence)
         self.edits: list[Edit] = []
         self._removed: list[ast.stmt] = []
+        self._conditions: list[Answer] = []
 
     # Expressions
 
@@ -155,23 +158,32 @@ class Editor(Names):
 
     # The result
 
-    def safe(
-        self, summary: str, *, live: Live | None = None, replay: bool = False, retry: int | None = None
-    ) -> Fix:
-        """A fix that keeps the code's meaning. See `Fix` for the arguments."""
-        return Fix("safe", summary, self._all(), self._first_needs(), "", live, replay, retry)
+    def require(self, condition: Answer) -> None:
+        """The fix is safe only if this holds. An edit that moves, copies, reorders or removes code says so here."""
+        self._conditions.append(condition)
 
-    def unsafe(
+    def fix(
+        self, summary: str, *, live: Live | None = None, redo: bool = False, retry: int | None = None
+    ) -> Fix:
+        """A fix that is safe if all that its edits require is observed or shown. See `Fix` for the arguments."""
+        held = every(self._conditions)
+        risk = (
+            "" if held.is_yes else f"It may change results, because {held.reason or 'it rests on a guess'}."
+        )
+        return self._finish(Fix("unsafe" if risk else "safe", summary, (), (), risk, live, redo, retry))
+
+    def offer(
         self,
         summary: str,
         risk: str,
         *,
         live: Live | None = None,
-        replay: bool = False,
+        redo: bool = False,
         retry: int | None = None,
     ) -> Fix:
         """A fix that changes results or guesses intent, as `risk` says."""
-        return Fix("unsafe", summary, self._all(), self._first_needs(), risk, live, replay, retry)
+        return self._finish(Fix("unsafe", summary, (), (), risk, live, redo, retry))
 
-    def _all(self) -> tuple[Edit, ...]:
-        return tuple(dict.fromkeys([*self.edits, *layout.removal(self._removed)]))
+    def _finish(self, fix: Fix) -> Fix:
+        edits = tuple(dict.fromkeys([*self.edits, *layout.removal(self._removed)]))
+        return replace(fix, edits=edits, needs=self._first_needs())

@@ -48,8 +48,8 @@ def is_graph(value: Any) -> bool:
     return is_instance(value, "torch_geometric.data.data.BaseData")
 
 
-def is_users(kind: type) -> bool:
-    """Whether a class was defined in the notebook or in a file outside the installed packages."""
+def is_users(kind: type | types.FunctionType) -> bool:
+    """Whether a class or a function was defined in the notebook or in a file outside the installed packages."""
     if kind.__module__ == "__main__":
         return True
     if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:

@@ -72,6 +72,15 @@ class Functions:
         ambiguous = len(named) > 1 and tree.first_line(named[0]) == tree.first_line(named[1])
         return named[0] if named and not ambiguous else None
 
+    def source_of(self, live: Any) -> ast.AST | None:
+        """The definition of a live function or class, in the latest version of its cell."""
+        if isinstance(live, type):
+            methods = filter(None, map(self.source_of, _functions_in(live, depth=2)))
+            owners = (tree.parent(method) for method in methods)
+            return next((o for o in owners if isinstance(o, ast.ClassDef) and o.name == live.__name__), None)
+        known = self.definition(live.__code__, live.__globals__) if type(live) is FunctionType else None
+        return known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
+
     def watch(self, program: Program, instrumenter: Callable[[], Instrumenter], runtime: object) -> None:
         """Give instrumented code to the live functions that a cell can reach."""
         for statement in program.statements:

@@ -112,7 +112,7 @@ def test_a_wrong_fix_differs_at_its_module(nb):
             for call in evidence.program.methods("tanh"):
                 edit = Editor(evidence)
                 edit.rename_method(call, "sigmoid")
-                yield evidence.finding(call, "Wrong", "On purpose.", edit.safe("Swap it."))
+                yield evidence.finding(call, "Wrong", "On purpose.", edit.fix("Swap it."))
         trigger = registry.Trigger("wrong", "source", swap, "torch")
         registry.all_rules()["wrong"] = registry.Rule("wrong", "tests", "Wrong on purpose.", (trigger,))
     """)

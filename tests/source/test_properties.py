@@ -128,7 +128,7 @@ def edited(cell, make):
     ledger = Ledger([cell])
     editor = Editor(Evidence(ledger.whole(), Options()))
     make(editor)
-    ((_, new),) = ledger.preview(editor.safe(""))
+    ((_, new),) = ledger.preview(editor.fix(""))
     return new
 
 

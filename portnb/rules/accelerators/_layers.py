@@ -65,7 +65,7 @@ def swap_layers(evidence: Evidence, origin: Origin, violations: list[LimitViolat
         edit.before(at, swap if len(paths) == 1 else f"for {path} in (\n{listed}):\n    {swap}")
     kind, home = objects.lookup(f"torch.nn.{origin.base}"), evidence.globals_of(tree.cell_of(at)) or {}
     traced = any(violation.traced for violation in violations)
-    return edit.safe(summary, live=lambda: reclassing.reclass(layers, kind, home[name]), replay=traced)
+    return edit.fix(summary, live=lambda: reclassing.reclass(layers, kind, home[name]), redo=traced)
 
 
 def _path(model: Any, layer: Any) -> str | None:

@@ -44,7 +44,7 @@ def fusion(evidence: Evidence) -> Findings:
         else:
             edit.replace(call, f"{edit.name('torch_xla.compile', call)}({tree.text(model)})")
         cause = f"`{tree.brief(call)}` fuses the model on an MLU270. XLA fuses it without a trace."
-        fix = edit.safe("Use the model itself." if asked else "Use `torch_xla.compile`.")
+        fix = edit.fix("Use the model itself." if asked else "Use `torch_xla.compile`.")
         yield evidence.finding(call, "Fusion needs no trace on XLA", cause, fix)
 
 

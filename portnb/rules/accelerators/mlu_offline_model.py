@@ -35,7 +35,7 @@ def offline_model(evidence: Evidence) -> Findings:
                     f"# Not on XLA: the offline model {tree.brief(name)}. The nearest is torch.export.save."
                 )
                 edit.replace(statement, f"pass  {note}" if len(tree.block_of(statement)) == 1 else note)
-            fix = edit.unsafe("Go on without the offline model.", "No `.cambricon` file is written.")
+            fix = edit.offer("Go on without the offline model.", "No `.cambricon` file is written.")
         cause = (
             f"`{tree.brief(use.call or use.node)}` is part of saving an offline model for Cambricon's "
             "runtime, and XLA has no counterpart. The nearest is "

@@ -39,6 +39,6 @@ def quantization(evidence: Evidence) -> Findings:
         elif use.statement:
             edit.remove(use.statement)
         if (call and model) or use.statement:
-            fix = edit.unsafe("Keep the model in floating point.", _RISK)
+            fix = edit.offer("Keep the model in floating point.", _RISK)
         cause = f"`{tree.brief(call or use.node)}` quantizes for the MLU's integer units (int8 or int16)."
         yield evidence.finding(use.node, "The MLU's quantization is lost on XLA", cause, fix)

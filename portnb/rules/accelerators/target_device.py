@@ -42,7 +42,7 @@ def device_calls(evidence: Evidence) -> Findings:
     here = next((n for n, _ in changes if tree.cell_of(n).key == evidence.program.cell.key), changes[0][0])
     cause = " ".join(dict.fromkeys(sentence for _, sentence in changes))
     risk = f"The new code runs only where {target.title} is installed. It was {table.CAVEAT}."
-    fix = edit.unsafe(f"Use {target.title}'s device and sync calls.", risk)
+    fix = edit.offer(f"Use {target.title}'s device and sync calls.", risk)
     yield evidence.finding(here, f"{target.title} has its own device and sync calls", cause, fix)
 
 

@@ -63,7 +63,7 @@ def _in_call(evidence: Evidence, node: ast.AST, alike: list[LimitViolation]) -> 
         recipe = violation.limit.functions.get(violation.op, "")
         if recipe and (graphs := rehearse(violation, recipe)):
             _calls.swap_call(edit, node, recipe)
-    fix = edit.safe(_use(recipe), replay=any(each.traced for each in alike)) if graphs else None
+    fix = edit.fix(_use(recipe), redo=any(each.traced for each in alike)) if graphs else None
     return _of_sighting(evidence, node, violation, fix, graphs)
 
 
@@ -88,7 +88,7 @@ def read_in_source(evidence: Evidence) -> Findings:
                 edit, recipe = Editor(evidence), recipes[program.called(call)]
                 if recipe and given.keys().isdisjoint({"out", "sparse"}):
                     _calls.swap_call(edit, call, recipe)
-                yield _finding(evidence, call, limit, edit.safe(_use(recipe)) if edit.edits else None)
+                yield _finding(evidence, call, limit, edit.fix(_use(recipe)) if edit.edits else None)
 
 
 def _use(recipe: str) -> str:

@@ -48,7 +48,7 @@ def asks_for_gpu(evidence: Evidence) -> Findings:
         _fall_back(edit, node)
         if edit.edits:
             cause = f"`{tree.brief(node)}` needs a GPU, and this runtime has none."
-            fix = edit.safe("Use the CPU where there is no GPU.", live=_rebinding(evidence, node))
+            fix = edit.fix("Use the CPU where there is no GPU.", live=_rebinding(evidence, node))
             yield evidence.finding(node, _TITLE, cause, fix)
 
 

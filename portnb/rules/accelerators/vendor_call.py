@@ -80,23 +80,23 @@ def _ported(edit: Editor, use: Use) -> Fix | None:
     call = use.call
     if call and use.dotted == f"{CT}.mlu_device":
         edit.replace(call, edit.device(call))
-        return edit.safe("Use the XLA device.")
+        return edit.fix("Use the XLA device.")
     if _SETTINGS.fullmatch(use.dotted) and use.statement:
         edit.remove(use.statement)
-        return edit.safe("Remove the setting, which means nothing on XLA.")
+        return edit.fix("Remove the setting, which means nothing on XLA.")
     if call and len(call.args) == 2 and not tree.unpacks_arguments(call):
         tensor, setting = call.args
         if use.dotted == "torch_npu.npu_format_cast":
             edit.replace(call, tree.operand(tensor))
-            return edit.safe("Use the tensor as it is. XLA chooses its own layouts.")
+            return edit.fix("Use the tensor as it is. XLA chooses its own layouts.")
         if use.dotted == "torch_npu.npu_dtype_cast":
             edit.replace(call, f"{tree.operand(tensor)}.to({tree.text(setting)})")
-            return edit.safe("Cast with `to`.")
+            return edit.fix("Cast with `to`.")
     for pattern, template in _RENAMED.items():
         if match := re.fullmatch(pattern, use.dotted):
             dotted = match.expand(template)
             if dotted == ast.unparse(use.node):
                 return None
             edit.replace(use.node, edit.name(dotted, use.node))
-            return edit.safe(f"Read it as `{dotted}`.")
+            return edit.fix(f"Read it as `{dotted}`.")
     return None

@@ -44,6 +44,4 @@ def unused_imports(evidence: Evidence) -> Findings:
     if changed:
         first = min(changed, key=program.order)
         cause = f"`{tree.brief(first)}` is for another maker's device, and nothing needs it on XLA."
-        yield evidence.finding(
-            first, "This runtime has no MLU or NPU", cause, edit.safe("Remove the import.")
-        )
+        yield evidence.finding(first, "This runtime has no MLU or NPU", cause, edit.fix("Remove the import."))

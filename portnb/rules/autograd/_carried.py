@@ -31,7 +31,7 @@ def carried_state(backward: Backward, failing: Collection[Any]) -> Finding | Non
             risk = (
                 "Gradients then stop at the start of each turn, as in truncated backpropagation through time."
             )
-            fix = edit.unsafe(f"Detach {names} after each backward pass.", risk, replay=True)
+            fix = edit.offer(f"Detach {names} after each backward pass.", risk, redo=True)
             at = next(iter(carried.values()))[0]
             return evidence.finding(
                 at, "A carried state keeps its old graph", cause, fix, backward.graphs(failing)

@@ -64,7 +64,7 @@ class Backward:
         return upstream(self.evidence.program, self.loss) if self.loss else {}
 
     def can_redo(self, nodes: Iterable[Any]) -> bool:
-        """Whether this cell made these nodes. If an earlier one did, a replay would change nothing."""
+        """Whether this cell made these nodes. If an earlier one did, a redo would change nothing."""
         first = self.trail.visits[0].start if self.trail.visits else 0
         return all(autograd_graph.number(node) >= first for node in nodes)
 

@@ -67,7 +67,7 @@ def backward_twice(evidence: Evidence) -> Findings:
         yield evidence.finding(first.call, _TITLE, f"{cause} {_RUN_AGAIN}", None, graphs)
         return
     edit.set_keyword(first.call, "retain_graph", "True")
-    fix = edit.safe("Keep the graph for the later pass.", replay=True)
+    fix = edit.fix("Keep the graph for the later pass.", redo=True)
     yield evidence.finding(first.call, _TITLE, cause, fix, graphs)
 
 

@@ -129,9 +129,7 @@ def _by_statement(backward: Backward, change: Change, victims: list[_Stale]) -> 
     ):
         risk = f"`{change.shared_with}` holds the same tensor, and would no longer see the change."
         summary = _out_of_place.SUMMARY
-        fix = (
-            edit.unsafe(summary, risk, replay=True) if change.shared_with else edit.safe(summary, replay=True)
-        )
+        fix = edit.offer(summary, risk, redo=True) if change.shared_with else edit.fix(summary, redo=True)
     return backward.evidence.finding(node, _TITLE, cause, fix, backward.graphs([v.node for v in victims]))
 
 
@@ -184,7 +182,7 @@ def _forward_again(backward: Backward, step: ast.stmt, nodes: list[Any]) -> Fix 
     edit = Editor(backward.evidence)
     edit.after(step, "\n".join(ast.unparse(s) if "\n" in tree.text(s) else tree.text(s) for s in again))
     risk = "The loss is then that of the stepped weights. To use the old ones, step later instead."
-    return edit.unsafe("Run that part of the forward pass again after the step.", risk, replay=True)
+    return edit.offer("Run that part of the forward pass again after the step.", risk, redo=True)
 
 
 def _by_layer(backward: Backward, stale: list[_Stale]) -> Finding | None:
@@ -206,9 +204,9 @@ def _by_layer(backward: Backward, stale: list[_Stale]) -> Finding | None:
     summary, fix = "Turn `inplace` off.", None
     if calls and (relied_on := _relies_on_change(evidence, calls)):
         risk = f"Code after `{tree.brief(relied_on)}` reads that layer's input, which would no longer change."
-        fix = edit.unsafe(summary, risk, live=live, replay=True)
+        fix = edit.offer(summary, risk, live=live, redo=True)
     elif calls:
-        fix = edit.safe(summary, live=live, replay=True)
+        fix = edit.fix(summary, live=live, redo=True)
     graphs = backward.graphs([one.node for one in stale])
     return evidence.finding(calls[0] if calls else backward.call, _TITLE, cause, fix, graphs)
 

@@ -65,10 +65,10 @@ def after_it_ran(evidence: Evidence, call: ast.Call) -> Findings:
     if not objects.is_tensor(result) or not _is_complex_on_xla(result):
         return
     if not _is_einsum(evidence, call):
-        yield from _finding(evidence, call, refused_op(evidence, call, "abs", operands(call)), replay=True)
+        yield from _finding(evidence, call, refused_op(evidence, call, "abs", operands(call)), redo=True)
     elif result.grad_fn and autograd_graph.op_name(result.grad_fn) == "Einsum":
         yield from _finding(
-            evidence, call, Backward(evidence, call, result).graphs([result.grad_fn]), replay=True
+            evidence, call, Backward(evidence, call, result).graphs([result.grad_fn]), redo=True
         )
 
 
@@ -87,7 +87,7 @@ def _is_einsum(evidence: Evidence, call: ast.Call) -> bool:
     return evidence.program.callee(call) == "einsum"
 
 
-def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, replay: bool = False) -> list[Finding]:
+def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, redo: bool = False) -> list[Finding]:
     edit = Editor(evidence)
     if _is_einsum(evidence, call):
         title, recipe = "XLA gets the gradient of a complex `einsum` wrong", "einsum.einsum_by_matmul"
@@ -98,4 +98,4 @@ def _finding(evidence: Evidence, call: ast.Call, graphs: Comparison, replay: boo
         cause = f"On XLA `{tree.brief(call)}` gives a complex tensor, which autograd cannot differentiate."
         summary, fits = "Compute it from the real and imaginary parts.", not tree.keyword(call, "out")
     edit.replace_callee(call, edit.recipe(recipe, call))
-    return [evidence.finding(call, title, cause, edit.safe(summary, replay=replay) if fits else None, graphs)]
+    return [evidence.finding(call, title, cause, edit.fix(summary, redo=redo) if fits else None, graphs)]

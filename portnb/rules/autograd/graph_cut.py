@@ -102,10 +102,8 @@ def _fix(backward: Backward, cut: Cut, alone: bool) -> Fix | None:
         _unwrap(backward, edit, wrapper, cut.source, cut)
     elif cut.op in _cuts.DETACHERS and alone and not _leaves_torch(backward, node):
         edit.replace(node, tree.operand(cut.source))
-        return edit.unsafe(
-            "Keep the graph.", "Gradients then flow into all that lies behind it.", replay=True
-        )
-    return edit.safe("Use the tensors themselves, with their graph.", replay=True) if edit.edits else None
+        return edit.offer("Keep the graph.", "Gradients then flow into all that lies behind it.", redo=True)
+    return edit.fix("Use the tensors themselves, with their graph.", redo=True) if edit.edits else None
 
 
 def _leaves_torch(backward: Backward, node: ast.expr | None) -> bool:

@@ -73,7 +73,7 @@ def integer_gradient(evidence: Evidence) -> Findings:
             "Some of the numbers would be rounded." if cast == ".float()" and _is_large(value) else ""
         )
         yield evidence.finding(
-            node, _TITLE, cause, edit.unsafe(_SUMMARY, risk) if risk else edit.safe(_SUMMARY), graphs
+            node, _TITLE, cause, edit.offer(_SUMMARY, risk) if risk else edit.fix(_SUMMARY), graphs
         )
 
 
@@ -89,7 +89,7 @@ def in_source(evidence: Evidence) -> Findings:
             continue
         holder, edit = moves.target_of(call), Editor(evidence)
         edit.set_keyword(call, "dtype", f"{edit.name('torch.get_default_dtype', call)}()")
-        fix = None if holder and _use_as_ids(evidence, holder) else edit.safe(_SUMMARY)
+        fix = None if holder and _use_as_ids(evidence, holder) else edit.fix(_SUMMARY)
         cause = f"`{tree.brief(holder or call)}` holds integers, and is asked for a gradient."
         yield evidence.finding(call, _TITLE, cause, fix)
 

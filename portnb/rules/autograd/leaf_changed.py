@@ -67,13 +67,13 @@ def in_source(evidence: Evidence) -> Findings:
             edit = Editor(evidence)
             edit.nest([update], f"with {edit.name('torch.no_grad', update)}():")
             cause = f"`{tree.brief(update)}` overwrites `{name}`, which requires a gradient."
-            yield evidence.finding(update, _LEAF_TITLE, cause, edit.safe(_NO_GRAD))
+            yield evidence.finding(update, _LEAF_TITLE, cause, edit.fix(_NO_GRAD))
 
 
 def _new_tensor(evidence: Evidence, node: ast.expr) -> Fix | None:
     edit = Editor(evidence)
     _out_of_place.rewrite(edit, node)
-    return edit.safe(_out_of_place.SUMMARY) if edit.edits else None
+    return edit.fix(_out_of_place.SUMMARY) if edit.edits else None
 
 
 def _fix_leaf(evidence: Evidence, node: ast.expr, target: ast.expr, given: list[ast.expr]) -> Fix | None:
@@ -96,8 +96,8 @@ def _fix_leaf(evidence: Evidence, node: ast.expr, target: ast.expr, given: list[
     edit = Editor(evidence)
     edit.nest([statement], f"with {edit.name('torch.no_grad', statement)}():")
     if updates or not (in_forward and tracked) and (is_weight or not isinstance(statement, ast.AugAssign)):
-        return edit.safe(_NO_GRAD)
-    return edit.unsafe(
+        return edit.fix(_NO_GRAD)
+    return edit.offer(
         _NO_GRAD, "Gradients are then taken with respect to the new value, not through the change."
     )
 
@@ -111,6 +111,6 @@ def _in_layer(evidence: Evidence, title: str) -> Findings:
     layers = _out_of_place.in_place_layers(evidence, name.__eq__) or {f"torch.nn.{name}": [layer]}
     calls, live = _out_of_place.rewrite_layers(edit, layers)
     cause = f"In `{tree.brief(failed)}`, `{name}(inplace=True)` overwrites an input that autograd must keep."
-    fix = edit.safe("Turn `inplace` off.", live=live) if calls else None
+    fix = edit.fix("Turn `inplace` off.", live=live) if calls else None
     graphs = refused_op(evidence, failed, name, failed.args if isinstance(failed, ast.Call) else [])
     yield evidence.finding(calls[0] if calls else failed, title, cause, fix, graphs)

@@ -113,7 +113,7 @@ def in_graph(evidence: Evidence, call: ast.Call) -> Findings:
             _substitutes.reclass_in_source(evidence, edit, layer, _LAYERS[layer], makers[0])
             live = _substitutes.reclass(evidence, layer, _LAYERS[layer])
         at = makers[0][-1] if makers else call
-        yield _finding(evidence, at, op, call, edit, backward.graphs(failing), live=live, replay=True)
+        yield _finding(evidence, at, op, call, edit, backward.graphs(failing), live=live, redo=True)
 
 
 def _finding(
@@ -123,5 +123,5 @@ def _finding(
         f"The gradient from `{tree.brief(call)}` is differentiated again. On XLA that second pass stops at "
         f"`{op}` with no error, so the weights would get the wrong gradient."
     )
-    fix = edit.safe(_SUMMARY, **how) if edit.edits else None  # type: ignore[arg-type]
+    fix = edit.fix(_SUMMARY, **how) if edit.edits else None  # type: ignore[arg-type]
     return evidence.finding(at, f"XLA drops the second derivative of `{op}`", cause, fix, graphs)

@@ -115,8 +115,8 @@ def _fix(backward: Backward, op: Op, uses: list[Any], makers: list[list[ast.stmt
     if not edit.edits:
         return None
     if _can_call_again(backward):
-        return edit.safe(summary, live=live, retry=-1)
-    return edit.safe(summary, live=live, replay=True)
+        return edit.fix(summary, live=live, retry=-1)
+    return edit.fix(summary, live=live, redo=True)
 
 
 def _can_call_again(backward: Backward) -> bool:

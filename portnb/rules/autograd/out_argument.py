@@ -30,15 +30,15 @@ def out_argument(evidence: Evidence) -> Findings:
     alone = isinstance(statement, ast.Expr) and statement.value is call
     if objects.is_tensor(out) and out.is_leaf and out.requires_grad:
         edit.nest([statement], f"with {edit.name('torch.no_grad', statement)}():")
-        fix = edit.safe("Update it under `no_grad`.") if alone else None
+        fix = edit.fix("Update it under `no_grad`.") if alone else None
     elif alone and _can_rebind(evidence, word.value):
         edit.drop_arguments(call, word)
         edit.splice(call, tree.span(call)[0], tree.span(call)[0], f"{tree.text(word.value)} = ")
-        fix = edit.safe("Assign the result instead.")
+        fix = edit.fix("Assign the result instead.")
     elif objects.is_tensor(out) and out.numel():
         edit.drop_arguments(call, word)
         edit.wrap(call, f"{tree.operand(word.value)}.copy_(", ")")
-        fix = edit.safe("Copy the result into it, which autograd can record.")
+        fix = edit.fix("Copy the result into it, which autograd can record.")
     cause = (
         f"`{tree.brief(call)}` writes into `{tree.brief(word.value)}`, and an argument requires a gradient."
     )

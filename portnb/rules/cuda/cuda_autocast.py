@@ -51,7 +51,7 @@ def gpu_autocast(evidence: Evidence) -> Findings:
             if dtype and half:
                 edit.replace(dtype, edit.name("torch.bfloat16", call))
         if edit.edits:
-            fix = edit.safe("Use XLA's autocast, in bfloat16.")
+            fix = edit.fix("Use XLA's autocast, in bfloat16.")
             yield evidence.finding(call, "This autocast was written for a GPU", cause, fix)
 
 
@@ -62,7 +62,7 @@ def bfloat16_to_numpy(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         edit.append(tree.receiver(call), ".float()")
         cause = f"Autocast made `{tree.brief(tree.receiver(call))}` bfloat16, which NumPy cannot hold."
-        yield evidence.finding(call, "NumPy has no bfloat16", cause, edit.safe("Widen it to float32 first."))
+        yield evidence.finding(call, "NumPy has no bfloat16", cause, edit.fix("Widen it to float32 first."))
 
 
 def _respell(edit: Editor, call: ast.Call, half: bool) -> None:

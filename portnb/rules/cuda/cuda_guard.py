@@ -46,7 +46,7 @@ def guarded_moves(evidence: Evidence) -> Findings:
             continue
         moved = [call for call in calls if tree.method_name(call) != "cpu"]
         cause = f"`{tree.brief(calls[0])}` waits on `{tree.brief(test)}`, and a TPU runtime has no GPU."
-        fix = edit.safe("Do for XLA what was done for a GPU.", live=_moves.catch_up(evidence, moved))
+        fix = edit.fix("Do for XLA what was done for a GPU.", live=_moves.catch_up(evidence, moved))
         yield evidence.finding(test, "This move is skipped without a GPU", cause, fix)
 
 

@@ -78,24 +78,24 @@ def _fix(evidence: Evidence, call: ast.Call) -> Fix | None:
     name, statement = _gpu.member(program, call), tree.statement_of(call)
     if _scales(program, call):
         edit.replace(call, "1")
-        return edit.safe("Count the one XLA device that is used.")
+        return edit.fix("Count the one XLA device that is used.")
     if name in _HARMLESS:
         edit.replace(call.func, edit.name(f"torch.cuda.{name}", call))
-        return edit.safe("Use `torch.cuda`'s, which works without a device.")
+        return edit.fix("Use `torch.cuda`'s, which works without a device.")
     if name in _ASKED_OF_XLA:
         edit.replace(call, f"{edit.name(_ASKED_OF_XLA[name], call)}()")
-        return edit.safe("Ask XLA.")
+        return edit.fix("Ask XLA.")
     if name in _RECIPES and not _reads_gpu_details(program, call):
         edit.replace(call, f"{edit.recipe(_RECIPES[name], call)}()")
-        return edit.safe("Ask XLA.")
+        return edit.fix("Ask XLA.")
     if isinstance(statement, ast.Expr) and (
         statement.value is call or _only_prints(program, statement.value)
     ):
         edit.remove(statement)
-        return edit.safe("Remove the line, which means nothing on XLA.")
+        return edit.fix("Remove the line, which means nothing on XLA.")
     if name == "get_device_capability":
         edit.replace(call, "(8, 0)")
-        return edit.unsafe(
+        return edit.offer(
             "Answer as the first GPU with bfloat16 would.", "It guesses what the answer is used for."
         )
     return None

@@ -84,7 +84,7 @@ def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
         elif given := placement.device_argument(evidence.program, call):
             edit.replace(given, _device(evidence, edit, call, given))
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
-    fix = edit.safe("Move it to the XLA device.", live=_moves.catch_up(evidence, calls))
+    fix = edit.fix("Move it to the XLA device.", live=_moves.catch_up(evidence, calls))
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
 
 

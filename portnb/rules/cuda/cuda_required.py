@@ -31,7 +31,7 @@ def demanded_gpu(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         edit.remove(check)
         cause = f"`{tree.brief(check.test)}` stops the cell wherever there is no GPU, as on a TPU runtime."
-        yield evidence.finding(check, "The cell insists on a GPU", cause, edit.safe("Remove the check."))
+        yield evidence.finding(check, "The cell insists on a GPU", cause, edit.fix("Remove the check."))
 
 
 def _only_stops(program: Program, node: ast.If) -> bool:

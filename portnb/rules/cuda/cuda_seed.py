@@ -52,7 +52,7 @@ def gpu_seeds(evidence: Evidence) -> Findings:
         given = tree.text(value) if value and _TWINS[name] in (_SEED, _SET_STATE) else ""
         edit.replace(call, f"{edit.name(_TWINS[name], call)}({given})")
         cause = f"`{tree.brief(call)}` reaches only a GPU's generator, and XLA draws from its own."
-        yield evidence.finding(call, "This random state is a GPU's", cause, edit.safe("Use XLA's generator."))
+        yield evidence.finding(call, "This random state is a GPU's", cause, edit.fix("Use XLA's generator."))
 
 
 def _place(call: ast.Call) -> tuple[ast.AST | None, str]:

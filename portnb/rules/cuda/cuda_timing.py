@@ -49,7 +49,7 @@ def gpu_timing(evidence: Evidence) -> Findings:
         made = [c for c in calls if program.has_run(c) and _gpu.member(program, c) in _STAND_INS]
         live = partial(_remake, evidence, made) if made and evidence.namespace is not None else None
         cause = f"`{tree.brief(calls[0])}` works on a GPU's queue, and XLA keeps a queue of its own."
-        fix = edit.safe("Wait for the XLA device instead.", live=live)
+        fix = edit.fix("Wait for the XLA device instead.", live=live)
         yield evidence.finding(calls[0], "There is no GPU to wait for", cause, fix)
 
 

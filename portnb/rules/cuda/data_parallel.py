@@ -44,7 +44,7 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
             edit.replace(call, f"{tree.operand(module)}({given})")
             cause = f"`{tree.brief(call)}` splits a batch over GPUs, and a TPU runtime has none."
             yield evidence.finding(
-                call, "There are no GPUs to share the work", cause, edit.safe("Call the module.")
+                call, "There are no GPUs to share the work", cause, edit.fix("Call the module.")
             )
     for call in program.calls(*_WRAPPERS):
         runs_now = evidence.namespace is not None and tree.cell_of(call).key == program.cell.key
@@ -66,7 +66,7 @@ def missing_wrapper(evidence: Evidence) -> Findings:
         edit.replace(node, f'getattr({model}, "module", {model})')
         cause = f"`{tree.brief(node.value)}` gets its `DataParallel` wrapper only where there are GPUs."
         yield evidence.finding(
-            node, "The model is not wrapped", cause, edit.safe("Unwrap it only if it is wrapped.")
+            node, "The model is not wrapped", cause, edit.fix("Unwrap it only if it is wrapped.")
         )
 
 
@@ -109,5 +109,5 @@ def _renamed(evidence: Evidence, call: ast.AST, has_run: bool) -> Findings:
     wrapped, bare = ("the checkpoint", "the model") if strip else ("the model", "the checkpoint")
     cause = f"`DataParallel` put `{_PREFIX}` before each key of {wrapped} and not of {bare}."
     summary = "Rename the keys as they are loaded."
-    fix = edit.safe(summary, live=load) if has_run else edit.safe(summary, retry=-1)
+    fix = edit.fix(summary, live=load) if has_run else edit.fix(summary, retry=-1)
     yield evidence.finding(call, "The checkpoint's keys do not match", cause, fix)

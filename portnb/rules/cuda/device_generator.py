@@ -47,5 +47,5 @@ def _on_host(evidence: Evidence, call: ast.Call, device: ast.expr) -> Findings:
     edit.drop_arguments(call, device)
     cause = f"`{tree.brief(call)}` asks for a generator on the device, and only the CPU has them here."
     yield evidence.finding(
-        call, "XLA has no generator objects", cause, edit.safe("Keep the generator on the CPU.")
+        call, "XLA has no generator objects", cause, edit.fix("Keep the generator on the CPU.")
     )

@@ -45,7 +45,7 @@ def scaled_gradients(evidence: Evidence) -> Findings:
         else:
             continue
         earlier = evidence.namespace is not None and tree.cell_of(call).key != program.cell.key
-        fix = edit.safe("Switch the scaler off.", live=partial(_switch_off, evidence) if earlier else None)
+        fix = edit.fix("Switch the scaler off.", live=partial(_switch_off, evidence) if earlier else None)
         cause = f"`{tree.brief(call)}` protects float16 gradients, and a TPU's bfloat16 needs no scaling."
         yield evidence.finding(call, "Gradient scaling is not needed", cause, fix)
 

@@ -46,7 +46,7 @@ def mapped_to_device(evidence: Evidence) -> Findings:
         if given and _names_accelerator(evidence, given) and _guards.is_reached(program, call):
             cause = f"`{tree.brief(given)}` is not a place to which torch can load on a TPU runtime."
             edit = _through_cpu(evidence, call, given)
-            yield evidence.finding(call, _TITLE, cause, edit.safe(_summary(edit)))
+            yield evidence.finding(call, _TITLE, cause, edit.fix(_summary(edit)))
 
 
 @on_error("|".join(MESSAGES))
@@ -67,7 +67,7 @@ def refused_location(evidence: Evidence) -> Findings:
         else:
             edit.set_keyword(call, "map_location", '"cpu"')
         cause = f"The file that `{tree.brief(call)}` reads was saved from a device that is not here."
-    yield evidence.finding(call, _TITLE, cause, edit.safe(_summary(edit)))
+    yield evidence.finding(call, _TITLE, cause, edit.fix(_summary(edit)))
 
 
 def _location(program: Program, call: ast.Call) -> ast.expr | None:

@@ -41,4 +41,4 @@ def pinned_tensors(evidence: Evidence) -> Findings:
                 dot = tree.cell_of(call).text.rindex(".", 0, tree.span(call.func)[1])
                 edit.splice(call, dot, tree.span(call)[1], "")
         cause = f"`{tree.brief(calls[0])}` asks a GPU's driver for memory, and XLA has no use for it."
-        yield evidence.finding(calls[0], "Memory cannot be pinned", cause, edit.safe("Leave it unpinned."))
+        yield evidence.finding(calls[0], "Memory cannot be pinned", cause, edit.fix("Leave it unpinned."))

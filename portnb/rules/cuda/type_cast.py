@@ -42,13 +42,11 @@ def casts_by_type(evidence: Evidence) -> Findings:
         if (model := _tensor_whose_type(program, given)) and placement.uses_xla(evidence):
             _cast(edit, call, tree.text(model))
             cause = f"On XLA `{tree.brief(given)}` is a name that `.type` refuses."
-            yield evidence.finding(
-                call, _TITLE, cause, edit.safe("Take the other tensor's dtype and device.")
-            )
+            yield evidence.finding(call, _TITLE, cause, edit.fix("Take the other tensor's dtype and device."))
         elif (name := _cpu_type(program, given)) and _undoes_a_move(evidence, call):
             _cast(edit, call, edit.name(f"torch.{_moves.DTYPES[name]}", call))
             cause = f"`{name}` is a CPU type, so `{tree.brief(call)}` takes the tensor off the device again."
-            fix = edit.safe("Change only the dtype.", live=_moves.catch_up(evidence, [call]))
+            fix = edit.fix("Change only the dtype.", live=_moves.catch_up(evidence, [call]))
             yield evidence.finding(call, "The cast undoes the move", cause, fix)
 
 
@@ -60,11 +58,11 @@ def refused_type(evidence: Evidence) -> Findings:
     edit, given = Editor(evidence), tree.argument(call, 0, "dtype")
     if given and (model := _tensor_whose_type(evidence.program, given)):
         _cast(edit, call, tree.text(model))
-        fix = edit.safe("Take the other tensor's dtype and device.")
+        fix = edit.fix("Take the other tensor's dtype and device.")
     else:
         dtype = edit.name(f"torch.{_moves.DTYPES[name]}", call)
         _cast(edit, call, f"{_moves.device(edit, call)}, {dtype}")
-        fix = edit.unsafe("Name the device and the dtype.", f"It assumes that the type is always `{dtype}`.")
+        fix = edit.offer("Name the device and the dtype.", f"It assumes that the type is always `{dtype}`.")
     yield evidence.finding(call, _TITLE, f"`{tree.brief(call)}` was given `torch.xla.{name}`.", fix)
 
 

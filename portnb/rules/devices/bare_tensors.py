@@ -65,7 +65,7 @@ def updated_by_hand(evidence: Evidence, loop: ast.stmt) -> Findings:
     )
     edit = DeviceEditor(evidence)
     moved = _move(evidence, edit, loop, leaves)
-    fix = edit.unsafe("Move what it trains to the XLA device.", _RISK) if moved else None
+    fix = edit.offer("Move what it trains to the XLA device.", _RISK) if moved else None
     yield evidence.finding(loop, "This training stays on the CPU", cause, fix)
 
 

@@ -35,7 +35,7 @@ def set_to_cpu(evidence: Evidence) -> Findings:
         has_run = evidence.namespace is not None and tree.cell_of(setting).key != program.cell.key
         live = partial(bring_along, evidence, [setting]) if has_run else None
         cause = f"This setting puts `{tree.brief(model, 40)}` on the CPU, so it is trained there."
-        fix = edit.unsafe("Choose the XLA device.", "The CPU may have been chosen on purpose.", live=live)
+        fix = edit.offer("Choose the XLA device.", "The CPU may have been chosen on purpose.", live=live)
         yield evidence.finding(setting, "The TPU would stay idle", cause, fix)
 
 

@@ -55,7 +55,7 @@ def chosen_device(evidence: Evidence) -> Findings:
         summary = "Choose the XLA device" + (
             ", and move there what earlier cells had placed." if live else "."
         )
-        yield evidence.finding(choice.node, title, cause, edit.safe(summary, live=live))
+        yield evidence.finding(choice.node, title, cause, edit.fix(summary, live=live))
 
 
 @on_source(phase="device")
@@ -71,5 +71,5 @@ def device_of_a_tensor(evidence: Evidence) -> Findings:
                 )
                 cause = f"On XLA `{tree.brief(node.test)}` is False, so this chooses the CPU."
                 yield evidence.finding(
-                    node, "The TPU would stay idle", cause, edit.safe("Use the tensor's own device.")
+                    node, "The TPU would stay idle", cause, edit.fix("Use the tensor's own device.")
                 )

@@ -54,4 +54,4 @@ def to_numpy(evidence: Evidence) -> Findings:
     cause = (
         f"{names} {'is' if len(placed) == 1 else 'are'} on XLA, and `{reader}` reads only the CPU's memory."
     )
-    yield evidence.finding(failed, "NumPy cannot read the device", cause, edit.safe("Copy to the CPU first."))
+    yield evidence.finding(failed, "NumPy cannot read the device", cause, edit.fix("Copy to the CPU first."))

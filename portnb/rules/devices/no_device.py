@@ -80,7 +80,7 @@ def training_without_device(evidence: Evidence) -> Findings:
     live = partial(_move_live, evidence, earlier) if earlier and evidence.namespace is not None else None
     models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
     cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
-    fix = edit.safe("Move the model to the XLA device.", live=live)
+    fix = edit.fix("Move the model to the XLA device.", live=live)
     yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
 
 
@@ -158,7 +158,7 @@ def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
         copies = _batches.Mover(edit, partial(_batches.is_host_tensor, evidence)).move(statement, given)
         cause = f"The model is on the XLA device now, and `{tree.brief(given[0])}` is on the CPU."
         live = partial(_copy_live, evidence.namespace or {}, copies) if copies else None
-        fix = edit.safe("Move the batch to the device.", live=live)
+        fix = edit.fix("Move the batch to the device.", live=live)
         yield evidence.finding(statement, "The batch must follow the model", cause, fix)
 
 

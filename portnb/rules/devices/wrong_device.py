@@ -69,11 +69,11 @@ def mixed_operands(evidence: Evidence) -> Findings:
     yield evidence.finding(failed, _TITLE, cause, _fix(relocation))
 
 
-def _fix(relocation: Relocation, replay: bool = False) -> Fix | None:
+def _fix(relocation: Relocation, redo: bool = False) -> Fix | None:
     if not relocation.done:
         return None
     summary = ", and ".join(dict.fromkeys(relocation.done))
-    return relocation.edit.safe(f"{summary[0].upper()}{summary[1:]}.", live=relocation.live, replay=replay)
+    return relocation.edit.fix(f"{summary[0].upper()}{summary[1:]}.", live=relocation.live, redo=redo)
 
 
 def _belongs_on_cpu(evidence: Evidence, failed: ast.AST, strays: list[_strays.Operand]) -> bool:
@@ -168,7 +168,7 @@ def distribution(evidence: Evidence, call: ast.Call) -> Findings:
     cause = (
         f"The distribution `{tree.brief(node, 40)}` is on the CPU, and the values that it scores are on XLA."
     )
-    yield evidence.finding(call, _TITLE, cause, edit.safe("Build it on the device.", live=live))
+    yield evidence.finding(call, _TITLE, cause, edit.fix("Build it on the device.", live=live))
 
 
 @on_error(_SET_DATA)
@@ -185,9 +185,7 @@ def assigned_data(evidence: Evidence) -> Findings:
             f"`{tree.brief(target.value)}` is on {owner.device}, and its `.{target.attr}` cannot be set to "
             f"`{tree.brief(statement.value, 40)}`, which is on {value.device}."
         )
-        yield evidence.finding(
-            statement, _TITLE, cause, edit.safe("Move the new values to its device first.")
-        )
+        yield evidence.finding(statement, _TITLE, cause, edit.fix("Move the new values to its device first."))
 
 
 @on_error(_GRADIENT)
@@ -212,7 +210,7 @@ def learnable_tensor(evidence: Evidence) -> Findings:
             f"{' and '.join(names) or 'A tensor that learns'} stayed on the CPU. Arithmetic with XLA tensors accepts "
             "that, but `backward()` then has a gradient on XLA for a tensor that is not there."
         )
-        yield evidence.finding(evidence.site.node, _TITLE, cause, _fix(relocation, replay=True))
+        yield evidence.finding(evidence.site.node, _TITLE, cause, _fix(relocation, redo=True))
 
 
 def _is_attribute(evidence: Evidence, leaf: Any, name: str) -> bool:

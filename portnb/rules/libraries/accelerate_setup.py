@@ -44,5 +44,5 @@ def accelerator_settings(evidence: Evidence) -> Findings:
             yield evidence.finding(call, title, f"{cause} Its settings last until the kernel restarts.")
         else:
             edit = _settings.change(evidence, call, {"mixed_precision": '"no"'})
-            yield evidence.finding(call, title, cause, edit.safe("Train in float32."))
+            yield evidence.finding(call, title, cause, edit.fix("Train in float32."))
     yield from _settings.left_to(evidence, calls, "Accelerate", _LEFT)

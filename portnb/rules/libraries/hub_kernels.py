@@ -66,7 +66,7 @@ def _finding(evidence: Evidence, at: ast.AST, retry: int | None = None) -> Findi
         if tree.constant(tree.argument(call, None, "use_kernels")) is not False:
             edit.set_keyword(call, "use_kernels", "False")
     live = partial(_plain_layers, list(filter(_uses_kernels, evidence.layers())))
-    fix = edit.safe("Load it without them.", live=live, retry=retry) if edit.edits else None
+    fix = edit.fix("Load it without them.", live=live, retry=retry) if edit.edits else None
     cause = (
         f"`{tree.brief(at)}` has `transformers` look for fused kernels for the model's device, and that "
         "search does not know XLA. `use_kernels=False` keeps the plain layers."

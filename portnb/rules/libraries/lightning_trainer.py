@@ -81,11 +81,11 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
         return
     summary = f"Set {_settings.listed(settings)}."
     if replaces_devices and any(map(_is_several, counts)):
-        fix = edit.unsafe(
+        fix = edit.offer(
             summary, "One core takes the place of several devices, so each step sees a smaller batch."
         )
     else:
-        fix = edit.safe(summary)
+        fix = edit.fix(summary)
     cause = f"`{tree.brief(call)}` has settings that Lightning refuses on a TPU runtime."
     if evidence.program.has_run(call):
         cause += " The trainer that this made keeps its old settings until its cell runs again."

@@ -63,7 +63,7 @@ def _with_arguments(evidence: Evidence, trainer: ast.Call) -> Findings:
         trainer, f'args={edit.name(_ARGUMENTS[0], trainer)}("tmp_trainer", optim="adamw_torch")'
     )
     cause = f"`{tree.brief(trainer)}` takes the default optimizer, a fused one that XLA cannot serve."
-    yield evidence.finding(trainer, "The Trainer is set up for a GPU", cause, edit.safe("Use plain AdamW."))
+    yield evidence.finding(trainer, "The Trainer is set up for a GPU", cause, edit.fix("Use plain AdamW."))
 
 
 def _ported(evidence: Evidence, call: ast.Call) -> Findings:
@@ -84,11 +84,9 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
     made = evidence.made_by(call)
     live = None if made is MISSING else partial(_update, made, values)
     if quantized:
-        fix = edit.unsafe(
-            summary, "Plain AdamW keeps its state in float32, and takes other steps.", live=live
-        )
+        fix = edit.offer(summary, "Plain AdamW keeps its state in float32, and takes other steps.", live=live)
     else:
-        fix = edit.safe(summary, live=live)
+        fix = edit.fix(summary, live=live)
     faults = [f"`{name}`" if name != "optim" else "the optimizer" for name in values]
     cause = f"In `{tree.brief(call)}`, XLA cannot serve {', '.join(faults)}."
     cause += " The default optimizer is a fused one." if by_default else ""

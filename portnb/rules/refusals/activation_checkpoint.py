@@ -48,7 +48,7 @@ def stock_checkpoint(evidence: Evidence) -> Findings:
         )
         summary = "Use torch-xla's checkpoint, in a wrapper that keeps every gradient."
         risk = "`torch.autograd.grad` cannot pass through torch-xla's checkpoint; only `backward()` can."
-        fix = edit.unsafe(summary, risk) if program.calls("torch.autograd.grad") else edit.safe(summary)
+        fix = edit.offer(summary, risk) if program.calls("torch.autograd.grad") else edit.fix(summary)
         yield evidence.finding(node, _TITLE, f"`{tree.brief(node)}` {reason}.", fix)
 
 

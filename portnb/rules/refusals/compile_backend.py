@@ -52,7 +52,7 @@ def default_backend(evidence: Evidence) -> Findings:
         elif variable := made_earlier(evidence, call or node):
             live = partial(_compile_again, variable, kept)
         cause = f"`{tree.brief(call or node)}` uses a backend that cannot make code for the XLA device."
-        fix = edit.safe("Compile with XLA's backend, `openxla`.", live=live)
+        fix = edit.fix("Compile with XLA's backend, `openxla`.", live=live)
         yield evidence.finding(node, "This compiler does not know XLA", cause, fix)
 
 

@@ -52,7 +52,7 @@ def typed_constructor(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         edit.replace(call, f"{tree.operand(call.args[0])}.{_CASTS[kind[1]]}()")
         cause = f"`{tree.brief(call.func)}` is a CPU type, and `{tree.brief(call.args[0])}` is on XLA."
-        yield evidence.finding(call, _TITLE, cause, edit.safe("Set the dtype, and keep the device."))
+        yield evidence.finding(call, _TITLE, cause, edit.fix("Set the dtype, and keep the device."))
 
 
 @on_error("tensor_indices_or_sections to be on cpu")
@@ -64,7 +64,7 @@ def split_points(evidence: Evidence) -> Findings:
             edit = Editor(evidence)
             edit.append(cuts, ".cpu()")
             cause = f"`{tree.brief(cuts)}` decides the shapes of the parts, so torch needs it on the CPU."
-            yield evidence.finding(call, _TITLE, cause, edit.safe("Copy the split points to the CPU."))
+            yield evidence.finding(call, _TITLE, cause, edit.fix("Copy the split points to the CPU."))
 
 
 @on_error(r"_share_(fd|filename)_: only available on CPU")
@@ -80,7 +80,7 @@ def shared_memory(evidence: Evidence) -> Findings:
         edit.replace(call, tree.operand(tree.receiver(call)))
     summary, risk = "Leave it on the device, unshared.", "Other processes will not see this one's updates."
     shares = any(re.search(r"multiprocessing|ProcessPool", cell.text) for cell in evidence.program.cells)
-    yield evidence.finding(call, _TITLE, cause, edit.unsafe(summary, risk) if shares else edit.safe(summary))
+    yield evidence.finding(call, _TITLE, cause, edit.offer(summary, risk) if shares else edit.fix(summary))
 
 
 @on_error("|".join(_ADVICE), phase="explanation")

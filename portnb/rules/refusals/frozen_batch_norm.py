@@ -36,7 +36,7 @@ def in_evaluation_mode(evidence: Evidence) -> Findings:
     names = " and ".join(f"`{path}`" for path in models) or "The model"
     cause = f"{names} holds BatchNorm in evaluation mode, and XLA's backward pass needs a training batch's statistics."
     summary, live = "Compute those layers by their formula.", partial(_allow, list(models.values()))
-    fix = edit.safe(summary, live=live, replay=True) if models else None
+    fix = edit.fix(summary, live=live, redo=True) if models else None
     yield evidence.finding(evidence.site.node, "XLA cannot differentiate frozen BatchNorm", cause, fix)
 
 

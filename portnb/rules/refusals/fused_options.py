@@ -88,7 +88,7 @@ def _without_option(evidence: Evidence, call: ast.Call, certain: bool) -> Findin
         )
         live = partial(_turn_off, evidence, call, option) if evidence.namespace is not None else None
         yield evidence.finding(
-            call, _TITLE.format(option), cause, edit.safe("Leave the option out.", live=live)
+            call, _TITLE.format(option), cause, edit.fix("Leave the option out.", live=live)
         )
 
 

@@ -48,7 +48,7 @@ def _finding(evidence: Evidence, node: ast.expr) -> Finding:
         edit.replace(node, edit.name("torch.no_grad", node))
     variable = made_earlier(evidence, call or node)
     cause = f"Views of XLA tensors keep a version counter, which `{tree.brief(node)}` forbids."
-    fix = edit.safe("Use `no_grad`.", live=partial(_redecorate, variable) if variable else None)
+    fix = edit.fix("Use `no_grad`.", live=partial(_redecorate, variable) if variable else None)
     return evidence.finding(node, _TITLE, cause, fix)
 
 

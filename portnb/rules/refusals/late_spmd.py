@@ -61,7 +61,7 @@ def written_too_late(evidence: Evidence) -> Findings:
                 f"`{tree.brief(first)}` starts the device without SPMD. Switching afterwards crashes the "
                 "process."
             )
-            yield evidence.finding(call, _TITLE, cause, edit.safe("Turn SPMD on first."))
+            yield evidence.finding(call, _TITLE, cause, edit.fix("Turn SPMD on first."))
 
 
 @on_reach(_calls)
@@ -80,7 +80,7 @@ def about_to_crash(evidence: Evidence, call: ast.Call) -> Findings:
         f"This kernel has used the device without SPMD, so after `{tree.brief(call)}` the next tensor would "
         "kill it."
     )
-    fix = edit.safe("Turn SPMD on first, and stop here until a restart.")
+    fix = edit.fix("Turn SPMD on first, and stop here until a restart.")
     yield replace(evidence.finding(call, _TITLE, cause, fix), halts=True)
 
 

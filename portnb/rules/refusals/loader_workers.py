@@ -68,7 +68,7 @@ def about_to_be_built(evidence: Evidence, call: ast.Call) -> Findings:
         f"The batches of `{tree.brief(data)}` are made of XLA tensors, and a worker process that touches "
         "one hangs."
     )
-    fix = edit.safe("Load in this process.", live=partial(_dismiss_workers, loader) if is_alive else None)
+    fix = edit.fix("Load in this process.", live=partial(_dismiss_workers, loader) if is_alive else None)
     yield evidence.finding(call, "The loader's workers would hang", cause, fix)
 
 

@@ -92,5 +92,5 @@ def _finding(evidence: Evidence, call: ast.Call) -> Finding:
         f"On XLA `{tree.brief(call.func)}` gives batch sizes that cannot be read, and with unsorted lengths "
         "on the device it kills the kernel."
     )
-    fix = edit.safe("Work out the order on the CPU, and keep the data on the device.")
+    fix = edit.fix("Work out the order on the CPU, and keep the data on the device.")
     return evidence.finding(call, "XLA cannot pack a sequence", cause, fix)

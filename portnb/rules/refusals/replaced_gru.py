@@ -98,5 +98,5 @@ def _finding(
         else None
     )
     return evidence.finding(
-        at, "torch-xla has replaced `nn.GRU`", cause, edit.safe("Use torch's own GRU.", live=live)
+        at, "torch-xla has replaced `nn.GRU`", cause, edit.fix("Use torch's own GRU.", live=live)
     )

@@ -48,7 +48,7 @@ def negative_bound(evidence: Evidence) -> Findings:
         f"`{tree.brief(node)}` counts back past the start of `{tree.brief(node.value)}`{shape}. The CPU "
         "stops at the start, and XLA raises."
     )
-    fix = edit.safe("Limit the bound to the tensor's size.")
+    fix = edit.fix("Limit the bound to the tensor's size.")
     yield evidence.finding(node, "A slice reaches past the start", cause, fix)
 
 

@@ -50,10 +50,10 @@ def moved_module(evidence: Evidence, title: str) -> Findings:
     if small and not stays_sparse and names <= set(registered.values()) and all(values):
         for value in filter(None, values):
             edit.append(value, ".to_dense()")
-        fix = edit.safe("Make the buffer dense once.", live=lambda: _densify(held), retry=-1)
+        fix = edit.fix("Make the buffer dense once.", live=lambda: _densify(held), retry=-1)
     elif all(_tensors.is_matrix(buffer) for _, _, buffer in held):
         edit.wrap(tree.receiver(call), f"{edit.recipe('sparse.SparseByIndex', call)}.replace_in(", ")")
-        fix = edit.safe("Hold it as indices and values, and multiply by gather and scatter.", retry=-1)
+        fix = edit.fix("Hold it as indices and values, and multiply by gather and scatter.", retry=-1)
     else:
         fix = None
     yield evidence.finding(call, title, cause, fix)

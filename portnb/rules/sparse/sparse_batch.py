@@ -45,7 +45,7 @@ def sparse_batch(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         edit.replace(failed.func, edit.recipe(_DENSE_BATCH, failed))
         cause = f"`{tree.brief(failed)}` is given sparse tensors, which it refuses."
-        yield evidence.finding(failed, _TITLE, cause, edit.safe(_SUMMARY))
+        yield evidence.finding(failed, _TITLE, cause, edit.fix(_SUMMARY))
         return
     loader = _running_loader(evidence)
     if loader is not None and loader.collate_fn is not objects.lookup(_DEFAULTS[0]):
@@ -61,7 +61,7 @@ def sparse_batch(evidence: Evidence) -> Findings:
     # One call in a function may have made several loaders.
     made = [one for one in (loader, *_loaders(evidence)) if one is not None]
     made = [one for one in made if _constructors(evidence, one) == calls]
-    fix = edit.safe(
+    fix = edit.fix(
         _SUMMARY, live=(lambda: _collate_densely(made, evidence.namespace or {})) if made else None
     )
     yield evidence.finding(calls[0], _TITLE, cause, fix)

@@ -106,7 +106,7 @@ def _layers(evidence: Evidence, failed: bool) -> Findings:
             summary = f"Use a dense gradient, with which {names or 'the update'} gives the same weights."
         else:
             summary = f"Keep the table on the CPU, so that {names} still moves only the rows of each batch."
-        fix = edit.safe(summary, live=_action(evidence, moved, "" if dense else recipe), replay=failed)
+        fix = edit.fix(summary, live=_action(evidence, moved, "" if dense else recipe), redo=failed)
         yield evidence.finding(calls[0], _TITLE, cause, fix)
 
 
@@ -143,4 +143,4 @@ def _lookups(evidence: Evidence) -> Findings:
         else:
             edit = Editor(evidence)
             edit.set_keyword(call, "sparse", "False")
-            yield evidence.finding(call, _TITLE, cause, edit.safe("Use a dense gradient.", replay=True))
+            yield evidence.finding(call, _TITLE, cause, edit.fix("Use a dense gradient.", redo=True))

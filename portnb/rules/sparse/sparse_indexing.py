@@ -42,7 +42,7 @@ def sparse_indexing(evidence: Evidence) -> Findings:
         cause = (
             f"`{tree.brief(parts[0])}` is sparse, so it has no strides for `{tree.brief(node)}` to work by."
         )
-        fix = edit.safe("Work on its indices instead, so that it stays sparse.")
+        fix = edit.fix("Work on its indices instead, so that it stays sparse.")
         yield evidence.finding(node, "A sparse tensor cannot be sliced or viewed", cause, fix)
 
 

@@ -40,7 +40,7 @@ def sparse_input(evidence: Evidence) -> Findings:
         if _tensors.may_become_dense(evidence, part, tensor):
             edit = Editor(evidence)
             edit.append(part, ".to_dense()")
-            yield evidence.finding(part, _TITLE, cause, edit.safe("Make it dense where it is used."))
+            yield evidence.finding(part, _TITLE, cause, edit.fix("Make it dense where it is used."))
         else:
             advice = (
                 f"It would take {_tensors.dense_size(tensor)} if dense, so pass one batch of rows at a time."

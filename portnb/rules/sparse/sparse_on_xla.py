@@ -91,14 +91,14 @@ def _moved(evidence: Evidence, call: ast.Call, tensor: Any) -> Finding:
     if device is not None and _tensors.is_data_set(evidence.program, call):
         edit.replace(device, '"cpu"')
         summary = "Keep the data set on the CPU, so that only its batches become dense."
-        return evidence.finding(call, _TITLE, cause, edit.safe(summary))
+        return evidence.finding(call, _TITLE, cause, edit.fix(summary))
     dense = _tensors.may_become_dense(evidence, source, tensor)
     if not dense and not _tensors.is_matrix(tensor):
         return evidence.finding(call, _TITLE, f"{cause} Keep it on the CPU, and move one batch at a time.")
     dense = dense and not (_tensors.is_matrix(tensor) and _wants_entries(evidence, call))
     if dense and tensor.is_leaf and tensor.requires_grad:  # its gradient must stay sparse
         dense = not _tensors.is_matrix(tensor)
-    return evidence.finding(call, _TITLE, cause, edit.safe(_convert(edit, source, dense)))
+    return evidence.finding(call, _TITLE, cause, edit.fix(_convert(edit, source, dense)))
 
 
 def _converted(evidence: Evidence, call: ast.Call) -> Finding:
@@ -106,9 +106,9 @@ def _converted(evidence: Evidence, call: ast.Call) -> Finding:
     cause = f"`{tree.brief(source)}` is on the device, where `{tree.method_name(call)}` has nothing to make."
     if _wants_entries(evidence, call):
         edit.append(source, ".cpu()")
-        return evidence.finding(call, _TITLE, cause, edit.safe("Make the sparse tensor on the CPU."))
+        return evidence.finding(call, _TITLE, cause, edit.fix("Make the sparse tensor on the CPU."))
     edit.replace(call, tree.operand(source))
-    return evidence.finding(call, _TITLE, cause, edit.safe("Leave it dense, as it already is."))
+    return evidence.finding(call, _TITLE, cause, edit.fix("Leave it dense, as it already is."))
 
 
 def _built(evidence: Evidence, call: ast.Call) -> Finding:
@@ -129,7 +129,7 @@ def _built(evidence: Evidence, call: ast.Call) -> Finding:
         edit.replace(call.func, edit.recipe(_BY_INDEX, call))
         if device:
             edit.drop_arguments(call, device)
-        return evidence.finding(call, _TITLE, cause, edit.safe(_INDEXED))
+        return evidence.finding(call, _TITLE, cause, edit.fix(_INDEXED))
     on_xla = [part for part in tree.operands(call) if "xla" in objects.devices_of(evidence.value(part))]
     for part in on_xla:
         edit.append(part, ".cpu()")
@@ -138,7 +138,7 @@ def _built(evidence: Evidence, call: ast.Call) -> Finding:
     if not edit.edits:
         return evidence.finding(call, _TITLE, f"{cause} Build it on the CPU.")
     edit.wrap(call, "", f".to({tree.text(device.value) if device else edit.device(call)})")
-    return evidence.finding(call, _TITLE, cause, edit.safe("Build it on the CPU, and then move it."))
+    return evidence.finding(call, _TITLE, cause, edit.fix("Build it on the CPU, and then move it."))
 
 
 def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) -> Finding:
@@ -155,7 +155,7 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     where = program.values(node)[0] if places else node
     summary = _convert(edit, where, dense, f".to({edit.device(where)})")
     live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
-    return evidence.finding(node, _TITLE, cause, edit.safe(summary, live=live))
+    return evidence.finding(node, _TITLE, cause, edit.fix(summary, live=live))
 
 
 def _constant_in_loop(evidence: Evidence, node: ast.expr) -> ast.stmt | None:
@@ -183,7 +183,7 @@ def _before_loop(evidence: Evidence, node: ast.expr, loop: ast.stmt, tensor: Any
         _send([moves.Variable.item(namespace, name)], dense, namespace)
         return lambda: namespace.__delitem__(name)
 
-    return edit.safe(f"{(_DENSE if dense else _INDEXED)[:-1]}, once before the loop.", live=live)
+    return edit.fix(f"{(_DENSE if dense else _INDEXED)[:-1]}, once before the loop.", live=live)
 
 
 def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:

@@ -32,7 +32,7 @@ def baked_number(evidence: Evidence, profile: Profile) -> Findings:
                     f"`{tree.brief(number)}` went from {before:.6g} to {after:.6g}, and "
                     f"`{tree.brief(node)}` makes it part of the graph. Each new value compiles."
                 )
-                fix = edit.safe("Send the number to the device as data.")
+                fix = edit.fix("Send the number to the device as data.")
                 yield evidence.finding(node, "A changing number compiles at every step", cause, fix)
 
 

@@ -60,7 +60,7 @@ def masked_selection(evidence: Evidence, profile: Profile) -> Findings:
         done |= rewrite.done
         first, summary = min(rewrite.done, key=tree.span), "Compute the same values at a fixed shape."
         risk = f"What held `{', '.join(rewrite.kept_whole)}` keeps its full shape, also for later cells."
-        fix = rewrite.edit.unsafe(summary, risk) if rewrite.kept_whole else rewrite.edit.safe(summary)
+        fix = rewrite.edit.offer(summary, risk) if rewrite.kept_whole else rewrite.edit.fix(summary)
         yield evidence.finding(first, _TITLE, f"`{tree.brief(first)}` {_CAUSE}", fix)
     for statement in slow:
         if not any(tree.contains(statement, node) for node in done | hosted):
@@ -93,7 +93,7 @@ def _on_the_host(
     edit, first = Editor(evidence), next(iter(flows))
     for node in crossings:
         edit.append(node, ".cpu()")
-    fix = edit.safe("Select on the CPU.", live=partial(bring_stores, evidence, list(flows.values())))
+    fix = edit.fix("Select on the CPU.", live=partial(bring_stores, evidence, list(flows.values())))
     cause = f"`{tree.brief(first)}` {_CAUSE} Nothing on the device needs the result."
     reached = set[ast.AST]().union(*(found.reached for found in flows.values()))
     return reached, evidence.finding(first, _TITLE, cause, fix)

@@ -57,7 +57,7 @@ def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
         if places:
             left -= set(counters)
             cause = f"`{tree.brief(places[0])}` needs {_named(counters)}. {_COST}"
-            yield evidence.finding(places[0], _TITLE, cause, edit.safe(_SUMMARY, live=live))
+            yield evidence.finding(places[0], _TITLE, cause, edit.fix(_SUMMARY, live=live))
     by_statement: dict[ast.stmt, list[str]] = {}
     for counter in sorted(left):
         by_statement.setdefault(where[counter][0], []).append(counter)

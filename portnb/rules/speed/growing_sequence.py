@@ -43,7 +43,7 @@ def growing_sequence(evidence: Evidence) -> Findings:
                 f"`{found.name}` is one token longer at each turn, so `{tree.brief(found.model)}` never "
                 "has the same shape twice, and XLA compiles the model for every token."
             )
-            fix = edit.unsafe("Generate into a buffer of fixed length.", _RISK)
+            fix = edit.offer("Generate into a buffer of fixed length.", _RISK)
             yield evidence.finding(found.growth, "Each new token compiles anew", cause, fix)
 
 

@@ -75,7 +75,7 @@ def _reads_before(evidence: Evidence, syncs: list[ast.Call]) -> Findings:
             "runs one graph for the read and another for the step, and the host waits between them."
         )
         edit = _deferred(evidence, plan, sync)
-        yield evidence.finding(read, _TITLE, cause, edit.safe("Read it after the sync."))
+        yield evidence.finding(read, _TITLE, cause, edit.fix("Read it after the sync."))
 
 
 def _since_last_sync(evidence: Evidence, sync: ast.stmt) -> list[ast.stmt]:

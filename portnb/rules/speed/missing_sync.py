@@ -69,7 +69,7 @@ def unsynced_step(evidence: Evidence) -> Findings:
                 f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(at)}`, "
                 "so each turn adds to one graph, which is compiled anew whenever a value is read."
             )
-            yield evidence.finding(at, title, cause, edit.safe(_SUMMARY))
+            yield evidence.finding(at, title, cause, edit.fix(_SUMMARY))
 
 
 @on_loop(phase="general", after="varying-rows")
@@ -98,7 +98,7 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
         edit.after(loop.body[-1], sync)
     seen = "each has compiled a larger graph" if compiling else "nothing has run, while the graph has grown"
     cause = f"XLA only records operations until a step ends. None ended in {profile.turns} turns, and {seen}."
-    yield evidence.finding(loop, "The loop builds one endless graph", cause, edit.safe(_SUMMARY))
+    yield evidence.finding(loop, "The loop builds one endless graph", cause, edit.fix(_SUMMARY))
 
 
 def _carries_a_tensor(evidence: Evidence, loop: ast.stmt) -> bool:

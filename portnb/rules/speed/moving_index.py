@@ -41,7 +41,7 @@ def moving_index(evidence: Evidence, profile: Profile) -> Findings:
                 f"`{tree.brief(fixed[0].value)}` is on the device, and the offset in "
                 f"`{tree.brief(fixed[0])}` becomes part of the graph. Each new offset compiles."
             )
-            fix = edit.safe("Send the offset to the device as data.")
+            fix = edit.fix("Send the offset to the device as data.")
             yield evidence.finding(fixed[0], _TITLE, cause, fix)
 
 
@@ -54,7 +54,7 @@ def inspected_piece_by_piece(evidence: Evidence, loop: ast.AST) -> Findings:
             f"`{tree.brief(tensors[0])}` is on the device, and the loop picks out its pieces only for the host "
             "to read them. Each new offset compiles."
         )
-        fix = edit.safe("Copy it to the CPU once, before the loop.", live=live)
+        fix = edit.fix("Copy it to the CPU once, before the loop.", live=live)
         yield evidence.finding(tensors[0], _TITLE, cause, fix)
 
 

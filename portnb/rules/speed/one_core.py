@@ -44,7 +44,7 @@ def spmd_is_off(evidence: Evidence) -> Findings:
     edit.before(top, f"{edit.name('torch_xla.runtime.use_spmd', top)}()  # before the device starts")
     earlier = evidence.namespace is not None and tree.cell_of(top).key != program.cell.key
     cause = "Without SPMD, torch-xla gives all the work to the first core."
-    fix = edit.safe("Switch SPMD on.", live=xla_metrics.use_spmd if earlier else None)
+    fix = edit.fix("Switch SPMD on.", live=xla_metrics.use_spmd if earlier else None)
     yield evidence.finding(first, "Only one core would be used", cause, fix)
 
 
@@ -73,7 +73,7 @@ def whole_batch(evidence: Evidence) -> Findings:
     if moves:
         first = min(moves, key=program.order)
         cause = f"`{tree.brief(first)}` gives every core the whole batch, so all would do the same work."
-        yield evidence.finding(first, "The batch is not shared out", cause, edit.safe("Split it by rows."))
+        yield evidence.finding(first, "The batch is not shared out", cause, edit.fix("Split it by rows."))
 
 
 def _has_spmd(evidence: Evidence) -> bool:

@@ -45,5 +45,5 @@ def ragged_batch(evidence: Evidence, profile: Profile) -> Findings:
     edit = Editor(evidence)
     for loader in loaders if loop in _steps.training_units(evidence) else ():
         edit.set_keyword(loader, "drop_last", "True")
-    fix = edit.unsafe("Drop the short last batch.", _RISK) if edit.edits else None
+    fix = edit.offer("Drop the short last batch.", _RISK) if edit.edits else None
     yield evidence.finding(loop, "Each last batch compiles anew", cause, fix)

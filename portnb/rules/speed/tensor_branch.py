@@ -43,7 +43,7 @@ def branch_on_tensor(evidence: Evidence, profile: Profile) -> Findings:
                 f"Python has to compare tensors for `{tree.brief(getattr(statement, 'test', statement))}`, "
                 "so the host waits for the device in the middle of each step, which runs as several graphs."
             )
-            fix = edit.safe("Choose on the device, with `torch.where`.")
+            fix = edit.fix("Choose on the device, with `torch.where`.")
             yield evidence.finding(statement, "A branch waits for the device", cause, fix)
 
 

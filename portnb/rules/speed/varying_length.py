@@ -54,7 +54,7 @@ def varying_length(evidence: Evidence, profile: Profile) -> Findings:
             f"`{tree.brief(places[0])}` pads each batch to a length of its own, so `{tree.brief(node)}` was "
             f"{', then '.join(map(str, shapes))}. XLA compiles a graph for each shape."
         )
-        fix = edit.unsafe("Pad to one of a few lengths.", _RISK)
+        fix = edit.offer("Pad to one of a few lengths.", _RISK)
         yield evidence.finding(places[0], "Each sequence length compiles anew", cause, fix)
 
 

@@ -52,7 +52,7 @@ def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
                 f"`{tree.brief(node)}` had {', then '.join(map(str, sizes[:3]))} rows. XLA compiles a graph for "
                 "each size."
             )
-            fix = edit.unsafe("Cut each batch down to one of a few sizes.", _RISK)
+            fix = edit.offer("Cut each batch down to one of a few sizes.", _RISK)
             yield evidence.finding(node, "Each batch has a new size", cause, fix)
             return
 

@@ -31,7 +31,7 @@ def missing_queue(evidence: Evidence) -> Findings:
         f"device and `{tree.brief(failed)}` cannot start."
     )
     # The pass fails as it queues its first XLA node, before any gradient has been added.
-    fix = edit.safe("Run backward passes in the calling thread.", live=_single_threaded, retry=-1)
+    fix = edit.fix("Run backward passes in the calling thread.", live=_single_threaded, retry=-1)
     yield evidence.finding(failed, "Autograd started before the XLA device", cause, fix)
 
 

@@ -57,7 +57,7 @@ def unseeded_device(evidence: Evidence) -> Findings:
         edit.after(seed, f"{edit.name('torch_xla.manual_seed', seed)}({value})")
         earlier = evidence.namespace is not None and tree.cell_of(seed).key != program.cell.key
         cause = f"`{tree.brief(seed)}` seeds the CPU, but {draw} draws its numbers on the XLA device."
-        fix = edit.safe("Seed the device too.", live=_seed_now if earlier else None)
+        fix = edit.fix("Seed the device too.", live=_seed_now if earlier else None)
         yield evidence.finding(seed, "The seed misses the device", cause, fix)
 
 

@@ -93,7 +93,7 @@ def _finding(
     else:
         edit, summary = module_move.rewrite(evidence, call, model), "Move the model in a way that keeps them."
     risk = "The two have been trained apart, and the second one's values are dropped."
-    fix = edit.unsafe(summary, risk, live=live) if apart else edit.safe(summary, live=live)
+    fix = edit.offer(summary, risk, live=live) if apart else edit.fix(summary, live=live)
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, which drops {' and '.join(losses)}."
     yield evidence.finding(
         call, "Tied weights come apart" if ties else "The move drops what was set on parameters", cause, fix

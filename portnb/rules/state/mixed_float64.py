@@ -93,7 +93,7 @@ def about_to_mix(evidence: Evidence, call: ast.Call) -> Findings:
         f"`{tree.brief(wide[0], 40)}` is float64, and `{tree.brief(call.func, 40)}` works in float32. XLA would fail "
         "only at the next sync, and destroy the weights with it."
     )
-    fix = edit.unsafe(
+    fix = edit.offer(
         "Convert it to float32.", "float32 keeps about 7 digits, and float64 about 16.", live=live
     )
     yield replace(evidence.finding(call, _TITLE, cause, fix), halts=True)

@@ -85,7 +85,7 @@ def built_first(evidence: Evidence) -> Findings:
             program.has_run(call) and objects.is_module(model) and all(map(objects.is_optimizer, optimizers))
         )
         live = partial(_reconnect, optimizers, model) if repairs else live
-        yield evidence.finding(call, _TITLE, _cause(call, names), edit.safe(summary, live=live))
+        yield evidence.finding(call, _TITLE, _cause(call, names), edit.fix(summary, live=live))
 
 
 def _idle_model(evidence: Evidence, move: ast.Call, build: ast.stmt) -> ast.expr | None:
@@ -221,4 +221,4 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         )
         edit.recipe("placement.optimizers_of", call)
     live = module_move.redirect(module, tree.method_name(call), list(held.values()))
-    yield evidence.finding(call, _TITLE, _cause(call, list(held)), edit.safe(summary, live=live))
+    yield evidence.finding(call, _TITLE, _cause(call, list(held)), edit.fix(summary, live=live))

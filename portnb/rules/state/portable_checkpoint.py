@@ -126,4 +126,4 @@ def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, edit: Editor) 
     title, cell = "The checkpoint would open only on XLA", tree.cell_of(call)
     if cell.path and not cell.previous:
         return evidence.finding(call, title, f"{cause} In `{cell.path}`, save CPU copies, as `xm.save` does.")
-    return evidence.finding(call, title, cause, edit.safe("Save CPU copies."))
+    return evidence.finding(call, title, cause, edit.fix("Save CPU copies."))

@@ -95,7 +95,7 @@ def _follow(evidence: Evidence, node: ast.expr, model: Any) -> Fix | None:
                 loops[-1] if loops else site.statement,
                 f"{edit.recipe('placement.follow_the_move', start)}({names[0]}, {models[0]})",
             )
-            return edit.safe(
+            return edit.fix(
                 "Hand the optimizer the moved parameters.", live=partial(orphans.follow, optimizer, model)
             )
     return None
@@ -114,7 +114,7 @@ def _rebuild(evidence: Evidence, node: ast.expr) -> Fix | None:
     edit = Editor(evidence)
     edit.before(_start_of_training(site), layout.dedented(tree.statement_of(builds[0])))
     risk = "The optimizer's state starts anew, and it trains layers that it did not."
-    return edit.unsafe(
+    return edit.offer(
         "Build the optimizer again, before it is used.",
         risk,
         live=partial(_run_again, builds[0], optimizer, site),

@@ -87,8 +87,8 @@ def by_wrapper(tracing: Tracing, risk: str, stars: str = "") -> Repair | None:
     edit.replace(example, f"{name}.example")
     summary = "Give the tracer a wrapper that takes and returns only tensors."
     if tracing.kind == "graph":
-        return edit.safe(summary, **trial.going_on()), trial
-    return edit.unsafe(summary, risk, **trial.going_on()), trial
+        return edit.fix(summary, **trial.going_on()), trial
+    return edit.offer(summary, risk, **trial.going_on()), trial
 
 
 def by_script(tracing: Tracing, reason: str) -> Repair | None:
@@ -104,7 +104,7 @@ def by_script(tracing: Tracing, reason: str) -> Repair | None:
         edit.splice(call, tree.span(word)[0], tree.span(word.value)[0], "")
     edit.drop_arguments(call, *(node for node in tree.arguments(call) if node is not kept))
     going_on = trial.going_on(lambda: _trials.script(tracing))
-    return edit.safe(f"Use `torch.jit.script`, {reason}.", **going_on), trial
+    return edit.fix(f"Use `torch.jit.script`, {reason}.", **going_on), trial
 
 
 def parameters(tracing: Tracing) -> list[Any]:

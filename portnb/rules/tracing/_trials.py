@@ -79,7 +79,7 @@ class Trial:
         return self.made is not None and self.check.outcome != "differed"
 
     def going_on(self, rebuild: Callable[[], Any] | None = None, then: Any = None) -> dict[str, Any]:
-        """The arguments of `Editor.safe` for a fix that this trial stands for.
+        """The arguments of `Editor.fix` for a fix that this trial stands for.
 
         `rebuild` makes what the fixed call returns, if its statement has run. `then` is a live action.
         """
@@ -101,7 +101,7 @@ class Trial:
             replaced = variable.set(rebuild()) if variable and rebuild else None
             return moves.together([replaced, then and then()])
 
-        return {"live": live, "retry": tracing.retry, "replay": tracing.done and not (variable or path)}
+        return {"live": live, "retry": tracing.retry, "redo": tracing.done and not (variable or path)}
 
 
 def _saved_to(tracing: Tracing) -> Any:

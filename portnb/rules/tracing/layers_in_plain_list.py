@@ -55,7 +55,7 @@ def layers_in_plain_list(evidence: Evidence) -> Findings:
         with tracing.untouched():
             _register(holders)
             trial = _trials.run(replace(tracing))
-        fix = edit.unsafe(
+        fix = edit.offer(
             f"Keep them in an `nn.{kind}`.", _RISK, **trial.going_on(then=lambda: _register(holders))
         )
     at = next(iter(values), tracing.node)
@@ -74,7 +74,7 @@ def in_source(evidence: Evidence) -> Findings:
                 edit.wrap(value, f"{edit.name('torch.nn.ModuleList', value)}(", ")")
                 cause = f"`{owner.name}.{target.attr}` is a plain `list`, so `{tree.brief(call)}` misses its layers."
                 yield evidence.finding(
-                    value, _TITLE, cause, edit.unsafe("Keep them in an `nn.ModuleList`.", _RISK)
+                    value, _TITLE, cause, edit.offer("Keep them in an `nn.ModuleList`.", _RISK)
                 )
 
 

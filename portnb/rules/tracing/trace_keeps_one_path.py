@@ -101,4 +101,4 @@ def _by_rewrite(tracing: Tracing, reads: list[_reads.Read], seen: _reads.Watch) 
             return _trials.trace(tracing)
 
     going_on = trial.going_on(rebuild if tracing.api == _calls.TRACE else None)
-    return edit.safe("Compute it with tensors, which the tracer records.", **going_on), trial
+    return edit.fix("Compute it with tensors, which the tracer records.", **going_on), trial

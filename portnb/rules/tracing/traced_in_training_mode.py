@@ -136,4 +136,4 @@ def _fix(tracing: Tracing, trial: _trials.Trial) -> Any:
 
     risk = "The trace then computes what the model does in evaluation mode."
     going_on = trial.going_on(rebuild if tracing.api == _calls.TRACE else None)
-    return edit.unsafe("Trace the model in evaluation mode.", risk, **going_on)
+    return edit.offer("Trace the model in evaluation mode.", risk, **going_on)

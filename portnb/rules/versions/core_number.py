@@ -107,9 +107,9 @@ def _missing(evidence: Evidence, node: ast.expr, count: int) -> Findings:
     )
     summary, live = "Use the first core.", lambda: _renumber(evidence, node, number)
     if len(_all_numbers(program)) == 1:
-        fix = edit.safe(summary, live=live)
+        fix = edit.fix(summary, live=live)
     else:
-        fix = edit.unsafe(
+        fix = edit.offer(
             summary, "The notebook names several cores, and their work would share one.", live=live
         )
     yield evidence.finding(node, "There is no such XLA core", cause, fix)

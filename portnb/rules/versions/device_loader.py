@@ -56,5 +56,5 @@ def _finding(evidence: Evidence, node: ast.Attribute) -> Finding:
         f"`{tree.brief(node.value)}` is torch-xla's wrapper, and `{node.attr}` belongs to the DataLoader "
         "inside it."
     )
-    fix = edit.safe("Read it from the DataLoader.")
+    fix = edit.fix("Read it from the DataLoader.")
     return evidence.finding(node, f"A device loader has no `{node.attr}`", cause, fix)

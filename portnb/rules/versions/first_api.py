@@ -85,7 +85,7 @@ def _imports(evidence: Evidence) -> Findings:
         if gone and not flow.is_guarded(evidence.program, statement, "ImportError", "ModuleNotFoundError"):
             edit = Editor(evidence)
             edit.drop_imports(statement, gone)
-            fix = edit.safe("Drop the import, and port each use.")
+            fix = edit.fix("Drop the import, and port each use.")
             yield evidence.finding(statement, "This import is gone", f"`{gone[0].name}` {_GONE}.", fix)
 
 
@@ -109,9 +109,7 @@ def _model(evidence: Evidence, call: ast.Call) -> Findings:
         f"It asks for {count or 'several'} cores. The port uses one, on which their batches take turns; "
         "gradients are still averaged over them."
     )
-    yield evidence.finding(
-        call, title, cause, edit.safe(summary) if count == 1 else edit.unsafe(summary, risk)
-    )
+    yield evidence.finding(call, title, cause, edit.fix(summary) if count == 1 else edit.offer(summary, risk))
 
 
 def _number(evidence: Evidence, node: ast.expr) -> int | None:
@@ -141,7 +139,7 @@ def _other_call(evidence: Evidence, call: ast.Call, name: str) -> Findings:
         edit.replace(call, f"{edit.recipe('first_api.ModuleOnXla', call)}({tree.text(module)})")
         summary = f"Run a copy of `{tree.brief(module)}` on the XLA device."
     cause = f"`{tree.brief(call.func)}` {_GONE}. Today ordinary tensors and modules move to the XLA device."
-    yield evidence.finding(call, f"`{name}` no longer exists", cause, edit.safe(summary))
+    yield evidence.finding(call, f"`{name}` no longer exists", cause, edit.fix(summary))
 
 
 def _untraced(program: Program, node: ast.expr) -> ast.expr | None:
@@ -162,7 +160,7 @@ def _download(evidence: Evidence, call: ast.Call) -> Findings:
     edit = Editor(evidence)
     edit.rename_method(call, "detach().cpu")
     cause = f"`{tree.brief(call)}` {_GONE}. An XLA tensor is now an ordinary tensor."
-    yield evidence.finding(call, "`to_tensor` no longer exists", cause, edit.safe("Copy it to the CPU."))
+    yield evidence.finding(call, "`to_tensor` no longer exists", cause, edit.fix("Copy it to the CPU."))
 
 
 def _loss_of(program: Program, model: ast.expr | None, inputs: ast.expr | None) -> ast.expr | None:
@@ -208,5 +206,5 @@ def _call_with_target(evidence: Evidence, call: ast.Call) -> Findings:
             f"`XlaModel` rewrote the `forward` of `{tree.brief(model)}` to take the target and return the "
             f"loss too. `{tree.brief(call)}` relies on that."
         )
-        fix = edit.safe("Join the model and its loss in a module.")
+        fix = edit.fix("Join the model and its loss in a module.")
         yield evidence.finding(call, "The model no longer takes the target", cause, fix)

@@ -115,7 +115,7 @@ def _import(evidence: Evidence, statement: ast.Import | ast.ImportFrom) -> Findi
         edit.drop_imports(statement, gone, *lines)
         failed_earlier = evidence.program.has_run(statement) and evidence.namespace is not None
         live = partial(exec, "\n".join(lines), evidence.namespace) if failed_earlier else None
-        fix = edit.safe("Import today's name." if lines else "Drop the import.", live=live)
+        fix = edit.fix("Import today's name." if lines else "Drop the import.", live=live)
         yield evidence.finding(statement, "This import is from an older torch-xla", " ".join(causes), fix)
 
 
@@ -141,10 +141,10 @@ def old_names(evidence: Evidence) -> Findings:
         edit, call = Editor(evidence), tree.call_of(node)
         if change.now:
             edit.replace(node, edit.name(new, node))
-            cause, fix = f"`{tree.brief(node)}` is now `{new}`.", edit.safe("Use today's name.")
+            cause, fix = f"`{tree.brief(node)}` is now `{new}`.", edit.fix("Use today's name.")
         elif change.value and call:
             edit.replace(call, change.value)
-            cause, fix = f"`{old}` has been removed. {change.advice}", edit.safe(f"Write `{change.value}`.")
+            cause, fix = f"`{old}` has been removed. {change.advice}", edit.fix(f"Write `{change.value}`.")
         else:
             yield evidence.finding(node, _TITLE, f"`{old}` has been removed. {change.advice}")
             continue
@@ -182,4 +182,4 @@ def old_arguments(evidence: Evidence) -> Findings:
             cause = (
                 f"`{tree.brief(call.func)}` no longer takes `{tree.brief(gone[0])}`: the runtime knows it."
             )
-            yield evidence.finding(call, "torch-xla dropped this argument", cause, edit.safe("Leave it out."))
+            yield evidence.finding(call, "torch-xla dropped this argument", cause, edit.fix("Leave it out."))

@@ -51,7 +51,7 @@ def options(evidence: Evidence, call: ast.Call) -> Findings:
     if is_spawn and size and count is not None:
         _any_number(edit, call, size)
         cause = f"`{tree.brief(call.func)}` now takes only `nprocs=1` or `None`, and this asks for {count}."
-        fix = edit.safe("Use every core that there is.")
+        fix = edit.fix("Use every core that there is.")
         yield evidence.finding(call, "`spawn` no longer takes a number of cores", cause, fix)
         return
     position = 5 if is_spawn else 2
@@ -67,7 +67,7 @@ def options(evidence: Evidence, call: ast.Call) -> Findings:
         cause = (
             f"A new process would have to import `{tree.brief(worker)}`, which exists only in this notebook."
         )
-        yield evidence.finding(call, "The workers cannot start", cause, edit.safe("Fork them."))
+        yield evidence.finding(call, "The workers cannot start", cause, edit.fix("Fork them."))
 
 
 def _any_number(edit: Editor, call: ast.Call, size: ast.expr) -> None:
@@ -85,7 +85,7 @@ def computed_number(evidence: Evidence) -> Findings:
         if size := tree.argument(call, 2, "nprocs"):
             _any_number(edit, call, size)
         cause = f"`{tree.brief(call.func)}` now takes only `nprocs=1` or `None`."
-        fix = edit.safe("Use every core that there is.", retry=-1) if size else None
+        fix = edit.fix("Use every core that there is.", retry=-1) if size else None
         yield evidence.finding(call, "`spawn` no longer takes a number of cores", cause, fix)
 
 
@@ -105,5 +105,5 @@ def device_was_used(evidence: Evidence) -> Findings:
         "One worker runs instead of one for each core, so the batch of a step is smaller where there are "
         "several."
     )
-    fix = edit.unsafe("Run the worker in this process, on one core.", risk, retry=-1)
+    fix = edit.offer("Run the worker in this process, on one core.", risk, retry=-1)
     yield evidence.finding(call, "The device was used before `spawn`", cause, fix)

@@ -66,4 +66,4 @@ def _finding(evidence: Evidence, node: ast.AST, top: ast.AST) -> Finding:
     edit = Editor(evidence)
     edit.need("import torch_xla", top)
     cause = f"`{tree.brief(node)}` asks for the XLA device, which exists only after `import torch_xla`."
-    return evidence.finding(node, "torch-xla has not been imported", cause, edit.safe("Import it first."))
+    return evidence.finding(node, "torch-xla has not been imported", cause, edit.fix("Import it first."))

@@ -65,7 +65,7 @@ def _cell(evidence: Evidence, cell: Cell) -> Findings:
         f"`{tree.brief(first)}` sets up a torch-xla for XRT, a runtime that no longer exists. It would "
         "fail, or replace the torch that the installed torch-xla needs."
     )
-    fix = edit.safe("Keep the torch and torch-xla that are installed.")
+    fix = edit.fix("Keep the torch and torch-xla that are installed.")
     yield evidence.finding(first, "This installs an outdated torch-xla", cause, fix)
 
 

@@ -66,7 +66,7 @@ def xrt_settings(evidence: Evidence) -> Findings:
         if not isinstance(statement, ast.Assert) and (_is_test(use) or _is_flag(program, use)):
             if _is_about_xla(program, use):
                 _ask_for_package(edit, use)
-                yield evidence.finding(use, _TITLE, cause, edit.safe("Ask whether torch-xla is there."))
+                yield evidence.finding(use, _TITLE, cause, edit.fix("Ask whether torch-xla is there."))
         elif _is_behind_test(program, use) or (
             isinstance(use, ast.Call) and not isinstance(statement, ast.Assert)
         ):
@@ -77,7 +77,7 @@ def xrt_settings(evidence: Evidence) -> Findings:
         else:
             for statement in dead:
                 edit.remove(statement)
-            yield evidence.finding(use, _TITLE, cause, edit.safe("Remove the XRT set-up."))
+            yield evidence.finding(use, _TITLE, cause, edit.fix("Remove the XRT set-up."))
 
 
 def _use(program: Program, key: ast.Constant) -> ast.expr | None:
