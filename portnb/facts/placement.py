@@ -1,14 +1,17 @@
-"""What several families need to know about devices in source: who names one, and who moves things to one."""
+"""Is this value on the device? And in source: who names a device, and who moves things to one?"""
 
 from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
-from portnb.facts.evidence import Evidence
+from portnb.facts import values
+from portnb.facts.answer import Answer, Basis, some, unknown
+from portnb.facts.evidence import MISSING, Evidence
 from portnb.live import objects
-from portnb.source import flow, tree
+from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
 XLA_DEVICE_CALLS = ("torch_xla.device", "torch_xla.core.xla_model.xla_device")
@@ -17,6 +20,23 @@ _AVAILABILITY = re.compile(
     r"torch(_mlu|_npu)?\.(backends\.)?(cuda|mlu|npu|mps|accelerator)\.(is_available|device_count)"
 )
 _MANAGERS = ("lightning", "pytorch_lightning", "accelerate", "fastai", "ignite", "skorch")
+_ON_HOST = re.compile(
+    r"len|int|float|bool|str|range|(numpy|math|random|pandas|sklearn|scipy)\..*|torch\.from_numpy"
+)
+_PASSES_ON = (
+    "sum",
+    "abs",
+    "min",
+    "max",
+    "list",
+    "tuple",
+    "zip",
+    "enumerate",
+    "iter",
+    "next",
+    "copy.deepcopy",
+)
+_CYCLE = unknown("it depends on itself")  # as in a loop's `x = f(x)`, which adds nothing
 
 
 def device_text(node: ast.AST | None) -> str:
@@ -130,16 +150,156 @@ def destination(evidence: Evidence, call: ast.Call) -> str:
     )
 
 
-def is_on_xla(evidence: Evidence, node: ast.expr) -> bool | None:
-    """Whether a model or tensor is on XLA, by its live value or by a move in the source. None if unknown."""
-    program, devices = evidence.program, objects.devices_of(evidence.value(node))
-    origins = flow.origins(program, node)
-    moves = [
-        call for call in program.methods("to") if call in origins or tree.same(tree.receiver(call), node)
-    ]
-    if "xla" in devices or any(destination(evidence, call) == "xla" for call in moves):
-        return True
-    return False if devices or all(isinstance(origin, ast.Call) for origin in origins) else None
+def on_device(evidence: Evidence, node: ast.expr) -> Answer:
+    """Whether a tensor, a module or a container holds anything on XLA when `node` is evaluated.
+
+    A number or an array is not on the device. Where the answer differs between branches or callers, it is a
+    guessed yes.
+    """
+    key = on_device, node
+    if key not in evidence.cache:
+        evidence.cache[key] = _CYCLE
+        site = evidence.site_of(node)
+        is_current = site is not None and site.statement is tree.statement_of(node)
+        live = _observed(evidence, node)
+        found = live if is_current and live is not None else _written(evidence, node)
+        evidence.cache[key] = live if found.basis == "guessed" and live is not None else found
+    return evidence.cache[key]
+
+
+def _observed(evidence: Evidence, node: ast.expr) -> Answer | None:
+    value = evidence.value(node)
+    devices = objects.devices_of(value)
+    if not devices and values.observed(value).kind not in ("constant", "array"):
+        return None
+    return _at(node, "xla" in devices, "observed")
+
+
+def _at(node: ast.AST, is_there: bool, basis: Basis = "shown") -> Answer:
+    return Answer(is_there, f"`{tree.brief(node, 40)}` is on {'XLA' if is_there else 'the CPU'}", basis)
+
+
+def _agreed(node: ast.AST, answers: Iterable[Answer]) -> Answer:
+    """For a value that may be any of several."""
+    found = [answer for answer in answers if answer is not _CYCLE]
+    if found and (all(answer.is_yes for answer in found) or all(answer.is_no for answer in found)):
+        return found[0]
+    if any(answer.value for answer in found):
+        return _at(node, True, "guessed")
+    return unknown(f"the device of `{tree.brief(node, 40)}` is not known")
+
+
+def _of_parts(evidence: Evidence, parts: Iterable[ast.expr]) -> Answer:
+    """What is computed from a tensor on the device is there too."""
+    return some(answer for part in parts if (answer := on_device(evidence, part)) is not _CYCLE)
+
+
+def _written(evidence: Evidence, node: ast.expr) -> Answer:
+    program = evidence.program
+    if isinstance(node, ast.Call):
+        return _result(evidence, node)
+    is_measure = getattr(node, "attr", "") in ("shape", "dtype", "device", "ndim")
+    if (
+        is_measure
+        or isinstance(node, ast.JoinedStr)
+        or program.qualified(node).startswith(("torch.", "numpy."))
+    ):
+        return _at(node, False)
+    if isinstance(node, ast.IfExp):
+        return _agreed(node, (on_device(evidence, part) for part in (node.body, node.orelse)))
+    if isinstance(node, ast.Subscript):
+        return on_device(evidence, node.value)
+    if not isinstance(node, (ast.Name, ast.Attribute)):
+        return _of_parts(evidence, tree.operands(node))
+    if moves := _moves_before(evidence, node):
+        return _result(evidence, moves[-1])
+    if isinstance(node, ast.Attribute):
+        owner, stored = on_device(evidence, node.value), program.values(node)
+        if not stored or (owner.is_yes and all(_follows_its_module(evidence, value) for value in stored)):
+            return owner
+        found = _agreed(node, (on_device(evidence, value) for value in stored))
+        return found if found.is_yes or owner.is_no else replace(found, basis="guessed")
+    bindings = program.bindings(node.id, node)
+    if all(map(program.has_run, bindings)) and (live := _observed(evidence, node)) is not None:
+        return live
+    return _agreed(node, (_bound(evidence, binding) for binding in bindings))
+
+
+def _follows_its_module(evidence: Evidence, value: ast.expr) -> bool:
+    is_layer = evidence.program.called(value).startswith("torch.nn.")
+    return is_layer or bool(flow.classes_of(evidence.program, value))
+
+
+def _moves_before(evidence: Evidence, node: ast.expr) -> list[ast.Call]:
+    """The calls that move a module in place before this mention of it, unless its live value shows that."""
+    program = evidence.program
+    is_live = evidence.value(node) is not MISSING
+    found = []
+    for call in [*program.methods("to", "cpu"), *filter(is_pasted_move, program.nodes(ast.Call))]:
+        moved = call.args[0] if is_pasted_move(call) else tree.receiver(call)
+        if not (isinstance(tree.parent(call), ast.Expr) and tree.same(moved, node)):
+            continue
+        if tree.function_of(call) is tree.function_of(node):
+            applies = program.order(tree.statement_of(call)) < program.order(tree.statement_of(node))
+        else:
+            applies = tree.function_of(call) is None
+        if applies and program.means_the_same(moved, node) and not (is_live and program.has_run(call)):
+            found += [call] if is_pasted_move(call) or destination(evidence, call) else []
+    return sorted(found, key=program.order)
+
+
+def _bound(evidence: Evidence, binding: ast.AST) -> Answer:
+    program, around = evidence.program, tree.parent(binding)
+    if isinstance(binding, ast.arg):
+        function = tree.enclosing(binding, tree.SCOPES)
+        owner = tree.parent(function) if function else None
+        if isinstance(owner, ast.ClassDef) and binding in function.args.args[:1]:  # type: ignore[union-attr]
+            alike = [layer for layer in evidence.layers() if type(layer).__name__ == owner.name]
+            devices = [found for layer in alike if (found := objects.devices_of(layer))]
+            return _agreed(binding, (_at(binding, "xla" in found, "observed") for found in devices))
+        return _agreed(binding, (on_device(evidence, given) for given in flow.passed(program, binding)))
+    if value := scopes.assigned(binding):
+        return on_device(evidence, value)
+    if isinstance(around, (ast.Tuple, ast.List, ast.Starred)):
+        whole = _bound(evidence, around)
+        return whole if whole.value is not True else replace(whole, basis="guessed")
+    if isinstance(around, (ast.For, ast.comprehension)):
+        return on_device(evidence, around.iter)
+    if isinstance(around, ast.AugAssign):
+        return _of_parts(evidence, [around.target, around.value])
+    return _agreed(binding, ())
+
+
+def _result(evidence: Evidence, call: ast.Call) -> Answer:
+    program = evidence.program
+    name, method = program.called(call), tree.method_name(call)
+    device = tree.argument(call, 1, "device") if is_pasted_move(call) else device_argument(program, call)
+    if device is not None and not program.qualified(device).startswith("torch."):  # that would be a dtype
+        if isinstance(device, ast.Attribute) and device.attr == "device" and not program.values(device):
+            return on_device(evidence, device.value)
+        kinds, live = device_kinds(program, device), evidence.value(device)
+        if not kinds and (isinstance(live, str) or objects.is_instance(live, "torch.device")):
+            kinds = {str(live).partition(":")[0]}
+        if kinds in ({"xla"}, {"cpu"}):
+            return _at(call, kinds == {"xla"})
+        return _at(call, True, "guessed") if kinds or uses_xla(evidence) else _agreed(call, ())
+    if method in ("cpu", "numpy", "item", "tolist", "size", "dim", "numel") or _ON_HOST.fullmatch(name):
+        return _at(call, False)
+    if method == "cuda" or name.endswith(("MpDeviceLoader", "ParallelLoader")):
+        return _at(call, True, "guessed" if method == "cuda" else "shown")
+    if method == "type_as" and call.args:
+        return on_device(evidence, call.args[0])
+    defined = flow.definitions(program, call.func)
+    if functions := [item for item in defined if isinstance(item, tree.FUNCTIONS)]:
+        return _agreed(call, (on_device(evidence, v) for f in functions for v in flow.returned(f)))
+    if name or defined:
+        found = _of_parts(evidence, tree.arguments(call))
+        is_plain = name.startswith("torch.") and name != "torch.load" or name in _PASSES_ON or bool(defined)
+        is_sure = is_plain and (found.is_yes or not program.calls("torch.set_default_device"))
+        return found if is_sure else replace(found, basis="guessed")
+    found = _of_parts(evidence, [tree.receiver(call) if method else call.func, *tree.arguments(call)])
+    own = [f for f in flow.callees(program, call) if f.name != "forward"]  # it may move its result
+    return replace(found, basis="guessed") if own else found
 
 
 def uses_xla(evidence: Evidence) -> bool:

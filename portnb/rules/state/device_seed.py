@@ -115,5 +115,5 @@ def _draw_on_device(evidence: Evidence) -> str:
 def _is_host_data(evidence: Evidence, call: ast.Call) -> bool:
     """Whether a draw follows a tensor that is known to be on the CPU, as in data preparation."""
     given = [*call.args, *(word.value for word in call.keywords)][0]
-    on_xla = placement.is_on_xla(evidence, given)
+    on_xla = placement.on_device(evidence, given).value
     return on_xla is not True and not tree.function_of(call) and not tree.loops_around(call)

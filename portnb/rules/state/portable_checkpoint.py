@@ -47,7 +47,7 @@ def saved_state(evidence: Evidence) -> Findings:
         models = [owner for owner in owners if not training.is_optimizer(evidence, owner)]
         models = [model for model in models if not _is_scheduler(model)]
         whole = any(objects.is_module(evidence.value(part)) for part in _saved_parts(saved))
-        if not whole and any(placement.is_on_xla(evidence, model) is not False for model in models):
+        if not whole and any(not placement.on_device(evidence, model).is_no for model in models):
             yield _finding(evidence, call, saved, _save_by_xla(evidence, call, saved))
 
 
