@@ -14,4 +14,5 @@ def rename(evidence):
 
 trigger = registry.Trigger("stand-in", "error", rename, "torch", pattern="is broken")
 registry.all_rules()["stand-in"] = registry.Rule("stand-in", "tests", "A stand-in.", (trigger,))
+registry.stages.cache_clear()
 """

@@ -16,7 +16,9 @@ def current() -> PortMagics | None:
 
 def last_report() -> ShareableReport | None:
     report = _loaded[-1].session.report if _loaded else None
-    return ShareableReport(**vars(report)) if report else None
+    if report and not isinstance(report, ShareableReport):  # once, so that each call gives the same object
+        report = _loaded[-1].session.report = ShareableReport(**vars(report))
+    return report
 
 
 def load(shell: Any) -> None:

@@ -34,8 +34,8 @@ class Trigger:
     moment: Moment
     function: Callable[..., Iterable[Finding]]
     needs: Needs
-    phase: SourcePhase | RunPhase
-    after: tuple[str, ...]
+    phase: SourcePhase | RunPhase = "specific"
+    after: tuple[str, ...] = ()
     pattern: str = ""
     select: Select | None = None
     times: int = 1

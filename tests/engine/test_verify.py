@@ -115,6 +115,7 @@ def test_a_wrong_fix_differs_at_its_module(nb):
                 yield evidence.finding(call, "Wrong", "On purpose.", edit.fix("Swap it."))
         trigger = registry.Trigger("wrong", "source", swap, "torch")
         registry.all_rules()["wrong"] = registry.Rule("wrong", "tests", "Wrong on purpose.", (trigger,))
+        registry.stages.cache_clear()
     """)
     nb.run("""
         class Squash(nn.Module):

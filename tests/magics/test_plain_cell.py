@@ -155,6 +155,7 @@ def test_a_rule_that_crashes_costs_one_line(kernel):
         crash = registry.Trigger("faulty", "source", lambda evidence: [][0], "torch")
         triggers = crash, replace(crash, moment="error")
         registry.all_rules()["faulty"] = registry.Rule("faulty", "bugs", "", triggers)
+        registry.stages.cache_clear()
     """)
     try:
         healthy, failing = kernel.run(MAGIC + "6 * 7"), kernel.attempt(MAGIC + "1 / 0")
