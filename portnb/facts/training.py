@@ -1,15 +1,18 @@
-"""What several families need to know about training code in source: optimizers, steps and syncs."""
+"""Where is the training step? Its optimizers, backward passes and syncs, and the loop or function around them."""
 
 from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 
 from portnb.facts.evidence import MISSING, Evidence
 from portnb.live import objects
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
+Unit = ast.For | ast.AsyncFor | ast.While | tree.Function
+GRAD = "torch.autograd.grad"
 OPTIMIZER_STEP = "torch_xla.core.xla_model.optimizer_step"
 _SYNCS = (
     "torch_xla.sync",
@@ -17,6 +20,8 @@ _SYNCS = (
     "torch_xla.step",
     "torch_xla.experimental.eager_mode",
 )
+_READS = ("item", "tolist", "cpu", "numpy", "float", "print")
+_LOADER = re.compile(r"loader|batches|_dl\b|\bdl\b", re.IGNORECASE)
 _OPTIMIZER = re.compile(
     r"(torch\.optim|torch_xla\.amp\.syncfree)\.(?!lr_scheduler|swa_utils)[\w.]+|.*\.(Adam\w*|SGD|Lion)"
 )
@@ -51,10 +56,10 @@ def optimizer_steps(evidence: Evidence) -> list[ast.Call]:
     program = evidence.program
     if "optimizer steps" not in program.cache:
         calls = program.methods("step")
-        steps = [
+        found = [
             c for c in calls if any(is_optimizer(evidence, part) for part in (tree.receiver(c), *c.args[:1]))
         ]
-        program.cache["optimizer steps"] = steps + program.calls(OPTIMIZER_STEP)
+        program.cache["optimizer steps"] = found + program.calls(OPTIMIZER_STEP)
     return program.cache["optimizer steps"]
 
 
@@ -79,3 +84,110 @@ def can_build_again(evidence: Evidence, build: ast.stmt, at: ast.AST) -> bool:
         return False
     reads = [node for node in ast.walk(build) if isinstance(node, ast.Name) and node is not target]
     return all(program.bindings(name.id, name) == program.bindings(name.id, at) for name in reads)
+
+
+def is_backward(program: Program, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    if tree.method_name(node) == "backward":
+        return bool(program.called(node)) or (len(node.args) < 2 and tree.text(tree.receiver(node)) != "self")
+    return program.called(node) == GRAD
+
+
+def backward_passes(program: Program) -> list[ast.Call]:
+    return [
+        call for call in (*program.methods("backward"), *program.calls(GRAD)) if is_backward(program, call)
+    ]
+
+
+def runs_backward(program: Program, code: Iterable[ast.AST]) -> bool:
+    """Whether some code makes a backward pass, itself or in the functions that it calls."""
+    return any(is_backward(program, node) for node in flow.runs(program, code))
+
+
+def training_loops(program: Program) -> list[ast.For | ast.While]:
+    """Every loop that makes a backward pass: over epochs as well as over batches. It needs no live value."""
+    loops: list[ast.For | ast.While] = [*program.nodes(ast.For), *program.nodes(ast.While)]
+    return [loop for loop in loops if runs_backward(program, loop.body)] if backward_passes(program) else []
+
+
+def steps(evidence: Evidence) -> dict[Unit, ast.AST]:
+    """Each loop or function whose body is one training step, with the call that shows it to be one."""
+    program = evidence.program
+    if "training steps" in program.cache:
+        return program.cache["training steps"]
+    units: dict[Unit, ast.AST] = {}
+    for step in optimizer_steps(evidence):
+        if unit := _unit_of(program, step):
+            units[unit] = step
+    _merge_into_callers(evidence, units)
+    for call in backward_passes(program):
+        for loop in nearest_loops(program, call):
+            if loop in units or any(function in units for function in _functions_in(program, loop)):
+                continue
+            if takes_batches(loop) or not any(loop in flow.runs(program, u.body) for u in units):
+                units[loop] = call
+    program.cache["training steps"] = units
+    return units
+
+
+def _unit_of(program: Program, step: ast.Call) -> Unit | None:
+    loops = tree.loops_around(step)
+    for loop in loops:
+        if runs_backward(program, loop.body):
+            return loop
+    given_closure = bool(step.args or step.keywords) and tree.method_name(step) == "step"
+    return loops[0] if loops and given_closure else tree.function_of(step)
+
+
+def nearest_loops(program: Program, node: ast.AST) -> list[ast.For | ast.AsyncFor | ast.While]:
+    """The loop around a node, or else those around the calls of its function."""
+    if loops := tree.loops_around(node):
+        return loops[:1]
+    function = tree.function_of(node)
+    calls = flow.callers(program, function) if function else []
+    return [loop for call in calls for loop in tree.loops_around(call)[:1]]
+
+
+def _functions_in(program: Program, loop: Unit) -> set[tree.Function]:
+    calls = (node for node in flow.each_iteration(program, loop.body) if isinstance(node, ast.Call))
+    return {function for call in calls for function in flow.callees(program, call)}
+
+
+def _merge_into_callers(evidence: Evidence, units: dict[Unit, ast.AST]) -> None:
+    """A function that steps and reads nothing is only part of a step, if its caller's loop does more."""
+    program, found = evidence.program, dict(units)
+    for function in [unit for unit in found if isinstance(unit, tree.FUNCTIONS)]:
+        around = [tree.loops_around(call)[:1] for call in flow.callers(program, function)]
+        if not around or not all(around) or any(tree.last_name(n) in _READS for n in tree.walk(function)):
+            continue
+        loops, own = [loop for (loop,) in around], set(flow.runs(program, function.body))
+        others = [(n for n in flow.each_iteration(program, loop.body) if n not in own) for loop in loops]
+        if all(any(is_backward(program, node) for node in nodes) for nodes in others):
+            step = units.pop(function)
+            units.update({loop: units.get(loop, step) for loop in loops})
+
+
+def takes_batches(loop: ast.AST) -> bool:
+    """Whether a loop goes through a data set, and not through the layers, times or parts of one batch."""
+    if not isinstance(loop, ast.For):
+        return False
+    if re.search(r"\.(chunk|split|parameters)\(", tree.text(loop.iter)):
+        return False
+    own = tree.names_written(loop.target)
+    moves = (node for statement in loop.body for node in tree.walk(statement) if _is_move(node))
+    return bool(_LOADER.search(tree.text(loop.iter))) or any(own & tree.names_read(move) for move in moves)
+
+
+def _is_move(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and (
+        tree.method_name(node) == "to" or bool(tree.keyword(node, "device"))
+    )
+
+
+def is_part_of_step(evidence: Evidence, loop: ast.AST) -> bool:
+    program = evidence.program
+    if "in steps" not in program.cache:
+        bodies = [statement for unit in steps(evidence) for statement in unit.body]
+        program.cache["in steps"] = set(flow.runs(program, bodies))
+    return loop in program.cache["in steps"]

@@ -15,7 +15,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from portnb.facts import stack
+from portnb.facts import stack, training
 from portnb.facts.evidence import Evidence
 from portnb.live.op_graph import OpRecorder
 from portnb.model import Finding, Fix, Graph, Report
@@ -214,7 +214,7 @@ class Graphs(Observer):
             loops = [node for node in flow.runs(program, body) if isinstance(node, tree.LOOPS)]
             inside = {loop: set(flow.runs(program, loop.body)) for loop in loops}
             lines = {subject.line for subject in self._waiting}
-            wanted = [loop for loop in loops if any(tree.method_name(n) == "backward" for n in inside[loop])]
+            wanted: list[Any] = [loop for loop in training.training_loops(program) if loop in inside]
             wanted = wanted or [
                 loop
                 for loop in loops

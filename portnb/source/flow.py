@@ -206,6 +206,27 @@ def runs(program: Program, nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
                 pending += fresh
 
 
+def each_iteration(program: Program, statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
+    """The nodes that statements may run, in the functions that they call too, outside any further loop."""
+    for statement in statements:
+        if (key := ("each iteration", statement)) not in program.cache:
+            program.cache[key] = list(_outside_loops(program, statement))
+        yield from program.cache[key]
+
+
+def _outside_loops(program: Program, statement: ast.stmt) -> Iterator[ast.AST]:
+    seen: set[ast.AST] = set()
+    pending: list[ast.AST] = [statement]
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, ast.Call):
+            fresh = [function for function in callees(program, node) if function not in seen]
+            seen.update(fresh)
+            pending += [part for function in fresh for part in (*function.decorator_list, *function.body)]
+        if not isinstance(node, (ast.Name, *tree.LOOPS, *tree.SCOPES)):
+            pending += ast.iter_child_nodes(node)
+
+
 def is_guarded(program: Program, node: ast.AST, *errors: str) -> bool:
     """Whether the user's own `try` around a node catches one of the named errors, or any `Exception`."""
     caught = {"Exception", "BaseException", *errors}

@@ -15,7 +15,6 @@ from portnb.source.program import Program
 from portnb.verify.errors import Unverifiable
 
 Line = tuple[int, int]  # a cell's key and a line of the user's own text, which no fix changes
-_GRAD = "torch.autograd.grad"
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ def step_regions(evidence: Evidence, watches: Callable[[tree.Function], bool]) -
     program = evidence.program
     running = set(flow.runs(program, [s for s in program.cell.tree.body if not isinstance(s, tree.SCOPES)]))
     steps = [step for step in training.optimizer_steps(evidence) if step in running]
-    passes = [call for call in program.methods("backward") if call in running]
-    passes = passes or [call for call in program.calls(_GRAD) if call in running]
+    passes = [call for call in training.backward_passes(program) if call in running]
+    passes = [call for call in passes if program.called(call) != training.GRAD] or passes
     finder = _Finder(program, running, set(steps), set(passes), watches)
     found: dict[Line, list[Region]] = {}
     for end in steps or passes:
@@ -102,7 +101,7 @@ class _Finder:
 
     def _updates_by_hand(self, statement: ast.stmt, block: list[ast.stmt]) -> bool:
         nodes = [] if isinstance(statement, tree.SCOPES) else list(flow.runs(self.program, [statement]))
-        results = [s for s in block if any(self.program.called(n) == _GRAD for n in tree.header(s))]
+        results = [s for s in block if any(self.program.called(n) == training.GRAD for n in tree.header(s))]
         names = {name for s in results if s is not statement for name in tree.names_written(s)}
         reads = any(getattr(n, "attr", "") == "grad" or getattr(n, "id", "") in names for n in nodes)
         return reads and any(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, replace
 
+from portnb.facts.dataflow import operands, sources, tells_form, upstream
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_trail import Seen
 from portnb.model import Comparison, Graph, Node
 from portnb.rules import MISSING
 from portnb.rules.autograd._failure import TITLE, Backward
-from portnb.rules.autograd._upstream import operands, sources, tells_form, upstream
 from portnb.source import flow, tree
 
 WRAPPERS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "DoubleTensor", "Variable")

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from portnb.facts.dataflow import upstream
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_trail import Trail
 from portnb.model import Comparison, Graph, Node
 from portnb.rules import Evidence
-from portnb.rules.autograd._upstream import upstream
 from portnb.source import tree
 
 TITLE = "Autograd graph"

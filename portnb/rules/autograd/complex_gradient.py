@@ -17,11 +17,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts.dataflow import operands
 from portnb.live import autograd_graph, objects
 from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
 from portnb.rules.autograd._failure import NEVER_RAN, Backward, refused_op
-from portnb.rules.autograd._upstream import operands
 from portnb.source import tree
 from portnb.source.program import Program
 

@@ -15,13 +15,13 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts.dataflow import operands, upstream
 from portnb.live import autograd_trail, objects
 from portnb.live.autograd_trail import changed_by
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._failure import optimizer_of, refused_op
-from portnb.rules.autograd._upstream import operands, upstream
 from portnb.source import scopes, tree
 
 SOURCES = ("https://docs.pytorch.org/docs/stable/notes/autograd.html",)

@@ -17,12 +17,12 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import placement
+from portnb.facts.dataflow import upstream
 from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_leave, on_source
 from portnb.rules.autograd import _substitutes
 from portnb.rules.autograd._failure import NEVER_RAN, Backward
-from portnb.rules.autograd._upstream import upstream
 from portnb.source import tree
 from portnb.source.program import Program
 

@@ -20,6 +20,7 @@ import math
 import re
 from typing import Any
 
+from portnb.facts import dataflow
 from portnb.live import objects
 from portnb.rules import Evidence, Findings, on_leave
 from portnb.source import flow, tree
@@ -63,7 +64,7 @@ def _may_be_loss(program: Program, call: ast.Call) -> bool:
 def _is_hand_written(program: Program, difference: ast.BinOp) -> bool:
     if isinstance(difference.left, ast.Constant) or isinstance(difference.right, ast.Constant):
         return False
-    steps = _later_steps(program, difference)
+    steps = dataflow.downstream(program, difference)
     names = {tree.last_name(step) for step in steps}
     squared = any(
         isinstance(s, ast.BinOp) and (isinstance(s.op, ast.Pow) or tree.same(s.left, s.right)) for s in steps
@@ -73,22 +74,6 @@ def _is_hand_written(program: Program, difference: ast.BinOp) -> bool:
     ]
     whole = any(len(call.args) + len(call.keywords) == bool(program.called(call)) for call in reductions)
     return whole and (squared or not names.isdisjoint(_DISTANCES))
-
-
-def _later_steps(program: Program, node: ast.AST, depth: int = 2) -> list[ast.AST]:
-    """The expressions that a value goes through, also by way of a variable or of its function's result."""
-    steps: list[ast.AST] = [*itertools.takewhile(lambda n: isinstance(n, ast.expr), tree.ancestors(node))]
-    statement = tree.statement_of(node)
-    uses: list[ast.AST] = []
-    if depth and isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-        block = tree.block_of(statement)
-        following = block[(start := block.index(statement) + 1) : start + 4]
-        uses += [
-            n for s in following for n in tree.header(s) if isinstance(n, ast.Name) and n.id == target.id
-        ]
-    elif depth and isinstance(statement, ast.Return) and (function := tree.function_of(statement)):
-        uses += flow.callers(program, function)
-    return steps + [step for use in uses for step in _later_steps(program, use, depth - 1)]
 
 
 def _adds_an_axis(program: Program, node: ast.expr) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import dataflow
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings
@@ -42,7 +43,7 @@ def moved_module(evidence: Evidence, title: str) -> Findings:
     values = [tree.argument(c, 1, "tensor") for c, name in registered.items() if name in names]
     # A checkpoint holds the buffer as a sparse tensor, which cannot be loaded into a dense one.
     stays_sparse = program.methods("load_state_dict") or any(
-        _tensors.needs_entries(program, _tensors.taker(node))
+        _tensors.needs_entries(program, dataflow.taker(node))
         for node in program.nodes(ast.Attribute)
         if node.attr in names
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.live import moves, objects
+from portnb.facts import dataflow
+from portnb.live import objects
 from portnb.rules import MISSING, Evidence
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -76,32 +77,6 @@ def _is_loop_variable(program: Program, node: ast.expr) -> bool:
     )
 
 
-def reads(program: Program, place: ast.expr) -> list[ast.expr]:
-    """Where a variable, or an attribute of the same name, is read."""
-    if isinstance(place, ast.Attribute):
-        found: list[Any] = [node for node in program.nodes(ast.Attribute) if node.attr == place.attr]
-    elif isinstance(place, ast.Name):
-        named = [node for node in program.nodes(ast.Name) if node.id == place.id]
-        found = [node for node in named if place in program.bindings(node.id, node)]
-    else:
-        return []
-    return [node for node in found if isinstance(node.ctx, ast.Load)]
-
-
-def uses(program: Program, node: ast.expr) -> list[ast.AST]:
-    """The operations that take an expression's value, at once or from the variable that it is assigned to."""
-    target, around = moves.target_of(node), tree.parent(node)
-    if isinstance(around, ast.Tuple) and isinstance(targets := moves.target_of(around), ast.Tuple):
-        target = targets.elts[around.elts.index(node)] if len(targets.elts) == len(around.elts) else None
-    return [taker(read) for read in (reads(program, target) if target else [node])]
-
-
-def taker(node: ast.AST) -> ast.AST:
-    """The operation that an expression is an operand of."""
-    around = tree.parent(node) or node
-    return (tree.parent(around) if isinstance(around, ast.keyword) else tree.call_of(around)) or around
-
-
 def needs_entries(program: Program, use: ast.AST) -> bool:
     return tree.method_name(use) in NEED_ENTRIES or program.called(use) == SUM
 
@@ -113,7 +88,7 @@ def is_product(program: Program, node: ast.AST) -> bool:
 
 def is_data_set(program: Program, node: ast.expr) -> bool:
     """Whether batches are drawn from it: by a `Dataset`, or by taking rows in a loop."""
-    takers = uses(program, node)
+    takers = dataflow.takers(program, node)
     drawn = any(
         callee(program, use).endswith(("Dataset", "DataLoader"))
         or (_selects(program, use) and tree.enclosing(use, (*tree.LOOPS, *tree.COMPREHENSIONS)))

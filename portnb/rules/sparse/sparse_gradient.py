@@ -16,13 +16,13 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, training
 from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.sparse import _tensors
-from portnb.source import flow, tree
+from portnb.source import tree
 from portnb.source.program import Program
 
 SIGN = "It fails in `backward()` or `step()`, and the model has an embedding with `sparse=True`."
@@ -41,13 +41,8 @@ def _constructors(program: Program, kind: str) -> list[ast.Call]:
 
 
 def _training_loops(program: Program) -> list[ast.AST]:
-    if not any(_constructors(program, kind) for kind in _ON_HOST):
-        return []
-    return [
-        loop
-        for loop in program.nodes(ast.For, ast.While)
-        if any(tree.method_name(node) == "backward" for node in flow.runs(program, [loop]))
-    ]
+    has_table = any(_constructors(program, kind) for kind in _ON_HOST)
+    return [*training.training_loops(program)] if has_table else []
 
 
 @on_source(phase="reads")
@@ -55,7 +50,7 @@ def in_source(evidence: Evidence) -> Findings:
     """For `portnb check`. The fix depends on the live optimizer, so there is none here."""
     program = evidence.program
     calls = _constructors(program, "Embedding") if evidence.namespace is None else []
-    trains = calls and any(not program.has_run(call) for call in program.methods("backward"))
+    trains = calls and any(not program.has_run(call) for call in training.backward_passes(program))
     for call in calls if trains and placement.uses_xla(evidence) else ():
         cause = f"`{tree.brief(call)}` makes a sparse gradient, so `backward()` fails if its table is on XLA."
         yield evidence.finding(call, _TITLE, cause)

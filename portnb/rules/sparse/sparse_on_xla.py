@@ -19,7 +19,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import dataflow, placement
 from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Finding, Fix, Undo
@@ -70,7 +70,7 @@ def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
     program = evidence.program
     readers = [tree.receiver(call) for call in program.methods(*_tensors.NEED_ENTRIES)]
     readers += [call.args[0] for call in program.calls(_tensors.SUM) if call.args]
-    return any(_tensors.needs_entries(program, use) for use in _tensors.uses(program, node)) or any(
+    return any(_tensors.needs_entries(program, use) for use in dataflow.takers(program, node)) or any(
         node in flow.origins(program, reader) for reader in readers
     )
 
@@ -166,7 +166,7 @@ def _constant_in_loop(evidence: Evidence, node: ast.expr) -> ast.stmt | None:
     if scopes.local_bindings(node.id, node):
         return None
     mentions = [n for n in flow.runs(program, [loop]) if isinstance(n, ast.Name) and n.id == node.id]
-    return loop if all(_tensors.is_product(program, _tensors.taker(n)) for n in mentions) else None
+    return loop if all(_tensors.is_product(program, dataflow.taker(n)) for n in mentions) else None
 
 
 def _before_loop(evidence: Evidence, node: ast.expr, loop: ast.stmt, tensor: Any, dense: bool) -> Fix:
@@ -195,11 +195,11 @@ def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
         return []
     if program.has_run(values[0]):  # other cells may use it on the CPU
         return []
-    uses = _tensors.uses(program, values[0])
+    uses = dataflow.takers(program, values[0])
     if not all(_tensors.is_product(program, use) for use in uses):
         return []
     first = min(uses, key=program.order, default=None)
-    if first is not _tensors.taker(node):  # an earlier one ran on the CPU
+    if first is not dataflow.taker(node):  # an earlier one ran on the CPU
         return []
     if isinstance(node, ast.Attribute) and objects.is_module(owner := evidence.value(node.value)):
         alike = (one for one in {owner, *evidence.layers()} if type(one) is type(owner))

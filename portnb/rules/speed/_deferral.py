@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from portnb.facts import training
+from portnb.facts.models import is_model, unchained
+from portnb.facts.training import is_backward
 from portnb.live import objects
 from portnb.rules import Evidence
-from portnb.rules.speed._values import Read, Values, is_backward, is_in_place, is_model, path, unchained
+from portnb.rules.speed._values import Read, Values, is_in_place, path
 from portnb.source import flow, scopes, tree
 
 EXITS = (ast.Return, ast.Break, ast.Continue, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)

@@ -6,9 +6,9 @@ import ast
 import re
 from dataclasses import dataclass, field
 
+from portnb.facts.dataflow import uses
 from portnb.facts.profile import ModuleFact, Profile, TensorFact
 from portnb.rules import Editor, Evidence
-from portnb.rules.speed._uses import uses
 from portnb.source import scopes, tree
 
 _POINTWISE = re.compile(

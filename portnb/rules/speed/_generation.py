@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from portnb.facts import training
+from portnb.facts.models import is_model
 from portnb.rules import Evidence
-from portnb.rules.speed._values import is_backward, is_model
-from portnb.source import flow, tree
+from portnb.source import tree
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def generation(evidence: Evidence, loop: ast.AST) -> Generation | None:
         fed = {target.id}
         for node in nodes:
             if isinstance(node, ast.Call) and is_model(evidence, node.func) and fed & tree.names_read(node):
-                trains = any(is_backward(program, n) for n in flow.runs(program, loop.body))
+                trains = training.runs_backward(program, loop.body)
                 return None if trains else Generation(loop, target.id, statement, parts[1], node)
             if isinstance(node, ast.Assign) and fed & tree.names_read(node.value):
                 fed |= tree.names_written(node)

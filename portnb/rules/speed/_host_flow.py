@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from portnb.rules.speed._uses import seen_by, uses
+from portnb.facts.dataflow import reaching, uses
 from portnb.rules.speed._values import ABOUT, READ_METHODS, is_in_place, is_percent_format
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -222,7 +222,7 @@ class _Follower:
 
     def _read_from(self, binding: ast.Name | ast.arg, inside: Inside) -> None:
         for use in uses(self.program, binding) if self._is_new(binding, inside) else ():
-            self.found.merged += seen_by(self.program, use)
+            self.found.merged += reaching(self.program, use)
             if isinstance(use.ctx, ast.Load):
                 self.value(use, inside)
             elif inside or isinstance(tree.parent(binding), ast.AugAssign):
@@ -239,7 +239,7 @@ class _Follower:
             for other in self.program.nodes(ast.Attribute):
                 if other.attr == holder.attr and isinstance(other.ctx, ast.Load):
                     self.value(other, inside)
-        elif isinstance(holder, ast.Name) and (bindings := seen_by(self.program, holder)):
+        elif isinstance(holder, ast.Name) and (bindings := reaching(self.program, holder)):
             for binding in bindings:
                 if not isinstance(binding, (ast.Name, ast.arg)):
                     raise _Escapes

@@ -6,14 +6,15 @@ import ast
 from collections.abc import Iterator
 
 from portnb.facts import training
+from portnb.facts.dataflow import reaching, uses
+from portnb.facts.models import in_forward, is_model
+from portnb.facts.training import is_backward
 from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.rules import Editor, Evidence
-from portnb.rules.speed import _steps
 from portnb.rules.speed._host_flow import HostFlow, host_flow
 from portnb.rules.speed._to_host import MOST_COPIED, DeviceResolver
-from portnb.rules.speed._uses import seen_by, uses
-from portnb.rules.speed._values import is_backward, is_in_place, is_model
+from portnb.rules.speed._values import is_in_place
 from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
@@ -23,7 +24,7 @@ _WRAPPERS = ("zip", "enumerate", "reversed", "list", "tqdm")
 def picking_loops(program: Program) -> Iterator[ast.AST]:
     """The loops and comprehensions that go through a variable, or index one by their own."""
     loops: list[ast.AST] = [*program.nodes(ast.For), *program.nodes(*tree.COMPREHENSIONS)]
-    return (loop for loop in loops if not _steps.in_forward(loop) and _picked(loop))
+    return (loop for loop in loops if not in_forward(loop) and _picked(loop))
 
 
 @tree.remembered
@@ -111,7 +112,7 @@ def _may_be_a_model(evidence: Evidence, callee: ast.expr) -> bool:
 def _argument_for(evidence: Evidence, tensor: ast.expr) -> tuple[ast.expr, HostFlow] | None:
     """The caller's argument, if a function only reads it. Other callers may give the function an array."""
     program = evidence.program
-    bindings = seen_by(program, tensor) if isinstance(tensor, ast.Name) else []
+    bindings = reaching(program, tensor) if isinstance(tensor, ast.Name) else []
     if len(bindings) != 1 or not isinstance(parameter := bindings[0], ast.arg) or len(evidence.stack) < 2:
         return None
     given = [node for node in flow.passed(program, parameter) if tree.contains(evidence.stack[-2].node, node)]

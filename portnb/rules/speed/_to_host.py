@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from portnb.facts.dataflow import reaching
 from portnb.facts.profile import Profile, TensorFact
 from portnb.live import moves, objects
 from portnb.rules import MISSING, Evidence
 from portnb.rules.speed import _steps
 from portnb.rules.speed._host_flow import HostFlow, operands
-from portnb.rules.speed._uses import seen_by
 from portnb.rules.speed._values import ABOUT, READ_METHODS
 from portnb.source import scopes, tree
 
@@ -58,7 +58,7 @@ class DeviceResolver:
         if _steps.places(self.evidence, node):
             return True
         if isinstance(node, ast.Name) and depth:
-            return _agreed([self._bound_on_xla(binding, depth - 1) for binding in seen_by(program, node)])
+            return _agreed([self._bound_on_xla(binding, depth - 1) for binding in reaching(program, node)])
         if isinstance(node, _OPERATIONS) or name.startswith("torch.") or name in ("min", "max", "abs"):
             parts = [self.on_xla(part, depth) for part in operands(node)]
             return None if None in parts else any(parts)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from portnb.facts import training
-from portnb.live import objects
+from portnb.facts.models import is_model
+from portnb.facts.training import is_backward
 from portnb.rules import Evidence
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -19,12 +20,6 @@ _SHOWING_CALLS = ("print", "str", "repr", "format")
 _SHOWING_METHODS = ("format", "add_scalar", "set_postfix", "info", "debug", "warning", "write")
 ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
 _WEIGHTS = ("grad", "weight", "bias", "parameters")
-_MAKERS = r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model"
-_MODEL_NAME = re.compile(
-    r"(.*_)?(model|net|network|lm|encoder|decoder|classifier|generator|discriminator"
-    r"|criterion|loss_?f\w*)\d*",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -43,14 +38,6 @@ def path(node: ast.AST) -> str:
     return root.id if root else ""
 
 
-def is_backward(program: Program, node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call):
-        return False
-    if tree.method_name(node) == "backward":
-        return bool(program.called(node)) or (len(node.args) < 2 and tree.text(tree.receiver(node)) != "self")
-    return program.called(node) == "torch.autograd.grad"
-
-
 def may_read(program: Program, nodes: Iterable[ast.AST]) -> bool:
     """A quick test that spares `Values` most blocks."""
     return any(
@@ -65,44 +52,6 @@ def may_read(program: Program, nodes: Iterable[ast.AST]) -> bool:
 
 def is_in_place(node: ast.AST) -> bool:
     return re.fullmatch(r"[a-z]\w*[a-z]_", tree.method_name(node)) is not None
-
-
-def unchained(node: ast.expr, program: Program) -> ast.expr:
-    """`Net()` for `Net().to(device).eval()`."""
-    while tree.method_name(node) and not program.called(node):
-        node = tree.receiver(node)
-    return node
-
-
-def is_model(evidence: Evidence, node: ast.expr) -> bool:
-    """Whether an expression is a module: by its live value, by its name or use, or by where it comes from."""
-    program = evidence.program
-    if not isinstance(node, (ast.Name, ast.Attribute)) or program.qualified(node):
-        return False
-    if "models" not in program.cache:
-        used = program.methods("parameters", "eval", "state_dict")
-        program.cache["models"] = {tree.text(tree.receiver(call)): True for call in used}
-    known, text = program.cache["models"], tree.text(node)
-    if node not in known:
-        name = text.rpartition(".")[2]
-        known[node] = bool(name in ("self", "forward") or text in known or _MODEL_NAME.fullmatch(name)) or (
-            objects.is_module(evidence.value(node)) or _made_as_module(program, node)
-        )
-    return known[node]
-
-
-def _made_as_module(program: Program, node: ast.expr, depth: int = 2) -> bool:
-    for origin in flow.origins(program, node):
-        if (made := unchained(origin, program)) is not origin and depth:
-            if _made_as_module(program, made, depth - 1):
-                return True
-        elif re.match(_MAKERS, program.called(made)):
-            return True
-        elif isinstance(made, ast.Call):
-            owners = [item for item in flow.definitions(program, made.func) if isinstance(item, ast.ClassDef)]
-            if any(getattr(method, "name", "") == "forward" for owner in owners for method in owner.body):
-                return True
-    return False
 
 
 class Values:
@@ -187,7 +136,7 @@ class Values:
         if call.args and call in training.optimizer_steps(self.evidence):  # it returns its closure's loss
             return True
         own = name or flow.definitions(self.program, call.func)
-        if own and not name and any(is_backward(self.program, n) for n in flow.runs(self.program, [call])):
+        if own and not name and training.runs_backward(self.program, [call]):
             return True
         return bool(own) and any(map(self.is_tensor, call.args))
 

@@ -25,7 +25,7 @@ from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Deferral, Planner, is_computed
 from portnb.rules.speed._text import with_variables
 from portnb.rules.speed._values import Read, may_read, path
-from portnb.source import edits, layout, tree
+from portnb.source import edits, flow, layout, tree
 
 SOURCES = ("https://github.com/pytorch/xla/pull/2770",)
 _TITLE = "A value is read before the step ends"
@@ -48,7 +48,7 @@ def read_that_a_fix_added(evidence: Evidence, profile: Profile) -> Findings:
     program, key = evidence.program, tree.cell_of(profile.loop).key
     for loop in program.nodes(ast.For, ast.While) if "boolean-mask" in profile.explained else ():
         if tree.cell_of(loop).key == key and edits.follow(profile.loop, tree.cell_of(loop)) is loop:
-            own = set(_steps.each_turn(program, tree.blocks(loop)[0]))
+            own = set(flow.each_iteration(program, tree.blocks(loop)[0]))
             yield from _reads_before(evidence, [call for call in program.calls(*_SYNCS) if call in own])
 
 
@@ -61,7 +61,7 @@ def _reads_before(evidence: Evidence, syncs: list[ast.Call]) -> Findings:
             continue
         block = tree.block_of(sync)
         if program.has_run(sync) or not may_read(
-            program, _steps.each_turn(program, block[: block.index(sync)])
+            program, flow.each_iteration(program, block[: block.index(sync)])
         ):
             continue
         updates = program.called(call) == training.OPTIMIZER_STEP
@@ -82,7 +82,7 @@ def _since_last_sync(evidence: Evidence, sync: ast.stmt) -> list[ast.stmt]:
     block = tree.block_of(sync)
     start = end = block.index(sync)
     while start:
-        nodes = (*tree.walk(block[start - 1]), *_steps.each_turn(evidence.program, [block[start - 1]]))
+        nodes = (*tree.walk(block[start - 1]), *flow.each_iteration(evidence.program, [block[start - 1]]))
         if any(training.is_sync(evidence.program, node) for node in nodes):
             break
         start -= 1

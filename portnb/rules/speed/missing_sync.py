@@ -20,12 +20,14 @@ import ast
 from collections.abc import Callable
 
 from portnb.facts import placement, training
+from portnb.facts.models import in_forward, is_model
 from portnb.facts.profile import LONG_GRAPH, Profile, TensorFact
+from portnb.facts.training import Unit, is_backward
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop, on_source
 from portnb.rules.speed import _steps
 from portnb.rules.speed._deferral import Planner, is_computed, is_unconditional, leaves
-from portnb.rules.speed._values import Values, is_backward, is_in_place, is_model
+from portnb.rules.speed._values import Values, is_in_place
 from portnb.source import flow, layout, tree
 from portnb.targets import xla
 
@@ -48,11 +50,8 @@ def unsynced_step(evidence: Evidence) -> Findings:
     def infers(node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and is_model(evidence, node.func)
 
-    found: list[tuple[_steps.Unit, ast.AST, Test, str]] = [
-        *(
-            (u, at, trains, "The training step never ends")
-            for u, at in _steps.training_units(evidence).items()
-        ),
+    found: list[tuple[Unit, ast.AST, Test, str]] = [
+        *((u, at, trains, "The training step never ends") for u, at in training.steps(evidence).items()),
         *((u, at, infers, "The loop builds one endless graph") for u, at in _steps.inference_loops(evidence)),
     ]
     for unit, at, works, title in found:
@@ -104,7 +103,7 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
 def _carries_a_tensor(evidence: Evidence, loop: ast.stmt) -> bool:
     """Whether each turn computes on the last one's result, which no later backward pass will need."""
     over = getattr(loop, "iter", None)
-    if over and "range(" not in tree.text(over) and not _steps.takes_batches(evidence, loop):
+    if over and "range(" not in tree.text(over) and not training.takes_batches(loop):
         return False
     names = [
         node
@@ -134,15 +133,13 @@ def _within_a_step(evidence: Evidence, loop: ast.stmt) -> bool:
     program = evidence.program
     if isinstance(loop, ast.For) and "parameters()" in tree.text(loop.iter):
         return True
-    if loop in _steps.training_units(evidence):
+    if loop in training.steps(evidence):
         return False
-    if _steps.is_part_of_step(evidence, loop) or placement.is_managed(program, loop):
+    if training.is_part_of_step(evidence, loop) or placement.is_managed(program, loop):
         return True
     nodes = [loop, *(site.node for site in evidence.stack)]
     outer = [around for node in nodes for around in tree.loops_around(node)]
-    return any(map(_steps.in_forward, nodes)) or any(
-        _steps.has_boundary(evidence, around) for around in outer
-    )
+    return any(map(in_forward, nodes)) or any(_steps.has_boundary(evidence, around) for around in outer)
 
 
 def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: Test) -> bool:
@@ -167,9 +164,9 @@ def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: T
 
 def _runs(evidence: Evidence, statement: ast.stmt) -> list[ast.AST]:
     """What a statement does in this step: an inner loop of steps, or an evaluation, has its own."""
-    if isinstance(statement, tree.SCOPES) or statement in _steps.training_units(evidence):
+    if isinstance(statement, tree.SCOPES) or statement in training.steps(evidence):
         return []
-    nodes = list(_steps.each_turn(evidence.program, [statement]))
+    nodes = list(flow.each_iteration(evidence.program, [statement]))
     return nodes + list(tree.walk(statement)) if tree.blocks(statement) else nodes
 
 
@@ -202,7 +199,7 @@ def _last_of_step(evidence: Evidence, block: list[ast.stmt], start: int) -> int:
     return end
 
 
-def _end_early_turns(evidence: Evidence, edit: Editor, unit: _steps.Unit, works: Test) -> None:
+def _end_early_turns(evidence: Evidence, edit: Editor, unit: Unit, works: Test) -> None:
     """A `continue` between the first work and the sync would skip it."""
     sync = min(change.start for change in edit.edits)
     working = [s for s in unit.body if any(map(works, _runs(evidence, s)))]

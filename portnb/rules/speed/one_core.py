@@ -17,11 +17,11 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import placement, training
+from portnb.facts.models import is_model, without_gradients
 from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.speed import _steps
-from portnb.rules.speed._values import is_model
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla, xla_metrics
@@ -55,12 +55,12 @@ def whole_batch(evidence: Evidence) -> Findings:
         return
     if any(name.endswith("mark_sharding") for name in map(program.called, _users_calls(program))):
         return
-    loops = [*_steps.training_units(evidence)]
-    loops += [loop for loop in program.nodes(ast.For) if _steps.without_gradients(program, loop)]
-    nodes = dict.fromkeys(node for loop in loops for node in _steps.each_turn(program, loop.body))
+    loops = [*training.steps(evidence)]
+    loops += [loop for loop in program.nodes(ast.For) if without_gradients(program, loop)]
+    nodes = dict.fromkeys(node for loop in loops for node in flow.each_iteration(program, loop.body))
     moves = [node for node in nodes if tree.method_name(node) == "to" and _steps.places(evidence, node)]
     moves = [move for move in moves if _is_batch(evidence, tree.receiver(move))]
-    for step in list(_steps.training_units(evidence).values())[:1] if not moves else ():
+    for step in list(training.steps(evidence).values())[:1] if not moves else ():
         cause = (
             "No batch is moved with `.to(device)` inside this step, so portnb cannot tell what to split, and "
             "every core does the same work. Call `xs.mark_sharding` on the batch."

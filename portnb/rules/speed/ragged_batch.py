@@ -14,9 +14,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import training
 from portnb.facts.profile import Profile
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.speed import _steps
 from portnb.source import flow, tree
 
 _RISK = (
@@ -43,7 +43,7 @@ def ragged_batch(evidence: Evidence, profile: Profile) -> Findings:
     loaders = {o for o in origins if isinstance(o, ast.Call) and program.called(o).endswith(".DataLoader")}
     loaders = {call for call in loaders if not tree.keyword(call, "batch_sampler") and len(call.args) < 4}
     edit = Editor(evidence)
-    for loader in loaders if loop in _steps.training_units(evidence) else ():
+    for loader in loaders if loop in training.steps(evidence) else ():
         edit.set_keyword(loader, "drop_last", "True")
     fix = edit.offer("Drop the short last batch.", _RISK) if edit.edits else None
     yield evidence.finding(loop, "Each last batch compiles anew", cause, fix)

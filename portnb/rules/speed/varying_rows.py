@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import training
 from portnb.facts.profile import Profile, TensorFact
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.speed import _steps
 from portnb.source import tree
 
 _FEWEST_ROWS = 16  # below that, no row is trimmed
@@ -37,7 +37,7 @@ def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
     names = [node for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
     parts = {name.id: value for name in names if type(value := evidence.value(name)) is not int}
     lengths = set(map(_rows, parts.values()))
-    if len(lengths) != 1 or min(lengths) < _FEWEST_ROWS or loop not in _steps.training_units(evidence):
+    if len(lengths) != 1 or min(lengths) < _FEWEST_ROWS or loop not in training.steps(evidence):
         return
     seen = evidence.observations.of(_Rows).setdefault(loop, set())
     seen |= lengths
