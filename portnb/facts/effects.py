@@ -77,7 +77,7 @@ def of_nodes(
 
 
 def _is_new(memory: Memory, made: set[ast.AST]) -> bool:
-    origins = [place for place in memory if isinstance(place, (ast.AST, str))]
+    origins = [place for place in known.wholes(memory) if isinstance(place, (ast.AST, str))]
     return bool(origins) and all(place in made for place in origins)
 
 

@@ -272,11 +272,13 @@ class Evaluator:
         is_method = (
             isinstance(live, (types.MethodType, types.BuiltinMethodType)) and live.__self__ is owner.live
         )
+        is_method |= owner.kind == "optimizer" and name == "step"  # a schedule replaces it by a wrapper
         if live is not MISSING and not is_method:
-            made = frozenset(place for place in owner.own | known.own(stored) if isinstance(place, ast.AST))
-            return self._with_additions((observed(live).within(made),), node, HERE)
+            made = frozenset(place for place in known.wholes(owner.own) if isinstance(place, ast.AST))
+            return self._with_additions((observed(live).within(known.fields(made, name)),), node, HERE)
         if stored and not is_method:
-            return self._with_additions(tuple(value.within(owner.own) for value in stored), node, HERE)
+            place = known.fields(owner.own, name)
+            return self._with_additions(tuple(value.within(place) for value in stored), node, HERE)
         if tree.call_of(node):
             return (Value("method", name, parts=(owner,)),)
         if owner.kind in ("constant", "tensor", "array"):  # also a field of what a model or an op gave
@@ -317,7 +319,7 @@ class Evaluator:
         return merged(item for owner in owners for item in self._items(owner, at))
 
     def _items(self, owner: Value, at: ast.AST) -> Values:
-        if owner.kind in ("constant", "tensor", "array", "unknown"):
+        if owner.kind in ("constant", "tensor", "array", "unknown") or owner.name.startswith("matplotlib."):
             return (owner,)
         if method := self.method(owner, "__iter__"):
             return self.items((v for v in self.returned(method, [], at) if v != owner), at) or UNKNOWN

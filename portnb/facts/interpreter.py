@@ -36,6 +36,15 @@ EffectKind = Literal[
 _HARMLESS_DECORATORS = ("staticmethod", "classmethod", "property", "abc.abstractmethod", "functools.wraps")
 _EXITS = (ast.Raise, ast.Assert, ast.Return, ast.Yield, ast.Break, ast.Continue)
 _HOOKS = ("register_forward_hook", "register_forward_pre_hook")
+_GRADIENT_HOOKS = (
+    "register_hook",
+    "register_backward_hook",
+    "register_full_backward_hook",
+    "register_full_backward_pre_hook",
+    "register_post_accumulate_grad_hook",
+)
+_STEP_HOOKS = ("register_step_pre_hook", "register_step_post_hook")
+_HAVE_ATTRIBUTES = ("module", "instance")
 _TORCH_KEEPS = ("torch.nn.utils.weight_norm", "portnb.")  # hooks that compute a weight, and portnb's own
 
 
@@ -148,16 +157,18 @@ class Interpreter(Evaluator):
                     self._add("unknown", node)  # it may be a property
             if name:
                 inner = isinstance(tree.parent(node), ast.Attribute)
-                self._add(
-                    "read", node, frozenset() if inner else known.reach(self.values(node, scope)), name=name
-                )
+                held = frozenset() if inner else known.reach(self.values(node, scope))
+                self._add("read", node, held | _attribute_of(owners, name), name=name)
         if not isinstance(node.ctx, ast.Load):
             hook = "__setattr__" if name else "__setitem__"
             is_custom = any(self.method(owner, hook) or self.getter(owner, name[1:]) for owner in owners)
             if is_custom or any(owner.kind in ("object", "library") for owner in owners):
                 self._add("unknown" if is_custom else "write", node, known.own(owners))
             else:
-                memory = frozenset([known.GRADIENTS]) if name == ".grad" else known.own(owners)
+                whole = known.own(owner for owner in owners if not (name and owner.kind in _HAVE_ATTRIBUTES))
+                memory = (
+                    frozenset([known.GRADIENTS]) if name == ".grad" else whole | _attribute_of(owners, name)
+                )
                 self._add("store", node, memory, name=name)
 
     def _iterate(self, values: Iterable[Value], at: ast.AST) -> None:
@@ -358,6 +369,20 @@ class Interpreter(Evaluator):
         )
         return tuple(hook for hook in hooks if not hook.name.startswith(_TORCH_KEEPS))
 
+    def _training_hooks(self, call: ast.AST, owners: Values) -> Values:
+        """The user's functions that a backward pass, or a step of an optimizer or a schedule, may run."""
+        name = tree.last_name(call) if self._effects is not None else ""
+        if name in ("backward", "grad"):
+            given = [hook for c in self.program.methods(*_GRADIENT_HOOKS) for hook in tree.arguments(c)[:1]]
+            own = [f for f in flow.methods_named(self.program, "backward") if f.decorator_list]
+            return (*self.all_of(given, HERE), *(Value("function", definition=f, scope=HERE) for f in own))
+        if name not in ("step", "optimizer_step"):
+            return ()
+        given = [hook for c in self.program.methods(*_STEP_HOOKS) for hook in tree.arguments(c)[:1]]
+        held = [part for owner in owners if owner.kind == "object" for part in known.contents(owner)]
+        held += [item for part in held if part.kind == "container" for item in known.contents(part)]
+        return (*self.all_of(given, HERE), *(part for part in held if part.kind == "function"))
+
     def _library(self, behaviour: Behaviour, name: str, call: _Call) -> Values:
         node, everything = call.node, call.everything
         first = call.given[0] if call.given else everything
@@ -367,6 +392,8 @@ class Interpreter(Evaluator):
             self._add("draw", node)
             return fresh("module", node, (*(v for values in call.given for v in values), *flags), name)
         self._library_effect("write" if in_place else behaviour.does, first, call)
+        for hook in self._training_hooks(node, first):
+            self._call(hook, _Call(node, [(Value("tensor", own=frozenset([known.GRADIENTS])),)] * 3, {}))
         if "out" in call.named:
             self._add("write", node, known.reach(call.named["out"]))
         results = self._callbacks(call) if behaviour.gives not in ("constant", "optimizer") else ()
@@ -447,6 +474,11 @@ def in_order(node: ast.AST) -> Iterator[ast.AST]:
         if tree.parent(part) is node and part is not getattr(node, "annotation", None):
             yield from in_order(part)
     yield node
+
+
+def _attribute_of(owners: Values, name: str) -> Memory:
+    places = known.own(owner for owner in owners if owner.kind in _HAVE_ATTRIBUTES)
+    return known.fields(places, name[1:]) if name else frozenset()
 
 
 def _lacks(owner: Value, method: str) -> bool:

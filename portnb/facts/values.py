@@ -29,8 +29,9 @@ Kind = Literal[
     "object",  # of a library's class
     "unknown",
 ]
-# A place in memory: the expression that allocates it, a live object's id, a range of addresses, or one of these.
-Memory = frozenset[ast.AST | int | range | str]
+# A place in memory: the expression that allocates it, a live object's id, a range of addresses, an attribute of such
+# a place as (place, name), or one of these.
+Memory = frozenset[ast.AST | int | range | tuple[ast.AST | int, str] | str]
 ANYWHERE, EARLIER, GRADIENTS, RANDOM_STATE = "anywhere", "earlier", "gradients", "random state"
 _MOST_ITEMS = 300  # looked at in a live container
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, slice, frozenset, type(...))
@@ -139,6 +140,7 @@ def contents(value: Value) -> Values:
     items: Iterable[Any]
     if value.kind in ("module", "optimizer"):
         items = [*objects.tensors_in(live), *(live.children() if value.kind == "module" else ())]
+        items += [live.param_groups, live.state] if value.kind == "optimizer" else []
     elif isinstance(live, functools.partial):
         items = [*live.args, *live.keywords.values()]
     elif value.kind == "container":
@@ -163,9 +165,19 @@ def own(values: Iterable[Value]) -> Memory:
     return frozenset().union(*(value.own for value in values))
 
 
+def fields(memory: Memory, name: str) -> Memory:
+    """The places of one attribute of some objects. They overlap the objects, and not their other attributes."""
+    return frozenset((place, name) if isinstance(place, (ast.AST, int)) else place for place in memory)
+
+
+def wholes(memory: Memory) -> Memory:
+    """Each attribute replaced by its object."""
+    return frozenset(place[0] if isinstance(place, tuple) else place for place in memory)
+
+
 def overlap(first: Memory, second: Memory) -> bool | None:
     """Whether two sets of places may have one in common. None if one of them could be anywhere."""
-    if (first & second) - {ANYWHERE, EARLIER}:
+    if (first & (second | wholes(second)) | second & wholes(first)) - {ANYWHERE, EARLIER}:
         return True
     ours, theirs = ([place for place in memory if isinstance(place, range)] for memory in (first, second))
     if any(a.start < b.stop and b.start < a.stop for a in ours for b in theirs):

@@ -137,6 +137,34 @@ def test_order(notebook, first, second, swaps):
     assert answer.is_yes == swaps, answer
 
 
+TRAINER = """
+    class Trainer:
+        def __init__(self):
+            self.opt, self.losses, self.total, self.scale = opt, [], 0, 1.0
+    trainer = Trainer()
+    schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 1 / (1 + len(log)))
+    model.body[0].weight.register_hook(lambda grad: grad * total)
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "swaps"),
+    [
+        ("trainer.losses.append(1); trainer.total += 1", "trainer.opt.step()", True),
+        ("trainer.scale = 2.0", "y = x * trainer.scale", False),
+        ("trainer.scale = 2.0", "print(vars, trainer)", False),
+        ("opt.param_groups[0]['lr'] = 0.2", "opt.step()", False),
+        ("alias = group; alias['lr'] = 0.2", "trainer.opt.step()", False),
+        ("log.append(1)", "schedule.step()", False),
+        ("total += 1", "model(x).sum().backward()", False),
+    ],
+)
+def test_order_of_attributes_and_callbacks(notebook, first, second, swaps):
+    evidence, body = notebook(SETUP + TRAINER, f"if x is not None: {first}\n{second}")
+    answer = effects.can_swap(effects.of(evidence, *body[0].body), effects.of(evidence, body[1]))
+    assert answer.is_yes == swaps, answer
+
+
 @pytest.mark.parametrize(
     ("pair", "shared"),
     [
