@@ -18,7 +18,7 @@ from portnb.source import flow, scopes, tree
 
 _ABOUT_A_TENSOR = ("shape", "dtype", "device", "ndim", "requires_grad", "training", "layout", "grad_fn")
 _VIEWS = ("data", "T", "mT", "H", "mH", "real", "imag", "values", "indices", "flat")
-_ADDERS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "add_module")
+ADDERS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "add_module")
 _MOST_STEPS = 50_000
 
 
@@ -204,7 +204,7 @@ class Evaluator:
 
     def _additions(self) -> list[tuple[ast.expr, ast.expr]]:
         if "additions" not in self.program.cache:
-            calls = self.program.methods(*_ADDERS)
+            calls = self.program.methods(*ADDERS)
             found = [(tree.receiver(call), item) for call in calls for item in tree.arguments(call)]
             stores = ((n.value, scopes.assigned(n)) for n in self.program.nodes(ast.Subscript))
             self.program.cache["additions"] = found + [(holder, item) for holder, item in stores if item]

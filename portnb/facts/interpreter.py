@@ -436,7 +436,7 @@ class Interpreter(Evaluator):
                 frozenset([known.GRADIENTS if does == "gradients" else known.RANDOM_STATE]),
             )
         elif does != "nothing":
-            self._add(does, call.node)
+            self._add(does, call.node, known.reach(call.everything) if does == "unknown" else frozenset())
 
     def _callbacks(self, call: _Call) -> Values:
         """A library may call the functions and modules that it is given."""

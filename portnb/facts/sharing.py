@@ -1,15 +1,25 @@
-"""Who else holds this object, or its memory?"""
+"""Who else holds this object, or its memory? Does anything write through it afterwards?"""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from portnb.facts import effects
 from portnb.facts import values as known
-from portnb.facts.answer import Answer, no, unknown, yes
+from portnb.facts.answer import Answer, every, no, unknown, yes
+from portnb.facts.evaluation import ADDERS, Scope
 from portnb.facts.evidence import Evidence
-from portnb.facts.values import Memory
-from portnb.source import tree
+from portnb.facts.interpreter import Effect, Interpreter, in_order
+from portnb.facts.values import Memory, Value
+from portnb.live import holders as live
+from portnb.live import objects
+from portnb.source import flow, scopes, tree
+
+ON_ANY_DEVICE = ("train", "eval", "to", "zero_grad", "requires_grad_")  # these change no values
+_COPY, _KEPT = "the copy", "keeps the copy"  # marks among the places in memory
 
 
 def memory(evidence: Evidence, node: ast.AST) -> Memory:
@@ -23,3 +33,164 @@ def may_share(evidence: Evidence, first: ast.AST, second: ast.AST) -> Answer:
     if shared is None:
         return unknown(f"{pair} may share memory")
     return yes(f"{pair} share memory") if shared else no()
+
+
+def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
+    """The live variables that hold one of these tensors, other than in a module or an optimizer."""
+    own = set(map(id, tensors))
+    return list({name: None for name, item in live.by_variable(evidence.variables) if id(item) in own})
+
+
+def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
+    """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
+    own, places = set(map(id, tensors)), frozenset(p for tensor in tensors for p in known.memory_of(tensor))
+    for name, item in live.by_variable(evidence.variables) if tensors else ():
+        if id(item) not in own and known.overlap(frozenset(known.memory_of(item)), places):
+            return yes(f"`{name}` shares its memory, and would no longer follow it", "observed")
+    return no(basis="observed")
+
+
+def is_temporary(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether an expression makes the memory of its value, so that nothing else holds that yet."""
+    return _is_made_by(evidence, memory(evidence, node), node)
+
+
+def _is_made_by(evidence: Evidence, places: Memory, code: ast.AST) -> bool:
+    origins = [place for place in known.wholes(places) if isinstance(place, (ast.AST, str))]
+    return bool(origins) and set(flow.runs(evidence.program, [code])).issuperset(origins)
+
+
+def can_copy(evidence: Evidence, node: ast.expr) -> Answer:
+    """Whether an expression can give a copy: nothing writes to one of the two and then looks at the other."""
+    return yes() if is_temporary(evidence, node) else every(_conflicts(evidence, node, [node], ""))
+
+
+def can_rebind(evidence: Evidence, name: ast.Name) -> Answer:
+    """Whether a variable can be assigned a copy of its value, just above the statement that holds `name`."""
+    program, start = evidence.program, tree.span(tree.statement_of(name))[0]
+    own = set(program.bindings(name.id, name))
+    uses = [
+        use
+        for use in tree.walk(tree.scope_of(name))
+        if isinstance(use, ast.Name) and use.id == name.id and tree.span(use)[0] >= start
+        if own.intersection(program.bindings(use.id, use))
+    ]
+    return every(_conflicts(evidence, name, uses, name.id))
+
+
+def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: str) -> Iterator[Answer]:
+    source, shown = memory(evidence, node) - {known.EARLIER}, f"`{tree.brief(node, 40)}`"
+    traced = replace(evidence)
+    traced.cache[Interpreter] = _Tracer(evidence, copies)
+    later = [
+        e for nodes in _afterwards(evidence, node, bool(rebound)) for e in effects.of_nodes(traced, nodes).all
+    ]
+    is_read = any(
+        e.kind == "read" and known.overlap(e.memory, source) and not tree.contains(node, e.node)
+        for e in later
+    )
+    change: Effect | None = None  # the latest write to the source
+    keepers: dict[str, ast.AST] = {rebound: node} if rebound else {}  # the variables that hold the copy
+    renewed: dict[str, ast.AST] = {}  # those assigned since that write
+    is_stored = False
+    for effect in later:
+        if effect.kind == "bind":
+            renewed[effect.name] = effect.node
+        elif _KEPT in effect.memory and not isinstance(effect.node, ast.Name):
+            is_stored = True
+        elif _KEPT in effect.memory and not tree.function_of(effect.node):
+            keepers[effect.name] = effect.node
+        elif _writes(effect) and _COPY in effect.memory:
+            if is_read or _is_held(evidence, node, rebound):
+                yield no(f"`{_quoted(effect)}` would change only a copy of {shown}")
+        elif _writes(effect) and known.overlap(effect.memory, source):
+            change, renewed = effect, {}
+        elif effect.kind == "unknown" and _COPY in effect.memory and is_read:
+            yield unknown(f"`{_quoted(effect)}` may change the copy of {shown}")
+        elif change and effect.kind == "read" and _COPY in effect.memory:
+            root = tree.root_name(effect.node)
+            is_inner = root and tree.function_of(root) not in (None, tree.function_of(node))
+            is_new = root and root.id in renewed and scopes.is_certain(renewed[root.id], root)
+            if not (is_inner or is_new or (not rebound and tree.contains(effect.node, node))):
+                yield no(f"`{_quoted(change)}` changes {shown}, and `{_quoted(effect)}` would not see that")
+    outlives = keepers.keys() - renewed.keys() - {rebound if tree.function_of(node) else ""}
+    if change and (is_stored or outlives):
+        yield no(f"`{_quoted(change)}` changes {shown}, and the copy that is kept would not follow")
+
+
+def _writes(effect: Effect) -> bool:
+    """To the values of a tensor or an array."""
+    if effect.kind == "store":
+        return effect.name in ("", ".data")
+    return effect.kind == "write" and tree.method_name(effect.node) not in ON_ANY_DEVICE
+
+
+def _quoted(effect: Effect) -> str:
+    return tree.brief(tree.statement_of(effect.node) if effect.kind == "store" else effect.node, 40)
+
+
+def _is_held(evidence: Evidence, node: ast.expr, rebound: str) -> bool:
+    """Whether the source of a copy outlasts the function, or the variable, that it is in."""
+    home = tree.function_of(node) or (tree.top_statement(node) if rebound else node)
+    if not _is_made_by(evidence, memory(evidence, node), home):
+        return True
+    places = frozenset(p for t in objects.tensors_in(evidence.value(node)) for p in known.memory_of(t))
+    others = (item for name, item in live.by_variable(evidence.namespace or {}) if name != rebound)
+    return any(known.overlap(frozenset(known.memory_of(item)), places) for item in others)
+
+
+def _afterwards(
+    evidence: Evidence, node: ast.AST, whole: bool, entered: tuple[ast.AST, ...] = ()
+) -> Iterator[list[ast.AST]]:
+    """The pieces of code that may run after a node: the rest of each block around it, and each loop again."""
+    program, statement = evidence.program, tree.statement_of(node)
+    nodes = list(in_order(statement))
+    is_simple = node in nodes and not whole and not tree.enclosing(node, tree.COMPREHENSIONS)
+    yield nodes[nodes.index(node) + 1 :] if is_simple else nodes
+    for around in (statement, *tree.ancestors(statement)):
+        if isinstance(around, tree.LOOPS):
+            yield list(in_order(around))
+        if isinstance(around, tree.FUNCTIONS):
+            site = evidence.site_of(node)
+            running = evidence.stack[: evidence.stack.index(site)][-1:] if site else ()
+            calls = [caller.node for caller in running] + flow.callers(program, around)
+            for call in dict.fromkeys(calls if around not in entered else ()):
+                yield from _afterwards(evidence, call, True, (*entered, around))
+            return
+        if isinstance(around, ast.stmt):
+            block = (
+                program.statements if isinstance(tree.parent(around), ast.Module) else tree.block_of(around)
+            )
+            yield [part for s in block if program.order(s) > program.order(around) for part in in_order(s)]
+
+
+class _Tracer(Interpreter):
+    """Takes some expressions to give a copy, and notes what keeps that copy."""
+
+    def __init__(self, evidence: Evidence, copies: list[ast.AST]):
+        super().__init__(evidence)
+        self._copies = set(copies)
+
+    def _values(self, node: ast.AST, scope: Scope) -> Any:
+        found = known.merged(super()._values(node, scope))
+        if node not in self._copies:
+            return found
+        copy = Value("array" if all(v.kind == "array" for v in found) else "tensor", own=frozenset([_COPY]))
+        is_several = all(value.kind == "container" for value in found)
+        return [Value("container", own=frozenset([node]), parts=(copy,)) if is_several else copy]
+
+    def _run(self, node: ast.AST, scope: Scope) -> None:
+        super()._run(node, scope)
+        kept: known.Values = ()
+        if isinstance(node, ast.Call) and tree.method_name(node) in ADDERS:
+            is_container = any(v.kind != "tensor" for v in self.values(tree.receiver(node), scope))
+            kept = self.all_of(tree.arguments(node), scope) if is_container else ()
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(
+            node, (ast.Tuple, ast.List)
+        ):
+            into = self.values(node.value, scope) if isinstance(node, ast.Subscript) else known.UNKNOWN
+            is_filled = all(value.kind in ("tensor", "array") for value in into)
+            is_inner = tree.enclosing(node, ast.comprehension) or isinstance(tree.parent(node), ast.AugAssign)
+            kept = () if is_filled or is_inner else self._bound(node, scope)
+        if _COPY in known.reach(kept):
+            self._add("read", node, frozenset([_KEPT]), name=getattr(node, "id", ""))

@@ -41,16 +41,16 @@ class DeviceEditor(Editor):
 
     def __init__(self, evidence: Evidence, places: Sequence[ast.AST] = (), alone: bool = False):
         super().__init__(evidence)
-        self._evidence, self._places, self._alone = evidence, dict.fromkeys(places), alone
+        self._places, self._alone = dict.fromkeys(places), alone
         self._variable: _Variable | None = None
 
     def device(self, at: ast.AST) -> str:
-        if name := _in_sight(self._evidence, at):
+        if name := _in_sight(self.evidence, at):
             return name
         if not tree.cell_of(at).path and not (self._alone and not added.devices(self.program)):
             places = self._places | {at: None}
             if (key := ("device variable", *places)) not in self.program.cache:
-                self.program.cache[key] = _plan(self._evidence, list(places))
+                self.program.cache[key] = _plan(self.evidence, list(places))
             variable = self.program.cache[key]
             if variable and variable.name == (self._variable or variable).name:
                 self._places, self._variable = places, variable
@@ -58,10 +58,10 @@ class DeviceEditor(Editor):
         return super().device(at)
 
     def _finish(self, fix: Fix) -> Fix:
-        variable, namespace = self._variable, self._evidence.namespace
+        variable, namespace = self._variable, self.evidence.namespace
         if variable:
             self._assign(variable)
-            if namespace is not None and (self._evidence.ran or self.program.has_run(variable.above)):
+            if namespace is not None and (self.evidence.ran or self.program.has_run(variable.above)):
                 fix = replace(
                     fix, live=partial(_set, moves.Variable.item(namespace, variable.name), fix.live)
                 )

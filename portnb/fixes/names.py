@@ -31,7 +31,7 @@ class Names:
     """The part of `Editor` that finds names, and collects the imports and recipes that they need."""
 
     def __init__(self, evidence: Evidence):
-        self.program, self._namespace = evidence.program, evidence.namespace
+        self.evidence, self.program, self._namespace = evidence, evidence.program, evidence.namespace
         self.needs: list[Need] = []
 
     def name(self, dotted: str, at: ast.AST) -> str:

@@ -25,7 +25,7 @@ class FollowingEditor(DeviceEditor):
 
     def followed(self, at: ast.AST) -> str:
         """`x.device` or `next(model.parameters()).device`, where the notebook's variable will not do."""
-        function, evidence = tree.function_of(at), self._evidence
+        function, evidence = tree.function_of(at), self.evidence
         if function is None or function.name == "__init__":
             return ""
         owner = tree.parent(function)

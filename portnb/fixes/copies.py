@@ -1,0 +1,99 @@
+"""Copies a tensor to or from the device. A copy is safe if nothing writes through it or its source afterwards.
+
+A rule that has a choice asks `can_copy` first. Where that is not yes, it can copy the other operand.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.facts import effects, placement, sharing
+from portnb.facts.answer import Answer, every, no, yes
+from portnb.facts.evidence import MISSING
+from portnb.fixes.editor import Editor
+from portnb.live import objects
+from portnb.source import flow, tree
+
+
+def to_device(edit: Editor, node: ast.expr, device: str = "", value: Any = MISSING) -> bool:
+    """Write `node.to(device)`, for each tensor of a list, tuple or dict. False if its value has no `.to`.
+
+    `device` is code, by default for the XLA device. `value` is the live value, if the evidence lacks it.
+    """
+    written = _write(edit, node, f".to({device or edit.device(node)})", value)
+    edit.require(can_copy(edit, node) if written else yes())
+    return written
+
+
+def to_host(edit: Editor, node: ast.expr, detach: bool = False) -> None:
+    """Write `node.cpu()`. With `detach` it is for a reader outside torch, and may be given anything."""
+    tracked = detach and any(t.requires_grad for t in objects.tensors_in(edit.evidence.value(node)))
+    if (detach and _may_be_anything(edit, node)) or not _write(edit, node, ".detach()" * tracked + ".cpu()"):
+        edit.wrap(node, f"{edit.recipe('placement.to_cpu', node)}(", ")")
+        edit.require(sharing.can_copy(edit.evidence, node))
+    else:
+        edit.require(can_copy(edit, node))
+
+
+def rebind(edit: Editor, names: list[ast.Name], above: ast.stmt) -> None:
+    """Write `x, y = x.to(device), y.to(device)`. Each name is the variable's first use from there on."""
+    moved, device = [], edit.device(above)
+    for name in names:
+        opening, closing = each_tensor(edit, name, edit.evidence.value(name), f".to({device})") or ("", "")
+        moved.append(opening + name.id + closing)
+        edit.require(sharing.can_rebind(edit.evidence, name))
+    edit.before(above, f"{', '.join(name.id for name in names)} = {', '.join(moved)}")
+
+
+def can_copy(edit: Editor, node: ast.expr) -> Answer:
+    return every([_suits_every_caller(edit, node), sharing.can_copy(edit.evidence, node)])
+
+
+def _write(edit: Editor, node: ast.expr, suffix: str, value: Any = MISSING) -> bool:
+    wrapping = each_tensor(edit, node, edit.evidence.value(node) if value is MISSING else value, suffix)
+    if wrapping:
+        edit.wrap(node, *wrapping)
+    return wrapping is not None
+
+
+def each_tensor(edit: Editor, node: ast.expr, value: Any, suffix: str) -> tuple[str, str] | None:
+    """What to write before and after an expression to apply `.cpu()` or the like to each of its tensors."""
+    opening, closing = ("", "") if tree.is_atom(node) else ("(", ")")
+    if type(value) not in (list, tuple) and not isinstance(value, dict):
+        return (opening, closing + suffix) if value is MISSING or hasattr(value, "to") else None
+    if not all(hasattr(part, "to") for part in (value.values() if isinstance(value, dict) else value)):
+        return None
+    name = edit.fresh("part", node)
+    if isinstance(value, dict):
+        return f"{{key: {name}{suffix} for key, {name} in {opening}", f"{closing}.items()}}"
+    start, end = ("[", "]") if type(value) is list else ("tuple(", ")")
+    return f"{start}{name}{suffix} for {name} in {opening}", closing + end
+
+
+def _parameter(edit: Editor, node: ast.expr) -> ast.arg | None:
+    """The parameter that a name stands for, if nothing in its function shows it to be a tensor."""
+    bindings = edit.program.bindings(node.id, node) if isinstance(node, ast.Name) else []
+    if not (bindings and isinstance(bindings[-1], ast.arg)) or tree.method_call_on(node):
+        return None
+    return bindings[-1]
+
+
+def _may_be_anything(edit: Editor, node: ast.expr) -> bool:
+    """What one caller gave a function says nothing of its other callers, or of those in later cells."""
+    while isinstance(node, ast.Subscript) and not tree.method_call_on(node):
+        node = node.value
+    return _parameter(edit, node) is not None
+
+
+def _suits_every_caller(edit: Editor, node: ast.expr) -> Answer:
+    if not (parameter := _parameter(edit, node)):
+        return yes()
+    evidence = placement.of_every_cell(edit.evidence)
+    for given in flow.passed(evidence.program, parameter):
+        if {value.kind for value in effects.values_of(evidence, given)} <= {"constant", "array"}:
+            if tree.constant(given, MISSING) is not None:  # a function tests for None before it uses that
+                return no(
+                    f"another call gives `{parameter.arg}` `{tree.brief(given, 30)}`, which is no tensor"
+                )
+    return yes()

@@ -1,0 +1,48 @@
+"""Which variables hold a live tensor, or another tensor or array in the same memory."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from portnb.live import objects
+
+_WIDTH, _MOST = 1000, 20_000  # items of one container; objects under one variable
+_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, str, int, float)
+_OWN_SLOTS = ("_parameters", "_buffers", "_flat_weights")  # which `module.to` fills again
+
+
+def held(value: Any, depth: int = 6) -> Iterator[Any]:
+    """The tensors and arrays that a value holds, also through closures, hooks and libraries' objects.
+
+    Those in a module's own slots or in an optimizer are left out.
+    """
+    level, seen = [value], set[int]()
+    for _ in range(depth + 1):
+        level = [item for key, item in {id(item): item for item in level}.items() if key not in seen][:_MOST]
+        seen.update(map(id, level))
+        yield from filter(_is_data, level)
+        level = [part for item in level for part in _referents(item)]
+
+
+def _is_data(value: Any) -> bool:
+    return objects.is_instance(value, "torch.Tensor", "numpy.ndarray")
+
+
+def _referents(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, _ENDS) or _is_data(value) or objects.is_optimizer(value):
+        return []
+    if kind is types.FunctionType:
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    if objects.is_module(value):
+        return [part for name, part in vars(value).items() if name not in _OWN_SLOTS]
+    if str(kind.__module__).startswith(("portnb", "IPython", "ipykernel", "matplotlib", "logging")):
+        return []
+    return value[:_WIDTH] if kind in (list, tuple) else gc.get_referents(value)[:_WIDTH]
+
+
+def by_variable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, item) for name, value in objects.user_variables(variables) for item in held(value))
