@@ -14,6 +14,7 @@ import re
 import sys
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -59,6 +60,19 @@ class Result:
         return " ".join(f"{finding['title']} {finding['cause']}" for finding in self.findings)
 
 
+def ported_cells():
+    """In a shell's process: the ledger's cells, after any that import the fixed helper files."""
+    from portnb import magics
+    from portnb.notebook import additions, files, helper_files
+
+    book, ledger = files.new(), magics.current().session.ledger
+    book["cells"] = [files.new_cell(book, cell.text) for cell in ledger.cells.values()]
+    drafts = [additions.Draft(cell, files.source(cell)) for cell in book["cells"]]
+    copies = helper_files.put_in(book, drafts, helper_files.fixed(ledger.helpers), "fixed")
+    helper_files.write(folder := Path("fixed").absolute(), copies)
+    return [files.source(cell).replace('realpath("fixed"', f'realpath("{folder}"') for cell in book["cells"]]
+
+
 def _serve(pipe, folder):
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
@@ -70,7 +84,7 @@ def _serve(pipe, folder):
     while True:
         kind, code = pipe.recv()
         if kind == "evaluate":
-            pipe.send(eval(code, {"magics": sys.modules.get("portnb.magics"), "shell": shell}))
+            pipe.send(eval(code, {"magics": sys.modules.get("portnb.magics"), "shell": shell, **globals()}))
             continue
         output = io.StringIO()
         faulthandler.dump_traceback_later(_PATIENCE - 5, file=sys.__stderr__)
@@ -125,9 +139,7 @@ class Shell:
 
     def cells(self):
         """Every cell so far in its ported version, without those that use portnb."""
-        cells = self._ask(
-            "evaluate", "[cell.text for cell in magics.current().session.ledger.cells.values()]"
-        )
+        cells = self._ask("evaluate", "ported_cells()")
         return [
             text for text in cells if not re.search(r"(import|_ext) portnb|^%port_tpu", text, re.MULTILINE)
         ]

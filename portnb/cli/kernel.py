@@ -24,6 +24,7 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import v4
 
 from portnb.model import Report
+from portnb.notebook.helper_files import Copy
 
 GRACE = 10  # seconds for an interrupted cell to stop, before its kernel is killed
 _STARTUP = 180  # seconds
@@ -57,6 +58,7 @@ class Kernel:
     def __init__(self, client: Any, log: IO[bytes]):
         self._client, self._log = client, log
         self._signalled = asyncio.Event()
+        self.copies: list[Copy] = []  # of the helper files that have fixes so far
 
     def interrupt(self) -> None:
         self._signalled.set()
@@ -78,7 +80,9 @@ class Kernel:
             running = asyncio.ensure_future(self._client.async_execute_cell(cell, len(cells) - 1))
             ran.stopped = await self._wait(running, timeout)
             await running
-            ran.report, ran.edited = pickle.loads(base64.b64decode(await self._call("collect()")))
+            ran.report, ran.edited, self.copies = pickle.loads(
+                base64.b64decode(await self._call("collect()"))
+            )
         except DeadKernelError:
             ran.stopped = ran.stopped or f"the kernel died{await self._cause_of_death()}"
         except KernelError as error:
@@ -126,9 +130,14 @@ class Kernel:
         return "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-12:])
 
 
+def _stopping_signals() -> list[signal.Signals]:
+    hangs_up = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under `nohup`
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+
+
 @contextlib.asynccontextmanager
 async def started(folder: Path) -> AsyncIterator[Kernel]:
-    """A kernel whose working directory is `folder`. Ctrl-C and SIGTERM stop its cell, not this process."""
+    """A kernel whose working directory is `folder`. Ctrl-C, SIGTERM and SIGHUP stop its cell, not this process."""
     quiet = logging.Logger("portnb.kernel", logging.CRITICAL)
     manager = AsyncKernelManager(kernel_spec_manager=_ThisInterpreter(), log=quiet)
     settings = {"allow_errors": True, "record_timing": False, "store_widget_state": False}
@@ -148,7 +157,7 @@ async def started(folder: Path) -> AsyncIterator[Kernel]:
                 await client.async_start_new_kernel_client()
             except (OSError, RuntimeError) as error:
                 raise KernelError(f"the kernel did not start: {error}\n{kernel.last_words()}") from None
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _stopping_signals():
                 with contextlib.suppress(NotImplementedError, RuntimeError):  # Windows; not the main thread
                     asyncio.get_running_loop().add_signal_handler(number, kernel.interrupt)
             yield kernel

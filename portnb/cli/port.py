@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import json
-import os
+import contextlib
 import re
 import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import indent
-from typing import Any
+from typing import TextIO
 
 from portnb import options as flags
 from portnb.cli import kernel as kernels
+from portnb.cli import outputs
 from portnb.cli.terminal import printable
 from portnb.model import Finding, Options, Report
 from portnb.notebook import files as notebook
+from portnb.notebook.additions import Draft
+from portnb.notebook.export import Export
 from portnb.notebook.files import FileError, Json
+from portnb.notebook.helper_files import Copy
 from portnb.source.cell import Cell
-from portnb.source.plain import Stripper, with_ending_of
+from portnb.source.plain import Stripper, first_line, with_ending_of
 from portnb.views import text, wording
 
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 _UNPARSED = ("SyntaxError", "IndentationError", "TabError")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -41,46 +43,45 @@ class Job:
 
 def run(given: argparse.Namespace) -> int:
     book = notebook.read(given.input)
-    _require_sound_paths(given.input, given.output, given.report)
-    options = flags.from_arguments(given)
-    porting = Porting(_plan(book, options, given.input), given.timeout, options.quiet)
+    outputs.require_sound_paths(given.input, given.output, given.report)
+    options, ported = flags.from_arguments(given), Export(book)
+    porting = Porting(_plan(ported, options, given.input), given.timeout, options.quiet)
+    finished = False
     try:
-        asyncio.run(porting.run(given.input.absolute().parent))
+        finished = asyncio.run(porting.run(given.input.absolute().parent))
     except kernels.KernelError as error:
         porting.failures.append(str(error))
     finally:
-        for cell in notebook.code_cells(book):
-            cell["outputs"] = _without_widgets(cell["outputs"])
-        notebook.write(given.output, book)
-        if given.report:
-            notebook.write_text(given.report, _report_file(porting.reports, given.report.suffix.lower()))
-    print(f"Wrote {given.output}: {porting.summary()}.")
+        path = given.output if finished else outputs.place_for_unfinished(given.output)
+        try:
+            ported.copies = porting.copies
+            outputs.write_notebook(path, ported)
+        finally:
+            if given.report:
+                outputs.write_report(given.report, porting.reports)
+    kept = "" if path == given.output else f" {given.output} is left as it was."
+    _say(" ".join([f"Wrote {path}: {porting.summary()}.{kept}", *ported.notes]), sys.stdout)
     for failure in porting.failures:
-        print(f"portnb: {printable(failure)}", file=sys.stderr)
+        _say(f"portnb: {failure}", sys.stderr)
     return 1 if porting.failures else 0
 
 
-def _require_sound_paths(source: Path, output: Path, report: Path | None) -> None:
-    if report and report.suffix.lower() not in (".html", ".json"):
-        raise FileError(f"cannot write {report}: a report's name ends in .html or .json")
-    for path in filter(None, (output, report)):
-        notebook.require_writable(path)
-        if os.path.exists(path) and path.samefile(source):
-            raise FileError(f"cannot write {path}: it is the input, which portnb never changes")
-    if report and os.path.realpath(report) == os.path.realpath(output):
-        raise FileError(f"cannot write both the notebook and the report to {output}")
+def _say(line: str, stream: TextIO, end: str = "\n") -> None:
+    with contextlib.suppress(OSError):  # the terminal has gone, and the work must still be saved
+        print(printable(line), end=end, file=stream, flush=True)
 
 
-def _plan(book: Json, options: Options, path: Path) -> list[Job]:
+def _plan(ported: Export, options: Options, path: Path) -> list[Job]:
     """Make the notebook plain, clear what an earlier run left in it, and list the cells to run."""
     strip, jobs, kept = Stripper(), list[Job](), []
-    for number, cell in enumerate(book["cells"], 1):
+    for number, cell in enumerate(ported.book["cells"], 1):
         if cell["cell_type"] == "code":
             plain = strip(notebook.source(cell))
             if plain.spent:
                 continue
             notebook.set_source(cell, plain.text)
             cell.update(execution_count=None, outputs=[])
+            ported.drafts.append(Draft(cell, plain.text))
             if plain.text.strip() and "skip-execution" not in notebook.tags(cell):
                 try:
                     own = flags.to_line(flags.parse(plain.options))
@@ -89,7 +90,7 @@ def _plan(book: Json, options: Options, path: Path) -> list[Job]:
                     raise FileError(f"cannot port {path}: in cell {number}, {error}") from None
                 jobs.append(Job(cell, len(jobs) + 1, plain.text, flags.to_line(replace(chosen, write=False))))
         kept.append(cell)
-    book["cells"] = kept
+    ported.book["cells"] = kept
     return jobs
 
 
@@ -100,25 +101,28 @@ class Porting:
         self.jobs, self.timeout, self.quiet = jobs, timeout, quiet
         self.reports: list[Report] = []
         self.failures: list[str] = []
+        self.copies: list[Copy] = []
 
-    async def run(self, folder: Path) -> None:
+    async def run(self, folder: Path) -> bool:
+        """Returns whether the run reached the notebook's end."""
         if not self.jobs:
-            return
+            return True
         async with kernels.started(folder) as kernel:
             for job in self.jobs:
-                self._progress(f"In [{job.count}] of {len(self.jobs)}: {_first_line(job.text)} ... ", end="")
+                self._progress(f"In [{job.count}] of {len(self.jobs)}: {first_line(job.text)} ... ", end="")
                 start = time.monotonic()
                 ran = await kernel.run(job.text, job.options, self.timeout)
                 report = self._keep(job, ran, kernel)
                 self._progress(f"{report.status} ({time.monotonic() - start:.1f} s)")
                 if self._is_worth_showing(report):
-                    print(indent(text.render(report), "  "), end="\n\n", flush=True)
+                    _say(indent(text.render(report), "  "), sys.stdout, end="\n\n")
                 if not self._may_go_on(job, ran):
-                    break
+                    return False
+        return True
 
     def _progress(self, line: str, end: str = "\n") -> None:
         if not self.quiet:
-            print(printable(line), end=end, file=sys.stderr, flush=True)
+            _say(line, sys.stderr, end)
 
     def _is_worth_showing(self, report: Report) -> bool:
         settled = ("clean", "repaired") if self.quiet else ("clean",)
@@ -127,6 +131,7 @@ class Porting:
 
     def _keep(self, job: Job, ran: kernels.Ran, kernel: kernels.Kernel) -> Report:
         job.cell.update(execution_count=job.count, outputs=ran.outputs)
+        self.copies = kernel.copies
         for earlier in self.jobs[: job.count]:
             if earlier.count in ran.edited:
                 notebook.set_source(earlier.cell, with_ending_of(earlier.text, ran.edited[earlier.count]))
@@ -148,7 +153,7 @@ class Porting:
     def _may_go_on(self, job: Job, ran: kernels.Ran) -> bool:
         if not ran.stopped and (not ran.error or "raises-exception" in notebook.tags(job.cell)):
             return True
-        place = f"In [{job.count}] (`{_first_line(job.text)}`)"
+        place = f"In [{job.count}] (`{first_line(job.text)}`)"
         error = _COLOUR.sub("", ran.error).partition("\n")[0][:300]
         if not ran.stopped and ran.error.startswith(_UNPARSED) and not Cell(job.text).parses:
             self.failures.append(f"{place} does not parse, and is left as it is: {error}")
@@ -171,23 +176,3 @@ class Porting:
         if differed := sum(check.outcome == "differed" for report in self.reports for check in report.checks):
             parts.append(f"{wording.count(differed, 'check')} differed")
         return ", ".join(parts)
-
-
-def _first_line(source: str) -> str:
-    line = source.strip().splitlines()[0]
-    return line if len(line) <= 50 else f"{line[:49]}…"
-
-
-def _without_widgets(outputs: list[Any]) -> list[Any]:
-    """A widget's state dies with its kernel, so only its text is worth keeping."""
-    for output in outputs:
-        output.get("data", {}).pop(_WIDGET, None)
-    return [output for output in outputs if output.get("data", True)]
-
-
-def _report_file(reports: list[Report], suffix: str) -> str:
-    if suffix == ".json":
-        return json.dumps([report.to_dict() for report in reports], indent=1, ensure_ascii=False) + "\n"
-    from portnb.views import html  # it brings matplotlib
-
-    return html.page(reports)

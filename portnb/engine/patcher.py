@@ -6,12 +6,12 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from portnb.engine import helper_imports
 from portnb.model import Fix, Undo
 from portnb.runtime import instrumentable
 from portnb.runtime.functions import Functions, module_of
-from portnb.source import overrides, tree
+from portnb.source import tree
 from portnb.source.ledger import Change
-from portnb.source.pasting import recipe_code
 
 
 @dataclass
@@ -29,8 +29,6 @@ class Patcher:
         for _, new in changes:
             module = module_of(new, compiler.host.namespace)
             codes = [need.code for need in fix.needs if need.cell == new.key]
-            if overrides.calls_in(new) and overrides.CALL not in (module or ()):
-                codes += recipe_code(f"helpers.{overrides.CALL}")  # later cells rely on this copy
             wanted = {ast.dump(ast.parse(code).body[0]) for code in codes}
             needed: list[ast.stmt] = (
                 [s for s in new.tree.body if isinstance(s, _NEEDS) and ast.dump(s) in wanted]
@@ -46,6 +44,8 @@ class Patcher:
         for old, new in changes:
             compiler.ledger.commit(new)
             self.changes.append((old, new))
+            if new.path:
+                helper_imports.install(compiler)
             for name in self.functions.update(old, new):
                 self.note(
                     f"`{name}` was made by another function, and takes its fix when that is next called."

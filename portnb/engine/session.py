@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from portnb.engine.run import Outcome, Run
 from portnb.model import Finding, Options, Report
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.host import Host
-from portnb.source import edits
+from portnb.source import edits, pasting, scopes, tree
 from portnb.source.cell import Cell
 from portnb.source.ledger import Ledger
 
@@ -24,6 +25,8 @@ class Session:
         self.ledger = Ledger()
         self.compiler = Compiler(host, self.ledger)
         self.report: Report | None = None
+        self.options = Options()  # those of the latest ported cell
+        self.added: dict[str, str] = {}  # by name, the imports and definitions that fixes have ever added
         self._history: deque[tuple[int, Patcher]] = deque(maxlen=_UNDO_DEPTH)
         self._options: dict[int, Options] = {}
 
@@ -53,7 +56,7 @@ class Session:
     async def run(self, cell: Cell, options: Options, chosen: Sequence[Finding] = ()) -> Outcome:
         """Port and run a cell of the ledger. `chosen` are offers from its last run, which the user accepts."""
         self.ledger.helpers.refresh()
-        self._options[cell.key] = options
+        self._options[cell.key] = self.options = options
         run = Run(self.compiler, cell, options)
         run.rules.findings += self.ledger.applied.get(cell.key, ())
         run.rules.accepted = frozenset(map(choice_key, chosen))
@@ -66,6 +69,8 @@ class Session:
             applied = [f for f in self.report.findings if f.unit == key and f.fix and f.fix.applied]
             kept = () if key == cell.key else self.ledger.applied.get(key, ())
             self.ledger.applied[key] = (*kept, *(replace(finding, graphs=None) for finding in applied))
+        for _, new in run.patcher.changes:
+            self.added |= {} if new.path else _additions(new)
         if run.patcher.changes or run.patcher.undos or cell.previous:
             run.patcher.note = lambda sentence: None  # so that the history does not keep the run alive
             if cell.previous:
@@ -93,6 +98,20 @@ class Session:
             if self.ledger[unit].previous is None:
                 self.ledger.applied.pop(unit, None)
         return sorted(edits.label(self.ledger[unit]) for unit in touched)
+
+
+def _additions(cell: Cell) -> dict[str, str]:
+    """What a cell has gained that could stand in any other."""
+    own, found = scopes.bound_in(cell.original.tree), {}
+    for name, (first, *_) in scopes.bound_in(cell.tree).items():
+        statement = tree.top_statement(first)
+        code = tree.text(statement).replace("\r", "")
+        is_import = isinstance(statement, (ast.Import, ast.ImportFrom))
+        if name not in own and (
+            is_import or pasting.is_pasted(first) or code == f"{name} = torch_xla.device()"
+        ):
+            found[name] = code
+    return found
 
 
 def _same_choices(first: Options, second: Options) -> bool:

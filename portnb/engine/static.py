@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from portnb.model import Finding, Fix, Need, Options
 from portnb.rules.registry import Trigger
 from portnb.source import edits
 from portnb.source.cell import Cell
+from portnb.source.helpers import Helpers
 from portnb.source.ledger import Change, Ledger
 
 _LONG = 4000  # characters
@@ -27,10 +28,12 @@ class Checked:
     notes: list[str]
 
 
-def check(cells: Sequence[Cell], options: Options, folder: Path) -> Checked:
-    """Port a whole notebook's cells at once. `folder` is where its helper files are."""
-    ledger = Ledger(cells, folder)
-    runner = _Static(ledger, options)
+def check(
+    cells: Sequence[Cell], options: Options, files: Path | Helpers, wanted: Callable[[Finding], bool] = bool
+) -> Checked:
+    """Port a whole notebook's cells at once. `files` are its helper files, or the folder that holds them."""
+    ledger = Ledger(cells, Helpers(files) if isinstance(files, Path) else files)
+    runner = _Static(ledger, options, wanted)
     if cells:
         runner.look_ahead(runner.evidence, runner.apply)
         runner.evidence()
@@ -41,8 +44,9 @@ def check(cells: Sequence[Cell], options: Options, folder: Path) -> Checked:
 class _Static(RuleRunner):
     """Parsing a long cell after each fix would take quadratic time, so a rule's fixes go in together."""
 
-    def __init__(self, ledger: Ledger, options: Options):
+    def __init__(self, ledger: Ledger, options: Options, wanted: Callable[[Finding], bool]):
         super().__init__(ledger, options, has_xla=True)
+        self._wanted = wanted
         self._evidence: Evidence | None = None
         self._answers: dict[Trigger, list[Finding]] = {}  # for that evidence
         self._queue: list[Finding] = []
@@ -56,7 +60,7 @@ class _Static(RuleRunner):
 
     def ask(self, trigger: Trigger, evidence: Evidence, *arguments: Any) -> list[Finding]:
         if trigger not in self._answers:
-            self._answers[trigger] = super().ask(trigger, evidence)
+            self._answers[trigger] = list(filter(self._wanted, super().ask(trigger, evidence)))
         return self._answers[trigger]
 
     def _waits(self, fix: Fix) -> bool:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from portnb.engine.session import Session
 from portnb.magics.extension import PortMagics
+from portnb.magics.history import History
+from portnb.magics.host import ShellHost
 from portnb.views.html import ShareableReport
 
 _loaded: list[PortMagics] = []
+histories: dict[Any, History] = {}  # by shell. The fixes outlast `%reload_ext`, so their record does too
 
 
 def current() -> PortMagics | None:
@@ -16,14 +20,19 @@ def current() -> PortMagics | None:
 
 def last_report() -> ShareableReport | None:
     report = _loaded[-1].session.report if _loaded else None
-    if report and not isinstance(report, ShareableReport):  # once, so that each call gives the same object
+    if report is not None and not isinstance(
+        report, ShareableReport
+    ):  # once, so that each call gives the same object
         report = _loaded[-1].session.report = ShareableReport(**vars(report))
     return report
 
 
 def load(shell: Any) -> None:
     unload(shell)
-    _loaded.append(PortMagics(shell))
+    if shell not in histories:
+        histories[shell] = History(shell, Session(ShellHost(shell)))
+    histories[shell].catch_up()
+    _loaded.append(PortMagics(histories[shell]))
     _loaded[-1].install()
 
 

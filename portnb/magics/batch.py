@@ -11,6 +11,7 @@ from IPython import get_ipython
 from portnb import magics
 from portnb import options as flags
 from portnb.magics.extension import PortMagics
+from portnb.notebook import helper_files
 
 
 def _extension() -> PortMagics:
@@ -31,8 +32,9 @@ def prepare(options: str) -> str:
 
 
 def collect() -> str:
-    """The last cell's report, and the text of every edited cell by execution count, pickled as base 64."""
+    """The last cell's report, each edited cell's text by execution count, and the fixed files, pickled."""
     extension = _extension()
     cells = extension.session.ledger.cells.values()
     edited = {cell.count: cell.text for cell in cells if cell.text != cell.original.text}
-    return base64.b64encode(pickle.dumps((extension.session.report, edited))).decode()
+    copies = helper_files.fixed(extension.session.ledger.helpers)
+    return base64.b64encode(pickle.dumps((extension.session.report, edited, copies))).decode()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
 from portnb import options as flags
-from portnb.magics import export_dependencies, lineup
+from portnb.notebook import export as exporting
 from portnb.notebook import files as notebook
+from portnb.notebook import helper_files, locate
 from portnb.source import edits
 from portnb.views.wording import count
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from portnb.magics.extension import PortMagics
 
 _USAGE = (
-    "%port_tpu takes on [OPTIONS], off, status, undo or export PATH. "
+    "%port_tpu takes on [OPTIONS], off, status, undo or export PATH [--from NOTEBOOK]. "
     "To port one cell, start it with %%port_tpu."
 )
 
@@ -40,7 +42,7 @@ def run(extension: PortMagics, line: str) -> None:
         print(status(extension))
     elif command == "export" and rest:
         try:
-            print(export(extension, _path(rest)))
+            print(export(extension, *_paths(rest)))
         except notebook.FileError as error:
             raise UsageError(f"%port_tpu export: {error}") from None
     else:
@@ -48,9 +50,10 @@ def run(extension: PortMagics, line: str) -> None:
 
 
 def undo(extension: PortMagics) -> str:
-    places = extension.session.undo()
-    if not places:
+    if (key := extension.session.undoable) is None:
         return "portnb: there is nothing to undo."
+    places = extension.session.undo()
+    extension.history.undone(key)
     stays = "What the code computed, such as learned weights, stays."
     return f"portnb: took back the fixes to {', '.join(places)}. {stays}"
 
@@ -62,7 +65,7 @@ def status(extension: PortMagics) -> str:
     else:
         options = flags.to_line(extension.every_cell)
         lines = [f"portnb: on{options and f', with {options}'}. Every cell is ported."]
-    current = [ledger[run.entry.key] for run in lineup.choose(lineup.runs(extension.history))]
+    current = {run.cell_id or run.raw: ledger[run.key] for run in extension.history.entries}.values()
     edited = [cell for cell in (*current, *ledger.helpers.cells.values()) if cell.previous]
     for cell in edited:
         rules = ", ".join(dict.fromkeys(finding.rule for finding in ledger.applied.get(cell.key, ())))
@@ -76,38 +79,72 @@ def status(extension: PortMagics) -> str:
     return "\n".join(lines)
 
 
+def _paths(line: str) -> tuple[Path, Path | None]:
+    """The notebook to write, and the one to start from. A name may hold spaces, with or without quotes."""
+    before, *source = re.split(r"(?:^|\s)--from(?:[\s=]+|$)", line, maxsplit=1)
+    if (
+        source
+        and not before.strip()
+        and (leading := re.match(r"""(".*?"|'.*?'|.*?\.ipynb)\s+(.+)""", source[0]))
+    ):
+        before, source = leading[2], [leading[1]]
+    if not all(text.strip() for text in (before, *source)) or before.strip().startswith("-"):
+        raise UsageError(_USAGE)
+    path = _path(before)
+    if os.path.isdir(path) or path.suffix.lower() not in ("", ".ipynb"):
+        raise notebook.FileError(f"{before} is not the name of a notebook. Give one that ends in .ipynb.")
+    return path if path.suffix else path.with_suffix(".ipynb"), _path(source[0]) if source else None
+
+
 def _path(text: str) -> Path:
     text = text.strip()
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    path = Path(os.path.expanduser(text[1:-1] if quoted else text))
-    if os.path.isdir(path) or path.suffix.lower() not in ("", ".ipynb"):
-        raise notebook.FileError(f"{text} is not the name of a notebook. Give one that ends in .ipynb.")
-    return path if path.suffix else path.with_suffix(".ipynb")
+    return Path(os.path.expanduser(text[1:-1] if quoted else text))
 
 
-def export(extension: PortMagics, path: Path) -> str:
-    """Write the cells that have run, as ported. It replaces only an export that nobody has changed since."""
-    history, real = extension.history, os.path.realpath(path)
+def export(extension: PortMagics, path: Path, source: Path | None) -> str:
+    """Write the notebook with its fixes. It replaces only an export that nobody has changed since."""
+    history, session, real = extension.history, extension.session, os.path.realpath(path)
     notebook.require_writable(path)
-    if os.path.exists(path) and history.exports.get(real) != _fingerprint(path):
+    is_new = not os.path.exists(path) and not os.path.exists(helper_files.folder_beside(path))
+    if not is_new and history.exports.get(real) != _fingerprint(path):
+        taken = path if os.path.exists(path) else helper_files.folder_beside(path)
         raise notebook.FileError(
-            f"{path} exists, and portnb does not overwrite your files. Give another name."
+            f"{taken} exists, and portnb does not overwrite your files. Give another name."
         )
-    runs = lineup.runs(history)
-    chosen = lineup.choose(runs)
-    if not chosen:
-        raise notebook.FileError("no cell has run to its end yet, so there is nothing to write.")
-    sources = export_dependencies.complete(chosen, runs, extension.session.ledger.helpers)
-    notebook.write(path, notebook.new(sources))
+    document, reason = (locate.at(source), "") if source else _own_document(extension)
+    if document:
+        made = exporting.from_document(document, history.entries, history.deleted, session)
+        origin = f"It is {document.name} with the fixes, and does not need portnb."
+    else:
+        made = exporting.from_session(history.entries, session)
+        origin = (
+            f"It is this session and not your notebook, because {reason}. It has each run of a cell in its "
+            "order and no Markdown, and may hold cells and text that you have since deleted. "
+            "`--from NOTEBOOK` starts from your saved notebook instead."
+        )
+    if not made.drafts:
+        raise notebook.FileError(" ".join(["there is no cell of code, so nothing to write.", *made.notes]))
+    made.complete(path, session.added)
+    made.write(path)
     history.exports[real] = _fingerprint(path)
-    said = f"portnb: wrote {path}, with {count(len(sources), 'cell')}. It does not need portnb."
-    if failed := [edits.label(run.cell) for run in lineup.never_mended(runs)]:
-        said += f" Left out, having failed: {', '.join(failed)}."
-    return said
+    said = f"portnb: wrote {path}, with {count(len(made.book['cells']), 'cell')}. {origin}"
+    return "\n  ".join([said, *made.notes])
+
+
+def _own_document(extension: PortMagics) -> tuple[locate.Document | None, str]:
+    try:
+        document = locate.current()
+    except notebook.FileError as error:
+        return None, str(error).replace("cannot", "portnb cannot", 1)
+    if exporting.is_of_session(document, extension.history.entries, extension.session):
+        return document, ""
+    return None, f"{document.name}, as last saved, holds none of the cells that ran"
 
 
 def _fingerprint(path: Path) -> int:
+    paths = [path, *sorted(helper_files.folder_beside(path).rglob("*.py"))]
     try:
-        return hash(path.read_bytes())
+        return hash(tuple(path.read_bytes() for path in paths if path.exists()))
     except OSError as error:
         raise notebook.FileError(f"cannot read {path}: {error.strerror}") from None

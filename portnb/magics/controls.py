@@ -55,9 +55,7 @@ class Controls:
                 outcome = finish(extension.session.run(cell, self._options, chosen))
                 self._report = outcome.report
                 _conclude(shell, outcome, capture)
-                for entry in extension.history.entries:
-                    if entry.key == self.key:
-                        entry.succeeded = outcome.error is None
+                extension.history.ran_again(self.key, outcome.error)
         finally:
             self._items = capture.items
             self._update()
@@ -71,6 +69,7 @@ class Controls:
             raise Refused("Later fixes must be taken back first, with `%port_tpu undo`.")
         while session.undoable == self.key:  # the cell's own run, and each Apply
             session.undo()
+        self._extension.history.undone(self.key)
         self.undone()
         self.panel.show(None)
 

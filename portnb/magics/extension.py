@@ -12,7 +12,6 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 
 from portnb import options as flags
 from portnb.engine.run import Outcome
-from portnb.engine.session import Session
 from portnb.magics import display, hints
 from portnb.magics.controls import Panels
 from portnb.magics.history import History
@@ -26,15 +25,12 @@ from portnb.source.cell import Cell
 
 @magics_class
 class PortMagics(Magics):
-    def __init__(self, shell: Any):
-        super().__init__(shell)
-        self.host = ShellHost(shell)
-        self.session = Session(self.host)
-        self.history = History(shell, self.session)
+    def __init__(self, history: History):
+        super().__init__(shell := history.shell)
+        self.host, self.history, self.session = ShellHost(shell), history, history.session
         self.every_cell: Options | None = None  # set by `%port_tpu on`
         self._transformer = Transformer(shell, self._session_line, self._ported_text)
         self._substituted = False
-        self._raw = ""  # the running cell, as the user wrote it
         self.panels = Panels(self)
         registry.all_rules()
 
@@ -42,13 +38,13 @@ class PortMagics(Magics):
         shell = self.host.shell
         shell.register_magics(self)
         shell.input_transformers_cleanup.insert(0, self._transformer)
-        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("pre_run_cell", self.history.before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
     def uninstall(self) -> None:
         shell = self.host.shell
         self.panels.close()
-        shell.events.unregister("pre_run_cell", self._before_cell)
+        shell.events.unregister("pre_run_cell", self.history.before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)
         shell.input_transformers_cleanup.remove(self._transformer)
         for kind, names in self.magics.items():
@@ -67,7 +63,8 @@ class PortMagics(Magics):
         %port_tpu on [OPTIONS] | off    the same for every cell that follows
         %port_tpu status                what has been ported so far
         %port_tpu undo                  take back the latest cell's fixes
-        %port_tpu export PATH           write a notebook that runs without portnb
+        %port_tpu export PATH           write this notebook with its fixes, to run without portnb
+                  [--from NOTEBOOK]     where this notebook is saved, if portnb cannot find it
 
         --fix safe|all|none     which fixes apply themselves (safe)
         --ignore RULE[,RULE]    rules to leave out; `# portnb: ignore` does that for one line
@@ -111,8 +108,9 @@ class PortMagics(Magics):
         if by_front_end or not Cell(body).parses:
             return self._run_plainly(body, offset)
         cell = self.session.admit(body, self.history.count, offset, options)
-        self.history.ported(cell.key, self.history.count)
+        entry = self.history.ported(cell.key)
         outcome = await self.session.run(cell, options)
+        self.history.ended(entry, outcome.error)
         if offset or outcome.report.status != "clean":  # under `%port_tpu on`, a look at a value is harmless
             self.panels.outdate(f"In [{cell.count}] has been ported since. Run this cell again.")
         self._present(outcome, options, cell.key, body)
@@ -138,7 +136,7 @@ class PortMagics(Magics):
         shell, report = self.host.shell, outcome.report
         try:
             if options.write:
-                report = replace(report, notes=(*report.notes, *write(shell, self._raw, body, report)))
+                report = replace(report, notes=(*report.notes, *write(shell, self.history.raw, body, report)))
             if not options.quiet or display.needs_attention(report):
                 self.panels.offer(key, options, report, display.show(shell, report))
         except Exception as error:
@@ -169,10 +167,6 @@ class PortMagics(Magics):
         cell = self.session.ledger.ported(text)
         self._substituted = cell is not None and self.session.was_fixed_from_afar(cell)
         return cell.text if cell and self._substituted else None
-
-    def _before_cell(self, info: Any) -> None:
-        if info.store_history:
-            self._raw = info.raw_cell
 
     def _after_cell(self, result: Any) -> None:
         self.history.after_cell(result)

@@ -2,50 +2,37 @@
 
 from __future__ import annotations
 
-import ast
 import sys
+import time
 import traceback
-import warnings
-from dataclasses import dataclass
-from types import TracebackType
+from dataclasses import replace
 from typing import Any
 
 from portnb.engine.session import Session
+from portnb.notebook.executions import Execution
 from portnb.source.header import split_header
-
-
-@dataclass
-class Entry:
-    """One execution of a cell."""
-
-    count: int
-    key: int  # in the ledger
-    ported: bool = False  # it ran under the magic
-    cell_id: str | None = None  # the front end's, where it sends one
-    succeeded: bool | None = None  # not known for a cell before `%load_ext`, unless IPython kept its error
-    interrupted: bool = False
-    failed_at: int | None = None  # the line of top-level code
-
-    def ended(self, error_name: str) -> None:
-        self.succeeded, self.interrupted = not error_name, error_name == "KeyboardInterrupt"
 
 
 class History:
     def __init__(self, shell: Any, session: Session):
         self.shell, self.session = shell, session
-        self.entries: list[Entry] = []
+        self.entries: list[Execution] = []
+        self.deleted: dict[str, float] = {}  # by a cell's id, when the front end said that it had gone
         self.exports: dict[str, int] = {}  # by path, a hash of what `export` wrote there
-        manager = shell.history_manager
-        running = shell.displayhook.exec_result
+        self.raw = ""  # the running cell, as the user wrote it
+
+    def catch_up(self) -> None:
+        """Enter the cells that ran while the extension was not loaded."""
+        manager, running = self.shell.history_manager, self.shell.displayhook.exec_result
         raws, parsed = manager.input_hist_raw, manager.input_hist_parsed
         stored = running is not None and running.info.store_history and running.execution_count is not None
-        latest = running.execution_count if stored else shell.execution_count - 1
+        latest = running.execution_count if stored else self.shell.execution_count - 1
+        known = max((entry.count for entry in self.entries), default=0)
         for count, raw, transformed in zip(
             range(latest - len(raws) + 1, latest + 1), raws, parsed, strict=True
         ):
-            if raw.strip() and not (stored and count == latest):
-                names = self._record(raw, transformed, count)
-                self._recall_error(self.entries[-1], names)
+            if raw.strip() and known < count < latest + (not stored):
+                self._recall_error(self._record(raw, transformed, count))
 
     @property
     def count(self) -> int:
@@ -54,62 +41,78 @@ class History:
         if result is not None and result.info.store_history and result.execution_count is not None:
             return result.execution_count
         # Under `%%capture`, which runs a cell in a cell.
-        return self.entries[-1].count + 1 if self.entries else 1
+        return max((entry.count for entry in self.entries), default=0) + 1
 
-    def ported(self, key: int, count: int) -> None:
-        self.entries.append(Entry(count, key, ported=True))
+    def before_cell(self, info: Any) -> None:
+        if info.store_history:
+            self.raw = info.raw_cell
+            self.deleted |= dict.fromkeys(self._request().get("deletedCells") or (), time.time())
+
+    def ported(self, key: int) -> Execution:
+        self.entries.append(Execution(self.count, key, self.raw, ported=True, cell_id=self.cell_id))
+        return self.entries[-1]
 
     def after_cell(self, result: Any) -> None:
         if result is None or not result.info.store_history or result.execution_count is None:
             return
         if not (self.entries and self.entries[-1].count == result.execution_count):
             transformed = self.shell.history_manager.input_hist_parsed[-1]
-            self._record(result.info.raw_cell, transformed, result.execution_count)
-        entry, report = self.entries[-1], self.session.report
-        entry.cell_id = getattr(result.info, "cell_id", None)
-        error = result.error_before_exec or result.error_in_exec
-        # `%%capture` swallows an error, which the report still knows.
-        swallowed = report.error if entry.ported and report and report.cell == entry.count else ""
-        entry.ended(swallowed.partition(":")[0] if error is None else type(error).__name__)
-        frames = _top_level_frames(error and error.__traceback__, self.shell.user_ns)
-        entry.failed_at = frames[-1][1] if frames else None
+            entry = self._record(result.info.raw_cell, transformed, result.execution_count)
+            entry.cell_id = self.cell_id
+            self.ended(entry, result.error_before_exec or result.error_in_exec)
 
-    def _record(self, raw: str, transformed: str, count: int) -> list[str]:
-        """Returns the file names that the cell's code may have."""
+    def ended(self, entry: Execution, error: BaseException | None) -> None:
+        entry.error = type(error).__name__ if error else ""
+        entry.failed_at = self._failed_line(entry, error)
+
+    def ran_again(self, key: int, error: BaseException | None) -> None:
+        """A button has run a cell."""
+        first = next(entry for entry in self.entries if entry.key == key)
+        self.entries.append(replace(first, started=time.time(), undone=False))
+        self.ended(self.entries[-1], error)
+
+    def undone(self, key: int) -> None:
+        for entry in self.entries:
+            entry.undone |= entry.key == key
+
+    @property
+    def cell_id(self) -> str | None:
+        """The front end's name for the running cell. JupyterLab and Colab each send it in their own way."""
+        metadata = self._request()
+        return metadata.get("cellId") or (metadata.get("colab") or {}).get("cell_id")
+
+    def _request(self) -> dict[str, Any]:
+        return (getattr(self.shell, "parent_header", None) or {}).get("metadata") or {}
+
+    def _record(self, raw: str, transformed: str, count: int) -> Execution:
         header = split_header(raw)
-        cell = self.session.admit(
-            header.body if header else raw, count, offset=header.offset if header else 0
-        )
-        self.entries.append(Entry(count, cell.key))
+        cell = self.session.admit(header.body if header else raw, count, header.offset if header else 0)
+        self.entries.append(Execution(count, cell.key, raw))
         blank = next((index for index, line in enumerate(cell.lines) if line.strip()), 0)
         # The history drops trailing newlines, which the code's name was made with.
-        names = [self.shell.compile.get_code_name(raw + end, transformed + "\n", count) for end in ("", "\n")]
-        for name in names:
+        for end in ("", "\n"):
+            name = self.shell.compile.get_code_name(raw + end, transformed + "\n", count)
             self.session.compiler.ran_as(cell, name, blank)
-        return names
+        return self.entries[-1]
 
-    def _recall_error(self, entry: Entry, names: list[str]) -> None:
+    def _recall_error(self, entry: Execution) -> None:
         """IPython 9 keeps every cell's error. Before it, only the latest is known."""
         if error := getattr(self.shell.history_manager, "exceptions", {}).get(entry.count):
-            entry.ended(error["ename"])
-        for name, line in _top_level_frames(getattr(sys, "last_traceback", None), self.shell.user_ns):
-            if name in names:
-                entry.ended(type(sys.last_value).__name__)
-                entry.failed_at = line
+            entry.error = error["ename"]
+        elif not self.session.ledger[entry.key].parses and not self._is_python(entry.raw):
+            entry.error = "SyntaxError"
+        if self._failed_line(entry, last := getattr(sys, "last_value", None)):
+            self.ended(entry, last)
 
-    def is_python(self, text: str) -> bool:
+    def _failed_line(self, entry: Execution, error: BaseException | None) -> int | None:
+        """The line, as the user wrote it, of the top-level code that an error came through."""
+        for frame, line in traceback.walk_tb(error.__traceback__ if error else None):
+            is_top = frame.f_code.co_name.startswith(("<module", "<cell"))
+            source = self.session.compiler.source(frame.f_code, frame.f_globals) if is_top else None
+            if source and source[0].key == entry.key:
+                return source[0].original_line(source[0].position(line + source[1]))
+        return None
+
+    def _is_python(self, text: str) -> bool:
         """Whether IPython can read a cell, which it can for more than portnb does."""
-        with warnings.catch_warnings(action="ignore"):
-            try:
-                ast.parse(self.shell.input_transformer_manager.transform_cell(text))
-            except (SyntaxError, ValueError, RecursionError):
-                return False
-        return True
-
-
-def _top_level_frames(start: TracebackType | None, namespace: dict[str, Any]) -> list[tuple[str, int]]:
-    return [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(start)
-        if frame.f_globals is namespace and frame.f_code.co_name.startswith(("<module", "<cell"))
-    ]
+        return self.shell.input_transformer_manager.check_complete(f"{text}\n\n")[0] == "complete"

@@ -47,7 +47,7 @@ def read(path: Path) -> Json:
             data = b"" if size > LARGEST else file.read((size or LARGEST) + 1)
         if max(size, len(data)) > LARGEST:
             raise ValueError(f"it is larger than the limit of {LARGEST // 10**6} MB; clear its outputs")
-        book = _in_version_4(_decode(data))
+        book = checked(_decode(data))
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
@@ -100,7 +100,8 @@ def _json_fault(error: json.JSONDecodeError) -> str:
     return f"its JSON is broken at {place}: {error.msg.removesuffix(' at')}"
 
 
-def _in_version_4(book: Any) -> Json:
+def checked(book: Any) -> Json:
+    """A notebook's JSON in version 4. Raises ValueError with what is wrong."""
     if not isinstance(book, dict) or "nbformat" not in book:
         raise ValueError("it is JSON, but not a notebook: it has no `nbformat`")
     if book["nbformat"] == 3:
@@ -118,7 +119,7 @@ def _in_version_4(book: Any) -> Json:
             raise ValueError(f"cell {number} has no `cell_type`")
         if (kind := cell["cell_type"]) not in _KINDS and book["nbformat_minor"] <= _NEWEST_MINOR:
             raise ValueError(f"cell {number}'s `cell_type` is {kind!r:.30}, and not code, markdown or raw")
-        lines = cell.get("source")
+        lines = cell.get("source") if kind in _KINDS else ""
         if not all(isinstance(line, str) for line in (lines if isinstance(lines, list) else [lines])):
             raise ValueError(f"cell {number} has no `source` that is text")
         _require_metadata(cell, f"cell {number}'s")
@@ -178,20 +179,22 @@ def tags(cell: Json) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
-def new(sources: Iterable[str]) -> Json:
-    """A notebook of code cells that have not run."""
-    blank = {"cell_type": "code", "execution_count": None}
-    cells: list[Json] = [
-        {**blank, "id": _new_id(), "metadata": {}, "outputs": [], "source": split_lines(text)}
-        for text in sources
-    ]
+def new() -> Json:
     kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
-    return {
-        "cells": cells,
-        "metadata": {"kernelspec": kernel},
-        "nbformat": 4,
-        "nbformat_minor": 5,
-    }
+    return {"cells": [], "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
+
+
+def new_cell(book: Json, text: str) -> Json:
+    """A code cell that has not run, in the notebook's version of the format."""
+    named = {"id": _new_id()} if book["nbformat_minor"] >= 5 else {}
+    rest = {"metadata": {}, "outputs": [], "source": split_lines(text)}
+    return {"cell_type": "code", "execution_count": None, **named, **rest}
+
+
+def insert_above(book: Json, cell: Json, text: str) -> Json:
+    index = next(index for index, other in enumerate(book["cells"]) if other is cell)
+    book["cells"].insert(index, new_cell(book, text))
+    return book["cells"][index]
 
 
 def write(path: Path, book: Json) -> None:

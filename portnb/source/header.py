@@ -18,6 +18,11 @@ class Header:
     offset: int = 1
 
 
+def body_of(cell: str) -> str:
+    header = split_header(cell)
+    return header.body if header else cell
+
+
 def split_header(cell: str) -> Header | None:
     match = _HEADER.match(cell)
     if match is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import sys
 import tokenize
 from pathlib import Path
@@ -21,8 +22,20 @@ class Helpers:
         self.folder = folder
         self.cells: dict[int, Cell] = {}  # the latest version of each
         self.known_edits: dict[str, list[tuple[str, str]]] = {}  # that the notebook imports a module with
+        self.roots: dict[int, Path] = {}  # the folder that each is imported from
+        self._preferred: list[Path] = []
         self._by_module: dict[str, int | None] = {}
-        self._by_file: dict[tuple[Path, int], int] = {}
+        self._by_file: dict[tuple[Path, str], int] = {}
+
+    def copy(self) -> Helpers:
+        """The same files, whose further edits leave these as they are."""
+        other = Helpers()
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
+
+    def prefer(self, folders: list[str]) -> None:
+        """Look first in these folders, which a notebook puts at the front of `sys.path`."""
+        self._preferred[:0] = [(self.folder or Path.cwd()) / folder for folder in folders]
 
     def refresh(self) -> None:
         """Look at the disk again, since a cell may have written a file or changed `sys.path`."""
@@ -45,7 +58,7 @@ class Helpers:
                     pending += cell.tree.body
         return found
 
-    def _with_known_edits(self, cell: Cell) -> Cell:
+    def with_known_edits(self, cell: Cell) -> Cell:
         for old, new in self.known_edits.get(cell.module, ()):
             if (start := cell.text.find(old)) >= 0 and (new not in cell.text or old not in new):
                 cell = cell.edited([Edit(cell.key, cell.version, start, start + len(old), new)])
@@ -53,10 +66,10 @@ class Helpers:
 
     def _roots(self) -> list[Path]:
         if self.folder:
-            return [self.folder]
+            return [*self._preferred, self.folder]
         installed = (sys.prefix, sys.base_prefix)
         own = [entry for entry in sys.path if "-packages" not in entry and not entry.startswith(installed)]
-        return [Path(entry).absolute() for entry in dict.fromkeys(["", *own])]
+        return [*self._preferred, *(Path(entry).absolute() for entry in dict.fromkeys(["", *own]))]
 
     def _read(self, module: str) -> int | None:
         parts = module.split(".")
@@ -65,15 +78,15 @@ class Helpers:
         for root in self._roots():
             for path in (root.joinpath(*parts[:-1], f"{parts[-1]}.py"), root.joinpath(*parts, "__init__.py")):
                 try:
-                    stat = path.stat()
-                    if stat.st_size > _LARGEST:
+                    if path.stat().st_size > _LARGEST:
                         return None
-                    if (path, stat.st_mtime_ns) not in self._by_file:
-                        with tokenize.open(path) as file:
-                            cell = Cell(file.read(), path=str(path.relative_to(root)), module=module)
-                        self.cells[cell.key] = self._with_known_edits(cell)
-                        self._by_file[path, stat.st_mtime_ns] = cell.key
+                    with tokenize.open(path) as file:
+                        text = file.read()
                 except (OSError, SyntaxError, UnicodeError):
                     continue
-                return self._by_file[path, stat.st_mtime_ns]
+                if (path, text) not in self._by_file:
+                    cell = Cell(text, path=str(path.relative_to(root)), module=module)
+                    self.cells[cell.key], self.roots[cell.key] = self.with_known_edits(cell), root
+                    self._by_file[path, text] = cell.key
+                return self._by_file[path, text]
         return None

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from portnb.model import Finding, Fix
-from portnb.source import edits, helpers, needs, overrides
+from portnb.source import edits, forms, needs, overrides
 from portnb.source.cell import Cell
+from portnb.source.helpers import Helpers
 from portnb.source.program import Program
 
 Change = tuple[Cell, Cell]  # a cell before and after
+_RESET = re.compile(r"%reset(\s+--?\w+)*\s*(#.*)?")
+
+
+def resets(cell: Cell) -> bool:
+    """Whether a cell deletes every variable, so that nothing above it can be relied on."""
+    return "%reset" in cell.text and any(map(_RESET.fullmatch, cell.escaped.values()))
 
 
 class Ledger:
-    def __init__(self, cells: Iterable[Cell] = (), folder: Path | None = None):
+    def __init__(self, cells: Iterable[Cell] = (), helpers: Helpers | None = None):
         self.cells: dict[int, Cell] = {}  # in the order they ran
-        self.helpers = helpers.Helpers(folder)
+        self.helpers = helpers or Helpers()
         self.applied: dict[int, tuple[Finding, ...]] = {}  # by cell, the findings behind its edits
         for cell in cells:
             self.add(cell)
@@ -25,14 +32,16 @@ class Ledger:
     def add(self, cell: Cell) -> None:
         self.cells[cell.key] = cell
         self.helpers.known_edits |= {module: pairs for module, (_, pairs) in overrides.calls_in(cell).items()}
+        self.helpers.prefer(overrides.folders_in(cell))
 
     def __getitem__(self, key: int) -> Cell:
         return self.cells.get(key) or self.helpers.cells[key]
 
     def program(self, key: int, namespace: Mapping[str, Any] | None = None) -> Program:
         """A cell with those before it."""
-        cells = list(self.cells.values())
-        return Program(cells[: list(self.cells).index(key) + 1], self.helpers.find, namespace)
+        cells = list(self.cells.values())[: list(self.cells).index(key) + 1]
+        start = max((index for index, cell in enumerate(cells) if resets(cell)), default=0)
+        return Program(cells[start:], self.helpers.find, namespace)
 
     def whole(self) -> Program:
         """Every cell, with all of each in reach."""
@@ -48,9 +57,6 @@ class Ledger:
         """What a fix would make of each cell that it touches. Raises `edits.Conflict` if it no longer fits."""
         edited: dict[int, Cell] = {}
         self._edit(fix, edited)
-        for helper in [cell for cell in edited.values() if cell.path]:
-            notebook = (edited.get(key, cell) for key, cell in self.cells.items())
-            self._edit(overrides.carry(helper, notebook, self.helpers), edited)
         return [(self[key], new) for key, new in edited.items() if new.text != self[key].text]
 
     def _edit(self, fix: Fix, edited: dict[int, Cell]) -> None:
@@ -64,7 +70,8 @@ class Ledger:
                 first += sum(len(e.text) - (e.end - e.start) for e in new.edits if own and e.end < first)
                 added = needs.place(new, first, (need.code for need in wanted))
                 new = edits.apply(new, added) if added else new
-            edited[key] = new
+            fields = forms.corrections(old, new)
+            edited[key] = edits.apply(new, fields) if fields else new
 
     def commit(self, cell: Cell) -> None:
         (self.helpers.cells if cell.path else self.cells)[cell.key] = cell

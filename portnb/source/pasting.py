@@ -35,6 +35,13 @@ def recipe_code(dotted: str) -> tuple[str, ...]:
     return tuple(tree.text(statement) for statement in _module(module).tree.body if statement in wanted)
 
 
+def imports_of(definition: str) -> list[str]:
+    """The imports that a pasted definition relies on."""
+    name = ast.parse(definition).body[0].name  # type: ignore[attr-defined]
+    module = next(path.stem for path in sorted(_FOLDER.glob("*.py")) if definition in _module(path.stem).text)
+    return [code for code in recipe_code(f"{module}.{name}") if code.startswith("import ")]
+
+
 @cache
 def _all_text() -> str:
     return "".join(path.read_text(encoding="utf-8") for path in _FOLDER.glob("*.py"))

@@ -6,17 +6,18 @@ import ast
 import re
 from dataclasses import dataclass
 
-from portnb.source import layout, scopes, tree
+from portnb.source import layout, scopes, secrets, tree
 from portnb.source.cell import Cell
 from portnb.source.header import split_header
 
-_OWN_LINE = re.compile(
-    r"""%port_tpu\b.*
-      | %(?:load|reload|unload)_ext\s+portnb\s*(?:\#.*)?
-      | (?:%|!\s*(?:python[\d.]*\s+-m\s+)?)pip3?\s+install(?:\s+-[\w-]+)*
-        \s+['"]?portnb(?:\[\w+\])?(?:[=<>~]=[\w.]+)?['"]?(?:\s+-[\w-]+)*\s*(?:\#.*)?""",
+_OWN_LINE = re.compile(r"%port_tpu\b.*|%(?:load|reload|unload)_ext\s+portnb\s*(?:#.*)?")
+_INSTALL = re.compile(r"(?:%|!\s*(?:\S+\s+-m\s+)?)(?:uv\s+)?pip3?\s+(?:-\S+\s+)*install\b")
+_REQUIREMENT = re.compile(
+    r"""[ \t]+(?:-e[ \t]+)?(['"]?)(?:[^\s'"]*/)?portnb(?:\.git|-\d[^\s'"]*)?(?![\w.-])
+        (?:[ \t]+@[ \t]+)?[^\s'"]*\1""",
     re.VERBOSE,
 )
+_NO_PACKAGE = re.compile(r"(?:\s+-[\w-]+)*\s*(?:[#>|&].*|\d>.*)?")
 _SWITCH = re.compile(r"%port_tpu\s+(on|off)\b(.*)")
 _EXPLAIN = re.compile(r"\s*%%port_explain\b")
 
@@ -47,22 +48,33 @@ class Stripper:
         if not any(word in text for word in ("portnb", "port_tpu", *self._names)):
             return text
         cell = Cell(text)
-        own = []
+        own, shortened = [], []
         for statement, escaped in tree.ipython_statements(cell).items():
-            if _OWN_LINE.fullmatch(escaped):
+            install = _INSTALL.match(escaped)
+            rest = _REQUIREMENT.sub("", escaped) if install else escaped
+            installs_only_it = install and rest != escaped and _NO_PACKAGE.fullmatch(rest, install.end())
+            if _OWN_LINE.fullmatch(escaped) or installs_only_it:
                 own.append(statement)
+            elif rest != escaped:
+                start = tree.span(statement)[0]
+                shortened.append(layout.edit(cell, start, start + len(escaped), rest))
             if switch := _SWITCH.match(escaped):
                 self._session = switch[2].strip()
-        statements = [*own, *(statement for statement in cell.tree.body if self._uses_portnb(statement))]
+        guards = [statement for statement in cell.tree.body if _only_installs(statement, own)]
+        own = [statement for statement in own if tree.top_statement(statement) not in guards]
+        statements = [*own, *guards, *(s for s in cell.tree.body if self._uses_portnb(s))]
+        others = [statement for statement in cell.tree.body if statement not in statements]
+        if guards and all(re.fullmatch(r"import importlib[.\w]*", tree.text(s)) for s in others):
+            statements += others
         edits = layout.removal(statements)
         for index, edit in enumerate(edits):
             if edit.text:  # `pass`, over a placeholder that is shorter than the line which it hides
                 line = cell.line_at(edit.start)
                 end = edit.start + len(cell.escaped[line]) if line in cell.escaped else edit.end
                 edits[index] = layout.edit(cell, edit.start, end, edit.text)
-        if not edits:
+        if not edits and not shortened:
             return text
-        stripped = cell.edited(sorted(edits, key=lambda edit: edit.start)).text.lstrip("\r\n")
+        stripped = cell.edited(sorted(edits + shortened, key=lambda edit: edit.start)).text.lstrip("\r\n")
         return with_ending_of(text, stripped)
 
     def _uses_portnb(self, statement: ast.stmt) -> bool:
@@ -77,6 +89,20 @@ class Stripper:
         uses = not tree.blocks(statement) and (all(imports) if imports else reads)
         self._names = self._names | bound if uses else self._names - bound
         return uses
+
+
+def _only_installs(statement: ast.stmt, own: list[ast.stmt]) -> bool:
+    """`if find_spec("portnb") is None:` or `try: import portnb`, around nothing but portnb's own lines."""
+    if not isinstance(statement, (ast.If, ast.Try)) or "portnb" not in ast.unparse(statement):
+        return False
+    inner = [node for node in ast.walk(statement) if isinstance(node, ast.stmt) and node is not statement]
+    return all(node in own or ast.unparse(node) in ("import portnb", "pass") for node in inner)
+
+
+def first_line(text: str) -> str:
+    """Enough of a cell to know it by."""
+    line = secrets.masked("".join(text.strip().splitlines()[:1]))
+    return line if len(line) <= 50 else f"{line[:49]}…"
 
 
 def with_ending_of(original: str, text: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from portnb.model import Check, Comparison, Finding, Fix, Report
-from portnb.views import diff, images, wording
+from portnb.views import diff, images, sharing, wording
 from portnb.views.markup import ROOT_CLASSES, div, escape, fold, prose, style
 
 MOST_FIGURES = 3  # graphs in one report; the panel draws the others when asked
@@ -22,7 +22,7 @@ _PAGE_STYLE = (
 def render(report: Report) -> str:
     """A fragment with its own CSS. A cell with nothing to fix gets one line."""
     bare = report.status == "clean" and not report.checks and not report.notes
-    return _report(report) if bare else style() + _report(report)
+    return _report(report) if bare else style() + _report(report, with_code=True)
 
 
 class ShareableReport(Report):
@@ -37,7 +37,7 @@ def page(reports: Iterable[Report]) -> str:
     """One page that loads nothing from elsewhere."""
     sections = "".join(
         (f"<h2>In [{report.cell}]</h2>" if report.cell is not None else "") + _report(report)
-        for report in reports
+        for report in map(sharing.shareable, reports)
     )
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -47,7 +47,7 @@ def page(reports: Iterable[Report]) -> str:
     )
 
 
-def _report(report: Report) -> str:
+def _report(report: Report, with_code: bool = False) -> str:
     if report.status == "clean" and not wording.differs(report):
         return f'<div class="{ROOT_CLASSES}">{_clean(report)}</div>'
     tone = "bad" if wording.differs(report) else _TONES[report.status]
@@ -58,7 +58,7 @@ def _report(report: Report) -> str:
         _steps(report),
         div("section", _checks(report.checks)),
         div("section", _notes(report.notes)),
-        div("section", _ported_code(report)),
+        div("section", _ported_code(report) if with_code else ""),
     )
     return f'<div class="{ROOT_CLASSES} pn-card pn-{tone}">{"".join(parts)}</div>'
 

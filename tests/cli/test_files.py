@@ -122,7 +122,7 @@ def test_a_file_past_the_size_limit_and_one_that_is_missing(portnb, tmp_path):
 
 def test_a_write_that_fails_leaves_the_old_file(save, tmp_path):
     path, out = save(nbformat.v4.new_markdown_cell("x" * 100_000)), tmp_path / "out.ipynb"
-    out.write_text("earlier")
+    out.write_bytes(earlier := path.read_bytes())
     full_disk = "import resource, sys, portnb.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
     command = [
         sys.executable,
@@ -136,7 +136,7 @@ def test_a_write_that_fails_leaves_the_old_file(save, tmp_path):
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "cannot write" in done.stderr
-    assert out.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
+    assert out.read_bytes() == earlier and len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,11 @@ def test_a_write_that_fails_leaves_the_old_file(save, tmp_path):
         ("#@title A\n%%port_tpu --fix all\nx = 1", "#@title A\nx = 1"),
         ("!pip install -q 'portnb[xla]==0.1'\n!pip install tqdm", "!pip install tqdm"),
         ("from portnb import last_report as r\na = r()\nprint(a)\na = 1\nprint(a)", "a = 1\nprint(a)"),
+        ("%pip install tqdm portnb==0.1 -q", "%pip install tqdm -q"),
+        ('!uv pip install "portnb @ git+https://example.org/a/portnb.git@main" > /dev/null', ""),
+        ('import importlib.util\nif not importlib.util.find_spec("portnb"):\n    %pip install ./portnb', ""),
+        ("try:\n    import portnb\nexcept ImportError:\n    !pip install portnb\nx = 1", "x = 1"),
+        ("!pip install portnb-extras portnb_tools", None),
         ("%%port_explain\nRuntimeError: x", ""),
         ('"""\n%load_ext portnb\n"""  # portnb: ignore', None),
         ("%load_ext portnb_extras\nimport os, portnb_tools", None),

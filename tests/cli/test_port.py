@@ -1,6 +1,7 @@
 """`portnb port`, each time with a real kernel."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -112,13 +113,14 @@ def test_a_slow_cell_is_named(save, port, monkeypatch, deaf):
     assert reports[0]["status"] == "failed"
 
 
-def test_ctrl_c_keeps_the_work_and_writes_the_report(save, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_keeps_the_work_and_writes_the_report(save, tmp_path, number):
     path = save("print('<b>done')", "import time\nopen('started', 'w').close()\ntime.sleep(600)")
     command = [sys.executable, "-m", "portnb", "port", path, "-o", "out.ipynb", "--report", "report.html"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         while not (tmp_path / "started").exists() and process.poll() is None:
             time.sleep(0.1)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         assert "interrupted" in process.communicate(timeout=120)[1] and process.returncode == 1
     assert nbformat.read(tmp_path / "out.ipynb", 4).cells[0].outputs[0].text.startswith("<b>done")
     assert "interrupted" in (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -131,6 +133,8 @@ def test_ctrl_c_keeps_the_work_and_writes_the_report(save, tmp_path):
         (["-o", "link.ipynb"], "it is the input"),
         (["-o", "no/out.ipynb"], "does not exist"),
         (["-o", "."], "a folder"),
+        (["-o", "train.py"], "not a Python notebook"),
+        (["-o", "out.ipynb", "--report", "config.json"], "not one of portnb's reports"),
         (["-o", "out.ipynb", "--report", "r.txt"], ".html or .json"),
         (["-o", "r.json", "--report", "r.json"], "both"),
         (["-o", "out.ipynb", "--timeout", "0"], "above 0"),
@@ -144,6 +148,42 @@ def test_bad_arguments_are_refused_before_anything_runs(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "link.ipynb").symlink_to(save("open('ran', 'w')"))
+    for name in ("train.py", "config.json"):
+        (tmp_path / name).write_text("{}")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, _, errors = portnb("port", "in.ipynb", *arguments)
     assert status == 2 and cause in errors
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.ipynb", "link.ipynb"]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_run_that_stops_leaves_a_good_output_alone(save, portnb, tmp_path):
+    good = save("good = True", name="out.ipynb").read_bytes()
+    status, said, _ = portnb("port", save("1 / 0"), "-o", tmp_path / "out.ipynb")
+    assert status == 1 and "out.partial.ipynb" in said and (tmp_path / "out.ipynb").read_bytes() == good
+    assert nbformat.read(tmp_path / "out.partial.ipynb", 4).cells[0].outputs[0].ename == "ZeroDivisionError"
+
+
+def test_the_report_is_written_when_the_notebook_cannot_be(save, portnb, tmp_path):
+    (tmp_path / "gone").mkdir()
+    path, report = save("import os\nos.rmdir('gone')"), tmp_path / "report.json"
+    status, _, errors = portnb("port", path, "-o", tmp_path / "gone/out.ipynb", "--report", report)
+    assert status == 2 and "does not exist" in errors
+    assert json.loads(report.read_text())[0]["status"] == "clean"
+
+
+def test_a_cell_of_a_later_version_is_kept(save, portnb, tmp_path):
+    later = {"cell_type": "chart", "id": "a", "metadata": {}, "points": [1, 2]}
+    assert portnb("port", save(later, nbformat_minor=9), "-o", tmp_path / "out.ipynb")[0] == 0
+    assert json.loads((tmp_path / "out.ipynb").read_text())["cells"] == [later]
+
+
+@pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+def test_a_fixed_file_goes_beside_the_output_and_the_report_holds_only_changes(save, port, plain, tmp_path):
+    tools = "import torch\ndef make():\n    return torch.ones(2).cuda()\n"
+    (tmp_path / "tools.py").write_text(tools)
+    status, _, book, reports = port(save("import torch, tools\nkey = 'open sesame'\nx = tools.make().cuda()"))
+    assert status == 0 and (tmp_path / "tools.py").read_text() == tools
+    assert "sesame" not in json.dumps(reports) and "x = tools.make().to(" in reports[0]["source"]
+    shutil.copytree(tmp_path / "out_modules", plain.folder / "out_modules")
+    for source in [*sources(book), "assert x.is_xla and tools.make().is_xla"]:
+        plain.run(source)

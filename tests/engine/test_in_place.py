@@ -170,23 +170,9 @@ def test_a_fault_in_a_helper_file_leaves_the_file_alone(nb, plain):
     result = nb.port("from tools import double\ngot = double(4)")
     assert "tools.py" in result.findings[0]["fix"]["diff"] and (nb.folder / "tools.py").read_text() == helper
     nb.run("assert got == double(4) == 8")
-    plain.run(FAULT)
-    plain.run(result.source)
+    for source in nb.cells():
+        plain.run(source)
     plain.run("assert got == 8")
-
-
-def test_two_helper_files_share_one_pasted_function(nb, plain):
-    helper = "from __main__ import broken, mended\n\ndef double(x):\n    return 2 * broken(x)\n"
-    for shell in (nb, plain):
-        for name in ("first", "second"):
-            (shell.folder / f"{name}.py").write_text(helper)
-    nb.run("import first")
-    nb.port("got = first.double(1)")
-    later = nb.port("import second\ngot += second.double(4)").source
-    assert "def import_with_edits" not in later
-    plain.run("\n".join(nb.cells()))
-    for shell in (nb, plain):
-        shell.run(later + "\nassert got == 18")
 
 
 def test_undo_gives_functions_their_old_code(nb):
@@ -371,6 +357,6 @@ def test_helpers_that_import_each_other_all_get_their_fixes(nb, plain):
             head + "from .inner import one\ndef both(x):\n    y = broken(x)\n    return y + one(x)\n"
         )
     result = nb.port("from kit import both\ngot = both(4)")
-    plain.run(FAULT)
-    plain.run(result.source)
+    for source in nb.cells():
+        plain.run(source)
     plain.run("assert got == 8")

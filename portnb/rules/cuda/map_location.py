@@ -106,6 +106,8 @@ def _is_placed_later(program: Program, node: ast.AST, follow: bool = True) -> bo
     """Whether all that is done with a loaded value is to move it, or to copy it into a model or optimizer."""
     while isinstance(around := tree.parent(node), ast.Subscript) and around.value is node:
         node = around
+    if isinstance(around, ast.Expr):  # nothing is done with it
+        return True
     if tree.method_name(around) == "load_state_dict" or _gpu.chained(node)[:1] in (["to"], ["cuda"], ["cpu"]):
         return True
     if not (follow and isinstance(around, ast.Assign) and isinstance(target := around.targets[0], ast.Name)):

@@ -1,0 +1,156 @@
+"""An earlier cell ran on the CPU, before a fix moved its model to XLA.
+
+It ran well then. From the top of the ported notebook it would hand CPU tensors to a model on XLA, or an XLA
+tensor to NumPy.
+
+    -before = model(features).detach().numpy()
+    +before = model(features.to(device)).cpu().detach().numpy()
+
+The cell is not run again. One that hands the model to a function of yours that knows no device is only named:
+run it under `%%port_tpu`, which can watch that function.
+
+The fix is safe: the code around the model gets the same values, on the CPU as before.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator
+
+from portnb.facts import placement
+from portnb.live import objects
+from portnb.rules import Editor, Evidence, Findings, on_end
+from portnb.source import flow, tree
+from portnb.source.cell import Cell
+from portnb.source.program import Program
+
+_TITLE = "This cell ran before its model moved to XLA"
+_GIVE_SEVERAL = ("torch.nn.RNNBase", "torch.nn.MultiheadAttention", "transformers.PreTrainedModel")
+_TENSOR_ATTRIBUTES = ("shape", "dtype", "data", "T")
+
+
+@on_end()
+def ran_before_move(evidence: Evidence) -> Findings:
+    cells = list(_ran_before_an_edit(evidence.program))
+    if cells:
+        evidence = placement.of_every_cell(evidence)
+    for cell in cells:
+        calls = [node for node in tree.walk(cell.tree) if isinstance(node, ast.Call)]
+        edit, places = Editor(evidence), []
+        forwards = [
+            call for call in calls if _is_moved_model(evidence, call.func) and _is_cpu_call(evidence, call)
+        ]
+        for call in forwards:
+            for given in tree.arguments(call):
+                if _is_tensor(evidence, given):
+                    edit.append(given, f".to({edit.device(call)})")
+            if _gives_one_tensor(evidence, call):
+                edit.append(call, ".cpu()")
+            places.append(call)
+        for call in calls:
+            if tree.method_name(call) == "numpy" and _is_placed(evidence, tree.receiver(call), forwards):
+                edit.append(tree.receiver(call), ".cpu()")
+                places.append(call)
+        if edit.edits:
+            cause = f"`{tree.brief(places[0])}` relies on the CPU, and would fail in the ported notebook."
+            yield evidence.finding(places[0], _TITLE, cause, edit.fix("Copy to and from the device there."))
+        for call in calls:
+            if _hands_model_to_cpu_code(evidence, call):
+                cause = (
+                    f"`{tree.brief(call)}` has run only on the CPU, and may fail in the ported notebook. "
+                    "Run that cell under `%%port_tpu`."
+                )
+                yield evidence.finding(call, _TITLE, cause)
+
+
+def _ran_before_an_edit(program: Program) -> Iterator[Cell]:
+    """The earlier cells above which this run has edited another. Versions are numbered in order of time."""
+    edited = False
+    for cell in program.cells[:-1]:
+        if edited:
+            yield cell
+        edited = edited or cell.version > program.cell.key
+
+
+def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether a name holds a module that is on XLA where it is read, and was not before this run's fixes."""
+    if not isinstance(node, ast.Name) or not objects.is_module(evidence.value(node)):
+        return False
+    program = evidence.program
+    made = set(itertools.chain.from_iterable(map(ast.walk, program.values(node))))
+    for call in program.nodes(ast.Call):
+        if placement.is_pasted_move(call) and len(call.args) > 1:
+            moved, device = call.args[:2]
+        elif tree.method_name(call) == "to" and (given := placement.device_argument(program, call)):
+            moved, device = tree.receiver(call), given
+        else:
+            continue
+        is_its = call in made or (tree.same(moved, node) and not tree.function_of(call))
+        if is_its and placement.is_xla(evidence, device) and program.order(call) < program.order(node):
+            return any(_is_new(program, part) for part in (call, *placement.device_origins(program, device)))
+    return False
+
+
+def _is_new(program: Program, node: ast.AST) -> bool:
+    cell = tree.cell_of(node)
+    while cell.previous and cell.version > program.cell.key:
+        cell = cell.previous
+    return tree.text(node) not in cell.text
+
+
+def _is_placed(evidence: Evidence, node: ast.AST, returned: list[ast.Call], depth: int = 6) -> bool:
+    """Whether a value may come from the device. The calls in `returned` bring theirs back."""
+    if not depth or node in returned or tree.method_name(node) in ("cpu", "item", "tolist", "numpy", "size"):
+        return False
+    if isinstance(node, ast.Attribute) and node.attr in ("shape", "device"):
+        return node.attr == "device"
+    if isinstance(node, ast.expr) and (placement.is_xla(evidence, node) or _is_moved_model(evidence, node)):
+        return True
+    if isinstance(node, ast.Name):
+        statements = map(tree.statement_of, evidence.program.bindings(node.id, node))
+        origins = [getattr(s, "iter", None) or getattr(s, "value", s) for s in statements]
+        return any(_is_placed(evidence, origin, returned, depth - 1) for origin in origins if origin)
+    return any(_is_placed(evidence, part, returned, depth) for part in ast.iter_child_nodes(node))
+
+
+def _is_cpu_call(evidence: Evidence, call: ast.Call) -> bool:
+    return not any(_is_placed(evidence, given, []) for given in tree.arguments(call))
+
+
+def _is_tensor(evidence: Evidence, node: ast.expr) -> bool:
+    root = tree.root_name(node)
+    from_torch = (
+        root is not None and evidence.program.qualified(root) == "torch" and isinstance(node, ast.Call)
+    )
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.expr))
+    return not isinstance(node, (ast.Starred, ast.Tuple, ast.List, ast.Dict)) and (
+        from_torch or any(objects.is_tensor(evidence.value(part)) for part in parts)
+    )
+
+
+def _gives_one_tensor(evidence: Evidence, call: ast.Call) -> bool:
+    if objects.is_instance(evidence.value(call.func), *_GIVE_SEVERAL):
+        return False
+    around = tree.parent(call)
+    if isinstance(around, ast.Attribute):
+        return around.attr != "cpu" and (
+            tree.call_of(around) is not None or around.attr in _TENSOR_ATTRIBUTES
+        )
+    is_unpacked = isinstance(around, ast.Assign) and isinstance(around.targets[0], (ast.Tuple, ast.List))
+    returns = (value for forward in flow.callees(evidence.program, call) for value in flow.returned(forward))
+    return not is_unpacked and not any(
+        isinstance(value, (ast.Tuple, ast.List, ast.Dict)) for value in returns
+    )
+
+
+def _hands_model_to_cpu_code(evidence: Evidence, call: ast.Call) -> bool:
+    if not flow.definitions(evidence.program, call.func) or placement.is_pasted_move(call):
+        return False
+    if not any(_is_moved_model(evidence, given) for given in tree.arguments(call)):
+        return False
+    functions = [f for f in flow.callees(evidence.program, call) if f.name != "__init__"]
+    inner = [node for function in functions for node in ast.walk(function) if isinstance(node, ast.Call)]
+    parameters = {parameter.arg for function in functions for parameter in function.args.args}
+    calls_it = any(isinstance(node.func, ast.Name) and node.func.id in parameters for node in inner)
+    return calls_it and not any(tree.method_name(node) == "to" for node in inner)

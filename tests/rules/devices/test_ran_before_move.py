@@ -1,0 +1,47 @@
+import pytest
+
+SETUP = """
+    import torch
+    torch.manual_seed(0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = torch.nn.Linear(4, 1).to(device)
+    rows, targets = torch.randn(8, 4), torch.randn(8, 1)
+    def batch():
+        return rows.to(device), targets.to(device)
+"""
+
+
+def ported(nb, cell):
+    nb.run(SETUP)
+    nb.run(cell)
+    return nb.port("out = model(rows.to(device))")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "before = (model(rows) - targets).sum().item()",
+        "before = model(rows.to(device)).detach().numpy().sum()",
+        "weights = model.weight.detach()\nbefore = weights.numpy().sum()",
+    ],
+)
+def test_the_earlier_cell_gives_the_same_value_from_the_top(nb, plain, cell):
+    assert "ran-before-move" in ported(nb, cell).rules
+    for source in nb.cells():
+        plain.run(source)
+    assert float(plain.run("float(before)").value) == pytest.approx(
+        float(nb.run("float(before)").value), 1e-5
+    )
+    assert "xla" in plain.attempt(cell).error.lower()
+
+
+@pytest.mark.parametrize(
+    "cell", ["x, y = batch()\nloss = (model(x) - y).sum()", "total = rows.numpy().sum()"]
+)
+def test_a_cell_that_suits_any_device_is_left_alone(nb, cell):
+    assert "ran-before-move" not in ported(nb, cell).rules
+
+
+def test_a_function_that_knows_no_device_is_named(nb):
+    result = ported(nb, "def score(net):\n    return net(rows).sum()\nbefore = score(model)")
+    assert "`score(model)` has run only on the CPU" in result.said
