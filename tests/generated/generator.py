@@ -67,19 +67,9 @@ ALIASES = {
     "optim": (("from torch import optim", "optim"), ("", "torch.optim")),
     "np": (("import numpy as np", "np"), ("import numpy as np", "np"), ("import numpy", "numpy")),
 }
-STANDARD_MODULES = [
-    "collections",
-    "contextlib",
-    "copy",
-    "csv",
-    "functools",
-    "itertools",
-    "json",
-    "math",
-    "random",
-    "sqlite3",
-    "sys",
-]
+STANDARD_MODULES = re.compile(
+    r"(?<![\w.$])(collections|contextlib|copy|csv|functools|itertools|json|math|random|sqlite3|sys|types|weakref)\."
+)
 # For each idiom: the lines that choose the device, and the ways to put the expression `{0}` on it.
 IDIOMS = {
     "none": ("", ("{0}",)),
@@ -298,6 +288,11 @@ class _Builder:
         if self["catch"]:
             handler = _suite(f"except {self['catch']} as stop:", 'print("log: stopped:", stop)')
             training = _lines(_suite("try:", training), handler)
+        again = ""
+        if self.scope in ("function", "method") and not self["raises"] and self.rng.random() < 0.2:
+            again = _lines('print("log: second run")', training)
+        if self.rng.random() < 0.1:
+            training = _suite('if __name__ == "__main__":', training)
         data = _lines(
             f"torch.manual_seed({self.seed})\n$rng = np.random.default_rng({self.seed})",
             "$batches = [(DRAW(4, 3), DRAW(4, 2)) for _ in range($count)]",
@@ -307,12 +302,12 @@ class _Builder:
         blocks = [("setup", IDIOMS[self.idiom][0]), ("setup", data)]
         blocks += [("python", text) for text in (*self.slots["define"], self._model_class())]
         blocks += [("setup", text) for text in (*self._construction(), *self.slots["setup"])]
-        blocks += [("python", definition), ("training", training)]
+        blocks += [("python", definition), ("training", training), ("later", again)]
         blocks += [("later", text) for text in self.slots["later"]]
         blocks += [("python", text) for text in self.slots["plain"]]
         blocks = [(kind, self._expand(text)) for kind, text in blocks if text]
         used = " ".join(text for _, text in blocks)
-        imports = [f"import {name}" for name in STANDARD_MODULES if re.search(rf"(?<![\w.$]){name}\.", used)]
+        imports = [f"import {name}" for name in sorted(set(STANDARD_MODULES.findall(used)))]
         return [("python", _lines(*imports, *(line for line, _ in self.aliases.values()))), *blocks]
 
     def _spell(self, text: str, side: int) -> str:

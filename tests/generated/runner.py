@@ -1,5 +1,6 @@
 """Runs a notebook on the CPU, under portnb, and as ported source without portnb, and compares the three."""
 
+import importlib.util
 import json
 import math
 import re
@@ -26,6 +27,8 @@ ACCEPTABLE = ("repaired", "unchanged", "stopped")
 RELATIVE, ABSOLUTE = 1e-4, 1e-5  # float32 rounding over a few steps
 _NUMBER = re.compile(r"(-?\d+\.\d*(?:e[-+]?\d+)?)")
 _SNAPSHOT = str(Path(__file__).with_name("snapshot.py"))
+_PACKAGE = Path(importlib.util.find_spec("portnb").origin).parent
+_SPEED_RULES = {path.stem.replace("_", "-") for path in _PACKAGE.glob("rules/speed/*.py")}
 
 
 @dataclass
@@ -74,8 +77,9 @@ def _compare_runs(notebook: Notebook, runs: dict[str, Run]) -> tuple[str, str]:
         for line in ported.printed:
             if not any(same_text(candidate, line) for candidate in expected):
                 return "WRONG", f"printed {line!r} before it stopped with {ported.failure}"
-        reason = _reason(ported.report)
-        return ("stopped", f"{reason} <- {ported.failure}") if reason else ("unexplained", ported.failure)
+        if reason := _reason(ported.report):
+            return "stopped", f"{reason} <- {ported.failure}"
+        return "unexplained", ported.failure if ported.report else f"in a plain cell: {ported.failure}"
     if found := list(differences(oracle, ported, notebook.ignored)):
         return "WRONG", _summary(found)
     runs["exported"] = exported = execute(notebook, [(source, False) for source in ported.sources])
@@ -113,10 +117,11 @@ def execute(notebook: Notebook, cells: list[tuple[str, bool]]) -> Run:
 
 
 def _reason(report: dict | None) -> str:
-    """The finding that says why a cell stopped. A fix that was applied is no such reason."""
+    """The finding that says why a cell stopped. An applied fix is no such reason, nor is a remark on speed."""
     for finding in reversed(report["findings"] if report else []):
         fix = finding["fix"]
-        if (not fix["applied"] and report["status"] == "offered") if fix else finding["cause"]:
+        offered = fix and not fix["applied"] and report["status"] == "offered"
+        if offered or (not fix and finding["cause"] and finding["rule"] not in _SPEED_RULES):
             return f"{finding['rule']}: {finding['title']}"
     return ""
 

@@ -21,7 +21,7 @@ def test_port_agrees_with_the_cpu_or_stops(seed):
 
 def test_every_fragment_is_used_and_gives_valid_python():
     used = set()
-    for seed in range(700):
+    for seed in range(1000):
         notebook = generate(seed)
         used.update(notebook.features)
         for cell in notebook.cells:
@@ -50,6 +50,13 @@ torch.save(torch.tensor(VALUE), "saved.pt")
         "leaf.grad has 2.01, not 2",
         "file saved.pt has 2.01, not 2",
     ]
+
+
+@needs_xla
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_a_run_says_whether_the_model_is_on_xla(device):
+    source = f"import torch, torch_xla\nnet = torch.nn.Linear(1, 1).to({device!r})"
+    assert execute(replace(generate(0), model="net"), [(source, False)]).on_xla == (device == "xla")
 
 
 @pytest.mark.parametrize(
