@@ -1,7 +1,7 @@
 """What portnb costs beside the plain cell: loading, once a cell, from an error to its fix, and memory.
 
 python benchmarks/overhead.py            # all of it, as a Markdown table
-python benchmarks/overhead.py once       # one part: load, once, growth, fix or large
+python benchmarks/overhead.py once       # one of the `PARTS`
 """
 
 import json
@@ -11,9 +11,11 @@ import statistics
 import subprocess
 import sys
 import time
+import tracemalloc
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 
+PARTS = ("load", "once", "python", "temporaries", "session", "step", "growth", "fix", "large")
 SETUP = """
 import time, torch, torch_xla
 import torch.nn.functional as F
@@ -50,6 +52,35 @@ for step in range({steps}):
     marks.append(time.perf_counter())
 """
 MAGIC = "%%port_tpu\n"
+# Code that has nothing to do with torch. Each is an earlier cell, and a statement that is timed.
+PYTHON = {
+    "arithmetic at top level": ("total = 0", "for i in range(1_000_000):\n    total += i * i % 7"),
+    "arithmetic in a function": (
+        "def add(n):\n    total = 0\n    for i in range(n):\n        total += i * i % 7\n    return total",
+        "add(2_000_000)",
+    ),
+    "a while loop": ("", "n = 0\nwhile abs(n) + 1 < 1_000_000:\n    n += 1"),
+    "recursion": ("def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)", "fib(29)"),
+    "caught errors": (
+        "",
+        "seen = {}\nfor i in range(300_000):\n    try:\n        seen[i] += 1\n"
+        "    except KeyError:\n        seen[i] = 1",
+    ),
+    "a tokenizer in a Dataset": (
+        "class Texts(torch.utils.data.Dataset):\n"
+        "    def __init__(self, lines):\n"
+        "        self.vocab = {}\n"
+        "        self.rows = torch.tensor([sum(self.encode(line)) for line in lines])\n"
+        "    def encode(self, line):\n"
+        "        ids = []\n"
+        "        for word in line.lower().split():\n"
+        "            ids.append(self.vocab.setdefault(word, len(self.vocab)))\n"
+        "        return ids\n"
+        "lines = [f'Line {i} of a text about {i % 97} things' for i in range(60_000)]",
+        "Texts(lines)",
+    ),
+}
+CHAIN = "X = ((raw.astype('float32') / 255 - 0.5) / 0.25).clip(-1, 1).transpose(0, 3, 1, 2).copy()"
 
 
 def new_shell(**sizes):
@@ -78,6 +109,63 @@ def once():
     """A cell of one step, so that what is left is the cost of a cell. The first is the kernel's first."""
     shell, cell = new_shell(width=256, depth=3, rows=128), LOOP.format(steps=1)
     return [timed(shell, MAGIC + cell) - timed(shell, cell) for _ in range(9)]
+
+
+def cpu_time(shell, cell):
+    start = time.process_time()
+    timed(shell, cell)
+    return time.process_time() - start
+
+
+def python():
+    """The CPU time of each statement under the magic, over that without it, in a notebook that uses torch."""
+    shell, ratios = new_shell(width=8, depth=1, rows=4), {}
+
+    def seconds(prefix, statement):
+        timed(shell, f"{prefix}start = time.process_time()\n{statement}\nspent = time.process_time() - start")
+        return shell.user_ns["spent"]
+
+    for name, (earlier, statement) in PYTHON.items():
+        timed(shell, earlier)
+        ratios[name] = [seconds(MAGIC, statement) / seconds("", statement) for _ in range(7)]
+    return ratios
+
+
+def temporaries():
+    """The peak of a chain of NumPy operations, in bytes, without the magic and with it."""
+    shell, peaks = new_shell(), []
+    timed(shell, "%load_ext portnb\nimport numpy as np\nraw = np.zeros((10_000, 32, 32, 3), np.uint8)")
+    for prefix in ("", MAGIC):
+        tracemalloc.start()
+        timed(shell, prefix + CHAIN)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return peaks
+
+
+def session():
+    """The CPU time of a cell of one step, after 100 cells and after 1,000."""
+    shell, costs = new_shell(width=8, depth=1, rows=4), []
+    for numbers in (range(100), range(100, 1000)):
+        for n in numbers:
+            kinds = (
+                f"x = torch.ones({n}, 8)\nrate_{n} = x.sum().item()",
+                f"def scale_{n}(x):\n    return x * {n}",
+                f"import math\nmodel.train()\nloss = math.sqrt({n})",
+            )
+            timed(shell, kinds[n % 3])
+        costs.append([cpu_time(shell, MAGIC + LOOP.format(steps=1)) for _ in range(7)])
+    return costs
+
+
+def step():
+    """The CPU time that a settled loop spends in Python's own thread for a step, without the magic and with it."""
+    shell, costs = new_shell(width=8, depth=1, rows=4), ([], [])
+    for side, prefix in [*enumerate(("", MAGIC))] * 7:
+        timed(shell, prefix + LOOP.format(steps=400).replace("perf_counter", "thread_time"))
+        marks = shell.user_ns["marks"]
+        costs[side].append((marks[-1] - marks[100]) / 300)
+    return costs
 
 
 def growth():
@@ -114,9 +202,9 @@ def fresh(function, *arguments):
     )
 
 
-def spread(values, unit="ms", scale=1000):
+def spread(values, unit="ms", scale=1000, digits=1):
     low, middle, high = (scale * value for value in (min(values), statistics.median(values), max(values)))
-    return f"{middle:.1f} {unit} ({low:.1f} to {high:.1f})"
+    return f"{middle:.{digits}f} {unit} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def rows(part):
@@ -126,6 +214,18 @@ def rows(part):
         runs = [fresh(once) for _ in range(3)]
         yield "a healthy cell, once: the kernel's first", spread([run[0] for run in runs])
         yield "a healthy cell, once: later ones", spread([value for run in runs for value in run[1:]])
+    elif part == "python":
+        for name, ratios in fresh(python).items():
+            yield f"no torch, ported over plain: {name}", spread(ratios, "times", 1, digits=2)
+    elif part == "temporaries":
+        plain, ported = (peak / 1e6 for peak in fresh(temporaries))
+        yield "the peak of a NumPy expression", f"plain {plain:.0f} MB; ported {ported:.0f} MB"
+    elif part == "session":
+        for cells, costs in zip(("100", "1,000"), fresh(session), strict=True):
+            yield f"a cell of one step, after {cells} cells", spread(costs)
+    elif part == "step":
+        plain, ported = (spread(costs, "µs", 1e6) for costs in fresh(step))
+        yield "a settled step of a tiny model", f"plain {plain}; ported {ported}"
     elif part == "growth":
         yield "memory that watching gains in 3,000 steps", f"{fresh(growth):,} bytes"
     elif part == "fix":
@@ -150,6 +250,6 @@ if __name__ == "__main__":
         print(json.dumps(globals()[name](*arguments)))
     else:
         print("| what | median (range) |\n| --- | --- |")
-        for part in sys.argv[1:] or ("load", "once", "growth", "fix", "large"):
+        for part in sys.argv[1:] or PARTS:
             for row in rows(part):
                 print("| {} | {} |".format(*row), flush=True)

@@ -127,7 +127,7 @@ class Kernel:
             if kind in _OUTPUTS and own:
                 cell.outputs.append(output := nbformat.v4.output_from_msg(message))
                 self._displays[content.get("transient", {}).get("display_id")] = output
-            elif kind == "update_display_data":
+            elif kind == "update_display_data" and content["transient"]["display_id"] in self._displays:
                 self._displays[content["transient"]["display_id"]].data = content["data"]
             elif kind in ("comm_open", "comm_msg"):
                 self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))

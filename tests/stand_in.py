@@ -12,7 +12,7 @@ def rename(evidence):
             fix = edit.fix("Mend it.", redo="redo" in evidence.message)
             yield evidence.finding(call, "Broken", "It is.", fix)
 
-trigger = registry.Trigger("stand-in", "error", rename, "torch", pattern="is broken")
+trigger = registry.Trigger("stand-in", "error", rename, "torch", "specific", (), pattern="is broken")
 registry.all_rules()["stand-in"] = registry.Rule("stand-in", "tests", "A stand-in.", (trigger,))
 registry.stages.cache_clear()
 """

@@ -10,6 +10,7 @@ from portnb.observers.graphs import Graphs
 from portnb.observers.limits import Limits
 from portnb.observers.loops import Loops
 from portnb.observers.optimizer_steps import OptimizerSteps
+from portnb.observers.pickling import Pickling
 from portnb.verify import Verifier
 
 OBSERVERS: list[type[Observer]] = [
@@ -21,4 +22,5 @@ OBSERVERS: list[type[Observer]] = [
     Graphs,
     Limits,
     Loops,
+    Pickling,
 ]

@@ -56,7 +56,7 @@ def _choose(evidence: Evidence, fix: Fix, runtime: object) -> int:
     rewritten = (index for index, site in enumerate(sites) if _rewrites(fix, site.statement))
     wanted = next(rewritten, len(sites) - 1) if fix.retry is None else fix.retry % len(sites)
     for index in range(wanted, -1, -1):
-        if any(constant is runtime for constant in sites[index].frame.f_code.co_consts):
+        if stack.is_watched(sites[index], runtime):
             if not tree.enclosing(sites[index].node, ast.ClassDef) or tree.function_of(sites[index].node):
                 return index
             if sites[index].frame.f_code.co_name == "<module>":
@@ -96,7 +96,8 @@ def _reuse(retry: Retry, evidence: Evidence, effects: Effects, fix: Fix, changes
             if not outdated:
                 retry.reused[node] = site.values[node]
                 return
-        if node is not site.statement and (node in site.values or (in_loop and _has_begun(node, site))):
+        finished = any(part in site.values for part in (node, *tree.ancestors(node)))
+        if node is not site.statement and (finished or (in_loop and _has_begun(node, site))):
             _must_be_repeatable([node], effects)
             retry.repeated += _modules_called([node], evidence)
         for child in ast.iter_child_nodes(node):

@@ -29,7 +29,7 @@ from portnb.runtime import instrumentable
 from portnb.runtime.alignment import align
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.functions import Functions
-from portnb.runtime.instrument import operands
+from portnb.runtime.parts import operands
 from portnb.runtime.slots import Runtime, Slot
 from portnb.source import edits, tree
 from portnb.source.cell import Cell

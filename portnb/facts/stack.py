@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
 from portnb.facts.evidence import Evidence, Site
 from portnb.live import frames
-from portnb.live.objects import HIDDEN
 from portnb.live.peek import MISSING, builtin, peek
+from portnb.runtime import handlers, parts
 from portnb.runtime.compiler import Compiler
-from portnb.runtime.instrument import operands, turned_name
-from portnb.source import edits, flow, tree
+from portnb.runtime.instrument import plain_name, turned_name
+from portnb.source import edits, tree
 
 Place = tuple[FrameType, int]  # a frame and its instruction
 
@@ -63,13 +63,7 @@ def users_traceback(traceback: TracebackType | None) -> TracebackType | None:
 
 def node_of(place: Place, compiler: Compiler) -> ast.AST | None:
     """The node that a frame is running, in the version of the cell that it was compiled from."""
-    frame, instruction = place
-    if (source := compiler.source(frame.f_code, frame.f_globals)) is None:
-        return None
-    line, end_line, *columns = frames.position(frame.f_code, instruction)
-    if line is None or end_line is None:
-        return None
-    return tree.node_at(source[0], (line + source[1], end_line + source[1], *columns))
+    return compiler.node_at(*place)
 
 
 def site(
@@ -78,13 +72,11 @@ def site(
     """A running node as it is in the latest version of its cell. `own` is its statement there, if that is known."""
     cell, statement = compiler.ledger[tree.cell_of(node).key], tree.statement_of(node)
     variables = frames.variables(frame)
-    values = {}
-    for index, part in enumerate(
-        operands(statement) if frame.f_code.co_name[0] != "<" or _is_cell(frame) else ()
-    ):
-        value = variables.get(f"{HIDDEN}{index}", runtime)
-        if value is not runtime and (now := edits.follow(part, cell)):
-            values[now] = value
+    is_inner = frame.f_code.co_name[0] == "<" and not _is_cell(frame)  # a lambda or a comprehension
+    finished = (
+        {} if is_inner or _runs_plainly(statement, variables) else _finished(statement, variables, runtime)
+    )
+    values = {now: value for part, value in finished.items() if (now := edits.follow(part, cell))}
     found = (
         (own if node is statement else None)
         or edits.follow(node, cell)
@@ -92,6 +84,41 @@ def site(
         or edits.follow(statement, cell)
     )
     return Site(found, frame, variables, values) if found else None
+
+
+def _finished(statement: ast.stmt, variables: Mapping[str, Any], runtime: object) -> dict[ast.AST, Any]:
+    """The values of the parts that have finished, without the large ones that have been freed.
+
+    An attribute counts only if it is computed. One that is stored is read where it is, as a fix may replace it.
+    """
+    found: dict[ast.AST, Any] = {}
+
+    def known(node: ast.AST) -> Any:
+        return (
+            variables.get(node.id, builtin(node.id))
+            if isinstance(node, ast.Name)
+            else found.get(node, MISSING)
+        )
+
+    for part, name in parts.variables(statement).items():
+        value = variables.get(name, runtime)
+        if value is runtime or value is MISSING:
+            continue
+        if part in parts.operands(statement) or peek(part, known) is MISSING:
+            found[part] = value
+    return found
+
+
+def _runs_plainly(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
+    """Whether a statement is, or stands in, a loop that has gone on to its plain copy."""
+    loops = [*([statement] if isinstance(statement, tree.LOOPS) else []), *tree.loops_around(statement)]
+    return any(variables.get(plain_name(loop)) is True for loop in loops)
+
+
+def is_watched(at: Site, runtime: object) -> bool:
+    """Whether a site runs instrumented code. Only then can its statement be tried again."""
+    instrumented = any(constant is runtime for constant in at.frame.f_code.co_consts)
+    return instrumented and not _runs_plainly(at.statement, at.variables)
 
 
 def _is_cell(frame: FrameType) -> bool:
@@ -106,28 +133,11 @@ def sites(places: list[Place], compiler: Compiler, runtime: object) -> Iterator[
 
 def has_turned(statement: ast.stmt, at: Site) -> bool:
     """Whether the body of a running loop or `with` has begun. In code that is not instrumented it may have."""
-    return at.variables.get(turned_name(statement), True) is not False
+    return at.variables.get(turned_name(statement), True) is not False or _runs_plainly(
+        statement, at.variables
+    )
 
 
 def is_caught(error: BaseException, places: list[Place], compiler: Compiler, evidence: Evidence) -> bool:
     """Whether a `try` of the user's, in any of these frames, will catch an error."""
-    for place in places:
-        node = node_of(place, compiler)
-        for around in tree.ancestors(node) if node else ():
-            if isinstance(around, tree.SCOPES):
-                break
-            assert node is not None
-            for kind in flow.catchers(evidence.program, around, node):
-                if kind is None or _matches(error, kind, place[0]):
-                    return True
-            node = around
-    return False
-
-
-def _matches(error: BaseException, kind: ast.expr, frame: FrameType) -> bool:
-    variables = frames.variables(frame)
-    wanted = peek(kind, lambda n: variables.get(n.id, builtin(n.id)) if isinstance(n, ast.Name) else MISSING)
-    try:
-        return isinstance(error, wanted)
-    except TypeError:
-        return True  # it cannot be told, so the error is left to the user
+    return any(handlers.catches(evidence.program, node_of(p, compiler), p[0], error) for p in places)

@@ -112,7 +112,7 @@ def survey(variables: Mapping[str, Any], depth: int = 3, limit: int = 5000) -> I
         if type(value) is not str:  # equal strings are often one object
             seen.add(id(value))
         yield path, value
-        if left:
+        if left and type(value) is not types.FunctionType:
             pending += ((path + step, part, left - 1) for step, part in _parts(value))
 
 

@@ -104,7 +104,8 @@ class PortMagics(Magics):
         except flags.OptionError as error:
             return None, UsageError(f"%%port_tpu: {error}")
         result = self.host.shell.displayhook.exec_result
-        by_front_end = offset == 0 and result is not None and not result.info.store_history
+        wrapped = body.lstrip().startswith("%%")  # `%%capture` runs its body as a cell with no history
+        by_front_end = offset == 0 and not wrapped and result is not None and not result.info.store_history
         if by_front_end or not Cell(body).parses:
             return self._run_plainly(body, offset)
         cell = self.session.admit(body, self.history.count, offset, options)

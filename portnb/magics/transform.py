@@ -35,7 +35,7 @@ class Transformer:
         header = split_header(text)
         if header is None and not _is_inside_a_cell():
             options = self.session()
-            if options is None or _OWN_COMMANDS.search(text) or not Cell(text).tree.body:
+            if options is None or _OWN_COMMANDS.search(text) or not _readable(text).tree.body:
                 return (self.ported(text) or text).splitlines(keepends=True)
             header = Header(options, text, 0)
         if header is None:
@@ -49,12 +49,10 @@ class Transformer:
 
 
 def _call(header: Header) -> str:
-    cell = Cell(header.body)
-    wrapper = _WRAPPER.match(header.body)
+    cell = _readable(header.body)
+    wrapper = _WRAPPER.match(cell.text)
     if wrapper and not cell.parses:
         return header.body  # `%%bash`, `%%writefile`: there is no Python to port
-    if not cell.parses:
-        cell = Cell(_tidied(header.body))
     if (code := _compiled(cell)) is None:  # a syntax error is IPython's to show, at the user's line
         return header.body if wrapper else "# %%port_tpu\n" * header.offset + header.body
     arguments = f"{header.options!r}, {cell.text!r}, {header.offset}"
@@ -62,6 +60,14 @@ def _call(header: Header) -> str:
     call = f"await {RUNNER}.run_async({arguments})" if waits else f"{RUNNER}.run({arguments})"
     # `%%time` goes outside, where it treats errors and values as it does without portnb.
     return f"{wrapper[1].strip()}\n{call}\n" if wrapper else f"{call}\n"
+
+
+def _readable(text: str) -> Cell:
+    """The cell as it is written if that parses, and else as IPython would tidy it."""
+    if (cell := Cell(text)).parses:
+        return cell
+    start = wrapper.end() + 1 if (wrapper := _WRAPPER.match(text)) else 0  # `%%time` tidies its own body
+    return Cell(text[:start] + _tidied(text[start:]))
 
 
 def _tidied(text: str) -> str:

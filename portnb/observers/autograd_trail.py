@@ -16,7 +16,7 @@ from portnb.live.peek import MISSING, peek
 from portnb.model import Fix
 from portnb.observers.base import Observer, RunView
 from portnb.runtime.alignment import Successor
-from portnb.runtime.instrument import operands
+from portnb.runtime.parts import operands
 from portnb.source import tree
 
 _VISITS = 3  # to a statement that changes a tensor in place or runs a backward pass

@@ -25,6 +25,12 @@ class RuleBreakpoints(Observer):
 
     def starting(self) -> None:
         self._asked.clear()
+        cell = self.run.program.cell
+        for first, _ in cell.too_deep:
+            line = cell.original_line(cell.position(first))
+            self.run.note(
+                f"The statement at line {line} is nested too deeply to be checked, and ran as it is."
+            )
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool:
         return self._stop("reach", statement)

@@ -10,7 +10,7 @@ from typing import Any
 from portnb.facts.profile import Cost, Fact, ModuleFact, Sample, TensorFact
 from portnb.live import frames, objects
 from portnb.live.peek import MISSING, peek
-from portnb.runtime.instrument import operands
+from portnb.runtime.parts import operands
 from portnb.source import tree
 from portnb.targets import xla_metrics
 from portnb.targets.xla_metrics import Reading

@@ -8,9 +8,10 @@ import linecache
 import sys
 import warnings
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
+from portnb.live import frames
 from portnb.runtime.host import Host
 from portnb.runtime.instrument import RUNTIME, Copier, is_future
 from portnb.source import tree
@@ -45,6 +46,15 @@ class Compiler:
                 if code in _code_in(loaded.tree):  # the file may have changed since it was imported
                     return loaded, 0
         return None
+
+    def node_at(self, frame: FrameType, instruction: int) -> ast.AST | None:
+        """The node that a frame is running, in the version of the cell that it was compiled from."""
+        if (source := self.source(frame.f_code, frame.f_globals)) is None:
+            return None
+        line, end_line, *columns = frames.position(frame.f_code, instruction)
+        if line is None or end_line is None:
+            return None
+        return tree.node_at(source[0], (line + source[1], end_line + source[1], *columns))
 
     @staticmethod
     def _loaded_version(helper: Cell, filename: str) -> Cell:

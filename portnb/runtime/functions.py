@@ -7,7 +7,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
@@ -58,6 +58,9 @@ class Functions:
         self._watched_code: dict[ast.stmt, CodeType] = {}
         # The functions that run instrumented code now, each with the plain code that it had.
         self._watched: weakref.WeakKeyDictionary[FunctionType, CodeType | None] = weakref.WeakKeyDictionary()
+        # Those of them that run plain code for a while, each with its instrumented and its plain code.
+        self._suspended: weakref.WeakKeyDictionary[FunctionType, tuple[CodeType, CodeType]]
+        self._suspended = weakref.WeakKeyDictionary()
 
     def definition(self, code: CodeType, module: dict[str, Any]) -> Definition | None:
         """The node that code was compiled from."""
@@ -83,22 +86,62 @@ class Functions:
 
     def watch(self, program: Program, instrumenter: Callable[[], Instrumenter], runtime: object) -> None:
         """Give instrumented code to the live functions that a cell can reach."""
+        wanted: set[Any] = {node for node in program.nodes(*tree.FUNCTIONS) if self._module(node) is not None}
         for statement in program.statements:
-            module = module_of(tree.cell_of(statement), self.compiler.host.namespace)
-            if module is None or not isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)):
-                continue
-            for function in _functions_in(module.get(statement.name)):
-                known = None if function in self._watched else self.definition(function.__code__, module)
-                node = known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
-                if node is None or tree.top_statement(node) is not statement:
-                    continue
-                if statement not in self._watched_code:
-                    body = [instrumenter().node(statement)]
-                    self._watched_code[statement] = self.compiler.compile(
-                        body, tree.cell_of(statement), runtime
-                    )
-                self._watched[function] = function.__code__
-                _swap(function, code_of(node, self._watched_code[statement]))
+            if isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)) and (module := self._module(statement)):
+                for function in _functions_in(module.get(statement.name)):
+                    self._watch(function, wanted, instrumenter, runtime)
+        # A search of the heap is slow, so it is made only for what no name leads to, such as a redefined class.
+        found = {self._latest(function.__code__, function) for function in self._watched}
+        lost = [n for n in wanted - found if tree.cell_of(n).key != program.cell.key and _may_be_held(n)]
+        names, modules = {node.name for node in lost}, {id(m): m for m in map(self._module, lost)}
+        for function in gc.get_referrers(*modules.values()) if lost else ():
+            if type(function) is FunctionType and function.__code__.co_name in names:
+                self._watch(function, wanted, instrumenter, runtime)
+
+    def _watch(
+        self,
+        function: FunctionType,
+        wanted: Container[ast.AST],
+        instrumenter: Callable[[], Instrumenter],
+        runtime: object,
+    ) -> None:
+        node = None if function in self._watched else self._latest(function.__code__, function)
+        if node is None or node not in wanted:
+            return
+        outermost = _outermost(node)
+        if outermost not in self._watched_code:
+            body = [instrumenter().node(outermost)]
+            self._watched_code[outermost] = self.compiler.compile(body, tree.cell_of(node), runtime)
+        self._watched[function] = function.__code__
+        _swap(function, code_of(node, self._watched_code[outermost]))
+
+    def _module(self, node: ast.AST) -> dict[str, Any] | None:
+        return module_of(tree.cell_of(node), self.compiler.host.namespace)
+
+    def _latest(self, code: CodeType, function: FunctionType) -> Definition | None:
+        """The definition behind a function's code, in the latest version of its cell."""
+        known = self.definition(code, function.__globals__)
+        return known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
+
+    def suspend(self, code: CodeType | None = None) -> None:
+        """Until `resume`, give plain code to the watched functions that have this code, or to all."""
+        for function in list(self._watched):
+            watched = function.__code__
+            chosen = (watched is code or code is None) and _is_instrumented(watched)
+            if (
+                chosen
+                and (node := self._latest(watched, function))
+                and _swap(function, self._plain_code(node))
+            ):
+                self._suspended[function] = watched, function.__code__
+
+    def resume(self) -> None:
+        """A function that a fix has given other code meanwhile keeps that."""
+        while self._suspended:
+            function, (watched, plain) = self._suspended.popitem()
+            if function.__code__ is plain:
+                function.__code__ = watched
 
     def defined(self, function: FunctionType) -> None:
         """Note a function that instrumented code has just made."""
@@ -106,6 +149,7 @@ class Functions:
 
     def release(self) -> None:
         """Give every function plain code again, in the latest version of its cell."""
+        self._suspended.clear()
         for function, original in list(self._watched.items()):
             known = self.definition(original or function.__code__, function.__globals__)
             node = known and counterpart(known, self.compiler.ledger[tree.cell_of(known).key])
@@ -171,6 +215,20 @@ class Functions:
         if statement not in self._plain:
             self._plain[statement] = self.compiler.plain([statement], tree.cell_of(statement))
         return code_of(node, self._plain[statement])
+
+
+def _outermost(node: Definition) -> ast.stmt:
+    """The outermost function or class around a definition, or else the definition itself."""
+    kinds = (*tree.FUNCTIONS, ast.ClassDef)
+    return [around for around in (node, *tree.ancestors(node)) if isinstance(around, kinds)][-1]
+
+
+def _may_be_held(node: tree.Function) -> bool:
+    """An inner function that is only ever called does not outlive the call that made it."""
+    if not isinstance(outer := tree.scope_of(node), tree.FUNCTIONS):
+        return True
+    uses = (name for name in tree.all_nodes(outer) if isinstance(name, ast.Name) and name.id == node.name)
+    return not all(map(tree.call_of, uses))
 
 
 def _is_instrumented(code: CodeType) -> bool:

@@ -14,8 +14,9 @@ Each statement becomes a *slot*. With `RT` the `Runtime`, which is a constant of
             pass
         _portnb_0 = _portnb_1 = RT
 
-The hidden variables give rules the operands of a failure, and let a retry reuse what has already run. Every
-node keeps its position, so tracebacks point to the user's own lines and columns.
+The hidden variables give rules the operands of a failure, and let a retry reuse what has already run (`parts`).
+A loop also holds a plain copy of its body, for when it turns out to have nothing to do with torch (`hot_code`).
+Every node keeps its position, so tracebacks point to the user's own lines and columns.
 """
 
 from __future__ import annotations
@@ -26,53 +27,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from portnb.live.objects import HIDDEN
+from portnb.runtime import parts
 from portnb.runtime.taps import RUNTIME, tap_reads
 from portnb.source import tree
 
 BREAK, CONTINUE, RETURN = 1, 2, 3
 RESULT = f"{HIDDEN}result"
-_OPERATIONS = (
-    ast.Call,
-    ast.BinOp,
-    ast.UnaryOp,
-    ast.Compare,
-    ast.Subscript,
-    ast.Await,
-    ast.NamedExpr,
-    *tree.COMPREHENSIONS[:3],
-)
-_OPAQUE = (ast.Lambda, *tree.COMPREHENSIONS, ast.match_case, ast.ExceptHandler)
 _MOVES = ("to", "cpu", "cuda")
 _DEEPEST = 6  # compound statements around one that still has a handler
 _LOAD, _STORE = ast.Load(), ast.Store()
-
-
-def operands(statement: ast.stmt) -> list[ast.expr]:
-    """The parts of a statement whose values are kept, in the variables `_portnb_0` and on."""
-    if "operands" in statement.__dict__:
-        return statement.__dict__["operands"]
-    found: list[ast.expr] = []
-
-    def visit(node: ast.AST) -> None:
-        if not isinstance(node, _OPAQUE):
-            for field, value in ast.iter_fields(node):
-                for child in value if isinstance(value, list) else [value]:
-                    if (
-                        isinstance(child, ast.AST)
-                        and not isinstance(child, ast.stmt)
-                        and field != "annotation"
-                    ):
-                        visit(child)
-        literal = isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Constant)
-        loaded = isinstance(getattr(node, "ctx", _LOAD), ast.Load)
-        transposed = isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data")
-        if (isinstance(node, _OPERATIONS) or transposed) and loaded and not literal:
-            found.append(node)  # type: ignore[arg-type]
-
-    if not isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)) and type(statement).__name__ != "TypeAlias":
-        visit(statement)
-    statement.__dict__["operands"] = found
-    return found
 
 
 def is_yield(statement: ast.stmt) -> bool:
@@ -88,6 +51,18 @@ def turned_name(statement: ast.stmt) -> str:
     if isinstance(statement, ast.With):
         return f"{HIDDEN}within_{sum(isinstance(a, ast.With) for a in tree.ancestors(statement))}"
     return f"{HIDDEN}turned_{len(tree.loops_around(statement))}"
+
+
+def plain_name(loop: ast.stmt) -> str:
+    """The hidden variable that says whether a loop has gone on to its plain copy."""
+    return f"{HIDDEN}plain_{len(tree.loops_around(loop))}"
+
+
+def _can_be_copied(loop: ast.stmt) -> bool:
+    """A name is declared only once, and a live function is traced to its definition by name and line."""
+    once = (ast.Global, ast.Nonlocal, ast.ClassDef, *tree.FUNCTIONS)
+    has_else = isinstance(loop, ast.While) and loop.orelse
+    return not (has_else or any(isinstance(node, once) for node in tree.walk(loop)))
 
 
 def has_handler(statement: ast.stmt) -> bool:
@@ -123,6 +98,8 @@ class Copier:
             return [self.node(item) for item in node] if isinstance(node, list) else node
         if isinstance(node, ast.Expr) and (line := tree.cell_of(node).escaped.get(node.lineno)):
             translated = ast.parse(self.translate(line)).body[0]
+            if any(first == node.lineno for first, _ in tree.cell_of(node).too_deep):
+                return ast.increment_lineno(translated, node.lineno - 1)
             for part in ast.walk(translated):
                 ast.copy_location(part, node)
             return translated
@@ -136,28 +113,35 @@ class Copier:
 
 
 class Instrumenter(Copier):
-    """`new_slot` gives each statement its number. `watches` says which functions get slots too.
+    """`new_slot` numbers each statement, and `new_region` each loop and function.
 
-    With `tapped`, calls and loops go through the runtime's `Tap`.
+    `watches` says which functions get slots too. With `tapped`, calls and loops go through the runtime's `Tap`.
     """
 
     def __init__(
         self,
         translate: Callable[[str], str],
         new_slot: Callable[[ast.stmt], int],
+        new_region: Callable[[ast.stmt], int],
         watches: Callable[[tree.Function], bool],
         substitutes: Mapping[ast.AST, ast.expr] | None = None,
         tapped: bool = False,
     ):
         super().__init__(translate)
-        self.new_slot, self.watches, self.tapped = new_slot, watches, tapped
+        self.new_slot, self.new_region, self.watches, self.tapped = new_slot, new_region, watches, tapped
         self.substitutes = substitutes or {}
-        self._kept: dict[ast.AST, str] = {}
+        self._kept: dict[ast.expr, str] = {}
+        self._consumed: dict[ast.AST, list[ast.expr]] = {}
         self._tail: Sequence[ast.stmt] = ()
         self._moves: dict[ast.AST, tuple[int, ast.expr]] = {}
 
     def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
-        return [part for statement in statements for part in self._guarded(statement)]
+        body = [part for statement in statements for part in self._guarded(statement)]
+        if statements and isinstance(tree.parent(statements[0]), ast.Module):
+            loops = (node for s in statements for node in tree.walk(s) if isinstance(node, tree.LOOPS))
+            if names := sorted(set(map(plain_name, loops))):  # Python reads a declared global faster
+                body.insert(0, _Maker(statements[0])(ast.Global, names))
+        return body
 
     def fragment(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         """Statements that will run apart from the frame that they belong to."""
@@ -173,14 +157,42 @@ class Instrumenter(Copier):
         if isinstance(node, tree.FUNCTIONS):
             line = copy.decorator_list[-1] if copy.decorator_list else node
             copy.decorator_list.append(_Maker(line).runtime("defined"))
+        if isinstance(node, (*tree.FUNCTIONS, *tree.LOOPS)) and not (self.tapped or self.substitutes):
+            self._count_visits(node, copy)
         if node in self._moves and node not in self.substitutes:
             copy.func.value = _Maker(node).call("moving", *self._moves[node], copy.func.value)
         if self.tapped and node not in self.substitutes and copy is not node:
             tap_reads(copy)
-        if name := self._kept.get(node):
-            make = _Maker(node)
-            return make(ast.NamedExpr, make(ast.Name, name, _STORE), copy)
-        return copy
+        return self._keeping(node, copy) if isinstance(node, ast.expr) and node in self._kept else copy
+
+    def _keeping(self, node: ast.expr, copy: Any) -> ast.expr:
+        """Assign a part to its hidden variable, and let go of the large values that it has consumed."""
+        make, kept = _Maker(node), self._kept
+        if node in self.substitutes:
+            return make.named(kept[node], copy)
+        if isinstance(node, ast.BinOp) and node.left in kept:
+            right = make.load(kept[node.right]) if node.right in kept else copy.right
+            if isinstance(right, (ast.Name, ast.Constant)):
+                copy.right = make.then(copy.right, [make.update(kept[node.left], "unless_reusable", right)])
+        releases = [make.update(kept[part], "unless_large") for part in self._consumed.get(node, ())]
+        return make.then(make.named(kept[node], copy), releases)
+
+    def _count_visits(self, node: Any, copy: Any) -> None:
+        """Have a function or loop count its visits, and give a loop the plain copy that it may go on with."""
+        if isinstance(node, tree.LOOPS) and not _can_be_copied(node):
+            return
+        make, number, plain = _Maker(node), self.new_region(node), Copier(self.translate)
+        is_hot = make(ast.BoolOp, ast.And(), [make.flag(number, "counting"), make.call("count", number)])
+        if isinstance(node, tree.FUNCTIONS):
+            copy.body.insert(ast.get_docstring(node) is not None, make(ast.Expr, is_hot))
+            return
+        is_plain, is_hot = make.load(plain_name(node)), make.named(plain_name(node), is_hot)
+        if isinstance(node, ast.While):
+            copy.test = make(ast.BoolOp, ast.And(), [make(ast.UnaryOp, ast.Not(), is_hot), copy.test])
+            copy.orelse = [make(ast.If, is_plain, [plain.node(node)], [])]
+        else:
+            test = make(ast.BoolOp, ast.Or(), [is_plain, is_hot])
+            copy.body = [make(ast.If, make(ast.UnaryOp, ast.Not(), test), copy.body, plain.block(node.body))]
 
     def field(self, node: ast.AST, name: str, value: Any) -> Any:
         if not (isinstance(value, list) and value and isinstance(value[0], ast.stmt)):
@@ -190,27 +202,30 @@ class Instrumenter(Copier):
                 self.node(s) if isinstance(s, tree.SCOPES) else Copier(self.translate).node(s) for s in value
             ]
         make = _Maker(value[0])
-        start = [] if not isinstance(node, ast.stmt) else make.clear(len(operands(node)))
+        start = [] if not isinstance(node, ast.stmt) else make.clear(node)
         if isinstance(node, (*tree.LOOPS, ast.With)) and name == "body":
             make = _Maker(node)
             start.append(make.assign(turned_name(node), make(ast.Constant, True)))
         if isinstance(node, tree.LOOPS) and name == "body":
             number = node.__dict__.pop("slot")
-            turn = make(ast.Expr, make.call("turn", number))
-            start.append(make(ast.If, make.flag(number, "iterating"), [turn], []))
+            report = make(ast.Expr, make.call("iteration", number))
+            start.append(make(ast.If, make.flag(number, "iterating"), [report], []))
         return start + self.block(value)
 
     def _guarded(self, statement: ast.stmt) -> list[ast.stmt]:
         if _is_declaration(statement):
             return [Copier(self.translate).node(statement)]
-        make, number, kept = _Maker(statement), self.new_slot(statement), operands(statement)
-        self._kept.update({node: f"{HIDDEN}{index}" for index, node in enumerate(kept)})
-        for index, node in enumerate(kept):
+        make, number = _Maker(statement), self.new_slot(statement)
+        self._kept.update(parts.variables(statement))
+        self._consumed.update(parts.consumed(statement))
+        for index, node in enumerate(parts.operands(statement)):
             if tree.method_name(node) in _MOVES:
                 self._moves[node] = number, make(ast.Constant, index)
-        body, end = [], []
+        clear, end = make.clear(statement), []
+        body = [*clear] if parts.consumed(statement) else []  # a part that is skipped is let go too
         if isinstance(statement, tree.LOOPS):
             statement.__dict__["slot"] = number
+            body.append(make.assign(plain_name(statement), make(ast.Constant, False)))
         if isinstance(statement, (*tree.LOOPS, ast.With)):
             body.append(make.assign(turned_name(statement), make(ast.Constant, False)))
         copy, bare = self.node(statement), _in_async_generator(statement)
@@ -224,7 +239,6 @@ class Instrumenter(Copier):
             end.append(make(ast.Return, result) if statement in self._tail else make.yielding(result))
         elif isinstance(copy, ast.Expr) and isinstance(tree.parent(statement), ast.Module):
             copy.value = make.call("evaluated", number, copy.value)
-        clear = make.clear(len(kept))
         unfixed = make(ast.UnaryOp, ast.Not(), make.call("failed", number))
         handler = make(ast.ExceptHandler, None, None, [make(ast.If, unfixed, [*clear, make(ast.Raise)], [])])
         body.append(make(ast.Try, [copy], [handler], [], []) if has_handler(statement) else copy)
@@ -283,8 +297,22 @@ class _Maker:
     def yielding(self, value: ast.expr) -> ast.stmt:
         return self(ast.Expr, self(ast.Yield, value))
 
-    def clear(self, count: int) -> list[ast.stmt]:
-        names = [self(ast.Name, f"{HIDDEN}{index}", _STORE) for index in range(count)]
+    def load(self, name: str) -> ast.expr:
+        return self(ast.Name, name, _LOAD)
+
+    def named(self, name: str, value: ast.expr) -> ast.expr:
+        return self(ast.NamedExpr, self(ast.Name, name, _STORE), value)
+
+    def update(self, name: str, method: str, *more: ast.expr) -> ast.expr:
+        return self.named(name, self(ast.Call, self.runtime(method), [self.load(name), *more], []))
+
+    def then(self, value: ast.expr, after: list[ast.expr]) -> ast.expr:
+        """An expression with the value of the first, which evaluates the others after it."""
+        every = self(ast.Tuple, [value, *after], _LOAD)
+        return self(ast.Subscript, every, self(ast.Constant, 0), _LOAD) if after else value
+
+    def clear(self, statement: ast.stmt) -> list[ast.stmt]:
+        names = [self(ast.Name, name, _STORE) for name in parts.variables(statement).values()]
         return [self(ast.Assign, names, self(ast.Constant, RUNTIME))] if names else []
 
     def dispatch(self, ways: set[int], bare: bool) -> list[ast.stmt]:

@@ -7,16 +7,30 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
-from portnb.runtime import fragments
+from portnb.runtime import fragments, parts
 from portnb.runtime.alignment import Successor
 from portnb.runtime.compiler import Compiler
+from portnb.runtime.functions import Functions
+from portnb.runtime.handlers import Handlers
+from portnb.runtime.hot_code import HotCode
 from portnb.runtime.instrument import Instrumenter
 from portnb.runtime.taps import Tap
 from portnb.source import scopes, tree
+from portnb.source.program import Program
+
+# What instrumented code needs of a runtime that does nothing, in terms that need no import.
+_IDLE = """type("Idle", (), dict(
+    dict.fromkeys(["flags", "iterating", "counting"], [False] * {size}),
+    **dict.fromkeys(["defined", "unless_large", "unless_reusable"], lambda value, *_: value),
+    failed=lambda number: False,
+    moving=lambda number, operand, value: value,
+    tap=type("Tap", (), dict.fromkeys(["call", "items"], lambda value: value)),
+))"""
 
 
 @dataclass(eq=False)
@@ -41,12 +55,17 @@ class Slot:
 
 
 class Listener(Protocol):
+    functions: Functions
+
+    @property
+    def program(self) -> Program: ...
+
     def entering(self, slot: Slot, frame: FrameType) -> None: ...
 
     def leaving(self, slot: Slot, frame: FrameType) -> None: ...
 
     def on_iteration(self, slot: Slot, frame: FrameType) -> bool:
-        """A loop begins a turn. Returns whether to hear of its next."""
+        """A loop begins an iteration. Returns whether to hear of its next."""
 
     def failed(
         self, slot: Slot, frame: FrameType, error: BaseException
@@ -64,13 +83,19 @@ class Listener(Protocol):
 
 
 class Runtime:
+    unless_large = staticmethod(parts.unless_large)
+    unless_reusable = staticmethod(parts.unless_reusable)
+
     def __init__(self, compiler: Compiler, listener: Listener, tapped: bool = False):
         self.tap, self._tapped = Tap(), tapped
         self.flags: list[bool] = []  # for each slot: call `enter` and `leave`
-        self.iterating: list[bool] = []  # for each slot that is a loop: call `turn`
+        self.iterating: list[bool] = []  # for each slot that is a loop: call `iteration`
         self.slots: list[Slot] = []
         self.listener: Listener | None = listener
         self.fragments = fragments.Fragments(compiler, self, self.instrumenter)
+        self._hot = HotCode(listener.functions, self._is_needed)
+        self.counting, self.count = self._hot.counting, self._hot.count
+        self._handlers = Handlers(compiler)
         self._translate = compiler.host.translate
         self._owner = os.getpid(), threading.get_ident()
         self._retries: dict[int, Callable[[], Mapping[ast.AST, Any]]] = {}
@@ -78,18 +103,25 @@ class Runtime:
         self._busy = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is pickled by value while the cell runs takes an idle runtime with it."""
-        return _Idle, (len(self.slots),)
+        """A library may pickle an instrumented function by value. It must load where portnb is not installed."""
+        return eval, (_IDLE.format(size=len(self.slots) + len(self.counting)), {"__name__": "__main__"})
 
     def instrumenter(self, substitutes: Mapping[ast.AST, ast.expr] | None = None) -> Instrumenter:
         watches = self.listener.watches if self.listener else lambda function: False
-        return Instrumenter(self._translate, self._new_slot, watches, substitutes, self._tapped)
+        return Instrumenter(
+            self._translate, self._new_slot, self._hot.new_region, watches, substitutes, self._tapped
+        )
 
     def _new_slot(self, statement: ast.stmt) -> int:
         self.slots.append(Slot(len(self.slots), statement, Successor(own=statement, changed=False), visits=1))
         self.flags.append(True)
         self.iterating.append(True)
         return len(self.slots) - 1
+
+    def _is_needed(self, region: ast.stmt) -> bool:
+        return any(
+            tree.contains(region, slot.compiled) for slot in self.slots if slot.probe or slot.is_patched
+        )
 
     def arm(self, statements: Container[ast.stmt] | None = None) -> None:
         """Have the listener hear of the next visit to these statements, or to all."""
@@ -106,6 +138,7 @@ class Runtime:
                 new for old in statements for new in (successors[old].all if old in successors else [old])
             ]
 
+        self._hot.reset()
         for slot in self.slots:
             old = slot.now
             if not any(statement in successors for statement in old.all):
@@ -133,6 +166,8 @@ class Runtime:
         """From now on, code that is still running (a generator, a thread) reports to nobody."""
         self.listener = None
         self.fragments.forget()
+        self._handlers.forget()
+        self._hot.close()
         self._retries.clear()
         for slot in self.slots:
             slot.probe = None
@@ -170,6 +205,8 @@ class Runtime:
     def enter(self, number: int) -> bool:
         slot, frame = self.slots[number], sys._getframe(1)
         slot.fresh = []
+        if frame.f_code.co_name == "<module>" and isinstance(tree.parent(slot.compiled), ast.Module):
+            self._hot.reset()
         if self._run(slot.now.before, frame):
             return True
         if slot.visits and not slot.now.changed:
@@ -199,13 +236,20 @@ class Runtime:
         return self._run(slot.now.after, frame)
 
     def failed(self, number: int) -> bool:
-        frame = sys._getframe(1)
-        if prepare := self._tell("failed", self.slots[number], frame, sys.exception()):
+        slot, frame, error = self.slots[number], sys._getframe(1), sys.exception()
+        assert error is not None
+        if (listener := self.listener) is None or not self.is_heard():
+            return False
+        with suppress(Exception):  # the listener asks again, and reports a fault
+            if self._handlers.will_catch(error, slot.compiled, frame, lambda: listener.program):
+                slot.entered = False
+                return False
+        if prepare := self._tell("failed", slot, frame, error):
             self._retries[id(frame)] = prepare
             self.flags[number] = True
         return prepare is not None
 
-    def turn(self, number: int) -> None:
+    def iteration(self, number: int) -> None:
         if self._tell("on_iteration", self.slots[number], sys._getframe(1)) is False:
             self.iterating[number] = False
 
@@ -228,19 +272,4 @@ class Runtime:
     def defined(self, function: Any) -> Any:
         if self.listener:
             self.listener.defined(function)
-        return function
-
-
-class _Idle:
-    def __init__(self, slots: int):
-        self.flags = self.iterating = [False] * slots
-        self.tap = Tap()
-
-    def failed(self, number: int) -> bool:
-        return False
-
-    def moving(self, number: int, operand: int, value: Any) -> Any:
-        return value
-
-    def defined(self, function: Any) -> Any:
         return function

@@ -16,6 +16,7 @@ from portnb.model import Edit
 from portnb.source.masking import mask, split_lines
 
 _keys = itertools.count(1)
+_DEEPEST = 100  # nodes within one another. Much that reads a tree, `ast.unparse` included, recurses.
 _IGNORE = re.compile(r"#\s*portnb:\s*ignore\b")
 
 
@@ -32,6 +33,13 @@ def children(node: ast.AST) -> list[ast.AST]:
         elif type(value) is list:
             found += [item for item in value if isinstance(item, ast.AST)]
     return found
+
+
+def _depth(node: ast.AST) -> int:
+    depth, level = 0, [node]
+    while level:
+        depth, level = depth + 1, [child for item in level for child in children(item)]
+    return depth
 
 
 class Cell:
@@ -82,10 +90,23 @@ class Cell:
 
     @cached_property
     def escaped(self) -> dict[int, str]:
-        """The IPython statements, by line number. In the tree each is the expression `0`."""
-        return (
+        """The statements that portnb does not read, by line number: IPython's own, and those in `too_deep`.
+
+        In the tree each is the expression `0`.
+        """
+        lines = (
             {index + 1 + self.offset: line for index, line in self._masked[1].items()} if self.parses else {}
         )
+        for first, last in self.too_deep:
+            lines = {number: line for number, line in lines.items() if not first <= number <= last}
+            own = self.lines[first - 1 - self.offset : last - self.offset]
+            lines[first] = "\n".join(line.rstrip("\r\n") for line in own)
+        return lines
+
+    @property
+    def too_deep(self) -> list[tuple[int, int]]:
+        """The first and last lines of the top-level statements that are nested too deeply to be read."""
+        return self.tree.__dict__.get("too_deep", [])
 
     def parse(self) -> ast.Module:
         """A new tree, whose line numbers are the editor's."""
@@ -99,6 +120,8 @@ class Cell:
             tree = self.parse()
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
+        if not self._hide_deep_statements(tree):
+            return None
         pending: list[ast.AST] = [tree]
         tree.__dict__.update(cell=self, parent=None)
         while pending:
@@ -109,6 +132,20 @@ class Cell:
                     child.cell, child.parent = self, node  # type: ignore[attr-defined]
                     pending.append(child)
         return tree
+
+    @staticmethod
+    def _hide_deep_statements(tree: ast.Module) -> bool:
+        """Put a placeholder over each. Returns False if one shares a line with another statement."""
+        tree.__dict__["too_deep"] = hidden = []
+        for index, statement in enumerate(tree.body):
+            if _depth(statement) > _DEEPEST:
+                first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+                last = statement.end_lineno or first
+                if statement.col_offset or any(s.lineno == last for s in tree.body[index + 1 : index + 2]):
+                    return False
+                tree.body[index] = ast.increment_lineno(ast.parse("0").body[0], first - 1)
+                hidden.append((first, last))
+        return True
 
     @property
     def parses(self) -> bool:

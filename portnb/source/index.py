@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +51,51 @@ def _meanings(module: ast.Module) -> set[tuple[str, str]]:
         named = (*tree.FUNCTIONS, ast.ClassDef, ast.ExceptHandler)
         found |= {(node.name, "") for kind in named for node in index.get(kind, ())}
     return found
+
+
+@tree.remembered
+def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
+    """The names whose objects a cell's top-level code calls a method of, or assigns into.
+
+    Each comes with the text of its top-level statement.
+    """
+    texts = {statement: tree.text(statement) for statement in module.body}
+    found: dict[str, list[tuple[ast.Name, str]]] = {}
+    for node in tree.walk(module):
+        stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
+        called = isinstance(node, ast.Expr) and tree.method_name(node.value)
+        if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
+            found.setdefault(root.id, []).append((root, texts[tree.top_statement(root)]))
+    return found
+
+
+class CellIndex:
+    """The keys of the cells that bind a name, change its object, or match a pattern, in any of their versions.
+
+    It lasts for a session and reads each version once, so that a lookup does not go through every cell.
+    """
+
+    def __init__(self) -> None:
+        self.binding: dict[str, set[int]] = defaultdict(set)
+        self.changing: dict[str, set[int]] = defaultdict(set)
+        self._versions: set[Cell] = set()
+        self._texts: list[tuple[int, str]] = []
+        self._matches: dict[str, tuple[int, set[int]]] = {}  # by pattern, with how many texts were searched
+
+    def update(self, cells: Sequence[Cell]) -> None:
+        for cell in set(cells) - self._versions:
+            for name in scopes.bound_in(cell.tree):
+                self.binding[name].add(cell.key)
+            for name in changed(cell.tree):
+                self.changing[name].add(cell.key)
+            self._texts += [(cell.key, text) for text in {cell.text, cell.original.text}]
+            self._versions.add(cell)
+
+    def matching(self, pattern: str) -> set[int]:
+        searched, keys = self._matches.get(pattern, (0, set()))
+        keys |= {key for key, text in self._texts[searched:] if re.search(pattern, text)}
+        self._matches[pattern] = len(self._texts), keys
+        return keys
 
 
 def settled(cells: Sequence[Cell]) -> dict[str, tuple[int, str]]:

@@ -10,6 +10,7 @@ from portnb.model import Finding, Fix
 from portnb.source import edits, forms, needs, overrides
 from portnb.source.cell import Cell
 from portnb.source.helpers import Helpers
+from portnb.source.index import CellIndex
 from portnb.source.program import Program
 
 Change = tuple[Cell, Cell]  # a cell before and after
@@ -26,6 +27,7 @@ class Ledger:
         self.cells: dict[int, Cell] = {}  # in the order they ran
         self.helpers = helpers or Helpers()
         self.applied: dict[int, tuple[Finding, ...]] = {}  # by cell, the findings behind its edits
+        self._index = CellIndex()
         for cell in cells:
             self.add(cell)
 
@@ -41,11 +43,11 @@ class Ledger:
         """A cell with those before it."""
         cells = list(self.cells.values())[: list(self.cells).index(key) + 1]
         start = max((index for index, cell in enumerate(cells) if resets(cell)), default=0)
-        return Program(cells[start:], self.helpers.find, namespace)
+        return Program(cells[start:], self.helpers.find, namespace, index=self._index)
 
     def whole(self) -> Program:
         """Every cell, with all of each in reach."""
-        return Program(list(self.cells.values()), self.helpers.find, whole=True)
+        return Program(list(self.cells.values()), self.helpers.find, whole=True, index=self._index)
 
     def ported(self, text: str) -> Cell | None:
         """The latest cell that the user wrote with this text, if it has been edited since."""

@@ -7,7 +7,7 @@ import bisect
 import builtins
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -40,7 +40,9 @@ class Program:
         helper: Callable[[str], Cell | None] = lambda module: None,
         namespace: Mapping[str, Any] | None = None,
         whole: bool = False,
+        index: index_of.CellIndex | None = None,
     ):
+        self._cell_index = index or index_of.CellIndex()
         self.whole = whole
         self.cells = cells
         self.cell = cells[-1]
@@ -112,6 +114,19 @@ class Program:
         """Each cell's index, by its key."""
         return {cell.key: index for index, cell in enumerate(self.cells)}
 
+    @cached_property
+    def cell_index(self) -> index_of.CellIndex:
+        self._cell_index.update(self.cells)
+        return self._cell_index
+
+    def places_of(self, keys: Iterable[int]) -> list[int]:
+        """The indices, in order, of those of these cells that are in this program."""
+        return sorted(self.places[key] for key in keys if key in self.places)
+
+    def mentioning(self, pattern: str) -> list[Cell]:
+        """The cells whose text holds a regular expression, or did before a fix."""
+        return [self.cells[place] for place in self.places_of(self.cell_index.matching(pattern))]
+
     # Names
 
     def bindings(self, name: str, at: ast.AST) -> list[ast.AST]:
@@ -161,7 +176,11 @@ class Program:
         deferred = tree.function_of(at) is not None or isinstance(scope, ast.Lambda)
         place = self.places.get(home.key)
         cells = [home] if place is None else self._binding_cells(name, None if deferred else place, home)
+        earlier: set[str] = set()
         for cell in cells:
+            if cell.text in earlier:  # a cell that was run many times counts once
+                continue
+            earlier.update(() if cell is home or self.whole else [cell.text])
             bound = scopes.bound_in(cell.tree).get(name, ())
             in_order = cell is home and not deferred
             count = len(bound)
@@ -173,24 +192,13 @@ class Program:
 
     def _binding_cells(self, name: str, last: int | None, home: Cell) -> Iterator[Cell]:
         """The cells that may bind a name, from the one at index `last` back."""
-        if self.whole:
-            places = self._places_by_name.get(name, [])
-        else:
-            if name not in self._binders:  # a look at the text spares parsing most cells
-                self._binders[name] = [i for i, cell in enumerate(self.cells) if name in cell.text]
-            places = self._binders[name]
+        if name not in self._binders:
+            self._binders[name] = self.places_of(self.cell_index.binding.get(name, ()))
+        places = self._binders[name]
         count = len(places) if last is None else bisect.bisect_right(places, last)
         for index in range(count - 1, -1, -1):
             cell = self.cells[places[index]]
             yield home if cell.key == home.key else cell
-
-    @cached_property
-    def _places_by_name(self) -> dict[str, list[int]]:
-        places = defaultdict(list)
-        for index, cell in enumerate(self.cells):
-            for name in scopes.bound_in(cell.tree):
-                places[name].append(index)
-        return places
 
     def values(self, node: ast.AST) -> list[ast.expr]:
         """The expressions that were assigned to a name, or to an attribute of this name, latest first."""

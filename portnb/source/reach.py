@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
-from functools import cached_property
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from portnb.source import scopes, tree
+from portnb.source import index, scopes, tree
 
 if TYPE_CHECKING:
     from portnb.source.program import Program
@@ -68,19 +68,22 @@ class Reach:
 
     def _changes(self, name: str, binding: ast.AST) -> None:
         """Add the statements after a binding that call a method of its object or assign into it."""
-        place, start = self.program.order(binding)
-        for cell in self.program.cells[place:-1] if place >= 0 else [tree.cell_of(binding)]:
-            if name not in cell.text or self._last_runs.get(cell.original.text, cell.key) != cell.key:
-                continue
-            for node in _changed(cell.tree).get(name, ()):
-                later = cell is not tree.cell_of(binding) or tree.span(node)[0] > start
-                if later and binding in self.program.bindings(name, node):
-                    self._add(tree.top_statement(node))
-
-    @cached_property
-    def _last_runs(self) -> dict[str, int]:
-        """A cell that was run many times counts once."""
-        return {cell.original.text: cell.key for cell in self.program.cells}
+        program, (place, start) = self.program, self.program.order(binding)
+        places = program.places_of(program.cell_index.changing.get(name, ()))
+        cells = [program.cells[i] for i in places if place <= i < len(program.cells) - 1]
+        last_runs = {cell.original.text: cell for cell in cells}  # a cell that was run many times counts once
+        last_runs.pop(program.cell.original.text, None)
+        alike: dict[str, list[ast.Name]] = defaultdict(list)
+        for cell in last_runs.values() if place >= 0 else [tree.cell_of(binding)]:
+            for node, text in index.changed(cell.tree).get(name, ()):
+                if cell is not tree.cell_of(binding) or tree.span(node)[0] > start:
+                    alike[text].append(node)
+        # Of a statement that many cells repeat, only the first and the last are added.
+        for nodes in alike.values():
+            nodes.sort(key=program.order)
+            for ordered in (nodes, reversed(nodes)):
+                if found := next((node for node in ordered if binding in program.bindings(name, node)), None):
+                    self._add(tree.top_statement(found))
 
     def _helper(self, node: ast.AST) -> None:
         while isinstance(around := tree.parent(node), ast.Attribute):
@@ -95,15 +98,3 @@ class Reach:
                 for binding in self.program.member(".".join(parts[: cut + 1])):
                     self._add(tree.top_statement(binding))
                 return
-
-
-@tree.remembered
-def _changed(module: ast.Module) -> dict[str, list[ast.Name]]:
-    """The names whose objects a cell's top-level code calls a method of, or assigns into."""
-    found: dict[str, list[ast.Name]] = {}
-    for node in tree.walk(module):
-        stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
-        called = isinstance(node, ast.Expr) and tree.method_name(node.value)
-        if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
-            found.setdefault(root.id, []).append(root)
-    return found

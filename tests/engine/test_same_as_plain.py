@@ -70,3 +70,33 @@ def test_a_helper_that_changed_on_disk_runs_as_it_was_imported(nb):
     nb.run("import tools")
     (nb.folder / "tools.py").write_text("def scale(x):\n    return x + 2\n")
     assert nb.port("tools.scale(5)").value == "10"
+
+
+MODEL = """
+import cloudpickle, subprocess, sys
+class Model:
+    def predict(self, xs):
+        for x in xs:
+            yield (lambda: abs(x) * 2 + len(str(x).strip()))()
+def loads(data):
+    code = "import sys, pickle; sys.modules['portnb'] = None; print(*pickle.load(sys.stdin.buffer).predict([-1]))"
+    return subprocess.run([sys.executable, "-c", code], input=data, capture_output=True).stdout
+"""
+
+
+def test_a_model_pickled_by_value_holds_nothing_of_portnb(nb):
+    pytest.importorskip("cloudpickle")
+    nb.run(MODEL)
+    nb.port("own = cloudpickle.dumps(Model())\nby_library = getattr(cloudpickle, 'dumps')(Model())")
+    nb.run("assert b'portnb' not in own and loads(own) == loads(by_library) == b'4\\n'")
+
+
+def test_only_the_statement_that_is_too_deep_runs_unread(nb):
+    terms = " + ".join(["a"] * 400)
+    result = nb.port(
+        f"a = 1\ndef f(b):\n    c = {terms}\n    return c / b\nd = (\n{terms}\n)\nf(0)", fails=True
+    )
+    assert len([note for note in result.report["notes"] if "too deeply" in note]) == 2
+    assert "----> 5" in result.output and "ZeroDivisionError" in result.error
+    assert nb.port(f"d + {terms}").value == "800"
+    assert nb.attempt(f"%%port_tpu\ne = 1; {terms}").value == "400"

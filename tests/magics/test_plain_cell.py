@@ -224,3 +224,14 @@ def test_quiet_shows_only_what_needs_attention(kernel):
 def test_port_explain_never_runs_the_paste(kernel):
     cell = kernel.run("%%port_explain\nAssertionError: Torch not compiled with CUDA enabled\nran = {1 / 0}")
     assert "device-choice" in cell.of("display_data")[0].data["text/plain"]
+
+
+@needs_xla
+@pytest.mark.parametrize("magic", ["%port_tpu on", ""])
+@pytest.mark.parametrize("head", ["", "%%capture\n", "%%time\n"])
+def test_captured_and_indented_cells_are_ported_and_their_failures_count(kernel, magic, head):
+    kernel.run(magic or "pass")
+    head = head if magic else MAGIC + head
+    kernel.attempt(head + "    import torch\n    device = torch.device('cuda')\n    1 / 0")
+    kernel.run("import portnb.magics as m\n%port_tpu off\nreport = m.last_report()")
+    assert kernel.run("device.type, report.status").value == "('xla', 'failed')"

@@ -50,7 +50,8 @@ def is_optional(program: Program, alias: ast.AST) -> bool:
 def imported(program: Program) -> dict[str, ast.alias]:
     """The vendors' imports in the cells as the user wrote them, by the name that each binds."""
     if "vendor imports" not in program.cache:
-        cells: list[Cell] = [*program.cells, *(c for s in program.statements if (c := tree.cell_of(s)).path)]
+        helpers = (c for s in program.statements if (c := tree.cell_of(s)).path)
+        cells: list[Cell] = [*program.mentioning(_PACKAGE.pattern), *helpers]
         originals = [
             c.original for c in {c.key: c for c in cells}.values() if _PACKAGE.search(c.original.text)
         ]

@@ -34,10 +34,7 @@ _MAKES_COMPLEX |= {"complex", "polar", "view_as_complex"}
 
 def _uses(program: Program) -> list[ast.Call]:
     """Code that never mentions complex numbers is not stopped at."""
-    texts = (cell.text for cell in program.cells)
-    if not any(
-        word in text for text in texts for word in ("fft", "complex", "cfloat", "cdouble", "polar", "stft")
-    ):
+    if not program.mentioning("fft|complex|cfloat|cdouble|polar|stft"):
         return []
     methods = [call for call in program.methods(*_ABS) if not program.called(call)]
     return program.calls("torch.einsum", "abs", *(f"torch.{name}" for name in _ABS)) + methods

@@ -13,12 +13,12 @@ from portnb.source.program import Program
 def mentions(program: Program, pattern: str) -> bool:
     """Whether the user wrote something in any cell, or in a helper file in reach. Fixes do not count."""
     helpers = {cell for statement in program.statements if (cell := tree.cell_of(statement)).path}
-    return any(re.search(pattern, cell.original.text) for cell in (*program.cells, *helpers))
+    return any(re.search(pattern, cell.original.text) for cell in (*program.mentioning(pattern), *helpers))
 
 
 def nodes_near(program: Program, pattern: str, kind: type[tree.T]) -> Iterator[tree.T]:
     """The nodes of a type in the cells whose text holds a pattern, in the order of the notebook."""
-    for cell in program.cells:
+    for cell in program.mentioning(pattern):
         if re.search(pattern, cell.text):
             for statement in cell.tree.body:
                 yield from (node for node in tree.all_nodes(statement) if isinstance(node, kind))
@@ -28,7 +28,7 @@ def once_imported(program: Program, name: ast.Name) -> str:
     """What an unbound name stood for, by an import that a fix has taken out or by a `*` import."""
     if program.bindings(name.id, name):
         return ""
-    for cell in (tree.cell_of(name), *reversed(program.cells)):
+    for cell in (tree.cell_of(name), *reversed(program.mentioning("torch_xla"))):
         if "torch_xla" in cell.original.text:
             bound = scopes.bound_in(cell.original.tree)
             for binding in bound.get(name.id) or bound.get("*", []):
