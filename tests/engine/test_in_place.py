@@ -356,7 +356,7 @@ def test_helpers_that_import_each_other_all_get_their_fixes(nb, plain):
         (shell.folder / "kit/outer.py").write_text(
             head + "from .inner import one\ndef both(x):\n    y = broken(x)\n    return y + one(x)\n"
         )
-    result = nb.port("from kit import both\ngot = both(4)")
+    nb.port("from kit import both\ngot = both(4)")
     for source in nb.cells():
         plain.run(source)
     plain.run("assert got == 8")
