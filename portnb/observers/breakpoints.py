@@ -53,7 +53,7 @@ class RuleBreakpoints(Observer):
         return loop in self._sampling_loops()
 
     def _sampling_loops(self) -> set[ast.AST]:
-        """The loops whose turns may lead to a statement that a rule samples."""
+        """The loops whose iterations may lead to a statement that a rule samples."""
         program = self.run.program
         if "sampling loops" not in program.cache:
             stops = self._selected("leave").values()

@@ -24,6 +24,7 @@ MOST_STEADY_SAMPLES = 3  # of those, in turns that follow no compile
 MOST_JUDGED = 40  # times that a loop is shown to the rules with no new sample
 IDLE_TURNS = 8  # without any XLA work, after which a loop is no longer watched
 FIRST_STEPS, LATER_STEPS = 200, 100  # kept for the report: the first, and the latest that compiled
+SETTLED, STRIDE = 8, 32  # after so many iterations alike, the counters are read once in so many
 
 
 @dataclass(eq=False)
@@ -44,6 +45,26 @@ class _Loop:
     found: bool = False
     first: list[Step] = field(default_factory=list)
     later: deque[Step] = field(default_factory=lambda: deque(maxlen=LATER_STEPS))
+    usual: Cost | None = None  # of each iteration, once the loop has settled
+    may_skip: bool = False  # the runtime asks `skips`
+    skipped: int = 0  # iterations since the last reading
+
+    def skips(self) -> bool:
+        """Whether the iteration that has just ended passes without a reading. One that compiled never does."""
+        if self.usual is None or self.start is None or self.skipped >= STRIDE - 1:
+            return False
+        if xla_metrics.compiles() != self.start.compiles:
+            return False
+        self.skipped, self.began = self.skipped + 1, time.perf_counter()
+        return True
+
+    def settled_cost(self) -> Cost | None:
+        """Every step that the report plots is measured, so a loop settles only after those."""
+        if len(self.first) < FIRST_STEPS or len(self.profile.recent) < SETTLED:
+            return None
+        *others, latest = list(self.profile.recent)[-SETTLED:]
+        healthy = latest.executions and not (latest.compiles or latest.fallbacks or self.wants_sample)
+        return latest if healthy and all(cost == latest for cost in others) else None
 
 
 def _only_yields(loop: ast.stmt) -> bool:
@@ -104,6 +125,11 @@ class Loops(Observer):
             hashes = compiled and state.profile.turns >= WARM_UP
             self._sampled = state, Sampler(state.profile.loop, frame, reading, hashes)
             self.run.arm()
+        state.usual, state.skipped = None if self._sampled else state.settled_cost(), 0
+        if state.usual and not state.may_skip:
+            state.may_skip = True
+            for slot in self.run.runtime.slots:
+                slot.skips = state.skips if slot.now.own is loop else slot.skips
         state.start, state.holds_steps, state.began = reading, False, time.perf_counter()
         return True
 
@@ -128,6 +154,8 @@ class Loops(Observer):
             cost_between(loop.start, reading),
             loop.profile,
         )
+        if loop.usual and loop.skipped:
+            cost = self._record_skipped(loop, loop.usual, cost)
         if self._running[-1] is not loop:
             self._abandon(self._running[self._running.index(loop) + 1])
         sample = None
@@ -158,6 +186,14 @@ class Loops(Observer):
             self._judge(loop, ended=last is not None)
             return True
         return False
+
+    def _record_skipped(self, loop: _Loop, usual: Cost, total: Cost) -> Cost:
+        """They count as usual ones. Returns what is left of the total for the iteration after them."""
+        for _ in range(loop.skipped):
+            self._record(loop, usual, 0.0)
+        counted = ("executions", "syncs", "tensors")
+        rest = {name: max(0, getattr(total, name) - loop.skipped * getattr(usual, name)) for name in counted}
+        return Cost(total.compiles, **rest, fallbacks=total.fallbacks)
 
     @staticmethod
     def _record(loop: _Loop, cost: Cost, seconds: float) -> None:
@@ -200,6 +236,9 @@ class Loops(Observer):
             now = (successors[statement].own if statement in successors else None) or statement
             self._loops[now] = loop
             loop.profile, loop.samples, loop.wants_sample = Profile(now), 0, False
+            if loop.usual and loop.skipped:  # the open reading spans several iterations
+                loop.start = loop.start and xla_metrics.read()
+            loop.usual, loop.may_skip = None, False
             if loop in self._running:
                 loop.fixed, loop.idle, loop.watched = loop.count > 0, 0, True
 

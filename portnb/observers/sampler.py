@@ -1,4 +1,4 @@
-"""Follows one turn of a loop statement by statement: what each cost, and the shapes and numbers it used."""
+"""Follows one iteration of a loop statement by statement: what each cost, and the shapes and numbers it used."""
 
 from __future__ import annotations
 

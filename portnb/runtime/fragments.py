@@ -17,7 +17,7 @@ from portnb.runtime.instrument import BREAK, CONTINUE, RETURN, RUNTIME, Instrume
 from portnb.source import tree
 
 _numbers = itertools.count()
-# A loop of one turn tells `break` and `continue` from reaching the end.
+# A loop of one iteration tells `break` and `continue` from reaching the end.
 _ONCE = f"""
 {{way}} = {BREAK}
 for {HIDDEN}once in (0,):

@@ -44,6 +44,7 @@ class Slot:
     visits: int = 0  # how many more the listener wants to hear of
     entered: bool = False  # the listener has heard of this visit
     probe: Callable[[FrameType], None] | None = None  # called before every visit, so it must be quick
+    skips: Callable[[], bool] | None = None  # for a loop: whether to leave this iteration unreported
 
     @property
     def is_patched(self) -> bool:
@@ -170,7 +171,7 @@ class Runtime:
         self._hot.close()
         self._retries.clear()
         for slot in self.slots:
-            slot.probe = None
+            slot.probe = slot.skips = None
         self.flags[:] = [slot.is_patched for slot in self.slots]
         self.iterating[:] = [False] * len(self.iterating)
 
@@ -250,7 +251,10 @@ class Runtime:
         return prepare is not None
 
     def iteration(self, number: int) -> None:
-        if self._tell("on_iteration", self.slots[number], sys._getframe(1)) is False:
+        slot = self.slots[number]
+        if slot.skips and slot.skips():
+            return
+        if self._tell("on_iteration", slot, sys._getframe(1)) is False:
             self.iterating[number] = False
 
     def moving(self, number: int, operand: int, value: Any) -> Any:

@@ -42,6 +42,11 @@ def read() -> Reading:
     )
 
 
+def compiles() -> int:
+    """The one counter, at less cost than a whole reading."""
+    return _native()._xla_counter_value("UncachedCompile") or 0
+
+
 def nodes_run() -> int:
     """The sum of the sizes of all the graphs that have run. It is too slow to ask at every step."""
     data = _native()._xla_metric_data("TensorsGraphSize")
