@@ -1,28 +1,29 @@
-"""What happens after an error: ask the rules, then go on in place, go back to a checkpoint, or stop."""
+"""What happens after an error: ask the rules, then go on in place, redo the step, or stop."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from portnb.engine import retry
+from portnb.engine import resumption
+from portnb.engine.redo import Redo
+from portnb.engine.resumption import Resumption
+from portnb.engine.retry import Refusal
 from portnb.facts import stack
 from portnb.facts.evidence import Evidence, message_of
 from portnb.model import Finding
 from portnb.runtime import instrumentable
+from portnb.runtime.alignment import align
 from portnb.runtime.fragments import can_run
 from portnb.runtime.slots import Slot
-from portnb.source import tree
+from portnb.source import edits, tree
 
 if TYPE_CHECKING:
     from portnb.engine.run import Run
-
-
-class Replay(BaseException):
-    """Unwinds the cell, so that it can go on from its checkpoint."""
 
 
 @dataclass
@@ -31,13 +32,12 @@ class _Unwinding:
 
     error: BaseException
     findings: list[Finding]
-    plan: retry.Retry
+    plan: Resumption
 
 
 class Recovery:
     def __init__(self, run: Run):
         self.run = run
-        self.replays: list[Finding] = []  # fixes to apply once the checkpoint has been restored
         self.offered = False  # a fix is known for the error that ended the cell
         self.halt: Finding | None = None  # what the cell must not run into
         self._unwinding: _Unwinding | None = None
@@ -49,7 +49,7 @@ class Recovery:
         self, slot: Slot, frame: FrameType, error: BaseException
     ) -> Callable[[], Mapping[ast.AST, Any]] | None:
         """Called for each statement that an error passes through, innermost first."""
-        if not isinstance(error, Exception) or self.replays:
+        if not isinstance(error, Exception):
             return None
         if self._unwinding and not _is_caused_by(error, self._unwinding.error):
             self._unwinding = None  # a library caught it
@@ -57,7 +57,7 @@ class Recovery:
             if instrumentable.is_tracing():
                 return None  # the rules see it once it has left the tracer
             self._examine(frame, error)
-        if self._unwinding is None or self._unwinding.plan.site.frame is not frame:
+        if self._unwinding is None or self._unwinding.plan.retry.site.frame is not frame:
             return None
         unwinding, self._unwinding, self._examined = self._unwinding, None, None
         findings, plan = unwinding.findings, unwinding.plan
@@ -65,9 +65,32 @@ class Recovery:
         if not any(applied) or not self._took_effect(slot):
             self._examined = id(error), message_of(error)
             return None
-        self._handles += retry.keep_statistics(plan.repeated)
-        reused = plan.reusable(self.run.latest(tree.cell_of(plan.site.node)))
-        return lambda: reused
+        return partial(self._resume, plan)
+
+    def _resume(self, plan: Resumption) -> Mapping[ast.AST, Any]:
+        """Runs in the user's frame, just before the statement. Returns the values that it reuses."""
+        site = plan.retry.site
+        self._note_redo(plan.redo)
+        self._handles += plan.prepare(
+            lambda statements: self.run.runtime.fragments.run(self._latest(statements), site.frame)
+        )
+        now = self.run.latest(tree.cell_of(site.node))
+        return {new: value for node, value in plan.retry.reused.items() if (new := edits.follow(node, now))}
+
+    def _latest(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Statements of a previewed version of their cell, as they are in the latest."""
+        found: list[ast.stmt] = []
+        for statement in statements:
+            cell = tree.cell_of(statement)
+            latest = self.run.latest(cell)
+            found += [statement] if cell is latest else align(cell, latest)[statement].all
+        return found
+
+    def _note_redo(self, redo: Redo) -> None:
+        if redo.line:
+            self.run.note(
+                f"Computed the step again from line {redo.line}, with the fixed code. Nothing else ran twice."
+            )
 
     def _took_effect(self, slot: Slot) -> bool:
         """A statement that awaits or yields cannot be run from outside its frame."""
@@ -128,26 +151,22 @@ class Recovery:
         if not ready:
             return
         fixes = [finding.fix for finding in ready if finding.fix]
-        whole = replace(fixes[0], edits=tuple(edit for fix in fixes for edit in fix.edits))
-        whole = replace(whole, live=next((fix.live for fix in fixes if fix.live), None))
-        reasons = []
+        whole = replace(
+            fixes[0],
+            edits=tuple(edit for fix in fixes for edit in fix.edits),
+            needs=tuple(need for fix in fixes for need in fix.needs),
+            live=next((fix.live for fix in fixes if fix.live), None),
+            redo=any(fix.redo for fix in fixes),
+        )
+        assert evidence.error is not None
         try:
-            if any(fix.redo for fix in fixes):
-                raise retry.Refusal("the fix lies before the failure")
-            changes = [change for fix in fixes for change in rules.preview(fix) or ()]
-            assert evidence.error is not None
-            self._unwinding = _Unwinding(
-                evidence.error, ready, retry.plan(evidence, whole, changes, run.runtime)
-            )
-        except retry.Refusal as refusal:
-            reasons.append(str(refusal))
-            try:
-                run.checkpoints.check(whole, evidence, evidence.site.statement)
-                self.replays = ready
-            except retry.Refusal as second:
-                reasons += [str(second)] if any(fix.redo for fix in fixes) else []
-                self._unapplied = others + [(finding, _stopped(reasons)) for finding in ready]
-                return
+            changes = rules.preview(whole) or rules.preview(fixes[0]) or []
+            plan = resumption.after_error(evidence, whole, changes, run.runtime)
+        except Refusal as refusal:
+            reason = f"portnb stopped and kept the state as it was at the failure, because {refusal}."
+            self._unapplied = others + [(finding, reason) for finding in ready]
+            return
+        self._unwinding = _Unwinding(evidence.error, ready, plan)
         for finding, reason in others:
             rules.offer(finding, reason)
         self._unapplied = []
@@ -157,33 +176,34 @@ class Recovery:
             self.halt, self.offered = None, finding.fix is not None
             raise RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}")
 
-    def ask_for_replay(self, finding: Finding) -> None:
-        """For a fix that is found while nothing has failed."""
+    def redo_now(self, finding: Finding, has_ended: bool) -> None:
+        """For a fix that lies in code that has run, and that is found while nothing has failed."""
+        run, evidence = self.run, self.run.evidence()
         assert finding.fix is not None
+        if (changes := run.rules.preview(finding.fix)) is None:
+            return
         try:
-            if self.run.rules.preview(finding.fix) is not None:
-                self.run.checkpoints.check(finding.fix, self.run.evidence())
-                self.replays.append(finding)
-        except retry.Refusal as refusal:
-            self.run.rules.offer(finding, f"The cell must run again for it, and {refusal}.")
-
-    def replay(self) -> bool:
-        """Restore the checkpoint and apply the fixes that asked for it. Returns whether to run from there."""
-        findings, self.replays, self._examined = self.replays, [], None
-        with self.run.contained("checkpoint"):
-            with instrumentable.unrecorded():
-                self.run.checkpoints.restore()
-            for finding in findings:
-                self._apply(finding)
-            self.run.note(
-                f"Went back to line {self._start_line()} with the state from there, to run the fixed code."
+            if not evidence.stack:
+                redo = resumption.at_end(evidence, finding.fix, changes)
+            else:
+                plan = resumption.while_running(evidence, finding.fix, changes, has_ended)
+        except Refusal as refusal:
+            run.rules.offer(finding, f"The cell must run again for it, because {refusal}.")
+            return
+        if not run.apply(finding, changes):
+            return
+        if evidence.stack:
+            run.runtime.retry(evidence.site.frame, partial(self._resume, plan))
+        else:
+            self._note_redo(redo)
+            resumption.perform(
+                redo,
+                lambda statements: exec(
+                    run.compiler.plain(self._latest(statements), run.program.cell), run.namespace
+                ),
+                run.namespace,
+                run.namespace.update,
             )
-            return True
-        return False
-
-    def _start_line(self) -> int:
-        cell = self.run.program.cell
-        return cell.original_line(tree.span(cell.tree.body[self.run.checkpoints.start])[0])
 
     def report(self, error: BaseException) -> None:
         """Put what is known about the error that ended the cell into the report."""
@@ -197,13 +217,9 @@ class Recovery:
         self._unapplied = []
 
     def finish(self) -> None:
-        self._unwinding, self.replays = None, []
+        self._unwinding = None
         while self._handles:
             self._handles.pop().remove()
-
-
-def _stopped(reasons: list[str]) -> str:
-    return f"portnb stopped and kept the state as it was at the failure, because {', and '.join(reasons)}."
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

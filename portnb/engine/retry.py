@@ -1,67 +1,58 @@
-"""Decide whether a failed statement can run again in its own frame with nothing happening twice."""
+"""Decides whether a failed statement can run again in its own frame with nothing happening twice."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from portnb.engine.effects import REPEATABLE, Effect, Effects, is_repeatable_library
-from portnb.facts import stack
+from portnb.facts import effects, library, stack
+from portnb.facts.answer import Answer
+from portnb.facts.effects import Effects
 from portnb.facts.evidence import Evidence, Site
-from portnb.live import frames, objects
+from portnb.facts.interpreter import in_order
+from portnb.live import autograd_graph, autograd_trail, frames, objects
 from portnb.model import Fix
 from portnb.runtime.instrument import has_handler
-from portnb.source import edits, flow, tree
-from portnb.source.ledger import Change
+from portnb.source import tree
+
+_MODULE_CALLS = ("Module._call_impl", "Module._call_impl.<locals>.inner", "Module._wrapped_call_impl")
 
 
 class Refusal(Exception):
     """Says why running again would repeat or lose something."""
 
 
+def insist(answer: Answer) -> None:
+    if not answer.is_yes:
+        raise Refusal(answer.reason)
+
+
 @dataclass
 class Retry:
     site: Site
     reused: dict[ast.AST, Any] = field(default_factory=dict)  # finished parts, which are not run again
-    repeated: list[Any] = field(default_factory=list)  # modules that have run, and will run again
-
-    def reusable(self, cell_now: Any) -> Mapping[ast.AST, Any]:
-        return {now: value for node, value in self.reused.items() if (now := edits.follow(node, cell_now))}
+    layers: list[Any] = field(default_factory=list)  # that have counted the batch, and will see it again
+    draws_again: bool = True  # no reused part drew random numbers, so the random state can be put back
 
 
-def plan(evidence: Evidence, fix: Fix, changes: list[Change], runtime: object) -> Retry:
-    """Where to try again after a fix. Raises `Refusal` if there is no such place."""
-    index = _choose(evidence, fix, runtime)
-    retry, effects = Retry(evidence.stack[index]), Effects(evidence)
-    statement = retry.site.statement
-    if not has_handler(statement):
-        raise Refusal("the statement that failed is nested too deeply to be tried again")
-    if isinstance(statement, (ast.For, ast.AsyncFor)) and stack.has_turned(statement, retry.site):
-        raise Refusal(f"the loop over `{tree.brief(statement.iter)}` cannot go on from where it failed")
-    if isinstance(statement, ast.With) and stack.has_turned(statement, retry.site):
-        raise Refusal(f"the block under `{tree.brief(statement.items[0].context_expr)}` would run twice")
-    _reuse(retry, evidence, effects, fix, changes)
-    if fix.retry is None:  # a rule that names the place vouches for the call that failed there
-        for site in evidence.stack[index + 1 :]:
-            _discard(site, retry, evidence, effects)
-        _check_libraries(retry, evidence)
-    return retry
-
-
-def _choose(evidence: Evidence, fix: Fix, runtime: object) -> int:
-    """The outermost statement that the fix rewrites, or else the innermost. It must be instrumented."""
+def place(evidence: Evidence, fix: Fix, runtime: object) -> int:
+    """The index in the stack of the outermost statement that a fix rewrites, or else the innermost."""
     sites = evidence.stack
     rewritten = (index for index, site in enumerate(sites) if _rewrites(fix, site.statement))
     wanted = next(rewritten, len(sites) - 1) if fix.retry is None else fix.retry % len(sites)
     for index in range(wanted, -1, -1):
-        if stack.is_watched(sites[index], runtime):
-            if not tree.enclosing(sites[index].node, ast.ClassDef) or tree.function_of(sites[index].node):
-                return index
-            if sites[index].frame.f_code.co_name == "<module>":
-                return index
+        if is_watched(sites[index], runtime):
+            return index
     raise Refusal("the statement that failed was not being watched")
+
+
+def is_watched(site: Site, runtime: object) -> bool:
+    in_class_body = (
+        isinstance(tree.scope_of(site.node), ast.ClassDef) and site.frame.f_code.co_name != "<module>"
+    )
+    return not in_class_body and stack.is_watched(site, runtime)
 
 
 def _rewrites(fix: Fix, statement: ast.stmt) -> bool:
@@ -73,78 +64,77 @@ def _rewrites(fix: Fix, statement: ast.stmt) -> bool:
     return any(not (e.start == e.end == end and e.text.lstrip("\r").startswith("\n")) for e in inside)
 
 
-def _reuse(retry: Retry, evidence: Evidence, effects: Effects, fix: Fix, changes: list[Change]) -> None:
-    """Keep the values of finished calls that did something. Those that the fix outdates must be repeatable."""
+def is_edited(fix: Fix, node: ast.AST, done: Effects) -> bool:
+    """Whether a fix edits the inside of a node, or a function that it runs."""
+    for part in (node, *done.functions):
+        cell, (start, end) = tree.cell_of(part), tree.span(part)
+        own = (edit for edit in fix.edits if edit.cell == cell.key and edit.version == cell.version)
+        if any(start < edit.end and edit.start < end for edit in own):
+            return True
+    return False
+
+
+def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
+    """Raises `Refusal` unless the statement at this index of the stack can be tried again.
+
+    `put_back` are the variables and attributes that will first get the values that they had before it.
+    """
+    retry = Retry(evidence.stack[index])
+    site, statement = retry.site, retry.site.statement
+    if not has_handler(statement):
+        raise Refusal("the statement that failed is nested too deeply to be tried again")
+    if isinstance(statement, (ast.For, ast.AsyncFor)) and stack.has_turned(statement, site):
+        raise Refusal(f"the loop over `{tree.brief(statement.iter)}` cannot go on from where it failed")
+    if isinstance(statement, ast.With) and stack.has_turned(statement, site):
+        raise Refusal(f"the block under `{tree.brief(statement.items[0].context_expr)}` would run twice")
+    done = _finished(site)
+    for node in reversed(done):  # the outermost parts first
+        if not any(tree.contains(outer, node) for outer in retry.reused):
+            _reuse(retry, node, evidence, fix)
+    again = [node for node in done if not any(tree.contains(outer, node) for outer in retry.reused)]
+    calling: list[tuple[Any, ast.AST]] = []
+    if fix.retry is None:  # a rule that names the place vouches for the call that failed there
+        for inner in evidence.stack[index + 1 :]:
+            again += [*_earlier(inner), *_finished(inner)]
+        for each in evidence.stack[index:]:
+            again += _begun(evidence, each, calling)
+    discarded = [tree.function_of(inner.node) for inner in evidence.stack[index + 1 :]]
+    repeated = effects.of_nodes(evidence, again, calling).apart_from_variables_of(discarded)
+    insist(effects.can_repeat(repeated, put_back))
+    retry.layers = repeated.layers
+    return retry
+
+
+def _finished(site: Site) -> list[ast.AST]:
+    """The nodes of a statement that may have run before the one that failed, in the order they ran."""
+    statement, failed = site.statement, site.node
+    nodes = [n for n in in_order(statement) if n is not statement and tree.statement_of(n) is statement]
+    if isinstance(statement, (ast.For, ast.AsyncFor)):
+        nodes = list(in_order(statement.iter))
+        if failed in (statement, statement.iter):  # asking for the first item may have used up an iterator
+            return [*nodes, statement]
+    elif failed is statement or isinstance(statement, ast.AugAssign):
+        nodes = [node for node in nodes if not isinstance(getattr(node, "ctx", None), ast.Store)]
+    loops = [
+        around for around in (failed, *tree.ancestors(failed)) if isinstance(around, tree.COMPREHENSIONS)
+    ]
+    last = loops[-1] if loops else failed  # all of a comprehension has run, for its earlier items
+    return nodes[: nodes.index(last)] if last in nodes else nodes
+
+
+def _reuse(retry: Retry, node: ast.AST, evidence: Evidence, fix: Fix) -> None:
+    """Keep the value of a finished part that did something, unless the fix outdates it."""
     site = retry.site
-    edited = {old.key: new for old, new in changes}
-
-    def is_edited(node: ast.AST) -> bool:
-        new = edited.get(tree.cell_of(node).key)
-        now = edits.follow(node, new) if new else node
-        return now is None or ast.dump(now) != ast.dump(node)
-
-    def visit(node: ast.AST) -> None:
-        in_loop = tree.enclosing(node, (*tree.COMPREHENSIONS, ast.stmt)) is not site.statement
-        effect = effects.of(ast.walk(node)) if _can_reuse(node, site) else Effect.NONE
-        if effect:
-            called = [
-                f for n in flow.runs(evidence.program, [node]) if isinstance(n, ast.Call) for f in _run_by(n)
-            ]
-            outdated = (
-                is_edited(node) or any(map(is_edited, called)) or (fix.live and Effect.MODULE in effect)
-            )
-            if not outdated:
-                retry.reused[node] = site.values[node]
-                return
-        finished = any(part in site.values for part in (node, *tree.ancestors(node)))
-        if node is not site.statement and (finished or (in_loop and _has_begun(node, site))):
-            _must_be_repeatable([node], effects)
-            retry.repeated += _modules_called([node], evidence)
-        for child in ast.iter_child_nodes(node):
-            if not isinstance(child, (ast.stmt, ast.Lambda)) and "cell" in child.__dict__:
-                visit(child)
-
-    def _run_by(call: ast.Call) -> list[tree.Function]:
-        module = objects.is_module(evidence.value(call.func))
-        return (
-            flow.methods_named(evidence.program, "forward")
-            if module
-            else flow.callees(evidence.program, call)
-        )
-
-    visit(site.statement)
-    for stream in effects.streams(site.node if isinstance(site.node, ast.expr) else _head(site.statement)):
-        if not any(tree.contains(node, stream) for node in retry.reused):
-            raise Refusal(f"an item of `{tree.brief(stream)}` would be lost")
-
-
-def _can_reuse(node: ast.AST, site: Site) -> bool:
-    """The failure may have exhausted an iterator, and a `while` needs a new value at each turn."""
-    if node not in site.values or isinstance(site.statement, ast.While):
-        return False
-    return not hasattr(type(site.values[node]), "__next__")
-
-
-def _head(statement: ast.stmt) -> ast.AST:
-    return statement.iter if isinstance(statement, (ast.For, ast.AsyncFor)) else ast.Pass()
-
-
-def _has_begun(node: ast.AST, site: Site) -> bool:
-    """Whether a part of a comprehension may have run: it has, unless the failure lies before the comprehension."""
-    outermost = [around for around in tree.ancestors(node) if isinstance(around, tree.COMPREHENSIONS)]
-    return bool(outermost) and tree.span(outermost[-1])[0] <= tree.span(site.node)[1]
-
-
-def _discard(site: Site, retry: Retry, evidence: Evidence, effects: Effects) -> None:
-    """A frame under the retried statement runs again from its start, so what it has done must be repeatable."""
-    begun = (
-        node
-        for node in tree.header(site.statement)
-        if "lineno" in node._attributes and _has_begun(node, site)
-    )
-    done = [*site.values, *begun, *_earlier(site)]
-    _must_be_repeatable(done, effects, discarded=True)
-    retry.repeated += _modules_called(done, evidence)
+    value = site.values.get(node)
+    # The failure may have exhausted an iterator, and a `while` needs a new value in each iteration.
+    if node not in site.values or isinstance(site.statement, ast.While) or hasattr(type(value), "__next__"):
+        return
+    done = effects.of(evidence, node)
+    holds_graph = bool(autograd_graph.walk(value, limit=1))
+    outdated = is_edited(fix, node, done) or (holds_graph and fix.redo) or (fix.live and done.runs_a_module)
+    if not outdated and not done.only("exit").is_yes:
+        retry.reused[node] = value
+        retry.draws_again &= not done.of_kind("draw", "unknown")
 
 
 def _earlier(site: Site) -> Iterator[ast.AST]:
@@ -152,65 +142,75 @@ def _earlier(site: Site) -> Iterator[ast.AST]:
     if not frames.is_function(site.frame) or site.frame.f_code.co_name.startswith("<"):
         return
     node: ast.AST = site.statement
+    ran: list[ast.AST] = []
     for around in tree.ancestors(node):
         if isinstance(node, ast.stmt):
             block = tree.block_of(node)
             whole = isinstance(around, tree.LOOPS) and stack.has_turned(around, site)
-            ran = block if whole else block[: block.index(node)]
+            ran[:0] = block if whole else block[: block.index(node)]
             if isinstance(around, (ast.Try, ast.TryStar)):  # its `finally` runs as the frame is left
-                ran = [*ran, *around.finalbody, *([] if block is around.body else around.body)]
+                ran += [*around.finalbody, *([] if block is around.body else around.body)]
             elif isinstance(around, tree.LOOPS) and block is around.orelse:
-                ran = [*ran, *around.body]
+                ran[:0] = around.body
             elif isinstance(around, ast.ExceptHandler):
-                ran = [*ran, *tree.statement_of(around).body]  # type: ignore[attr-defined]
-            for statement in ran:
-                yield from () if isinstance(statement, tree.SCOPES) else tree.walk(statement)
+                ran[:0] = tree.statement_of(around).body  # type: ignore[attr-defined]
         if isinstance(around, tree.SCOPES):
-            return
-        yield from tree.header(around) if isinstance(around, ast.stmt) else ()
+            break
+        if isinstance(around, ast.stmt):
+            yield from (part for part in in_order(around) if tree.statement_of(part) is around)
         node = around
+    yield from (part for statement in ran for part in in_order(statement))
 
 
-def _must_be_repeatable(nodes: list[ast.AST], effects: Effects, discarded: bool = False) -> None:
-    if culprit := effects.culprit(nodes, REPEATABLE, discarded):
-        shown = culprit.iter if isinstance(culprit, (ast.For, ast.comprehension)) else culprit
-        raise Refusal(f"`{tree.brief(shown)}` would happen twice")
+def _begun(evidence: Evidence, site: Site, calling: list[tuple[Any, ast.AST]]) -> list[ast.AST]:
+    """The call that failed in a frame, if it may have done part of its work. Adds what it is known to have called."""
+    through, users = evidence.raised_through, [each.frame for each in evidence.stack]
+    below = through[through.index(site.frame) + 1 :] if site.frame in through else ()
+    end = next((position for position, frame in enumerate(below) if frame in users), None)
+    libraries = [frame for frame in below[:end] if frame.f_code.co_name != "decorate_context"]
+    for frame in libraries:
+        module: Any = frames.locals_of(frame).get("self")
+        if frame.f_code.co_qualname == "Module._call_impl":
+            calling += [
+                (hook, site.node) for hook in module._forward_pre_hooks.values() if not _is_ours(hook)
+            ]
+        elif frame.f_code.co_qualname == "Sequential.forward":
+            layers, failed = list(module), frames.locals_of(frame).get("module")
+            calling += [
+                (layer, site.node) for layer in layers[: layers.index(failed) if failed in layers else 0]
+            ]
+        elif objects.is_module(module) and frame.f_code.co_name == "forward" and any(module.children()):
+            calling += [(layer, site.node) for layer in _run_before(module, below)]
+    is_pass = (
+        autograd_trail.differentiated(evidence.program, site.node) is not None
+    )  # its gradients are put back
+    others = [frame for frame in libraries if frame.f_code.co_qualname not in _MODULE_CALLS]
+    names = [str(frame.f_globals.get("__name__")) + "." for frame in others]
+    in_models = len(others) < len(libraries) and all(map(library.MODEL_LIBRARIES.match, names))
+    if is_pass or in_models:
+        return []
+    if end is None:  # it failed by itself
+        converts_first = not names or library.ATOMIC_LIBRARIES.match(names[0]) or len(others) < len(libraries)
+        takes_items = any(
+            value.kind == "iterator"
+            for part in tree.operands(site.node)
+            for value in effects.values_of(evidence, part)
+        )
+        return [] if converts_first and not takes_items else [site.node]
+    callees = effects.values_of(evidence, site.node.func) if isinstance(site.node, ast.Call) else ()
+    is_direct = bool(callees) and all(callee.kind in ("function", "module", "instance") for callee in callees)
+    return [] if is_direct and not libraries else [site.node]  # a library may have called back before
 
 
-def _modules_called(nodes: list[ast.AST], evidence: Evidence) -> list[Any]:
-    values = (evidence.value(node.func) for node in nodes if isinstance(node, ast.Call))
-    return [value for value in values if objects.is_module(value)]
+def _run_before(module: Any, below: tuple[Any, ...]) -> list[Any]:
+    """The layers of a library's module that were made before the one that failed, and so are likely to have run."""
+    running = [frames.locals_of(frame).get("self") for frame in below]
+    layers = list(module.children())
+    failed = next(
+        (index for index, layer in enumerate(layers) if any(layer is other for other in running)), len(layers)
+    )
+    return layers[:failed]
 
 
-def _check_libraries(retry: Retry, evidence: Evidence) -> None:
-    users = [site.frame for site in evidence.stack]
-    for frame in evidence.raised_through[evidence.raised_through.index(retry.site.frame) + 1 :]:
-        module = str(frame.f_globals.get("__name__"))
-        if frame not in users and not is_repeatable_library(module):
-            raise Refusal(f"`{module}.{frame.f_code.co_name}` had already done part of its work")
-        if frame.f_code.co_qualname == "Sequential.forward":
-            variables = frames.locals_of(frame)
-            layers = list(variables["self"])
-            retry.repeated += layers[: layers.index(variables["module"])] if "module" in variables else []
-
-
-def keep_statistics(modules: list[Any]) -> list[Any]:
-    """Stop the next call of these modules from counting the same batch again. Returns the hooks' handles."""
-    handles = []
-    for layer in {layer for module in modules for layer in module.modules()}:
-        if layer.training and getattr(layer, "track_running_stats", False):
-            handles += _skip_one_update(layer)
-    return handles
-
-
-def _skip_one_update(layer: Any) -> list[Any]:
-    def before(layer: Any, inputs: Any) -> None:
-        layer.track_running_stats = False  # in training mode the output does not depend on it
-
-    def after(layer: Any, inputs: Any, output: Any) -> None:
-        layer.track_running_stats = True
-        for handle in handles:
-            handle.remove()
-
-    handles = [layer.register_forward_pre_hook(before), layer.register_forward_hook(after, always_call=True)]
-    return handles
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("portnb.")

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import ast
 import inspect
-import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from portnb.engine.checkpoint import Checkpoints
-from portnb.engine.observers import OBSERVERS
+from portnb.engine import report
+from portnb.engine.dispatch import Dispatcher
 from portnb.engine.patcher import Patcher
-from portnb.engine.recovery import Recovery, Replay
+from portnb.engine.recovery import Recovery
 from portnb.engine.rule_runner import RuleRunner
 from portnb.facts import stack
-from portnb.facts.evidence import Evidence, message_of
+from portnb.facts.evidence import Evidence
 from portnb.facts.observations import Observations
 from portnb.live.objects import HIDDEN
 from portnb.model import Finding, Options, Report
-from portnb.observers.base import Observer
-from portnb.observers.breakpoints import RuleBreakpoints
 from portnb.rules.registry import Moment, Trigger
 from portnb.runtime import instrumentable
 from portnb.runtime.alignment import align
@@ -52,22 +49,18 @@ class Run:
         self.compiler, self.ledger, self.key, self.options = compiler, compiler.ledger, cell.key, options
         self.namespace = compiler.host.namespace
         self.observations = Observations()
-        self._problem = xla.problem() if options.target == "xla" else ""
-        self.rules = RuleRunner(self.ledger, options, has_xla=not self._problem)
+        self.xla_problem = xla.problem() if options.target == "xla" else ""
+        self.rules = RuleRunner(self.ledger, options, has_xla=not self.xla_problem)
         self.functions = Functions(compiler)
         self.patcher = Patcher(self.functions, self.rules.note)
         self.runtime = Runtime(compiler, self, tapped=options.verify)
-        self.checkpoints = Checkpoints(self)
         self.recovery = Recovery(self)
-        self.observers: list[Observer] = [
-            RuleBreakpoints(self),
-            self.checkpoints,
-            *(kind(self) for kind in OBSERVERS),
-        ]
-        self._listeners: dict[str, list[tuple[str, Callable[..., Any]]]] = {}  # by event
+        self.dispatcher = Dispatcher(self, self.rules)
+        self.notify = self.dispatcher.notify
         self._program: Program | None = None
         self._code: CodeType | None = None
         self._here: tuple[Slot, FrameType] | None = None
+        self._event = ""  # what is happening there
         self._evidence: Evidence | None = None
         self._value: Any = None
 
@@ -79,7 +72,7 @@ class Run:
         try:
             with self.contained("look ahead"):
                 self.rules.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
-            error = await self._attempts()
+            error = await self._run()
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
@@ -90,47 +83,34 @@ class Run:
             error.__traceback__ = stack.users_traceback(error.__traceback__)
             self.recovery.report(error)
         outcome = Outcome(
-            self._report(error, xla.activity() != activity), None if error else self._value, error
+            report.of(self, error, xla.activity() != activity), None if error else self._value, error
         )
         self._value, self._program, error = None, None, None
-        self.observers.clear()
-        self._listeners.clear()
+        self.dispatcher.close()
         self.observations.forget()
         return outcome
 
-    async def _attempts(self) -> BaseException | None:
-        start = 0
-        while True:
-            error: BaseException | None = None
-            try:
-                self._code = self._compile(start)
-                self.notify("starting")
-                result = eval(self._code, self.namespace)
-                if self._code.co_flags & inspect.CO_COROUTINE:
-                    await result
-                self.runtime.unheard(self.consult, "end")
-            except Replay:
-                pass
-            except BaseException as raised:
-                error = raised
-            if isinstance(error, (KeyboardInterrupt, SystemExit)) or not self.recovery.replays:
-                return error
-            self._forget_hidden_variables()
-            if not self.runtime.unheard(self.recovery.replay):
-                return error
-            start = self.checkpoints.start
+    async def _run(self) -> BaseException | None:
+        try:
+            self._code = self._compile()
+            self.notify("starting")
+            result = eval(self._code, self.namespace)
+            if self._code.co_flags & inspect.CO_COROUTINE:
+                await result
+            self.runtime.unheard(self.consult, "end")
+        except BaseException as error:
+            return error
+        return None
 
-    def _compile(self, start: int) -> CodeType:
+    def _compile(self) -> CodeType:
         cell = self.ledger[self.key]
         try:
             self._watch_functions()
             code = self.compiler.compile(
-                self.runtime.instrumenter().block(cell.tree.body[start:]), cell, self.runtime
+                self.runtime.instrumenter().block(cell.tree.body), cell, self.runtime
             )
         except Exception:
-            code = self.compiler.plain(
-                cell.tree.body[start:], cell
-            )  # the user's own SyntaxError is raised here
+            code = self.compiler.plain(cell.tree.body, cell)  # the user's own SyntaxError is raised here
             self.note("This cell could not be watched while it ran, so only its source was checked.")
         # They are there from the start, so that a loop over `globals()` sees no change of size.
         self.namespace.update({name: self.runtime for name in code.co_names if name.startswith(HIDDEN)})
@@ -146,7 +126,7 @@ class Run:
 
     def _finish(self) -> None:
         """Take back every hook. Each step can be repeated, so an Interrupt only delays it."""
-        steps = [self.runtime.close, *(o.finish for o in self.observers), self.recovery.finish]
+        steps = [self.runtime.close, *(o.finish for o in self.dispatcher.observers), self.recovery.finish]
         steps += [self.functions.release, self._forget_hidden_variables]
         while steps:
             try:
@@ -155,24 +135,6 @@ class Run:
                 del steps[0]
             except KeyboardInterrupt:
                 continue
-
-    def _report(self, error: BaseException | None, used_xla: bool) -> Report:
-        cell = self.ledger[self.key]
-        if used_xla and xla.started():
-            device, note = xla.describe()
-        else:
-            on_gpu = (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized()
-            device, note = "cuda" if on_gpu else "cpu", f"No XLA device was used. {self._problem}".strip()
-        changed = {new.key: self.ledger[new.key] for _, new in self.patcher.changes if new.key != self.key}
-        earlier = sorted((c.count or 0, c.text) for c in changed.values() if not c.path)
-        message = message_of(error) if error else ""
-        report = Report(cell.count, cell.text, device, note, tuple(self.rules.findings), message)
-        report = replace(report, unfixed=bool(error) and not self.recovery.offered, earlier=tuple(earlier))
-        report = replace(report, checks=tuple(self.observations.checks))
-        for observer in self.observers:
-            with self.contained(part := type(observer).__name__):
-                report = report if self.rules.has_crashed(part) else observer.amend(report)
-        return replace(report, notes=(*report.notes, *self.rules.notes))
 
     # What observers may ask
 
@@ -233,7 +195,7 @@ class Run:
                 self.rules.offer(finding, reason if finding.fix else "")
                 self.recovery.halt = finding if finding.halts else self.recovery.halt
             elif finding.fix.redo:
-                self.recovery.ask_for_replay(finding)
+                self.recovery.redo_now(finding, has_ended=self._event == "leaving")
             elif (changes := self.rules.preview(finding.fix)) is not None:
                 self.apply(finding, changes)
         return findings
@@ -253,30 +215,11 @@ class Run:
             return True
         return False
 
-    def notify(self, event: str, *arguments: Any) -> bool:
-        """Tell the observers. Returns whether any of them answered True."""
-        answer = False
-        if event not in self._listeners:
-            interested = (
-                o for o in self.observers if getattr(type(o), event) is not getattr(Observer, event)
-            )
-            self._listeners[event] = [(type(o).__name__, getattr(o, event)) for o in interested]
-        for part, listen in self._listeners[event]:
-            if not self.rules.has_crashed(part):
-                try:  # not `with self.contained`, which is slow for something that happens at every step
-                    answer = bool(listen(*arguments)) or answer
-                except Exception as error:
-                    self.rules.crashed(part, error)
-        return answer
-
     def watches(self, function: tree.Function) -> bool:
         return instrumentable.can_watch(self.program, function)
 
     def contained(self, part: str) -> AbstractContextManager[None]:
         return self.rules.contained(part)
-
-    def saved_copy(self, tensor: Any) -> Any:
-        return self.checkpoints.snapshot.copy_of(tensor) if self.checkpoints.snapshot else None
 
     def has_crashed(self, part: str) -> bool:
         return self.rules.has_crashed(part)
@@ -287,14 +230,12 @@ class Run:
     # What the runtime reports
 
     def _at(self, slot: Slot, frame: FrameType, event: str, *details: Any) -> bool:
-        """Tell the observers of a moment in a statement. Their fixes may send the cell back, or stop it."""
-        self._here = slot, frame
+        """Tell the observers of a moment in a statement. Their findings may stop the cell."""
+        self._here, self._event = (slot, frame), event
         try:
             answer = slot.now.own is not None and self.notify(event, slot.now.own, frame, *details)
         finally:
             self._here = self._evidence = None
-        if self.recovery.replays:
-            raise Replay
         self.recovery.halt_if_asked()
         return answer
 

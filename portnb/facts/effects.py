@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from portnb.facts import values as known
@@ -13,7 +13,7 @@ from portnb.facts.evaluation import TooComplex
 from portnb.facts.evidence import Evidence
 from portnb.facts.interpreter import Effect, EffectKind, Interpreter, in_order
 from portnb.facts.values import Memory, Values
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 _CHANGES: tuple[EffectKind, ...] = ("store", "write", "statistics")
 
@@ -23,6 +23,26 @@ class Effects:
     """Those of a piece of code, in order. Changes to objects that it makes itself are left out."""
 
     all: tuple[Effect, ...]
+    functions: tuple[ast.AST, ...] = ()  # the user's, that it runs
+    runs_a_module: bool = False
+
+    @property
+    def layers(self) -> list[Any]:
+        """The live layers that count a batch in their running statistics."""
+        return [effect.layer for effect in self.of_kind("statistics") if effect.layer is not None]
+
+    def apart_from_gradients(self) -> Effects:
+        return replace(self, all=tuple(effect for effect in self.all if effect.memory != {known.GRADIENTS}))
+
+    def apart_from_variables_of(self, functions: Sequence[ast.AST | None]) -> Effects:
+        """For code in frames that will be thrown away, with their local variables."""
+
+        def is_local(effect: Effect) -> bool:
+            node = effect.node
+            inside = isinstance(node, ast.Name) and (tree.function_of(node) or node) in functions
+            return inside and bool(scopes.local_bindings(effect.name, node))
+
+        return replace(self, all=tuple(effect for effect in self.all if not is_local(effect)))
 
     def of_kind(self, *kinds: EffectKind) -> list[Effect]:
         return [effect for effect in self.all if effect.kind in kinds]
@@ -66,14 +86,15 @@ def of_nodes(
     except (TooComplex, RecursionError):
         return Effects((Effect("unknown", nodes[-1] if nodes else calling[0][1]),))
     made = {*nodes, *(node for _, node in calling)}
-    made.update(node for effect in found if effect.kind == "make" for node in tree.all_nodes(effect.node))
+    functions = tuple(effect.node for effect in found if effect.kind == "make" and effect.name != "module")
+    made.update(node for function in functions for node in tree.all_nodes(function))
 
     def matters(effect: Effect) -> bool:
         if isinstance(effect.node, (ast.Break, ast.Continue)):
             return tree.loops_around(effect.node)[0] not in made
         return not (effect.kind == "make" or (effect.kind in _CHANGES and _is_new(effect.memory, made)))
 
-    return Effects(tuple(filter(matters, found)))
+    return Effects(tuple(filter(matters, found)), functions, any(e.kind == "make" and e.name for e in found))
 
 
 def _is_new(memory: Memory, made: set[ast.AST]) -> bool:
@@ -90,7 +111,7 @@ def _interpreter(evidence: Evidence) -> Interpreter:
 def can_repeat(effects: Effects, own: Iterable[str] = ()) -> Answer:
     """Whether running code once more leaves things as once would, given the same random state and statistics.
 
-    `own` are the variables that will be put back or thrown away first.
+    `own` are the variables, and the attributes as `.name`, that will be put back first.
     """
     return every(_repeats(effects, set(own)))
 
@@ -110,17 +131,13 @@ def _repeats(effects: Effects, own: set[str]) -> Iterator[Answer]:
                     for r in reads
                     if not _is_target(r.node) and known.overlap(r.memory, effect.memory) is not False
                 )
-            if not _is_variable_in(effect, own) and any(True for _ in earlier):
+            if effect.name not in own and any(True for _ in earlier):
                 yield no(f"`{tree.brief(tree.statement_of(effect.node))}` would happen twice")
             bound.add(effect.name)
         elif effect.kind == "unknown":
             yield _refusal(effect)
         elif effect.kind in ("write", "output"):
             yield no(f"`{tree.brief(effect.node)}` would happen twice")
-
-
-def _is_variable_in(effect: Effect, names: set[str]) -> bool:
-    return effect.kind == "bind" and effect.name in names
 
 
 def _is_only_tested(node: ast.AST) -> bool:
@@ -156,7 +173,11 @@ def _leaves_alone(one: Effects, other: Effects) -> Iterator[Answer]:
 
 
 def _untouched(effect: Effect, memory: Memory) -> Answer:
-    shared = None if effect.kind == "unknown" else known.overlap(effect.memory, memory)
+    shared = known.overlap(effect.memory, memory)
+    if effect.kind == "unknown" and (
+        shared or not effect.memory
+    ):  # a library can change only what it is given
+        shared = None
     if shared is None:
         return unknown(f"what `{tree.brief(effect.node)}` changes is not known")
     return no(f"`{tree.brief(_shown(effect))}` changes it") if shared else yes()

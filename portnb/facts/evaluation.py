@@ -330,11 +330,15 @@ class Evaluator:
         if owner.kind == "container" or (owner.kind == "iterator" and owner.parts):
             return known.contents(owner) or CONSTANT
         if owner.name.startswith("tqdm."):
-            inner = owner.parts if owner.live is MISSING else [observed(owner.live.iterable)]
-            return self.items(inner, at) or CONSTANT
+            return self.items(wrapped_by(owner), at) or CONSTANT
         if owner.name.endswith("Loader") and owner.name.startswith(("torch.", "torch_xla.")):
             return fresh("tensor", at)  # or a list or dict of them, which is unpacked and indexed alike
         return UNKNOWN
+
+
+def wrapped_by(bar: Value) -> Values:
+    """What a progress bar iterates over."""
+    return bar.parts if bar.live is MISSING else (observed(bar.live.iterable),)
 
 
 def _refined(live: Any, written: Values) -> Values:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from portnb.facts import library
 from portnb.facts import values as known
-from portnb.facts.evaluation import HERE, Evaluator, Scope
+from portnb.facts.evaluation import HERE, Evaluator, Scope, wrapped_by
 from portnb.facts.evidence import Evidence
 from portnb.facts.library import Behaviour
 from portnb.facts.values import CONSTANT, UNKNOWN, Memory, Value, Values, fresh, merged, observed
@@ -24,7 +24,7 @@ from portnb.source import flow, scopes, tree
 EffectKind = Literal[
     "read",  # of a variable outside the code's own functions, or of memory
     "bind",  # assigns such a variable
-    "make",  # runs one of the user's functions, whose allocations are then the code's own
+    "make",  # runs a module, or one of the user's functions, whose allocations are then the code's own
     "store",  # assigns an attribute or an item
     "write",  # changes an object in place, or takes items from an iterator
     "draw",
@@ -179,11 +179,11 @@ class Interpreter(Evaluator):
                 self._iterate(self._call(method, _Call(at, [CONSTANT], {})), at)
             elif value.kind == "unknown":
                 self._add("unknown", at)
+            elif value.name.startswith("tqdm."):
+                self._iterate(wrapped_by(value), at)
             elif value.kind == "object":
                 is_data = value.name.startswith(("torch.utils.data.", "torchvision.datasets.", "pandas."))
-                self._add(
-                    "draw" if is_data else "output" if value.name.startswith("tqdm.") else "unknown", at
-                )
+                self._add("draw" if is_data else "unknown", at)
 
     # Calls
 
@@ -319,6 +319,7 @@ class Interpreter(Evaluator):
         return bound
 
     def _module(self, module: Value, call: _Call) -> Values:
+        self._add("make", call.node, name="module")
         for hook in self._hooks(module):
             self._call(hook, _Call(call.node, [(module,), call.everything, fresh("tensor", call.node)], {}))
         if forward := self.method(module, "__call__") or self.method(module, "forward"):
@@ -398,7 +399,7 @@ class Interpreter(Evaluator):
             self._add("write", node, known.reach(call.named["out"]))
         results = self._callbacks(call) if behaviour.gives not in ("constant", "optimizer") else ()
         streams = [value for value in everything if value.kind == "iterator"]
-        if behaviour.gives != "iterator" and behaviour.does != "output":
+        if behaviour.gives != "iterator" and behaviour.does != "output" and not name.startswith("tqdm."):
             self._iterate(streams, node)
         if behaviour.does == "unknown":
             return UNKNOWN
@@ -429,12 +430,16 @@ class Interpreter(Evaluator):
             )
             if any(value.kind == "optimizer" for value in call.everything):
                 self._add("read", call.node, frozenset([known.GRADIENTS]))
-        elif does in ("gradients", "seed"):
+        elif does == "clear" and len(call.given) == 1 and not call.named:
+            self._add("store", call.node, frozenset([known.GRADIENTS]), name=".grad")
+        elif does in ("gradients", "clear", "seed"):
             self._add(
                 "write",
                 call.node,
-                frozenset([known.GRADIENTS if does == "gradients" else known.RANDOM_STATE]),
+                frozenset([known.RANDOM_STATE if does == "seed" else known.GRADIENTS]),
             )
+        elif does == "unknown":
+            self._add("unknown", call.node, known.reach(call.everything) | {known.EARLIER})
         elif does != "nothing":
             self._add(does, call.node, known.reach(call.everything) if does == "unknown" else frozenset())
 

@@ -21,6 +21,7 @@ Does = Literal[
     "write",  # changes its object, or its first argument
     "write all",  # and all that that holds
     "gradients",  # changes `.grad`
+    "clear",  # sets `.grad` to None
     "output",  # prints, logs, plots or saves
     "exit",
     "unknown",
@@ -78,7 +79,7 @@ _FUNCTIONS = [
     (r"next", Behaviour(result="item")),  # it consumes its iterator, as any function that is given one does
     (r"min|max|getattr", Behaviour(result="item")),
     (r"iter|zip|enumerate|map|filter|reversed|itertools\..*", Behaviour(gives="iterator")),
-    (r"tqdm\..*", Behaviour("output", "object")),
+    (r"tqdm\..*", Behaviour(gives="object")),
     (r"list|tuple|dict|set|sorted|collections\.\w+|copy\.copy", Behaviour(gives="container")),
     (
         r"len|int|float|bool|str|repr|format|round|range|slice|isinstance|issubclass|hasattr|callable|any|all"
@@ -165,7 +166,7 @@ _METHODS = [
     ("container", r"get", Behaviour(result="item")),
     ("container", r"items|values|keys|copy|most_common", Behaviour(gives="container")),
     ("container", r"index|count", Behaviour(gives="constant")),
-    ("module|optimizer", r"zero_grad", Behaviour("gradients", "constant")),
+    ("module|optimizer", r"zero_grad", Behaviour("clear", "constant")),
     (
         "module",
         r"(named_)?(parameters|buffers|modules|children)|state_dict|items|values|keys",

@@ -10,6 +10,7 @@ from portnb.targets import xla
 
 _LARGEST = 8 * 2**10  # elements of a parameter whose values are compared
 _MOST = 8  # such parameters for each optimizer
+_MOST_BYTES = 32 * 2**20  # of all the copies of weights
 _EVERY_STEP_UNTIL, _THEN_EVERY = 8, 32
 
 
@@ -54,3 +55,22 @@ class Learning:
 
 class Learners(list[Learning]):
     """A record for each optimizer that has stepped in a run."""
+
+
+class WeightCopies:
+    """Copies of the weights on XLA from before their first step in a run, for when a failed sync destroys them."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        self._bytes = 0
+
+    def take(self, optimizer: Any) -> None:
+        """Reading a weight that is still to be computed would add a compile, so it goes without a copy."""
+        weights = [p for p in objects.tensors_in(optimizer) if p.is_xla and not xla.is_pending(p)]
+        if self._bytes + (size := sum(p.numel() * p.element_size() for p in weights)) <= _MOST_BYTES:
+            self._bytes += size
+            self._copies = {id(p): (weakref.ref(p), objects.copy_to(p)) for p in weights} | self._copies
+
+    def of(self, tensor: Any) -> Any:
+        reference, copy = self._copies.get(id(tensor), (None, None))
+        return copy if reference and reference() is tensor else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from portnb.engine.session import Session
 from portnb.magics.extension import PortMagics
@@ -24,7 +24,7 @@ def last_report() -> ShareableReport | None:
         report, ShareableReport
     ):  # once, so that each call gives the same object
         report = _loaded[-1].session.report = ShareableReport(**vars(report))
-    return report
+    return cast("ShareableReport | None", report)
 
 
 def load(shell: Any) -> None:

@@ -41,7 +41,7 @@ def reader(statement: ast.stmt, frame: FrameType) -> Callable[[ast.AST | None], 
 class AutogradTrail(Observer):
     def __init__(self, run: RunView):
         super().__init__(run)
-        self.trail = Trail()
+        self.trail = run.observations.of(Trail)
         self._open: dict[tuple[ast.stmt, int], Visit] = {}
         self._repeats: Counter[ast.stmt] = Counter()
         self._returns: Counter[ast.stmt] = Counter()
@@ -52,11 +52,6 @@ class AutogradTrail(Observer):
         self._wanted = bool(
             autograd_trail.backward_calls(program) or program.calls(*autograd_trail.FUNCTIONAL)
         )
-        if self.trail.visits:  # a replay
-            self.run.arm()
-        self.run.observations.forget(Trail)
-        self.trail = self.run.observations.of(Trail)
-        self._open, self._repeats = {}, Counter()
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         torch = sys.modules.get("torch")

@@ -1,4 +1,4 @@
-"""The parts of the engine that follow a run, such as checkpoints and measurements, share this shape."""
+"""The parts of the engine that follow a run, such as measurements, share this shape."""
 
 from __future__ import annotations
 
@@ -31,9 +31,6 @@ class RunView(Protocol):
     compiler: Compiler
     functions: Functions
     runtime: Runtime
-
-    def saved_copy(self, tensor: Any) -> Any:
-        """The checkpoint's copy of a tensor, or None."""
 
     @property
     def program(self) -> Program:
@@ -80,7 +77,7 @@ class Observer:
         self.run = run
 
     def starting(self) -> None:
-        """The look ahead is done, and the cell is about to run. It is called again before a replay."""
+        """The look ahead is done, and the cell is about to run."""
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool | None:
         """A statement is about to run, for the first time or the first since `arm`. True asks for its next."""
@@ -101,7 +98,7 @@ class Observer:
         """An error that the user does not catch is about to be shown to the rules."""
 
     def ended_by(self, evidence: Evidence) -> None:
-        """An error has ended the cell. The checkpoint, if there is one, has not been dropped yet."""
+        """An error has ended the cell."""
 
     def found(self, finding: Finding, evidence: Evidence) -> None:
         """A rule has found something. Its fix has not been applied yet."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from portnb.facts.evidence import Evidence
 from portnb.live import objects
+from portnb.live.learning import WeightCopies
 from portnb.observers.base import Observer
 from portnb.targets import xla
 
@@ -21,7 +22,7 @@ class FailedSyncRecovery(Observer):
         for path, tensor in dict(_tensors(evidence)).items():
             if not xla.is_destroyed(tensor):
                 continue
-            copy = self.run.saved_copy(tensor)
+            copy = self.run.observations.of(WeightCopies).of(tensor)
             if path.endswith(".grad") or copy is not None:
                 revived += [] if path.endswith(".grad") else [path]
             else:

@@ -8,7 +8,7 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from portnb.live.learning import Learners, Learning
+from portnb.live.learning import Learners, Learning, WeightCopies
 from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
 
@@ -20,10 +20,6 @@ class OptimizerSteps(Observer):
         super().__init__(run)
         self._records: weakref.WeakKeyDictionary[Any, Learning] = weakref.WeakKeyDictionary()
         self._hooks: list[Any] = []
-
-    def starting(self) -> None:
-        self._records.clear()
-        self.run.observations.forget(Learners)
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         module = None if self._hooks else sys.modules.get("torch.optim.optimizer")
@@ -37,6 +33,7 @@ class OptimizerSteps(Observer):
             with self.run.contained("not-learning"):
                 self._records[optimizer] = Learning(optimizer)
                 records.append(self._records[optimizer])
+                self.run.observations.of(WeightCopies).take(optimizer)
 
     def _after(self, optimizer: Any, *arguments: Any) -> None:
         if record := self._records.get(optimizer):

@@ -163,6 +163,10 @@ class Runtime:
         same = heads[0] == heads[1] and not any(scopes.local_bindings(name, new) for name in added)
         return same and self.listener is not None and self.listener.watches(old)
 
+    def retry(self, frame: FrameType, prepare: Callable[[], Mapping[ast.AST, Any]]) -> None:
+        """Call `prepare` before the statement that a frame is entering runs, or run the one it is leaving again."""
+        self._retries[id(frame)] = prepare
+
     def close(self) -> None:
         """From now on, code that is still running (a generator, a thread) reports to nobody."""
         self.listener = None
@@ -212,6 +216,8 @@ class Runtime:
             return True
         if slot.visits and not slot.now.changed:
             self._tell("entering", slot, frame)
+        if self._retries and (prepare := self._retries.pop(id(frame), None)):
+            prepare()
         fresh, slot.fresh = slot.fresh, []
         if self._run(fresh, frame):
             return True
@@ -225,14 +231,14 @@ class Runtime:
 
     def leave(self, number: int) -> bool:
         slot, frame = self.slots[number], sys._getframe(1)
+        if slot.entered:
+            self._tell("leaving", slot, frame)
         if self._retries and (prepare := self._retries.pop(id(frame), None)):
             reused = prepare()
             del prepare  # it holds the failed attempt's frames
             fresh, slot.fresh, slot.entered = slot.fresh, [], False
             self._run(fresh + slot.now.all[len(slot.now.before) :], frame, reused)
             return True
-        if slot.entered:
-            self._tell("leaving", slot, frame)
         self.flags[number] = slot.is_wanted
         return self._run(slot.now.after, frame)
 

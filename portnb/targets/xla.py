@@ -7,7 +7,6 @@ where the ported code would have.
 from __future__ import annotations
 
 import importlib.util
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -85,18 +84,6 @@ def is_pending(tensor: Any) -> bool:
         return tensor.device.type == "xla" and bool(_native()._check_tensor_need_materialization([tensor])[0])
     except RuntimeError:
         return True
-
-
-def constant(tensor: Any) -> Any:
-    """A CPU copy of a 0 or 1 that XLA holds as a constant, read without a compile. None for anything else."""
-    if tensor.dim() or is_destroyed(tensor):
-        return None
-    if not re.fullmatch(
-        r"IR \{\s*%0 = \S+ prim::Constant[^\n]*\s*\}\s*", _native()._get_xla_tensors_text([tensor])
-    ):
-        return None
-    found = re.search(r"constant\(([01])\)", _native()._get_xla_tensors_hlo([tensor]))
-    return found and sys.modules["torch"].tensor(int(found[1]), dtype=tensor.dtype)
 
 
 def is_destroyed(tensor: Any) -> bool:

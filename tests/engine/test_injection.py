@@ -112,7 +112,7 @@ def plain_run(shell, cell, late):
     return shell.run("state()").value, printed(result)
 
 
-@pytest.mark.parametrize("why", ["here", "replay"])
+@pytest.mark.parametrize("why", ["here", "redo"])
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 def test_every_injected_failure_ends_as_unbroken_or_in_a_true_stop(nb, plain, loop, why, request):
     loop, outcomes = textwrap.dedent(loop).strip(), Counter()
@@ -132,4 +132,4 @@ def test_every_injected_failure_ends_as_unbroken_or_in_a_true_stop(nb, plain, lo
             assert result.status == "offered" and "kept the state" in result.output, cell
             outcomes["stopped"] += 1
     print(request.node.name, dict(outcomes))
-    assert outcomes["repaired" if why == "here" or "stream" not in loop else "stopped"] >= 8
+    assert outcomes["repaired"] >= 8

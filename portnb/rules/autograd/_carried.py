@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+from portnb.facts.step_records import StepRecords
 from portnb.live import objects
 from portnb.model import Finding
-from portnb.rules import Editor, Site
+from portnb.rules import Editor, Evidence, Site
 from portnb.rules.autograd._failure import Backward
 from portnb.source import tree
 
@@ -25,18 +27,38 @@ def carried_state(backward: Backward, failing: Collection[Any]) -> Finding | Non
             edit.after(site.statement, "\n".join(lines))
             names = " and ".join(f"`{name}`" for name in carried)
             cause = (
-                f"The loop carries {names} into its next turn with the graph of the last, so "
+                f"The loop carries {names} into its next iteration with the graph of the last, so "
                 f"`{tree.brief(backward.call)}` goes back into steps that are already over."
             )
-            risk = (
-                "Gradients then stop at the start of each turn, as in truncated backpropagation through time."
+            risk = "Gradients then stop at the start of each iteration, as in truncated backpropagation through time."
+            fix = edit.offer(
+                f"Detach {names} after each backward pass.",
+                risk,
+                live=partial(_detach_records, evidence),
+                redo=True,
             )
-            fix = edit.offer(f"Detach {names} after each backward pass.", risk, redo=True)
             at = next(iter(carried.values()))[0]
             return evidence.finding(
                 at, "A carried state keeps its old graph", cause, fix, backward.graphs(failing)
             )
     return None
+
+
+def _detach_records(evidence: Evidence) -> None:
+    """The step is done again from the state that it began with, which the new lines would have detached."""
+
+    def detached(value: Any) -> Any:
+        return (
+            objects.lookup("torch.utils._pytree.tree_map_only")(
+                objects.lookup("torch.Tensor"), lambda t: t.detach(), value
+            )
+            if _has_graph(value)
+            else value
+        )
+
+    for record in evidence.observations.of(StepRecords).values():
+        record.variables = {name: detached(value) for name, value in record.variables.items()}
+        record.attributes[:] = [(owner, name, detached(value)) for owner, name, value in record.attributes]
 
 
 def _has_graph(value: Any) -> bool:

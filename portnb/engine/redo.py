@@ -1,0 +1,231 @@
+"""Finds the statements of a step that lead from a fix to the place where it is needed, to run just those again."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from portnb.engine.retry import Refusal, insist, is_edited
+from portnb.facts import effects
+from portnb.facts import values as known
+from portnb.facts.effects import Effects
+from portnb.facts.evidence import MISSING, Evidence, Site
+from portnb.facts.step_records import StepRecord, StepRecords
+from portnb.live import autograd_graph, objects
+from portnb.model import Fix
+from portnb.observers.step_recorder import earlier_statements
+from portnb.runtime.alignment import Successor
+from portnb.source import tree
+
+_TRACES = ("torch.jit.ScriptModule", "torch.jit.ScriptFunction")
+
+
+@dataclass
+class Redo:
+    statements: list[tuple[list[ast.stmt], StepRecord]] = field(
+        default_factory=list
+    )  # as the fix leaves them
+    layers: list[object] = field(default_factory=list)  # that have counted the batch already
+    kept: set[str] = field(
+        default_factory=set
+    )  # variables that they assign, and that must stay as they are now
+    line: int = 0  # of the first, as the user numbers it
+
+
+class Slicer:
+    """Looks at one frame. With no site it looks at the whole cell, which has ended."""
+
+    def __init__(
+        self, evidence: Evidence, site: Site | None, fix: Fix, successors: dict[ast.stmt, Successor]
+    ):
+        self.evidence, self.fix, self.successors = evidence, fix, successors
+        self.end = site.statement if site else None
+        self.variables = site.variables if site else evidence.variables
+        self.records = evidence.observations.of(StepRecords)
+        body = evidence.program.cell.tree.body
+        self.earlier = (
+            earlier_statements(self.end) if self.end else [s for s in body if not isinstance(s, tree.SCOPES)]
+        )
+        self.does = {statement: effects.of(evidence, statement) for statement in self.earlier}
+        self.fixed = self._reached_by_the_fix()
+
+    def _reached_by_the_fix(self) -> set[ast.stmt]:
+        """The statements that it edits, and those that use their results. A live action stands in for a model's."""
+        found, names = set(), set[str]()
+        for statement, does in self.does.items():
+            is_reached = is_edited(self.fix, statement, does) or names & does.names("read")
+            if is_reached and not (self.fix.live and self._makes_a_model(does)):
+                found.add(statement)
+                names |= does.names("bind")
+            names |= {name for new in self._inserted(statement) for name in tree.names_written(new)}
+        return found
+
+    def _inserted(self, statement: ast.stmt) -> list[ast.stmt]:
+        """What the fix puts above a statement. A live action does what that would have done."""
+        successor = self.successors.get(statement)
+        return successor.before if successor and not self.fix.live else []
+
+    def _makes_a_model(self, does: Effects) -> bool:
+        values = (self.variables.get(name) for name in does.names("bind"))
+        kinds = ("torch.nn.Module", "torch.optim.Optimizer", "torch.nn.Parameter")
+        return any(objects.is_instance(v, *kinds) and not objects.is_instance(v, *_TRACES) for v in values)
+
+    def _is_recorded_work(self, name: str) -> bool:
+        """Whether a variable holds what the old code recorded: a tensor with a graph, or a trace."""
+        value = self.variables.get(name)
+        return bool(autograd_graph.walk(value, limit=1)) or objects.is_instance(value, *_TRACES)
+
+    def plan(self) -> Redo:
+        """Raises `Refusal` if they cannot run again with nothing happening twice."""
+        needed = self._end_effects().names("read")
+        later = {n for s in self.fixed for n in self.does[s].names("bind") if self._is_recorded_work(n)}
+        try:
+            return self._plan(needed | later)
+        except Refusal:
+            if not later - needed or self.end is None:
+                raise
+            return self._plan(needed)  # a graph that is left as it was fails when it is used
+
+    def _end_effects(self) -> Effects:
+        head = [n for n in tree.header(self.end) if isinstance(n, ast.expr)] if self.end else []
+        return effects.of_nodes(self.evidence, head)
+
+    def _plan(self, wanted: set[str]) -> Redo:
+        """Goes back through the statements, with the variables whose values are still wanted."""
+        chosen: list[ast.stmt] = []
+        after: list[Effects] = []  # of all that has run since the statement in hand
+        outdated: dict[str, str] = {}  # the wanted variables that have changed since they were read, and how
+        redo, rebound = Redo(), set[str]()
+        wanted = self._before_insertions(self.end, set(wanted), redo) if self.end else set(wanted)
+        for statement in reversed(self.earlier):
+            does = self.does[statement]
+            after += [effects.of(self.evidence, loop) for loop in self._loops_left(statement)]
+            binds = does.names("bind")
+            defined = {name for name in wanted if name in binds or self._changes(does, name)}
+            after.append(does)
+            is_stale = any(name in outdated or self._is_recorded_work(name) for name in defined)
+            if defined and (is_stale or statement in self.fixed):
+                self._check(statement, next((outdated[name] for name in defined if name in outdated), ""))
+                record = self.records.get(statement) or StepRecord()
+                chosen.insert(0, statement)
+                redo.statements.insert(0, (self._successor(statement), record))
+                redo.kept |= binds & rebound
+                wanted -= set() if tree.blocks(statement) and not isinstance(statement, ast.With) else binds
+                outdated = {name: how for name, how in outdated.items() if name in wanted}
+                for name in _read_first(does):
+                    how = self._outdated(name, after, is_put_back=name in record.variables)
+                    outdated |= {name: how} if how else {}
+                    wanted |= set() if name in record.variables and not how else {name}
+            else:
+                wanted -= binds
+                rebound |= binds - {name for s in chosen for name in self.does[s].names("bind")}
+            wanted = self._before_insertions(statement, wanted, redo)
+        if outdated:
+            raise Refusal(next(iter(outdated.values())))
+        return self._finish(redo, chosen)
+
+    def _before_insertions(self, statement: ast.stmt, wanted: set[str], redo: Redo) -> set[str]:
+        inserted = self._inserted(statement)
+        if inserted and statement is not self.end:  # the retry runs those above its own statement
+            redo.statements.insert(0, (inserted, StepRecord()))
+        for new in reversed(inserted):
+            wanted = (wanted - tree.names_written(new)) | tree.names_read(new)
+        return wanted
+
+    def _successor(self, statement: ast.stmt) -> list[ast.stmt]:
+        successor = self.successors.get(statement)
+        return [statement] if successor is None else list(filter(None, [successor.own]))
+
+    def _loops_left(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The running loops that begin just after a statement, all of whose bodies may have run since."""
+        loops = tree.loops_around(self.end) if self.end else []
+        return [loop for loop in loops if earlier_statements(loop)[-1:] == [statement]]
+
+    def _memory(self, name: str) -> known.Memory:
+        """Of every value that a variable has had in this frame's code."""
+        nodes = (node for statement in self.earlier for node in tree.walk(statement))
+        mentions = [
+            n for n in nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)
+        ]
+        value = self.variables.get(name, MISSING)
+        held = [] if value is MISSING else [known.observed(value)]
+        return known.reach([*held, *(v for node in mentions for v in effects.values_of(self.evidence, node))])
+
+    def _changes(self, does: Effects, name: str) -> bool:
+        changes = does.memory("store", "write") - {known.GRADIENTS, known.RANDOM_STATE}
+        return bool(changes) and known.overlap(changes, self._memory(name)) is True
+
+    def _outdated(self, name: str, after: list[Effects], is_put_back: bool) -> str:
+        """How a variable's value has changed since a statement read it, or ""."""
+        if not is_put_back and any(name in does.names("bind") for does in after):
+            return f"`{name}` has been assigned since"
+        memory = self._memory(name) - {known.GRADIENTS}
+        for does in after:
+            # Statistics are left alone, and a module's own assignments are judged with the repeat.
+            others = Effects(tuple(e for e in does.all if e.kind != "statistics" and not _is_own_store(e)))
+            if not (answer := others.changes(memory)).is_no:
+                return f"`{name}` is needed as it was, and {answer.reason}"
+        return ""
+
+    def _check(self, statement: ast.stmt, why: str) -> None:
+        does = self.does[statement]
+        changes_a_model = any(
+            objects.is_module(self.variables.get(name))
+            and self._changes(Effects(tuple(does.of_kind("write"))), name)
+            for name in does.names("read")
+        )
+        if self._makes_a_model(does) or changes_a_model:
+            raise Refusal(why or f"`{tree.brief(statement)}` makes a model, which other objects hold")
+        assert self.end is None or tree.scope_of(statement) is tree.scope_of(self.end)
+        for around in tree.ancestors(self.end) if self.end else ():
+            if isinstance(around, ast.With) and not tree.contains(around, statement):
+                managers = (self.evidence.program.called(item.context_expr) for item in around.items)
+                if not all(name == "open" or name.startswith("tqdm.") for name in managers):
+                    raise Refusal(
+                        f"`{tree.brief(statement)}` ran outside `{tree.brief(around.items[0].context_expr)}`"
+                    )
+
+    def _finish(self, redo: Redo, chosen: list[ast.stmt]) -> Redo:
+        does = effects.of(self.evidence, *chosen)
+        records = [record for _, record in redo.statements]
+        insist(effects.can_repeat(does, put_back_by(records, does)))
+        if leaving := [e for e in does.of_kind("exit") if not isinstance(e.node, (ast.Assert, ast.Raise))]:
+            raise Refusal(f"`{tree.brief(leaving[0].node)}` can leave the step")
+        for statement in chosen:
+            if self.does[statement].of_kind("draw") and statement not in self.records:
+                raise Refusal(f"`{tree.brief(statement)}` would draw other random numbers")
+        renewed = does.names("bind") - redo.kept
+        for statement in self.earlier[self.earlier.index(chosen[0]) :] if chosen else ():
+            lost = (
+                name
+                for name in renewed
+                if statement not in chosen and self._changes(self.does[statement], name)
+            )
+            if name := next((name for name in lost if name in self.does[statement].names("read")), None):
+                raise Refusal(f"what `{tree.brief(statement)}` did to `{name}` would be lost")
+        redo.layers, redo.line = does.layers, tree.line_of(chosen[0]) if chosen else 0
+        return redo
+
+
+def put_back_by(records: list[StepRecord], does: Effects) -> set[str]:
+    """The variables, and the attributes that some code assigns, of which these records hold the earlier values."""
+    held = {(id(owner), f".{name}") for record in records for owner, name, _ in record.attributes}
+    stores = does.of_kind("store")
+    missed = {e.name for e in stores if not any((place, e.name) in held for place in e.memory)}
+    return {name for record in records for name in record.variables} | {e.name for e in stores} - missed
+
+
+def _read_first(does: Effects) -> list[str]:
+    """The variables that code reads before it has assigned them."""
+    first: dict[str, str] = {}
+    for effect in does.of_kind("read", "bind"):
+        first.setdefault(effect.name, effect.kind)
+    return [name for name, kind in first.items() if kind == "read" and name.isidentifier()]
+
+
+def _is_own_store(effect: effects.Effect) -> bool:
+    return (
+        effect.kind == "store"
+        and tree.function_of(effect.node) is not None
+        and tree.text(effect.node).startswith("self.")
+    )

@@ -1,0 +1,169 @@
+"""Keeps the `StepRecords`: for a statement's first run, and for each run of those that lead to a backward pass."""
+
+from __future__ import annotations
+
+import ast
+import weakref
+from types import FrameType
+from typing import Any
+
+from portnb.facts.step_records import StepRecord, StepRecords
+from portnb.live import autograd_graph, autograd_trail, frames, objects
+from portnb.live.step_state import Gradients, RandomState
+from portnb.model import Fix
+from portnb.observers.base import Observer, RunView
+from portnb.runtime.alignment import Successor
+from portnb.source import flow, scopes, tree
+from portnb.source.program import Program
+
+
+class StepRecorder(Observer):
+    def __init__(self, run: RunView):
+        super().__init__(run)
+        self._records = run.observations.of(StepRecords)
+        self._probes: dict[ast.stmt, _Probe] = {}
+        self._passing: dict[
+            int, ast.stmt
+        ] = {}  # by frame, the other statement that is recorded while it runs
+
+    def entering(self, statement: ast.stmt, frame: FrameType) -> None:
+        if statement in self._probes or isinstance(statement, tree.SCOPES):
+            return
+        if statement in _step_statements(self.run.program):
+            self._records[statement] = record = StepRecord()
+            self._probes[statement] = probe = _Probe(self.run.program, statement, frame, record)
+            for slot in self.run.runtime.slots:
+                slot.probe = probe if slot.now.own is statement else slot.probe
+        elif not tree.blocks(statement) and any(isinstance(node, ast.Call) for node in tree.walk(statement)):
+            self._forget(frame)
+            self._passing[id(frame)] = statement
+            self._records[statement] = StepRecord(RandomState(_mentions_random(self.run.program)))
+
+    def leaving(self, statement: ast.stmt, frame: FrameType) -> None:
+        if tree.function_of(statement) or tree.loops_around(statement):  # it may run again unannounced
+            self._forget(frame)
+        self._passing.pop(id(frame), None)
+
+    def _forget(self, frame: FrameType) -> None:
+        if statement := self._passing.pop(id(frame), None):
+            self._records.pop(statement, None)
+
+    def edited(self, successors: dict[ast.stmt, Successor], fix: Fix) -> None:
+        for old, successor in successors.items():
+            if successor.own and old in self._records:
+                self._records[successor.own] = self._records[old]
+            if successor.own and old in self._probes and not successor.changed:
+                self._probes[successor.own] = self._probes.pop(old)
+        for frame, old in self._passing.items():
+            self._passing[frame] = (successors[old].own if old in successors else None) or old
+
+    def finish(self) -> None:
+        self._records.clear()
+        self._probes.clear()
+
+
+class _Probe:
+    """Runs before each visit to one statement, so all that can be worked out ahead is."""
+
+    def __init__(self, program: Program, statement: ast.stmt, frame: FrameType, record: StepRecord):
+        self._record, nodes = record, list(flow.runs(program, [statement]))
+        self._draws_elsewhere = _mentions_random(program) and any(
+            "random" in program.called(n) for n in nodes
+        )
+        self._carried = _carried_variables(program, statement)
+        self._attributes: list[tuple[weakref.ref[Any], str]] = []
+        variables = frames.variables(frame)
+        has_pass = any(autograd_trail.differentiated(program, node) for node in tree.walk(statement))
+        stateful = _carried_attributes(program)
+        models = objects.modules(variables).values() if has_pass or stateful else ()
+        if has_pass:
+            read = [variables.get(name) for name in tree.names_read(statement)]
+            leaves = [
+                *map(autograd_graph.leaf, autograd_graph.walk(read)),
+                *objects.tensors_in([*read, *models]),
+            ]
+            record.gradients = Gradients({t for t in leaves if t is not None and t.is_leaf})
+        for layer in {layer for model in models for layer in model.modules()} if stateful else ():
+            self._attributes += [(weakref.ref(layer), name) for name in stateful if name in vars(layer)]
+
+    def __call__(self, frame: FrameType) -> None:
+        record = self._record
+        record.random = RandomState(self._draws_elsewhere)
+        if self._carried:
+            variables = frames.variables(frame)
+            record.variables = {name: variables[name] for name in self._carried if name in variables}
+        if self._attributes:
+            owners = ((reference(), name) for reference, name in self._attributes)
+            record.attributes = [
+                (o, name, vars(o)[name]) for o, name in owners if name in getattr(o, "__dict__", ())
+            ]
+        if record.gradients:
+            record.gradients.record()
+
+
+def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:
+    """Those of its function or cell that have run before a statement on the way to it, outermost and first first."""
+    found: list[ast.stmt] = []
+    for node in (statement, *tree.ancestors(statement)):
+        if node is not statement and isinstance(node, tree.SCOPES):
+            break
+        if isinstance(node, ast.stmt):
+            block = tree.block_of(node)
+            found[:0] = block[: block.index(node)]
+    return [item for item in found if not isinstance(item, (*tree.SCOPES, ast.Global, ast.Nonlocal))]
+
+
+def _step_statements(program: Program) -> set[ast.stmt]:
+    """Each statement with a backward pass, and those in its loop or function that compute what it reads."""
+    if "step statements" not in program.cache:
+        found = program.cache["step statements"] = set()
+        ends = {tree.statement_of(call) for call in autograd_trail.backward_calls(program)}
+        functions = {function for end in ends if (function := tree.function_of(end))}
+        callers = {
+            tree.statement_of(call) for function in functions for call in flow.callers(program, function)
+        }
+        for end in ends | callers:
+            unit, wanted = next(iter(tree.loops_around(end)), tree.scope_of(end)), tree.names_read(end)
+            for statement in reversed(earlier_statements(end)):
+                if tree.contains(unit, statement) and wanted & tree.names_written(statement):
+                    wanted |= tree.names_read(statement)
+                    found.add(statement)
+        found |= ends
+    return program.cache["step statements"]
+
+
+def _carried_variables(program: Program, statement: ast.stmt) -> list[str]:
+    """The variables that a statement reads and the step then rebinds, where no earlier statement of it bound them."""
+    unit = next(iter(tree.loops_around(statement)), tree.scope_of(statement))
+    earlier = [item for item in earlier_statements(statement) if tree.contains(unit, item)]
+    start = tree.span(statement)[0]
+    updated = {
+        n.target.id
+        for n in tree.walk(statement)
+        if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)
+    }
+    return [
+        name
+        for name in (tree.names_read(statement) | updated).difference(*map(tree.names_written, earlier))
+        for bound in [scopes.bound_in(tree.scope_of(statement)).get(name, ())]
+        if any(isinstance(b, ast.Name) and tree.contains(unit, b) and tree.span(b)[0] >= start for b in bound)
+    ]
+
+
+def _carried_attributes(program: Program) -> set[str]:
+    """The attributes that a method reads and assigns, as in `out, self.hidden = self.rnn(x, self.hidden)`."""
+    found = set()
+    for node in program.nodes(ast.Attribute):
+        function = tree.function_of(node) if isinstance(node.ctx, ast.Store) else None
+        if function and function.name != "__init__":
+            reads = (other for other in tree.walk(function) if other is not node and tree.same(other, node))
+            found |= {node.attr} if isinstance(tree.parent(node), ast.AugAssign) or any(reads) else set()
+    return found
+
+
+def _mentions_random(program: Program) -> bool:
+    if "mentions random" not in program.cache:
+        program.cache["mentions random"] = any(
+            "random" in tree.text(statement) for statement in program.statements
+        )
+    return program.cache["mentions random"]
