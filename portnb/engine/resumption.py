@@ -142,5 +142,6 @@ def _gradients(evidence: Evidence, site: Site) -> Gradients | None:
         for kept in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)
         for h in (kept or {}).values()
     ]
+    hooks += [hook for layer in evidence.layers() for hook in layer._backward_hooks.values()]
     insist(effects.can_repeat(effects.of_nodes(evidence, [], [(hook, site.node) for hook in hooks])))
     return gradients

@@ -100,7 +100,7 @@ def test_a_failure_in_the_fifth_epoch_ends_as_the_right_code_does(nb, plain, loo
     [
         ("x *= 2", "`x` is needed as it was"),
         ("model.eval()", "model.eval()"),
-        ("out.register_hook(lambda grad: grad * 2)", "register_hook"),
+        ("out.register_hook(lambda grad: log.append(1))", "log.append(1)"),
     ],
 )
 def test_it_stops_if_the_step_cannot_be_computed_as_it_was(nb, between, reason):
