@@ -39,7 +39,10 @@ def test_case(path, mode, new_shell):
             assert {fix["applied"] for fix in unsafe} == {False}, last.output
         options += " --fix all"
     shell = new_shell()
-    results = run_cells(shell, cells, options, roles, fails=None if expect == "explain" else False)
+    results = run_cells(shell, cells, options, roles, fails=None if expect in ("explain", "sound") else False)
+    if expect == "sound" and results[-1].error:
+        assert results[-1].status == "offered", results[-1].output
+        return
     output = "\n".join(result.output for result in results)
     if expect in ("explain", "warn"):
         assert re.search(header["says"], results[-1].said, re.IGNORECASE | re.DOTALL), output

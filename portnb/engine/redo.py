@@ -90,21 +90,23 @@ class Slicer:
         head = [n for n in tree.header(self.end) if isinstance(n, ast.expr)] if self.end else []
         return effects.of_nodes(self.evidence, head)
 
-    def _plan(self, wanted: set[str]) -> Redo:
+    def _plan(self, needed: set[str], forced: frozenset[ast.stmt] = frozenset()) -> Redo:
         """Goes back through the statements, with the variables whose values are still wanted."""
         chosen: list[ast.stmt] = []
         after: list[Effects] = []  # of all that has run since the statement in hand
         outdated: dict[str, str] = {}  # the wanted variables that have changed since they were read, and how
         redo, rebound = Redo(), set[str]()
-        wanted = self._before_insertions(self.end, set(wanted), redo) if self.end else set(wanted)
+        wanted = self._before_insertions(self.end, set(needed), redo) if self.end else set(needed)
         for statement in reversed(self.earlier):
             does = self.does[statement]
-            after += [effects.of(self.evidence, loop) for loop in self._loops_left(statement)]
+            for loop in self._loops_left(statement):
+                after.append(effects.of(self.evidence, loop))
+                wanted -= self._from_earlier_iterations(loop, after[-1], wanted, outdated)
             binds = does.names("bind")
             defined = {name for name in wanted if name in binds or self._changes(does, name)}
             after.append(does)
             is_stale = any(name in outdated or self._is_recorded_work(name) for name in defined)
-            if defined and (is_stale or statement in self.fixed):
+            if statement in forced or (defined and (is_stale or statement in self.fixed)):
                 self._check(statement, next((outdated[name] for name in defined if name in outdated), ""))
                 record = self.records.get(statement) or StepRecord()
                 chosen.insert(0, statement)
@@ -122,7 +124,38 @@ class Slicer:
             wanted = self._before_insertions(statement, wanted, redo)
         if outdated:
             raise Refusal(next(iter(outdated.values())))
+        if lost := self._changes_to_renewed(chosen, redo):
+            return self._plan(needed, forced | lost)
         return self._finish(redo, chosen)
+
+    def _from_earlier_iterations(
+        self, loop: ast.stmt, does: Effects, wanted: set[str], outdated: dict[str, str]
+    ) -> set[str]:
+        """The wanted variables to which a running loop may have given their values, so that no line above it can."""
+        names = {name for name in wanted if name in does.names("bind") or self._changes(does, name)}
+        fixed = {
+            name
+            for statement in self.fixed
+            if not tree.contains(loop, statement)
+            for name in self.does[statement].names("bind")
+        }
+        items = tree.names_written(getattr(loop, "target", ast.Pass()))
+        for name in names:
+            if name in outdated or name in fixed or (name in items and self._is_recorded_work(name)):
+                raise Refusal(
+                    outdated.get(name) or f"`{name}` comes from an earlier iteration, which is over"
+                )
+        return names
+
+    def _changes_to_renewed(self, chosen: list[ast.stmt], redo: Redo) -> set[ast.stmt]:
+        """The other statements that have changed an object which the chosen ones make anew."""
+        found, renewed = set(), set[str]()
+        for statement, does in self.does.items():
+            if statement in chosen:
+                renewed |= does.names("bind") - redo.kept
+            elif any(self._changes(does, name) for name in renewed & does.names("read")):
+                found.add(statement)
+        return found
 
     def _before_insertions(self, statement: ast.stmt, wanted: set[str], redo: Redo) -> set[str]:
         inserted = self._inserted(statement)
@@ -176,7 +209,6 @@ class Slicer:
         )
         if self._makes_a_model(does) or changes_a_model:
             raise Refusal(why or f"`{tree.brief(statement)}` makes a model, which other objects hold")
-        assert self.end is None or tree.scope_of(statement) is tree.scope_of(self.end)
         for around in tree.ancestors(self.end) if self.end else ():
             if isinstance(around, ast.With) and not tree.contains(around, statement):
                 managers = (self.evidence.program.called(item.context_expr) for item in around.items)
@@ -194,15 +226,6 @@ class Slicer:
         for statement in chosen:
             if self.does[statement].of_kind("draw") and statement not in self.records:
                 raise Refusal(f"`{tree.brief(statement)}` would draw other random numbers")
-        renewed = does.names("bind") - redo.kept
-        for statement in self.earlier[self.earlier.index(chosen[0]) :] if chosen else ():
-            lost = (
-                name
-                for name in renewed
-                if statement not in chosen and self._changes(self.does[statement], name)
-            )
-            if name := next((name for name in lost if name in self.does[statement].names("read")), None):
-                raise Refusal(f"what `{tree.brief(statement)}` did to `{name}` would be lost")
         redo.layers, redo.line = does.layers, tree.line_of(chosen[0]) if chosen else 0
         return redo
 

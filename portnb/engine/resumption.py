@@ -14,7 +14,7 @@ from portnb.engine.retry import Refusal, Retry, insist
 from portnb.facts import effects
 from portnb.facts.evidence import Evidence, Site
 from portnb.facts.step_records import StepRecord, StepRecords
-from portnb.live import autograd_graph, autograd_trail, frames, step_state
+from portnb.live import autograd_graph, autograd_trail, frames, objects, step_state
 from portnb.live.step_state import Gradients, RandomState
 from portnb.model import Fix
 from portnb.runtime.alignment import Successor, align
@@ -133,7 +133,11 @@ def _gradients(evidence: Evidence, site: Site) -> Gradients | None:
     leaves = [leaf for leaf in map(autograd_graph.leaf, nodes) if leaf is not None]
     record = evidence.observations.of(StepRecords).get(site.statement)
     gradients = record.gradients if record and record.gradients else Gradients([])
-    if gradients.unrecorded(leaves):
+    held = {id(value) for _, value in objects.survey(evidence.variables)}
+    if any(
+        id(leaf) in held or objects.is_instance(leaf, "torch.nn.Parameter")
+        for leaf in gradients.unrecorded(leaves)
+    ):
         raise Refusal(f"`{tree.brief(site.statement)}` may have added to gradients, and cannot be taken back")
     reached = [leaf for leaf, _ in gradients.reached()]
     hooks = [

@@ -61,7 +61,8 @@ def attribute(owner: Any, name: str) -> Any:
         return vars(owner)["_store"][name]
     value = inspect.getattr_static(owner, name, MISSING)
     if value is not inspect.getattr_static(type(owner), name, None):
-        return value.__func__ if isinstance(value, staticmethod) else value
+        is_of_class = isinstance(owner, type) and isinstance(value, (staticmethod, classmethod))
+        return value.__get__(None, owner) if is_of_class else value
     binds = (
         types.FunctionType,
         types.MethodDescriptorType,

@@ -39,10 +39,13 @@ class Gradients:
     """Which gradient each leaf had before a backward pass. It holds no tensor, and copies none."""
 
     def __init__(self, leaves: Iterable[Any]):
-        self._leaves = [weakref.ref(leaf) for leaf in leaves]
+        self._lasting = [weakref.ref(leaf) for leaf in leaves]
+        self._leaves: list[weakref.ref[Any]] = []
         self._marks: list[tuple[int, int] | None] = []
 
-    def record(self) -> None:
+    def record(self, made: Iterable[Any] = ()) -> None:
+        """`made` are leaves that the step makes anew."""
+        self._leaves = [*self._lasting, *map(weakref.ref, made)]
         gradients = (getattr(reference(), "grad", None) for reference in self._leaves)
         self._marks = [None if grad is None else (id(grad), grad._version) for grad in gradients]
 
@@ -52,7 +55,7 @@ class Gradients:
 
     def reached(self) -> list[tuple[Any, bool]]:
         """The leaves that have had a gradient since, each with whether it was added to an earlier one."""
-        pairs = ((reference(), mark) for reference, mark in zip(self._leaves, self._marks, strict=True))
+        pairs = {reference(): mark for reference, mark in zip(self._leaves, self._marks, strict=True)}.items()
         return [
             (leaf, mark is not None)
             for leaf, mark in pairs

@@ -76,21 +76,32 @@ class _Probe:
         has_pass = any(autograd_trail.differentiated(program, node) for node in tree.walk(statement))
         stateful = _carried_attributes(program)
         models = objects.modules(variables).values() if has_pass or stateful else ()
+        self._made: list[str] = []  # the variables that hold leaves, and that the step assigns
         if has_pass:
-            read = [variables.get(name) for name in tree.names_read(statement)]
-            leaves = [
-                *map(autograd_graph.leaf, autograd_graph.walk(read)),
-                *objects.tensors_in([*read, *models]),
+            named = {
+                name: value for name, value in objects.user_variables(variables) if objects.is_tensor(value)
+            }
+            graph = autograd_graph.walk([variables.get(name) for name in tree.names_read(statement)])
+            held = (v for _, v in objects.survey(variables) if objects.is_tensor(v) and v.requires_grad)
+            tensors = [
+                *map(autograd_graph.leaf, graph),
+                *held,
+                *named.values(),
+                *(p for m in models for p in m.parameters()),
             ]
-            record.gradients = Gradients({t for t in leaves if t is not None and t.is_leaf})
+            record.gradients = Gradients({t for t in tensors if t is not None and t.is_leaf})
+            assigned = tree.names_written(_unit(statement))
+            self._made = [
+                name for name, t in named.items() if name in assigned and t.is_leaf and t.requires_grad
+            ]
         for layer in {layer for model in models for layer in model.modules()} if stateful else ():
             self._attributes += [(weakref.ref(layer), name) for name in stateful if name in vars(layer)]
 
     def __call__(self, frame: FrameType) -> None:
         record = self._record
         record.random = RandomState(self._draws_elsewhere)
+        variables = frames.variables(frame) if self._carried or self._made else {}
         if self._carried:
-            variables = frames.variables(frame)
             record.variables = {name: variables[name] for name in self._carried if name in variables}
         if self._attributes:
             owners = ((reference(), name) for reference, name in self._attributes)
@@ -98,7 +109,8 @@ class _Probe:
                 (o, name, vars(o)[name]) for o, name in owners if name in getattr(o, "__dict__", ())
             ]
         if record.gradients:
-            record.gradients.record()
+            made = map(variables.get, self._made)
+            record.gradients.record(t for t in made if objects.is_tensor(t) and t.is_leaf)
 
 
 def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:
@@ -113,6 +125,10 @@ def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:
     return [item for item in found if not isinstance(item, (*tree.SCOPES, ast.Global, ast.Nonlocal))]
 
 
+def _unit(statement: ast.stmt) -> ast.AST:
+    return next(iter(tree.loops_around(statement)), tree.scope_of(statement))
+
+
 def _step_statements(program: Program) -> set[ast.stmt]:
     """Each statement with a backward pass, and those in its loop or function that compute what it reads."""
     if "step statements" not in program.cache:
@@ -123,7 +139,7 @@ def _step_statements(program: Program) -> set[ast.stmt]:
             tree.statement_of(call) for function in functions for call in flow.callers(program, function)
         }
         for end in ends | callers:
-            unit, wanted = next(iter(tree.loops_around(end)), tree.scope_of(end)), tree.names_read(end)
+            unit, wanted = _unit(end), tree.names_read(end)
             for statement in reversed(earlier_statements(end)):
                 if tree.contains(unit, statement) and wanted & tree.names_written(statement):
                     wanted |= tree.names_read(statement)
@@ -134,7 +150,7 @@ def _step_statements(program: Program) -> set[ast.stmt]:
 
 def _carried_variables(program: Program, statement: ast.stmt) -> list[str]:
     """The variables that a statement reads and the step then rebinds, where no earlier statement of it bound them."""
-    unit = next(iter(tree.loops_around(statement)), tree.scope_of(statement))
+    unit = _unit(statement)
     earlier = [item for item in earlier_statements(statement) if tree.contains(unit, item)]
     start = tree.span(statement)[0]
     updated = {

@@ -17,8 +17,13 @@ def test_each_pass_but_the_last_keeps_the_graph(repair):
 
 
 def test_a_trunk_that_a_loop_shares(repair):
-    cell = "h = (x @ w).tanh()\nfor row in h:\n    row.sum().backward()"
+    cell = "h = (x @ w).tanh()\nfor index in range(4):\n    h[index].sum().backward()"
     repair(cell, "(x @ w).tanh().sum().backward()", error="a second time")
+
+
+def test_a_loop_over_the_trunk_itself_cannot_be_given_a_new_one(started):
+    result = started.port("h = (x @ w).tanh()\nfor row in h:\n    row.sum().backward()", fails=True)
+    assert result.status == "offered" and "earlier iteration" in result.findings[0]["fix"]["waiting"]
 
 
 TRUNCATED = """
