@@ -234,7 +234,7 @@ def put_back_by(records: list[StepRecord], does: Effects) -> set[str]:
     """The variables, and the attributes that some code assigns, of which these records hold the earlier values."""
     held = {(id(owner), f".{name}") for record in records for owner, name, _ in record.attributes}
     stores = does.of_kind("store")
-    missed = {e.name for e in stores if not any((place, e.name) in held for place in e.memory)}
+    missed = {e.name for e in stores if not any((place, e.name) in held for place in known.wholes(e.memory))}
     return {name for record in records for name in record.variables} | {e.name for e in stores} - missed
 
 

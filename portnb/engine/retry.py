@@ -109,7 +109,9 @@ def _finished(site: Site) -> list[ast.AST]:
     """The nodes of a statement that may have run before the one that failed, in the order they ran."""
     statement, failed = site.statement, site.node
     nodes = [n for n in in_order(statement) if n is not statement and tree.statement_of(n) is statement]
-    if isinstance(statement, (ast.For, ast.AsyncFor)):
+    if isinstance(scope := tree.scope_of(failed), ast.Lambda):
+        nodes = list(in_order(scope.body))
+    elif isinstance(statement, (ast.For, ast.AsyncFor)):
         nodes = list(in_order(statement.iter))
         if failed in (statement, statement.iter):  # asking for the first item may have used up an iterator
             return [*nodes, statement]

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import effects
+from portnb.facts import dataflow, effects
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no, unknown, yes
 from portnb.facts.evaluation import ADDERS, Scope
 from portnb.facts.evidence import Evidence
 from portnb.facts.interpreter import Effect, Interpreter, in_order
 from portnb.facts.values import Memory, Value
+from portnb.live import frames, objects
 from portnb.live import holders as live
-from portnb.live import objects
 from portnb.source import flow, scopes, tree
 
 ON_ANY_DEVICE = ("train", "eval", "to", "zero_grad", "requires_grad_")  # these change no values
@@ -194,3 +194,50 @@ class _Tracer(Interpreter):
             kept = () if is_filled or is_inner else self._bound(node, scope)
         if _COPY in known.reach(kept):
             self._add("read", node, frozenset([_KEPT]), name=getattr(node, "id", ""))
+
+
+def is_sole_holder(evidence: Evidence, node: ast.expr, tensor: Any) -> Answer:
+    """Whether a change in place of a live tensor shows only through the variable that `node` starts from.
+
+    A function's other variables count if it reads them later, and the notebook's always do.
+    """
+    root = tree.root_name(node)
+
+    def holding(variables: Mapping[str, Any]) -> list[str]:
+        return [name for name, item in live.by_variable(variables) if _have_common_elements(item, tensor)]
+
+    own = root.id if root else ""
+    is_global = not (root and scopes.local_bindings(own, root))
+    others = [name for name in holding(evidence.namespace or {}) if not (is_global and name == own)]
+    for site in evidence.stack:
+        if frames.is_function(site.frame):
+            names = [
+                n for n in holding(frames.locals_of(site.frame)) if n != own or site is not evidence.site
+            ]
+            others += [name for name in names if _is_read_after(evidence, name, site.statement)]
+    if others:
+        return no(f"`{others[0]}` holds the same tensor, and would no longer see the change", "observed")
+    return yes(basis="observed")
+
+
+def _have_common_elements(first: Any, second: Any) -> bool:
+    """The parts that `chunk` gives share their storage, and no element."""
+    if not known.overlap(*(frozenset(known.memory_of(item)) for item in (first, second))):
+        return False
+    if not objects.is_tensor(first) or first._base is None or first._base is not second._base:
+        return True
+    torch = objects.lookup("torch")
+    marks = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool)
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+
+
+def _is_read_after(evidence: Evidence, name: str, statement: ast.stmt) -> bool:
+    program, loops = evidence.program, tree.loops_around(statement)
+    now, end = set(program.bindings(name, statement)), tree.span(statement)[1]
+    uses = (use for binding in now for use in dataflow.uses(program, binding))
+    return any(
+        tree.span(use)[0] > end
+        or (loops and tree.contains(loops[-1], use) and not any(tree.contains(loops[-1], b) for b in now))
+        for use in uses
+    )

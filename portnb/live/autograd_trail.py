@@ -29,6 +29,7 @@ class Seen:
     number: int = -1
     shape: tuple[int, ...] = ()
     device: str = ""
+    dtype: str = ""
 
     @classmethod
     def of(cls, value: Any) -> Seen:
@@ -40,7 +41,15 @@ class Seen:
             except RuntimeError:  # a view that was made and changed under `no_grad`
                 node = None
             op, number = (autograd_graph.op_name(node), autograd_graph.number(node)) if node else ("", -1)
-            return cls("tensor", value.requires_grad, op, number, tuple(value.shape), str(value.device))
+            return cls(
+                "tensor",
+                value.requires_grad,
+                op,
+                number,
+                tuple(value.shape),
+                str(value.device),
+                str(value.dtype),
+            )
         if objects.is_module(value):
             if next(value.parameters(), None) is not None:
                 return cls("module", any(parameter.requires_grad for parameter in value.parameters()))
@@ -53,7 +62,7 @@ class Seen:
             if tracked and not isinstance(value, dict) and len(tensors) == len(items):
                 return cls("list", True, shape=tuple(tensors[0].shape))
             return cls("other", tracked)
-        return cls("other")
+        return cls("number" if isinstance(value, (int, float)) else "other")
 
 
 @dataclass
@@ -78,7 +87,7 @@ class Change:
     previous: int | None  # the number of the node that gave its old value
     tracked: bool  # it requires a gradient now
     is_weight: bool
-    shared_with: str  # a variable through which later code sees the change
+    sharing: str  # how other code sees the change, if any does
 
     @property
     def node(self) -> ast.expr:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from portnb.facts import sharing
 from portnb.facts.evidence import Evidence
 from portnb.live import autograd_graph, autograd_trail, frames, objects
 from portnb.live.autograd_trail import Change, Pass, Seen, Trail, Visit, changed_by, expressions
@@ -79,7 +80,7 @@ class AutogradTrail(Observer):
             if target := changed_by(node):
                 tensor = value(node) if objects.is_tensor(value(node)) else value(target)
                 if objects.is_tensor(tensor) and not tensor.is_inference():
-                    self.trail.changes.append(self._change(visit, position, tensor, target, frame))
+                    self.trail.changes.append(self._change(visit, position, tensor, target))
                     again = True
             elif loss := autograd_trail.differentiated(self.run.program, node):
                 nodes = autograd_graph.walk(value(loss), _MOST_NODES)
@@ -103,7 +104,7 @@ class AutogradTrail(Observer):
             if wanted and (found := value(node)) is not MISSING:
                 visit.seen[position] = Seen.of(found)
 
-    def _change(self, visit: Visit, position: int, tensor: Any, target: ast.expr, frame: FrameType) -> Change:
+    def _change(self, visit: Visit, position: int, tensor: Any, target: ast.expr) -> Change:
         base = _base(tensor)
         old = base.grad_fn
         if old and visit.grad_enabled and old.next_functions:  # the change has added a node of its own
@@ -119,33 +120,8 @@ class AutogradTrail(Observer):
             autograd_graph.number(old) if old else None,
             base.requires_grad,
             is_weight,
-            "" if is_weight else self._sharer(base, target, frame),
+            "" if is_weight else sharing.is_sole_holder(self.run.evidence(), target, tensor).reason,
         )
-
-    def _sharer(self, base: Any, target: ast.expr, frame: FrameType) -> str:
-        """Another variable that holds the changed tensor, and that is read after the change."""
-        root = tree.root_name(target)
-        own = root.id if root else ""
-        local = frames.locals_of(frame) if frames.is_function(frame) else frame.f_globals
-        if not frames.is_function(frame) and not set(_holders(base, local)) - {own}:
-            return ""
-        for site in reversed(self.run.evidence().stack):
-            scope = tree.scope_of(site.statement)
-            visible = site.variables.maps[0] if hasattr(site.variables, "maps") else site.variables
-            for name in _holders(base, visible):
-                if (name != own or site.frame is not frame) and self._is_read_later(
-                    name, site.statement, scope
-                ):
-                    return name
-        return ""
-
-    def _is_read_later(self, name: str, statement: ast.stmt, scope: ast.AST) -> bool:
-        program, end = self.run.program, tree.span(statement)[1]
-        now = set(program.bindings(name, statement))
-        later = (
-            n for n in tree.walk(scope) if isinstance(n, ast.Name) and n.id == name and tree.span(n)[0] > end
-        )
-        return any(isinstance(n.ctx, ast.Load) and now & set(program.bindings(name, n)) for n in later)
 
     def edited(self, successors: dict[ast.stmt, Successor], fix: Fix) -> None:
         """What was recorded of a statement that has been rewritten no longer holds."""
@@ -164,11 +140,3 @@ class AutogradTrail(Observer):
 
 def _base(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
-
-
-def _holders(base: Any, variables: Mapping[str, Any]) -> list[str]:
-    def holds(value: Any) -> bool:
-        parts = value[-8:] if type(value) in (list, tuple) else [value]
-        return any(objects.is_tensor(part) and _base(part) is base for part in parts)
-
-    return [name for name, value in objects.user_variables(variables) if holds(value)]

@@ -109,7 +109,7 @@ class _Probe:
                 (o, name, vars(o)[name]) for o, name in owners if name in getattr(o, "__dict__", ())
             ]
         if record.gradients:
-            made = map(variables.get, self._made)
+            made = (variables[name] for name in self._made if name in variables)
             record.gradients.record(t for t in made if objects.is_tensor(t) and t.is_leaf)
 
 

@@ -6,8 +6,10 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from portnb.facts import effects
+from portnb.facts.answer import Answer
 from portnb.live import moves, objects
-from portnb.live.autograd_trail import changed_by
+from portnb.live.autograd_trail import Seen, Trail, changed_by, expressions
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence
 from portnb.rules.autograd import _substitutes
@@ -18,22 +20,59 @@ _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: 
 _OPERATORS |= {ast.MatMult: "@", ast.FloorDiv: "//", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
 
 
-def rewrite(edit: Editor, node: ast.expr) -> None:
+def rewrite(edit: Editor, node: ast.expr, is_sole_holder: Answer) -> None:
     """`node` is an in-place call or an assignment's target. Nothing is edited where no plain form exists."""
     target, statement = changed_by(node), tree.statement_of(node)
     if target is None:
         return
-    if isinstance(node, ast.Call):
-        _call(edit, node, target)
-    elif isinstance(statement, ast.AugAssign) and target is node and type(statement.op) in _OPERATORS:
-        name, value = tree.text(node), statement.value
-        right = tree.text(value) if isinstance(value, ast.Constant) else tree.operand(value)
-        edit.replace(statement, f"{name} = {name} {_OPERATORS[type(statement.op)]} {right}")
-    elif reads := _uncloned_reads(statement, target):
+    is_update = isinstance(statement, ast.AugAssign) and target is node
+    if not (is_update or isinstance(node, ast.Call)) and (reads := _uncloned_reads(statement, target)):
         for read in reads:
             edit.append(read, ".clone()")
+        return
+    edit.require(is_sole_holder)
+    if isinstance(node, ast.Call) and _keeps_dtype(edit.evidence, target, tree.arguments(node)):
+        _call(edit, node, target)
+    elif (
+        isinstance(statement, ast.AugAssign)
+        and is_update
+        and type(statement.op) in _OPERATORS
+        and _keeps_dtype(edit.evidence, target, [statement.value])
+    ):
+        name, value = tree.text(node), statement.value
+        right = tree.text(value) if isinstance(value, ast.Constant) else tree.operand(value)
+        edit.require(effects.of(edit.evidence, *tree.operands(node)).only())  # it is now evaluated twice
+        edit.replace(statement, f"{name} = {name} {_OPERATORS[type(statement.op)]} {right}")
     else:
         _clone_first(edit, target)
+
+
+def _keeps_dtype(evidence: Evidence, target: ast.expr, operands: list[ast.expr]) -> bool:
+    """In place the result has the target's dtype, and otherwise the widest of them all."""
+
+    def seen(node: ast.expr) -> Seen:
+        return evidence.observations.of(Trail).seen(node) or Seen.of(evidence.value(node))
+
+    kept = ("torch.bool", seen(target).dtype or "unknown")
+    return all(one.kind == "number" or one.dtype in kept for one in map(seen, operands))
+
+
+def clone_what_was_saved(edit: Editor, saver: int, previous: int | None) -> bool:
+    """Give the op that saved a tensor a copy of its own. Every variable then sees the change, as it did.
+
+    `saver` is that op's number in the autograd graph, and `previous` that of the op which made the tensor.
+    """
+    for visit in reversed(edit.evidence.observations.of(Trail).visits):
+        parts = {expressions(visit.statement)[position]: seen for position, seen in visit.seen.items()}
+        for part in (
+            p for p, seen in parts.items() if seen.number == saver and isinstance(p, (ast.Call, ast.BinOp))
+        ):
+            given = [o for o in tree.operands(part) if o in parts and parts[o].number == previous]
+            if not changed_by(part) and (copied := [part] if saver == previous else given):
+                for node in copied:
+                    edit.append(node, ".clone()")
+                return True
+    return False
 
 
 def _uncloned_reads(statement: Any, target: ast.expr) -> list[ast.expr]:
@@ -50,7 +89,13 @@ def _clone_first(edit: Editor, target: ast.expr) -> None:
         target = target.value
     block, line = tree.block_of(statement), f"{tree.text(target)} = {tree.text(target)}.clone()"
     done = block.index(statement) and tree.text(block[block.index(statement) - 1]) == line
-    if isinstance(target, (ast.Name, ast.Attribute)) and not done:
+    if (
+        isinstance(target, (ast.Call, ast.BinOp))
+        and tree.method_call_on(target)
+        and tree.method_name(target) != "clone"
+    ):
+        edit.append(target, ".clone()")
+    elif isinstance(target, (ast.Name, ast.Attribute)) and not done:
         edit.before(statement, line)
 
 

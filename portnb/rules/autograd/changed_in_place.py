@@ -8,8 +8,9 @@ version counter and its place in the autograd graph.
     -out += x
     +out = out + x
 
-The fix is safe, unless later code reads the changed tensor through another variable. Where an optimizer
-stepped too early, as in old GAN loops, running the forward pass again with the new weights is offered.
+The fix is safe. If another variable holds the tensor too, the op that saved it gets a `.clone()` instead, so
+that both still see the change. Where an optimizer stepped too early, as in old GAN loops, running the forward pass
+again with the new weights is offered.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import training
+from portnb.facts.answer import Answer
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_graph import inputs, number, op_name, with_bases
 from portnb.live.autograd_trail import Change
@@ -88,7 +90,7 @@ def changed_in_place(evidence: Evidence) -> Findings:
         yield (
             _by_optimizer(backward, stale)
             or _by_layer(backward, stale)
-            or _by_earlier_turn(backward, stale)
+            or _by_earlier_iteration(backward, stale)
             or _unexplained(backward, stale)
         )
 
@@ -120,16 +122,15 @@ def _by_statement(backward: Backward, change: Change, victims: list[_Stale]) -> 
     edit, node = Editor(backward.evidence), change.node
     shown = node if isinstance(node, ast.Call) else tree.statement_of(node)
     cause = f"`{tree.brief(shown)}` overwrites {_saved_by(backward, victims[0])}."
-    _out_of_place.rewrite(edit, node)
-    fix: Fix | None = None
-    if (
-        edit.edits
-        and (change.visit.grad_enabled or not change.tracked)
-        and backward.can_redo(victim.node for victim in victims)
-    ):
-        risk = f"`{change.shared_with}` holds the same tensor, and would no longer see the change."
-        summary = _out_of_place.SUMMARY
-        fix = edit.offer(summary, risk, redo=True) if change.shared_with else edit.fix(summary, redo=True)
+    summary, savers = _out_of_place.SUMMARY, {number(victim.node) for victim in victims}
+    if change.sharing and all(_out_of_place.clone_what_was_saved(edit, n, change.previous) for n in savers):
+        summary = "Let the op keep a copy of its own."
+    else:
+        edit = Editor(backward.evidence)
+        _out_of_place.rewrite(edit, node, Answer(not change.sharing, change.sharing, "observed"))
+    is_recorded = change.visit.grad_enabled or not change.tracked
+    can_fix = edit.edits and is_recorded and backward.can_redo(victim.node for victim in victims)
+    fix = edit.fix(summary, redo=True) if can_fix else None
     return backward.evidence.finding(node, _TITLE, cause, fix, backward.graphs([v.node for v in victims]))
 
 
@@ -230,7 +231,7 @@ def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.C
     return None
 
 
-def _by_earlier_turn(backward: Backward, stale: list[_Stale]) -> Finding | None:
+def _by_earlier_iteration(backward: Backward, stale: list[_Stale]) -> Finding | None:
     """Only a statement's first runs are recorded. It may have been harmless then, as on a frozen layer."""
     for one in stale:
         suspects = {

@@ -15,6 +15,8 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from portnb.facts import sharing
+from portnb.facts.answer import unknown
 from portnb.facts.dataflow import operands, upstream
 from portnb.live import autograd_trail, objects
 from portnb.live.autograd_trail import changed_by
@@ -72,7 +74,15 @@ def in_source(evidence: Evidence) -> Findings:
 
 def _new_tensor(evidence: Evidence, node: ast.expr) -> Fix | None:
     edit = Editor(evidence)
-    _out_of_place.rewrite(edit, node)
+    target = changed_by(node) or node
+    tensor = evidence.value(target)
+    is_known = objects.is_tensor(tensor)
+    alone = (
+        sharing.is_sole_holder(evidence, target, tensor)
+        if is_known
+        else unknown(f"who else holds `{tree.brief(target)}` is not known")
+    )
+    _out_of_place.rewrite(edit, node, alone)
     return edit.fix(_out_of_place.SUMMARY) if edit.edits else None
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import sharing
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd._failure import refused_op
@@ -56,5 +57,4 @@ def _can_rebind(evidence: Evidence, node: ast.expr) -> bool:
     bindings = scopes.bound_in(tree.scope_of(node)).get(node.id, [])
     if tree.function_of(node) and (not bindings or isinstance(bindings[0], ast.arg)):
         return False
-    others = {name: value for name, value in evidence.variables.items() if name != node.id}
-    return not any(objects.is_tensor(v) and (v is out or v._base is out) for _, v in objects.survey(others))
+    return sharing.is_sole_holder(evidence, node, out).is_yes

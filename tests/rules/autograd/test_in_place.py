@@ -50,9 +50,22 @@ def test_a_layer_with_inplace(repair):
     assert "`ReLU(inplace=True)` overwrites" in result.said
 
 
-def test_a_change_that_another_variable_sees_is_only_offered(started):
-    result = started.port("h = (x @ w).exp()\nkept = h\nh += 1\n(h * kept).sum().backward()", fails=True)
-    assert result.status == "offered" and "`kept`" in result.findings[0]["fix"]["waiting"]
+@pytest.mark.parametrize(
+    ("cell", "correct"),
+    [
+        (
+            "h = (x @ w).exp()\nkept = [h]\nh += 1\n(h * kept[0]).sum().backward()",
+            "((x @ w).exp() + 1).square()",
+        ),
+        (
+            "h = x @ w\nkept, s = h[0], h.sin()\nh += 1\n(s + kept).sum().backward()",
+            "((x @ w).sin() + (x @ w + 1)[0])",
+        ),
+    ],
+    ids=["saved as a result", "saved as an input"],
+)
+def test_another_holder_still_sees_the_change(repair, cell, correct):
+    assert ".clone()" in repair(cell, f"{correct}.sum().backward()", error="inplace").source
 
 
 def test_harmless_changes_are_left_alone(started):
