@@ -22,7 +22,8 @@ def inputs(node: Any) -> list[Any]:
 
 def walk(value: Any, limit: int = MOST_NODES) -> list[Any]:
     """The autograd nodes behind a value's tensors, each after its inputs."""
-    return behind([tensor.grad_fn for tensor in objects.tensors_in(value) if tensor.grad_fn], limit)
+    tensors = filter(objects.is_tensor, objects.tensors_in(value))  # a module may hold anything as a buffer
+    return behind([tensor.grad_fn for tensor in tensors if tensor.grad_fn], limit)
 
 
 def behind(roots: Iterable[Any], limit: int = MOST_NODES) -> list[Any]:
