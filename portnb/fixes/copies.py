@@ -91,9 +91,8 @@ def _suits_every_caller(edit: Editor, node: ast.expr) -> Answer:
         return yes()
     evidence = placement.of_every_cell(edit.evidence)
     for given in flow.passed(evidence.program, parameter):
-        if {value.kind for value in effects.values_of(evidence, given)} <= {"constant", "array"}:
-            if tree.constant(given, MISSING) is not None:  # a function tests for None before it uses that
-                return no(
-                    f"another call gives `{parameter.arg}` `{tree.brief(given, 30)}`, which is no tensor"
-                )
+        kinds = {value.kind for value in effects.values_of(evidence, given)}
+        # A function tests for None before it uses that.
+        if kinds <= {"constant", "array"} and tree.constant(given, MISSING) is not None:
+            return no(f"another call gives `{parameter.arg}` `{tree.brief(given, 30)}`, which is no tensor")
     return yes()
