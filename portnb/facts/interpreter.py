@@ -401,8 +401,16 @@ class Interpreter(Evaluator):
         streams = [value for value in everything if value.kind == "iterator"]
         if behaviour.gives != "iterator" and behaviour.does != "output" and not name.startswith("tqdm."):
             self._iterate(streams, node)
-        if behaviour.does == "unknown":
-            return UNKNOWN
+        if (
+            behaviour.does == "unknown"
+        ):  # what a library makes of paths and settings holds none of our tensors
+            is_apart = all(value.kind in ("constant", "object", "library", "unknown") for value in everything)
+            is_apart &= "." in name or bool(tree.method_name(node))  # `globals()` could give anything
+            return (
+                (Value("unknown", own=known.reach(everything) | {node, known.EARLIER}),)
+                if is_apart
+                else UNKNOWN
+            )
         if behaviour.result == "item":
             return merged([*self.items(first, node), *(everything if len(call.given) > 1 else ())])
         if behaviour.result == "view" or in_place or "out" in call.named:

@@ -61,6 +61,7 @@ _FUNCTIONS = [
         r"|mlflow\.log_metrics?|numpy\.save\w*|torchvision\.utils\.save_image",
         Behaviour("output", "constant"),
     ),
+    (r"logging\.getLogger", Behaviour(gives="object")),
     (r"(matplotlib|pylab|seaborn)\..*|open|torch\.utils\.tensorboard\..*", Behaviour("output", "object")),
     (
         r"(torch|torch_xla|numpy|random)\.(.*\.)?(manual_seed\w*|seed|set_rng_state)",

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-WARM_UP = 2  # turns that may compile: the first, and the first that finds the optimizer's state made
-LONG_GRAPH = 32  # turns in which nothing runs, after which a loop is shown to the rules
+WARM_UP = 2  # iterations that may compile: the first, and the first that finds the optimizer's state made
+LONG_GRAPH = 32  # iterations in which nothing runs, after which a loop is shown to the rules
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ Fact = TensorFact | ModuleFact | int | float
 
 @dataclass
 class Sample:
-    """One turn, statement by statement. A statement that ran several times is seen at its first."""
+    """One iteration, statement by statement. A statement that ran several times is seen at its first."""
 
     cost: Cost = Cost()
     nodes: int = 0  # in the graphs that ran
@@ -62,21 +62,23 @@ class Sample:
 
 @dataclass
 class Profile:
-    """A loop since it began, or since the last fix. Turns that hold a whole loop of steps are left out."""
+    """A loop since it began, or since the last fix. Iterations that hold a whole loop of steps are left out."""
 
     loop: ast.stmt
-    turns: int = 0
+    iterations: int = 0
     recent: deque[Cost] = field(default_factory=lambda: deque(maxlen=20))
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=8))
-    pending_turns: int = 0  # how many in a row have added to the graph while nothing ran
-    last_batches: list[tuple[int, ...]] = field(default_factory=list)  # shapes of final turns that compiled
+    pending_iterations: int = 0  # how many in a row have added to the graph while nothing ran
+    last_batches: list[tuple[int, ...]] = field(
+        default_factory=list
+    )  # shapes of final iterations that compiled
     ended: bool = False
     explained: set[str] = field(default_factory=set)  # the rules that have found something here
 
     @property
     def settled(self) -> list[Cost]:
-        """The recent turns after the warm-up."""
-        return list(self.recent)[max(0, WARM_UP - (self.turns - len(self.recent))) :]
+        """The recent iterations after the warm-up."""
+        return list(self.recent)[max(0, WARM_UP - (self.iterations - len(self.recent))) :]
 
     def fact(self, node: ast.AST | None) -> Fact | None:
         known = self.facts(node)
@@ -91,7 +93,7 @@ class Profile:
         return fact if isinstance(fact, TensorFact) and fact.on_xla else None
 
     def moves(self, node: ast.AST | None) -> bool:
-        """Whether an expression was a Python number that changed, between turns that each compiled."""
+        """Whether an expression was a Python number that changed, between iterations that each compiled."""
         seen = [s.facts.get(node) for s in self.samples if s.cost.compiles and node is not None]
         return len({value for value in seen if isinstance(value, (int, float))}) > 1
 

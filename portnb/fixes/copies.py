@@ -26,10 +26,14 @@ def to_device(edit: Editor, node: ast.expr, device: str = "", value: Any = MISSI
     return written
 
 
-def to_host(edit: Editor, node: ast.expr, detach: bool = False) -> None:
-    """Write `node.cpu()`. With `detach` it is for a reader outside torch, and may be given anything."""
+def to_host(edit: Editor, node: ast.expr, detach: bool = False, any_type: bool = False) -> None:
+    """Write `node.cpu()`. With `detach` it is for a reader outside torch, and may be given anything.
+
+    `any_type` says that the value need not be a tensor each time.
+    """
     tracked = detach and any(t.requires_grad for t in objects.tensors_in(edit.evidence.value(node)))
-    if (detach and _may_be_anything(edit, node)) or not _write(edit, node, ".detach()" * tracked + ".cpu()"):
+    any_type = any_type or (detach and _may_be_anything(edit, node))
+    if any_type or not _write(edit, node, ".detach()" * tracked + ".cpu()"):
         edit.wrap(node, f"{edit.recipe('placement.to_cpu', node)}(", ")")
         edit.require(sharing.can_copy(edit.evidence, node))
     else:

@@ -122,7 +122,7 @@ class Loops(Observer):
         if state.wants_sample and not self._sampled:
             state.samples += 1
             compiled = state.unsettled or state.profile.recent[-1].compiles > 0
-            hashes = compiled and state.profile.turns >= WARM_UP
+            hashes = compiled and state.profile.iterations >= WARM_UP
             self._sampled = state, Sampler(state.profile.loop, frame, reading, hashes)
             self.run.arm()
         state.usual, state.skipped = None if self._sampled else state.settled_cost(), 0
@@ -142,7 +142,7 @@ class Loops(Observer):
         """Forget the open turn of a loop and of those inside it, which `return` ends unannounced."""
         while loop in self._running:
             inner = self._running.pop()
-            inner.start, inner.profile.pending_turns = None, 0
+            inner.start, inner.profile.pending_iterations = None, 0
             if self._sampled and self._sampled[0] is inner:
                 self._sampled = None
 
@@ -180,9 +180,13 @@ class Loops(Observer):
         if last and cost.compiles:
             self._note_last_batch(profile, last)
         recompiled = (
-            cost.compiles and profile.turns > WARM_UP and (sample or last or loop.judged < MOST_JUDGED)
+            cost.compiles and profile.iterations > WARM_UP and (sample or last or loop.judged < MOST_JUDGED)
         )
-        if recompiled or (sample and (wasteful or loop.unsettled)) or profile.pending_turns == LONG_GRAPH:
+        if (
+            recompiled
+            or (sample and (wasteful or loop.unsettled))
+            or profile.pending_iterations == LONG_GRAPH
+        ):
             self._judge(loop, ended=last is not None)
             return True
         return False
@@ -198,9 +202,9 @@ class Loops(Observer):
     @staticmethod
     def _record(loop: _Loop, cost: Cost, seconds: float) -> None:
         profile = loop.profile
-        profile.turns += 1
+        profile.iterations += 1
         profile.recent.append(cost)
-        profile.pending_turns = profile.pending_turns + 1 if loop.idle else 0
+        profile.pending_iterations = profile.pending_iterations + 1 if loop.idle else 0
         loop.count += 1
         loop.executions += cost.executions
         if len(loop.first) < FIRST_STEPS or cost.compiles:

@@ -6,6 +6,14 @@ import typing
 import torch
 
 
+def rounds_its_own_way(input: torch.Tensor, scale_factor: typing.Any, mode: str) -> bool:
+    """No formula matches torch when it blends integers, or repeats pixels by a fractional factor."""
+    if not mode.startswith("nearest"):
+        return not input.is_floating_point()
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor or 1]
+    return mode == "nearest" and any(factor > 1 and factor % 1 for factor in factors)
+
+
 def interpolate_by_gather(
     input: torch.Tensor,
     size: typing.Any = None,
@@ -15,11 +23,12 @@ def interpolate_by_gather(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> torch.Tensor:
-    """`F.interpolate` in 1-D to 3-D, for every mode; refuses integer input except in the nearest modes."""
+    """`F.interpolate` in 1-D to 3-D, for every mode."""
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate needs either size or scale_factor")
-    if not mode.startswith("nearest") and not input.is_floating_point():
-        raise NotImplementedError(f"interpolate_by_gather needs floating-point input for mode {mode!r}")
+    if rounds_its_own_way(input, scale_factor, mode):
+        options = mode, align_corners, recompute_scale_factor, antialias
+        return torch.nn.functional.interpolate(input, size, scale_factor, *options)
     given = scale_factor if size is None else size
     given = given if isinstance(given, list | tuple) else [given] * (input.dim() - 2)
     for axis, amount in zip(range(2, input.dim()), given, strict=True):
@@ -77,6 +86,8 @@ def resize_by_neighbours(
     align_corners: bool | None = None,
 ) -> torch.Tensor:
     """`F.interpolate` in the nearest and linear modes. The CPU works out where each new position reads."""
+    if rounds_its_own_way(input, scale_factor, mode):
+        return torch.nn.functional.interpolate(input, size, scale_factor, mode, align_corners)
     for axis in range(2, input.dim()):
         new, scale = (
             each[axis - 2] if isinstance(each, list | tuple) else each for each in (size, scale_factor)

@@ -1,4 +1,7 @@
-"""Reductions over a boolean mask with fixed shapes. NaN outside the mask reaches no value or gradient."""
+"""Reductions over a boolean mask with fixed shapes. NaN outside the mask reaches no value or gradient.
+
+Any other index, or input, is handled as the code that they replace handled it.
+"""
 
 import copy
 import typing
@@ -15,14 +18,40 @@ def zero_outside_mask(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     )
 
 
-def sum_where(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """`input[mask].sum()` with fixed shapes; the mask must be boolean."""
-    return zero_outside_mask(input, mask).sum()
+def is_mask(mask: typing.Any, *inputs: typing.Any) -> bool:
+    """Whether an index is a boolean tensor over the leading axes of some tensors."""
+    if not all(isinstance(x, torch.Tensor) for x in (mask, *inputs)) or mask.dtype != torch.bool:
+        return False
+    return mask.dim() > 0 and all(x.shape[: mask.dim()] == mask.shape for x in inputs)
 
 
-def mean_where(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """`input[mask].mean()` with fixed shapes; the mask must be boolean."""
-    return sum_where(input, mask) / (mask.to(input.device).sum() * input.shape[mask.dim() :].numel())
+def sum_where(input: typing.Any, mask: typing.Any) -> typing.Any:
+    """`input[mask].sum()`, with fixed shapes for a boolean mask."""
+    return zero_outside_mask(input, mask).sum() if is_mask(mask, input) else input[mask].sum()
+
+
+def mean_where(input: typing.Any, mask: typing.Any) -> typing.Any:
+    """`input[mask].mean()`, with fixed shapes for a boolean mask."""
+    if not is_mask(mask, input):
+        return input[mask].mean()
+    total = zero_outside_mask(input, mask).sum(dtype=torch.promote_types(input.dtype, torch.float32))
+    return (total / (mask.to(input.device).sum() * input.shape[mask.dim() :].numel())).to(input.dtype)
+
+
+def fits_mask(mask: typing.Any, inputs: typing.Any, numbers: dict[str, typing.Any]) -> bool:
+    """Whether a formula that works element by element can be applied before a mask is."""
+    alike = is_mask(mask, *inputs) and all(x.shape == inputs[0].shape for x in inputs)
+    return alike and all(isinstance(number, int | float) for number in numbers.values())
+
+
+def reduce_where(
+    how: str, formula: typing.Any, mask: typing.Any, /, *inputs: typing.Any, **numbers: typing.Any
+) -> typing.Any:
+    """The "sum" or "mean" of `formula(a[mask], b[mask], ...)`, with fixed shapes for a boolean mask."""
+    if not fits_mask(mask, inputs, numbers):
+        return getattr(formula(*(x[mask] for x in inputs), **numbers), how)()
+    values = formula(*(zero_outside_mask(x, mask) for x in inputs), **numbers)
+    return sum_where(values, mask) if how == "sum" else mean_where(values, mask)
 
 
 def write_where(input: torch.Tensor, mask: torch.Tensor, values: torch.Tensor) -> None:
@@ -31,21 +60,57 @@ def write_where(input: torch.Tensor, mask: torch.Tensor, values: torch.Tensor) -
     input.copy_(torch.where(chosen, values, input))
 
 
+def update_where(
+    formula: typing.Any, mask: typing.Any, /, *inputs: typing.Any, **numbers: typing.Any
+) -> None:
+    """`a[mask] = formula(a[mask], b[mask], ...)`, with fixed shapes for a boolean mask."""
+    if fits_mask(mask, inputs, numbers):
+        write_where(inputs[0], mask, formula(*(zero_outside_mask(x, mask) for x in inputs), **numbers))
+    else:
+        inputs[0][mask] = formula(*(x[mask] for x in inputs), **numbers)
+
+
+def fill_where(input: typing.Any, mask: typing.Any, value: typing.Any) -> None:
+    """`input[mask] = value`, with fixed shapes for a boolean mask and a number."""
+    if is_mask(mask, input) and isinstance(value, int | float):
+        input.masked_fill_(mask.to(input.device)[(..., *[None] * (input.dim() - mask.dim()))], value)
+    else:
+        input[mask] = value
+
+
 def loss_where(
-    loss: typing.Any, input: torch.Tensor, target: torch.Tensor, mask: torch.Tensor, **options: typing.Any
-) -> torch.Tensor:
-    """`loss(input[mask], target[mask], **options)` for torch's own losses; refuses reduction="none"."""
-    is_module = isinstance(loss, torch.nn.Module)
-    settings = vars(loss) if is_module else options
-    reduction = settings.get("reduction", "mean")
-    if reduction not in ("mean", "sum", "batchmean") or {"size_average", "reduce"} & set(options):
-        raise NotImplementedError("loss_where needs reduction='mean', 'sum' or 'batchmean'")
+    loss: typing.Any, input: typing.Any, target: typing.Any, mask: typing.Any, **options: typing.Any
+) -> typing.Any:
+    """`loss(input[mask], target[mask], **options)`, with fixed shapes for a boolean mask and torch's usual losses."""
+    nn, F = torch.nn, torch.nn.functional
+    is_module = isinstance(loss, nn.Module)
+    kind, settings = (type(loss), {**vars(loss), **loss._buffers}) if is_module else (loss, options)
+    by_class = kind in (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
+    pointwise = kind in (
+        *(
+            nn.MSELoss,
+            nn.L1Loss,
+            nn.SmoothL1Loss,
+            nn.HuberLoss,
+            nn.KLDivLoss,
+            nn.BCELoss,
+            nn.BCEWithLogitsLoss,
+        ),
+        *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div),
+        *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+    )
+    reduction, weights = (
+        settings.get("reduction", "mean"),
+        (settings.get("weight"), settings.get("pos_weight")),
+    )
+    is_plain = reduction != "none" and "size_average" not in options and "reduce" not in options
+    pointwise = pointwise and weights[0] is None and (weights[1] is None or weights[1].numel() == 1)
+    if not (
+        is_plain and is_mask(mask, input, target) and (by_class or pointwise and input.shape == target.shape)
+    ):
+        return loss(input[mask], target[mask], **options)
     input, target = (zero_outside_mask(x, mask).flatten(0, mask.dim() - 1) for x in (input, target))
     mask = mask.flatten().to(input.device)
-    by_class = isinstance(loss, (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss)) or loss in (
-        torch.nn.functional.cross_entropy,
-        torch.nn.functional.nll_loss,
-    )
     if by_class and not target.is_floating_point():  # their mean counts class weights and ignored labels
         left_out = ~mask.reshape(-1, *[1] * (target.dim() - 1))
         return loss(input, target.masked_fill(left_out, settings.get("ignore_index", -100)), **options)

@@ -40,8 +40,10 @@ def kthvalue_by_sort(input: torch.Tensor, k: int, dim: int = -1, keepdim: bool =
     )
 
 
-def median_by_sort(input: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> typing.Any:
-    """`torch.median`, on the device."""
+def median_by_sort(input: typing.Any, dim: int | None = None, keepdim: bool = False) -> typing.Any:
+    """`torch.median`, on the device. Anything but a tensor uses its own method."""
+    if not isinstance(input, torch.Tensor):
+        return input.median() if dim is None else input.median(dim)
     if dim is None:
         if input.numel() == 0:
             return input.sum() * torch.nan
@@ -59,7 +61,9 @@ def median_by_sort(input: torch.Tensor, dim: int | None = None, keepdim: bool = 
 
 
 def logaddexp_by_shift(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`torch.logaddexp` for real input, on the device."""
+    """`torch.logaddexp`, on the device for real input."""
+    if input.is_complex() or other.is_complex():
+        return torch.logaddexp(input, other)
     shift = torch.maximum(input, other).detach()
     shift = shift.masked_fill(shift.isinf(), 0)
     total = (input - shift).exp() + (other - shift).exp()
@@ -67,7 +71,7 @@ def logaddexp_by_shift(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor
 
 
 def logcumsumexp_by_doubling(input: torch.Tensor, dim: int) -> torch.Tensor:
-    """`torch.logcumsumexp` for real input, on the device, in log2(length) steps."""
+    """`torch.logcumsumexp`, on the device, in log2(length) steps."""
     x, reach = input.movedim(dim, -1), 1
     while reach < x.shape[-1]:
         x = torch.cat([x[..., :reach], logaddexp_by_shift(x[..., reach:], x[..., :-reach])], -1)

@@ -1,31 +1,55 @@
 """Indexing and padding that give XLA the same graph at every step."""
 
+import numbers
 import typing
 
 import torch
 
 
-def take_slice(input: torch.Tensor, where: slice, dim: int = 0) -> torch.Tensor:
-    """A copy of a slice along `dim`. Its offset reaches the device as data, so moving it compiles nothing."""
-    rows = torch.arange(input.shape[dim])[where]
-    return input.index_select(dim, rows.to(input.device))
+class MovingIndex:
+    """`MovingIndex(x, 1)[:, i]` is a copy of `x[:, i]`, and can be assigned to. The offset at that position of the
+    index reaches XLA as data, so moving it compiles nothing. Anything else is indexed as usual."""
+
+    def __init__(self, input: typing.Any, position: int = 0):
+        self.input, self.position = input, position
+
+    def split(self, index: typing.Any) -> typing.Any:
+        """The moving axis, the rows along it, and the index to apply to those."""
+        parts, at = list(index) if type(index) is tuple else [index], self.position
+        plain = all(
+            p is ... or isinstance(p, slice | numbers.Integral) and type(p) is not bool for p in parts
+        )
+        if not (plain and getattr(self.input, "is_xla", False) and at < len(parts)) or parts[at] is ...:
+            return None
+        dim = at - len(parts) if ... in parts[:at] else at
+        rows = torch.arange(self.input.shape[dim], device="cpu")[parts[at]].reshape(-1)
+        parts[at] = slice(None) if isinstance(parts[at], slice) else 0
+        return dim, rows.to(self.input.device), tuple(parts)
+
+    def __getitem__(self, index: typing.Any) -> typing.Any:
+        if not (found := self.split(index)):
+            return self.input[index]
+        dim, rows, rest = found
+        return self.input.index_select(dim, rows)[rest]
+
+    def __setitem__(self, index: typing.Any, value: typing.Any) -> None:
+        if not (found := self.split(index)):
+            self.input[index] = value
+            return
+        dim, rows, rest = found
+        part = self.input.index_select(dim, rows)
+        part[rest] = value
+        self.input.index_copy_(dim, rows, part)
 
 
-def take_at(input: torch.Tensor, index: int, dim: int = 0) -> torch.Tensor:
-    """A copy of `input.select(dim, index)`. The index reaches the device as data, so it compiles nothing."""
-    row = torch.tensor([range(input.shape[dim])[index]])
-    return input.index_select(dim, row.to(input.device)).squeeze(dim)
-
-
-def put_at(input: torch.Tensor, index: int | slice, value: typing.Any, dim: int = 0) -> None:
-    """Assign to an index or a slice along `dim`, with its offset as data, so moving it compiles nothing."""
-    rows = torch.arange(input.shape[dim])[index].reshape(-1).to(input.device)
-    part = torch.zeros_like(input.index_select(dim, rows))
-    if isinstance(index, slice):
-        part[...] = value
-    else:
-        part.select(dim, 0)[...] = value
-    input.index_copy_(dim, rows, part)
+def pow_by_data(base: typing.Any, exponent: typing.Any) -> typing.Any:
+    """`base ** exponent`. A number beside a float tensor reaches XLA as data, so changing it compiles nothing."""
+    pair = [base, exponent]
+    for at, (number, other) in enumerate([(base, exponent), (exponent, base)]):
+        if isinstance(number, numbers.Real) and getattr(other, "is_xla", False) and other.is_floating_point():
+            pair[at] = torch.tensor(float(number), dtype=torch.promote_types(other.dtype, torch.float32))
+            return (pair[0].to(other.device) ** pair[1].to(other.device)).to(other.dtype)
+    return base**exponent
 
 
 def bucket_length(length: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from portnb.model import Edit
 from portnb.source import tree
@@ -146,3 +146,31 @@ def dedented(statement: ast.stmt) -> str:
     return "\n".join(
         [first, *(levels.sub(lambda m: "    " * (len(m[0]) // len(step)), line) for line in rest)]
     )
+
+
+def with_variables(statement: ast.stmt, names: Mapping[ast.expr, str]) -> str:
+    """A statement as code for `Editor`, with variables in place of some of its expressions."""
+    code = dedented(statement)
+    lines = code.encode().splitlines(keepends=True)
+    twins = zip(ast.walk(statement), ast.walk(ast.parse(code).body[0]), strict=True)
+    spans = []
+    for node, twin in twins:
+        if isinstance(node, ast.expr) and isinstance(twin, ast.expr) and node in names:
+            start = sum(map(len, lines[: twin.lineno - 1])) + twin.col_offset
+            end = sum(map(len, lines[: (twin.end_lineno or 1) - 1])) + (twin.end_col_offset or 0)
+            spans.append((start, end, names[node]))
+    text = code.encode()
+    for start, end, name in sorted(spans, reverse=True):
+        if re.search(rb"(^|[^\w)\]])\($", text[:start]) and text[end:].startswith(b")"):
+            start, end = start - 1, end + 1  # brackets that a name does not need
+        text = text[:start] + name.encode() + text[end:]
+    return text.decode()
+
+
+def with_names(node: ast.AST, names: Mapping[ast.expr, str]) -> str:
+    """A node's text, with other code in place of some of its expressions."""
+    start, code = tree.span(node)[0], tree.text(node)
+    for part in sorted(names, key=tree.span, reverse=True):
+        first, last = tree.span(part)
+        code = code[: first - start] + names[part] + code[last - start :]
+    return code

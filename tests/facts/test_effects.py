@@ -176,6 +176,8 @@ def test_order_of_attributes_and_callbacks(notebook, first, second, swaps):
         ("opt, model", True),
         ("{'a': [x]}, x.T", True),
         ("unheard_of(x), x", None),
+        ("np.load('a.npz').get('b'), x", False),
+        ("globals()['x'], x", None),
     ],
 )
 def test_shared_memory(notebook, pair, shared):

@@ -83,8 +83,7 @@ def test_nan_is_handled_on_xla(xla):
         (lambda: elementwise.glu_by_halves(X[:3]), "even size"),
         (lambda: embeddings.embedding_bag_by_scatter(X, X, max_norm=1), "max_norm"),
         (lambda: lookups.bincount_by_scatter(X.long()), "negative"),
-        (lambda: masked.mean_where(X, X.long()), "boolean mask"),
-        (lambda: masked.loss_where(torch.nn.MSELoss(reduction="none"), X, X, X > 0), "reduction"),
+        (lambda: masked.zero_outside_mask(X, X.long()), "boolean mask"),
     ],
 )
 def test_arguments_that_cannot_be_matched_are_refused(call, message):

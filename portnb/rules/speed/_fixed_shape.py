@@ -1,21 +1,27 @@
-"""Rewrites a masked sum, mean, loss or assignment, so that it has the same shape whatever the mask holds."""
+"""Rewrites a masked sum, mean, loss or assignment, so that it has the same shape whatever the mask holds.
+
+The recipes handle other kinds of index as the original did. A shorter form is used where no caller can give one.
+"""
 
 from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from portnb.facts.dataflow import uses
-from portnb.facts.profile import ModuleFact, Profile, TensorFact
+from portnb.facts import dataflow, effects, sharing
+from portnb.facts.profile import ModuleFact, Profile
 from portnb.rules import Editor, Evidence
-from portnb.source import scopes, tree
+from portnb.source import layout, scopes, tree
 
 _POINTWISE = re.compile(
     r"abs|exp|log|log1p|sqrt|square|pow|neg|sigmoid|tanh|relu|float|long|int|clamp|eq|ne|sin|cos"
 )
-_FUNCTIONS = re.compile(r"(mse|l1|smooth_l1|huber|nll)_loss|(binary_)?cross_entropy(_with_logits)?|kl_div")
-_CLASSES = re.compile(r"(MSE|L1|SmoothL1|Huber|CrossEntropy|NLL|BCE|BCEWithLogits|KLDiv)Loss")
+_LOSSES = re.compile(
+    r"torch\.nn\.functional\.((mse|l1|smooth_l1|huber|nll)_loss|(binary_)?cross_entropy(_with_logits)?|kl_div)"
+    r"|torch\.nn\.modules\.loss\.(MSE|L1|SmoothL1|Huber|CrossEntropy|NLL|BCE|BCEWithLogits|KLDiv)Loss"
+)
 _BY_CLASS = ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -25,6 +31,10 @@ class Selection:
     node: ast.expr  # `x[mask]` or `x.masked_select(mask)`
     source: ast.expr
     mask: ast.expr
+    use: ast.expr  # the node again, or a variable that holds its value
+
+
+Operands = list[Selection | ast.expr]  # selections and numbers
 
 
 @dataclass
@@ -56,74 +66,101 @@ class Rewrite:
         if not (data and picks and picks.dtype == "bool" and picks.shape == data.shape[: len(picks.shape)]):
             return None
         flat = isinstance(node, ast.Call)
-        return None if flat and picks.shape != data.shape else Selection(node, source, mask)
+        return None if flat and picks.shape != data.shape else Selection(node, source, mask, node)
 
-    def through_name(self, node: ast.expr, consumer: ast.AST) -> Selection | None:
-        """A selection, or a variable that holds one and that only `consumer` uses."""
+    def through_name(self, node: ast.expr) -> Selection | None:
+        """A selection, or a variable that holds one of which nothing has changed the source or the mask since."""
         if not isinstance(node, ast.Name):
             return self.selection(node)
-        program = self.evidence.program
-        bindings = program.bindings(node.id, node)
+        evidence, bindings = self.evidence, self.evidence.program.bindings(node.id, node)
         found = (
             self.selection(value) if len(bindings) == 1 and (value := scopes.assigned(bindings[0])) else None
         )
         if found is None or not isinstance(found.mask, ast.Name):
             return None
-        assert isinstance(bindings[0], ast.Name)
-        if not all(tree.contains(consumer, use) for use in uses(program, bindings[0])):
+        start, end = tree.statement_of(found.node), tree.statement_of(node)
+        if end not in (block := tree.block_of(start)):
             return None
-        same_mask = program.bindings(found.mask.id, node) == program.bindings(found.mask.id, found.mask)
-        return found if same_mask else None
+        between = effects.of(evidence, *block[block.index(start) + 1 : block.index(end)])
+        changes = between.changes(
+            sharing.memory(evidence, found.source) | sharing.memory(evidence, found.mask)
+        )
+        rebound = found.mask.id in between.names("bind") | tree.names_written(start)
+        return replace(found, use=node) if changes.is_no and not rebound else None
 
-    def leaves(self, node: ast.expr, consumer: ast.AST) -> list[Selection] | None:
-        """The selections in an expression that works element by element on them and on numbers."""
-        if found := self.through_name(node, consumer):
+    def operands(self, node: ast.expr) -> Operands | None:
+        """Those of an expression that works element by element on selections and numbers."""
+        if found := self.through_name(node):
             return [found]
-        if (
-            isinstance(self.profile.fact(node) or tree.constant(node), (int, float))
-            or self.profile.fact(node) == 0
-        ):
+        if isinstance(tree.constant(node), (int, float)):
             return []
+        if isinstance(self.profile.fact(node), (int, float)):
+            return [node]
         name = self.evidence.program.called(node)
-        parts: list[ast.expr]
-        if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult):
-            parts = [node.left, node.right]
-        elif isinstance(node, ast.Compare) and len(node.ops) == 1:
-            parts = [node.left, *node.comparators]
-        elif isinstance(node, ast.UnaryOp):
-            parts = [node.operand]
-        elif isinstance(node, ast.Call) and _POINTWISE.fullmatch(
+        if isinstance(node, ast.Call) and _POINTWISE.fullmatch(
             name.removeprefix("torch.") or tree.method_name(node)
         ):
-            parts = [*([] if name else [tree.receiver(node)]), *node.args, *(w.value for w in node.keywords)]
+            parts = tree.arguments(node) if name else tree.operands(node)
+        elif isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare)):
+            parts = tree.operands(node)
+            if isinstance(getattr(node, "op", None), (ast.MatMult, ast.Not)) or len(parts) > 2:
+                return None
         else:
             return None
-        inner = [self.leaves(part, consumer) for part in parts]
-        return None if None in inner else [leaf for leaves in inner for leaf in leaves or ()]
+        inner = [self.operands(part) for part in parts]
+        return None if None in inner else [operand for operands in inner for operand in operands or ()]
 
-    def agree(self, leaves: list[Selection], mask: ast.expr) -> bool:
-        shapes = {self.profile.tensor(leaf.source).shape for leaf in leaves}  # type: ignore[union-attr]
-        return len(shapes) <= 1 and _repeatable(mask) and all(tree.same(leaf.mask, mask) for leaf in leaves)
+    def agree(self, operands: Operands) -> bool:
+        """Whether one mask, evaluated once, serves all, and nothing else needs what a variable held."""
+        program, found = self.evidence.program, [part for part in operands if isinstance(part, Selection)]
+        held = (part.use for part in found if isinstance(part.use, ast.Name))
+        uses = {use for name in held for use in dataflow.uses(program, program.bindings(name.id, name)[0])}
+        if not found or not uses <= {part.use for part in found}:
+            return False
+        if len(operands) == 1:
+            return True
+        broadcasts = any(isinstance(part.node, ast.Call) for part in found) and self.varies(operands)
+        is_pure = effects.of(self.evidence, found[0].mask).only().is_yes
+        return is_pure and not broadcasts and all(tree.same(part.mask, found[0].mask) for part in found)
 
-    def text(self, node: ast.expr, leaves: list[Selection], zeroed: bool) -> str:
-        """An expression with each selection at its full shape. One that a variable holds is edited there."""
-        start, code = tree.span(node)[0], tree.text(node)
-        for leaf in sorted(set(leaves), key=lambda leaf: tree.span(leaf.node), reverse=True):
-            whole = tree.operand(leaf.source)
-            if zeroed:
-                zero = self.edit.recipe("masked.zero_outside_mask", leaf.node)
-                whole = f"{zero}({tree.text(leaf.source)}, {tree.text(leaf.mask)})"
-            self.done.add(leaf.node)
-            if tree.contains(node, leaf.node):
-                first, last = tree.span(leaf.node)
-                code = code[: first - start] + whole + code[last - start :]
-            else:
-                self.edit.replace(leaf.node, whole)
-                self.kept_whole += [] if tree.function_of(leaf.node) else [tree.brief(leaf.node)]
-        return code
+    def varies(self, operands: Sequence[Selection | ast.expr]) -> bool:
+        nodes = (
+            n
+            for part in operands
+            for n in ((part.source, part.mask) if isinstance(part, Selection) else [part])
+        )
+        return any(dataflow.depends_on_caller(self.evidence.program, node) for node in nodes)
+
+    def whole(self, selection: Selection) -> str:
+        """Code for a selection's value at its full shape. One that a variable holds is edited there."""
+        node = selection.node
+        if node not in self.done and selection.use is not node:
+            self.edit.replace(node, tree.operand(selection.source))
+            self.kept_whole += [] if tree.function_of(node) else [tree.brief(node)]
+        self.done.add(node)
+        return tree.operand(selection.source) if selection.use is node else tree.text(selection.use)
+
+    def formula(self, node: ast.expr, operands: Operands, prefix: str = "") -> str | None:
+        """The arguments of `reduce_where` and `update_where`: a lambda, the mask, the tensors and the numbers."""
+        found = [part for part in operands if isinstance(part, Selection)]
+        if not self.agree(operands) or len({self.profile.tensor(p.source).shape for p in found}) > 1:  # type: ignore[union-attr]
+            return None
+        given: dict[str, str] = {}  # the code for each parameter
+        names: dict[ast.expr, str] = {}
+        for part in sorted(operands, key=lambda part: not isinstance(part, Selection)):
+            use, code = (
+                (part.use, self.whole(part)) if isinstance(part, Selection) else (part, tree.text(part))
+            )
+            name = code if code.isidentifier() else self.edit.fresh(f"x{len(given)}", node)
+            names[use] = name
+            given[name] = code if isinstance(part, Selection) else f"{name}={code}"
+        body = layout.with_names(node, {use: name for use, name in names.items() if tree.contains(node, use)})
+        if prefix:
+            body = f"{next(iter(given))} {prefix} {body if tree.is_atom(node) or ' ' not in body else f'({body})'}"
+        return ", ".join([f"lambda {', '.join(given)}: {body}", tree.text(found[0].mask), *given.values()])
 
     def reduction(self, call: ast.Call) -> None:
-        name = self.evidence.program.called(call)
+        edit, name = self.edit, self.evidence.program.called(call)
         kind = (
             name.removeprefix("torch.")
             if name.startswith("torch.")
@@ -134,19 +171,23 @@ class Rewrite:
         if kind not in ("sum", "mean") or call.keywords or len(call.args) != bool(name):
             return
         operand = call.args[0] if name else tree.receiver(call)
-        if (leaves := self.leaves(operand, call)) and self.agree(leaves, leaves[0].mask):
-            code = self.text(operand, leaves, zeroed=self.through_name(operand, call) is None)
-            recipe = self.edit.recipe(f"masked.{kind}_where", call)
-            self.edit.replace(call, f"{recipe}({code}, {tree.text(leaves[0].mask)})")
+        if (found := self.through_name(operand)) and self.agree([found]):
+            given = f"{self.whole(found)}, {tree.text(found.mask)}"
+            if isinstance(found.node, ast.Call) and self.varies([found]):  # `masked_select` broadcasts
+                given = f"*{edit.name('torch.broadcast_tensors', call)}({given})"
+            edit.replace(call, f"{edit.recipe(f'masked.{kind}_where', call)}({given})")
+        elif formula := self.formula(operand, self.operands(operand) or []):
+            edit.replace(call, f'{edit.recipe("masked.reduce_where", call)}("{kind}", {formula})')
 
     def loss(self, call: ast.Call) -> None:
         if len(call.args) != 2 or not self._is_loss(call):
             return
-        first, second = (self.through_name(argument, call) for argument in call.args)
-        if first and second and tree.same(first.mask, second.mask) and _repeatable(first.mask):
-            given = [self.text(a, [leaf], False) for a, leaf in zip(call.args, (first, second), strict=True)]
+        first, second = map(self.through_name, call.args)
+        if first and second and self.agree([first, second]):
+            given = [self.whole(first), self.whole(second)]
             function, options = tree.text(call.func), list(map(tree.text, call.keywords))
-            if not (parts := self._with_ignored_labels(call, first, second, given)):
+            varies = self.varies([first, second, call.func, *(word.value for word in call.keywords)])
+            if varies or not (parts := self._with_ignored_labels(call, first, second, given)):
                 parts = [function, *given, tree.text(first.mask)]
                 function = self.edit.recipe("masked.loss_where", call)
             self.edit.replace(call, f"{function}({', '.join([*parts, *options])})")
@@ -175,63 +216,32 @@ class Rewrite:
         return [f"{parts[0]}.flatten(0, -2)", f"{parts[1]}.flatten()"] if len(picks.shape) > 1 else parts
 
     def _is_loss(self, call: ast.Call) -> bool:
-        fact, (module, _, name) = (
-            self.profile.fact(call.func),
-            self.evidence.program.called(call).rpartition("."),
-        )
+        """Whether `loss_where` would keep its shapes fixed."""
+        fact, name = self.profile.fact(call.func), self.evidence.program.called(call)
+        settings: dict[str | None, object] = {
+            word.arg: tree.constant(word.value, word) for word in call.keywords
+        }
         if isinstance(fact, ModuleFact):
-            module, _, name = fact.kind.rpartition(".")
-            known, reduction = (
-                module == "torch.nn.modules.loss" and bool(_CLASSES.fullmatch(name)),
-                fact.settings["reduction"],
-            )
-            weights = [item for item in fact.settings.values() if isinstance(item, TensorFact)]
-        else:
-            known = module == "torch.nn.functional" and bool(_FUNCTIONS.fullmatch(name))
-            word = tree.keyword(call, "reduction")
-            reduction = tree.constant(word.value) if word else "mean"
-            if any(w.arg in (None, "size_average", "reduce") for w in call.keywords):
-                return False
-            given = [self.profile.fact(w.value) for w in call.keywords if "weight" in (w.arg or "")]
-            weights = [
-                item if isinstance(item, TensorFact) else TensorFact((0,), "", True, False) for item in given
-            ]
-        by_class = name in _BY_CLASS
-        per_element = not by_class and any(weight.shape not in ((), (1,)) for weight in weights)
-        return known and reduction in ("mean", "sum", "batchmean") and not per_element
+            name, settings = fact.kind, {**fact.settings}  # type: ignore[dict-item]
+        if settings.get("reduction") == "none" or settings.keys() & {None, "size_average", "reduce"}:
+            return False
+        is_weighted = settings.get("weight") is not None and name.rpartition(".")[2] not in _BY_CLASS
+        return _LOSSES.fullmatch(name) is not None and not is_weighted
 
     def assignment(self, statement: ast.Assign | ast.AugAssign) -> None:
+        edit, value = self.edit, statement.value
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
         into = self.selection(targets[0]) if len(targets) == 1 else None
-        leaves = self.leaves(statement.value, statement) if into else None
-        if into is None or leaves is None or any(isinstance(n, ast.Call) for n in ast.walk(into.source)):
+        if into is None or (operands := self.operands(value)) is None:
             return
-        data, picks = self.profile.tensor(into.source), self.profile.tensor(into.mask)
-        assert data and picks
-        tensor, mask = tree.operand(into.source), tree.text(into.mask)
-        if extra := len(data.shape) - len(picks.shape):
-            mask = f"{tree.operand(into.mask)}[...{', None' * extra}]"
-        if isinstance(statement, ast.Assign) and not leaves:
-            self.edit.replace(statement, f"{tensor}.masked_fill_({mask}, {tree.text(statement.value)})")
-        elif (
-            self.agree([into, *leaves], into.mask) and type(getattr(statement, "op", ast.Add())) in _OPERATORS
-        ):
-            value = self.text(statement.value, leaves, zeroed=True)
-            if isinstance(statement, ast.AugAssign):
-                value = (
-                    value
-                    if tree.is_atom(statement.value) or not leaves and " " not in value
-                    else f"({value})"
-                )
-                value = (
-                    f"{self.text(into.node, [into], zeroed=True)} {_OPERATORS[type(statement.op)]} {value}"
-                )
-            where = self.edit.name("torch.where", statement)
-            self.edit.replace(statement, f"{tensor}.copy_({where}({mask}, {value}, {tensor}))")
-        else:
-            return
-        self.done.add(into.node)
-
-
-def _repeatable(mask: ast.expr) -> bool:
-    return not any(word in tree.text(mask) for word in ("rand", "bernoulli", "next(", ".pop"))
+        prefix = _OPERATORS.get(type(statement.op)) if isinstance(statement, ast.AugAssign) else ""
+        if prefix == "" and not any(isinstance(part, Selection) for part in operands):
+            tensor, mask = self.whole(into), tree.text(into.mask)
+            data, picks = self.profile.tensor(into.source), self.profile.tensor(into.mask)
+            if self.varies([into, *operands]) or not (data and picks and data.shape == picks.shape):
+                fill = edit.recipe("masked.fill_where", statement)
+                edit.replace(statement, f"{fill}({tensor}, {mask}, {tree.text(value)})")
+            else:
+                edit.replace(statement, f"{tensor}.masked_fill_({mask}, {tree.text(value)})")
+        elif prefix is not None and (formula := self.formula(value, [into, *operands], prefix)):
+            edit.replace(statement, f"{edit.recipe('masked.update_where', statement)}({formula})")

@@ -1,4 +1,4 @@
-"""Recognises a loop that feeds a model its own output, one token longer at each turn."""
+"""Recognises a loop that feeds a model its own output, one token longer at each iteration."""
 
 from __future__ import annotations
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
-from portnb.facts import training
+from portnb.facts import dataflow, effects, sharing
+from portnb.facts.answer import no
 from portnb.facts.dataflow import reaching, uses
-from portnb.facts.models import in_forward, is_model
-from portnb.facts.training import is_backward
+from portnb.facts.host_flow import HostFlow, host_flow
+from portnb.facts.models import in_forward
 from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.rules import Editor, Evidence
-from portnb.rules.speed._host_flow import HostFlow, host_flow
-from portnb.rules.speed._to_host import MOST_COPIED, DeviceResolver
-from portnb.rules.speed._values import is_in_place
+from portnb.rules.speed._to_host import MOST_COPIED, crossings, to_host
 from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
@@ -51,23 +51,23 @@ def _gone_through(node: ast.expr) -> list[ast.expr]:
 
 def copy_once(evidence: Evidence, edit: Editor, loop: ast.AST) -> tuple[list[ast.expr], Live | None]:
     """Edit a loop that is about to run. Returns the tensors that it will find on the CPU, and a live action."""
-    program = evidence.program
     tensors = [node for node in _picked(loop) if _is_worth_copying(evidence.value(node))]
-    if not tensors or pasting.is_pasted(loop) or not _changes_nothing(evidence, loop, tensors):
+    if not tensors or pasting.is_pasted(loop):
         return [], None
     mentions = {
         t: [n for n in tree.walk(loop) if isinstance(n, ast.expr) and tree.same(n, t)] for t in tensors
     }
-    flows = {t: found for t in tensors if (found := host_flow(program, mentions[t])) and found.is_read}
+    flows = {t: found for t in tensors if (found := host_flow(evidence, mentions[t])) and found.is_read}
     arguments = {t: given for t in flows if (given := _argument_for(evidence, t))}
     flows |= {tensor: found for tensor, (_, found) in arguments.items()}
-    if not flows or (crossings := DeviceResolver(evidence).crossings(list(flows.values()))) is None:
+    if not flows or (copied := crossings(evidence, list(flows.values()))) is None:
         return [], None
-    for node in crossings:
-        edit.append(node, ".cpu()")
+    for node in copied:
+        to_host(edit, node)
     for tensor in flows:
+        edit.require(~effects.of(evidence, loop).changes(sharing.memory(evidence, tensor)))
         if tensor in arguments:
-            edit.append(arguments[tensor][0], ".cpu()")
+            to_host(edit, arguments[tensor][0])
         else:
             _copy_before(edit, loop, tensor, mentions[tensor])
 
@@ -84,31 +84,6 @@ def _is_worth_copying(value: object) -> bool:
     return objects.tensors_in(value)[0].numel() <= MOST_COPIED
 
 
-def _changes_nothing(evidence: Evidence, loop: ast.AST, tensors: list[ast.expr]) -> bool:
-    """Whether a copy that is made before the loop stays true: no step, and no write to a device tensor."""
-    program, names = evidence.program, {getattr(t, "attr", None) or tree.text(t) for t in tensors}
-    where, steps = DeviceResolver(evidence), training.optimizer_steps(evidence)
-    for node in flow.runs(program, [loop]):
-        if isinstance(node, ast.Call) and (is_in_place(node) or is_backward(program, node) or node in steps):
-            return False
-        if isinstance(node, ast.Call) and _may_be_a_model(evidence, node.func):
-            return False
-        if isinstance(node, ast.Global) and names & set(node.names):
-            return False
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in names:
-            return False
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and where.on_xla(node.value):
-            return False
-        if isinstance(node, ast.AugAssign) and objects.devices_of(evidence.value(node.target)) == {"xla"}:
-            return False
-    return True
-
-
-def _may_be_a_model(evidence: Evidence, callee: ast.expr) -> bool:
-    value = evidence.value(callee)
-    return is_model(evidence, callee) and (not callable(value) or objects.is_module(value))
-
-
 def _argument_for(evidence: Evidence, tensor: ast.expr) -> tuple[ast.expr, HostFlow] | None:
     """The caller's argument, if a function only reads it. Other callers may give the function an array."""
     program = evidence.program
@@ -116,16 +91,26 @@ def _argument_for(evidence: Evidence, tensor: ast.expr) -> tuple[ast.expr, HostF
     if len(bindings) != 1 or not isinstance(parameter := bindings[0], ast.arg) or len(evidence.stack) < 2:
         return None
     given = [node for node in flow.passed(program, parameter) if tree.contains(evidence.stack[-2].node, node)]
-    found = host_flow(program, uses(program, parameter)) if len(given) == 1 else None
+    found = host_flow(evidence, uses(program, parameter)) if len(given) == 1 else None
     return (given[0], found) if found else None
 
 
 def _copy_before(edit: Editor, loop: ast.AST, tensor: ast.expr, mentions: list[ast.expr]) -> None:
     source = getattr(loop, "generators", [loop])[0].iter
     if len(mentions) == 1 and tree.contains(source, mentions[0]):
-        edit.append(mentions[0], ".cpu()")
+        to_host(edit, mentions[0])
         return
     name = edit.fresh(f"{tree.text(tensor).rpartition('.')[2]}_cpu", loop)
-    edit.before(loop, f"{name} = {tree.text(tensor)}.cpu()")
+    varies = dataflow.depends_on_caller(edit.program, tensor)
+    copy = (
+        f"{edit.recipe('placement.to_cpu', loop)}({tree.text(tensor)})"
+        if varies
+        else f"{tree.text(tensor)}.cpu()"
+    )
+    edit.before(loop, f"{name} = {copy}")
+    rebound = effects.of(edit.evidence, loop).of_kind("bind", "store")
+    if any(effect.name.lstrip(".") in re.findall(r"\w+", tree.text(tensor)) for effect in rebound):
+        edit.require(no(f"the loop assigns `{tree.brief(tensor)}`"))
     for mention in mentions:
+        edit.require(sharing.can_copy(edit.evidence, mention))
         edit.replace(mention, name)

@@ -4,12 +4,12 @@ Most numbers, such as a learning rate, reach XLA as data. An exponent and the bo
 device do not.
 
     -loss = (miss**power).mean()
-    +loss = (miss**torch.tensor(power, device=miss.device)).mean()
+    +loss = (pow_by_data(miss, power)).mean()
     -positions = torch.arange(start, start + 8, device=device)
     +positions = torch.arange(start, start + 8).to(device)
 
-The fix is safe: the same number arrives as a tensor. Other baked numbers, such as the shift of a `roll`, are
-named by `keeps-compiling`.
+The fix is safe: the same number arrives as a tensor, and any other operands are handled as before. Other baked
+numbers, such as the shift of a `roll` or the exponent of a `pow_`, are named by `keeps-compiling`.
 """
 
 from __future__ import annotations
@@ -37,21 +37,17 @@ def baked_number(evidence: Evidence, profile: Profile) -> Findings:
 
 
 def _power(evidence: Evidence, edit: Editor, profile: Profile, node: ast.AST) -> ast.expr | None:
-    pair: list[ast.expr] = []
+    name = evidence.program.called(node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
         pair = [node.left, node.right]
-    elif isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Pow):
-        pair = [node.target, node.value]
-    elif isinstance(node, ast.Call) and evidence.program.called(node) in ("torch.pow", "pow"):
-        pair = [*node.args, *(word.value for word in node.keywords)]
-    elif isinstance(node, ast.Call) and tree.method_name(node) in ("pow", "pow_"):
-        pair = [tree.receiver(node), *node.args, *(word.value for word in node.keywords)]
+    elif isinstance(node, ast.Call) and name in ("torch.pow", "pow") and not node.keywords:
+        pair = node.args
+    else:
+        pair = tree.operands(node) if tree.method_name(node) == "pow" and not name else []
     for operand, number in (pair, pair[::-1]) if len(pair) == 2 else ():
-        if (tensor := profile.tensor(operand)) and profile.moves(number):
-            named = isinstance(operand, (ast.Name, ast.Attribute))
-            device = f"{tree.text(operand)}.device" if named else edit.device(node)
-            wide = f", dtype={edit.name('torch.float64', node)}" if tensor.dtype == "float64" else ""
-            edit.wrap(number, f"{edit.name('torch.tensor', node)}(", f"{wide}, device={device})")
+        if (tensor := profile.tensor(operand)) and "float" in tensor.dtype and profile.moves(number):
+            power = edit.recipe("shapes.pow_by_data", node)
+            edit.replace(node, f"{power}({tree.text(pair[0])}, {tree.text(pair[1])})")
             return number
     return None
 

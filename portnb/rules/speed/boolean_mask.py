@@ -15,8 +15,9 @@ A result that goes only to metrics, lists, NumPy or the screen is selected on th
      torch_xla.sync()
     +guesses.extend(best.cpu()[real.cpu()])
 
-The fix is safe: values and gradients are the same, even with NaN outside the mask. It is only offered where
-a notebook-level variable would keep the full shape. A selection that is used in any other way is named.
+The fix is safe: values and gradients are the same, even with NaN outside the mask, and a function that is
+given indices or arrays by another caller handles them as before. It is only offered where a notebook-level
+variable would keep the full shape. A selection that is used in any other way is named.
 """
 
 from __future__ import annotations
@@ -25,13 +26,13 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
+from portnb.facts.host_flow import host_flow, operands
 from portnb.facts.profile import Profile
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.speed._fallbacks import SIZED_BY_DATA
 from portnb.rules.speed._fixed_shape import Rewrite
-from portnb.rules.speed._host_flow import host_flow, operands
-from portnb.rules.speed._to_host import DeviceResolver, bring_stores
+from portnb.rules.speed._to_host import bring_stores, crossings, to_host
 from portnb.source import tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6015",)
@@ -86,14 +87,16 @@ def _on_the_host(
     evidence: Evidence, profile: Profile, selections: list[ast.expr]
 ) -> tuple[set[ast.AST], Finding | None]:
     """The expressions that can be computed on the CPU, since only the host reads them, and the finding."""
-    flows = {node: found for node in selections if (found := host_flow(evidence.program, [node]))}
+    flows = {node: found for node in selections if (found := host_flow(evidence, [node]))}
     given = [part for node in flows for part in operands(node)]
-    if not (crossings := DeviceResolver(evidence, profile).crossings(list(flows.values()), given)):
+    if not (copied := crossings(evidence, list(flows.values()), given, profile)):
         return set(), None
     edit, first = Editor(evidence), next(iter(flows))
-    for node in crossings:
-        edit.append(node, ".cpu()")
+    for node in copied:
+        to_host(edit, node)
     fix = edit.fix("Select on the CPU.", live=partial(bring_stores, evidence, list(flows.values())))
+    if fix.safety != "safe":
+        return set(), None
     cause = f"`{tree.brief(first)}` {_CAUSE} Nothing on the device needs the result."
     reached = set[ast.AST]().union(*(found.reached for found in flows.values()))
     return reached, evidence.finding(first, _TITLE, cause, fix)

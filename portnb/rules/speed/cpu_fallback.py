@@ -19,6 +19,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from portnb.facts import dataflow, sharing
 from portnb.facts.profile import Profile, TensorFact
 from portnb.fixes.editor import Live
 from portnb.live import objects
@@ -73,7 +74,8 @@ def _resizes_plainly(evidence: Evidence) -> bool:
     modes = [layer.mode for layer in evidence.layers() if objects.is_instance(layer, "torch.nn.Upsample")]
     for call in calls:
         mode = tree.argument(call, 2 if evidence.program.called(call).endswith("Upsample") else 3, "mode")
-        modes.append(evidence.known_value(mode) if mode else "nearest")
+        varies = mode and dataflow.depends_on_caller(evidence.program, mode)
+        modes.append(None if varies else evidence.known_value(mode) if mode else "nearest")
     words = {word.arg for call in calls for word in call.keywords}
     is_plain = words <= {"input", "size", "scale_factor", "mode", "align_corners"} and all(
         len(c.args) < 5 for c in calls
@@ -107,6 +109,8 @@ def _calls(
             continue
         if isinstance(result := profile.fact(call), TensorFact) and not result.on_xla:
             continue
+        if op.method == "unfold" and not sharing.can_copy(evidence, call).is_yes:  # its formula gives no view
+            continue
         edit.replace_callee(call, edit.recipe(op.recipe, call))
         swapped.append(call)
     return swapped
@@ -121,6 +125,10 @@ def _declines(profile: Profile, call: ast.Call) -> bool:
     tensors = filter(None, map(profile.tensor, call.args))
     return (
         any(word.arg in _REFUSED for word in words)
+        or tree.unpacks_arguments(call)
+        or (
+            "embedding" in tree.last_name(call).lower() and len(call.args) > 3
+        )  # `max_norm` may be among them
         or (nearest and isinstance(scale, float) and scale % 1 > 0 and scale > 1)
         or any(tensor.dtype.startswith("complex") for tensor in tensors)
     )

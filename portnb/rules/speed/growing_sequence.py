@@ -1,4 +1,4 @@
-"""Generation feeds the model a longer sequence at each turn, so each new token compiles a new graph.
+"""Generation feeds the model a longer sequence at each iteration, so each new token compiles a new graph.
 
 With the tokens in a buffer of their final length, and the position given as data, one graph serves all.
 
@@ -22,7 +22,7 @@ import re
 
 from portnb.facts import placement
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.speed import _steps
+from portnb.rules.speed import _syncs
 from portnb.rules.speed._generation import Generation, generation
 from portnb.source import flow, tree
 
@@ -38,9 +38,9 @@ def growing_sequence(evidence: Evidence) -> Findings:
         found = generation(evidence, loop)
         if not found or program.has_run(loop) or not placement.uses_xla(evidence):
             continue
-        if _steps.on_device(evidence, loop) and (edit := buffered(evidence, found)):
+        if _syncs.on_device(evidence, loop) and (edit := buffered(evidence, found)):
             cause = (
-                f"`{found.name}` is one token longer at each turn, so `{tree.brief(found.model)}` never "
+                f"`{found.name}` is one token longer at each iteration, so `{tree.brief(found.model)}` never "
                 "has the same shape twice, and XLA compiles the model for every token."
             )
             fix = edit.offer("Generate into a buffer of fixed length.", _RISK)
@@ -83,12 +83,16 @@ def _room(evidence: Evidence, found: Generation) -> str:
             rf"({found.name}\.(?:size\(-?1\)|shape\[-?1\])) < ([\w.]+)", ast.unparse(loop.test)
         )
         return f"{size[2]} - {size[1]}" if size else ""
-    turns = loop.iter
-    if isinstance(turns, ast.Call) and evidence.program.called(turns).endswith(".tqdm") and turns.args:
-        turns = turns.args[0]
-    if not (isinstance(turns, ast.Call) and evidence.program.called(turns) == "range"):
+    iterations = loop.iter
+    if (
+        isinstance(iterations, ast.Call)
+        and evidence.program.called(iterations).endswith(".tqdm")
+        and iterations.args
+    ):
+        iterations = iterations.args[0]
+    if not (isinstance(iterations, ast.Call) and evidence.program.called(iterations) == "range"):
         return ""
-    return tree.text(turns.args[0]) if len(turns.args) == 1 else f"len({tree.text(turns)})"
+    return tree.text(iterations.args[0]) if len(iterations.args) == 1 else f"len({tree.text(iterations)})"
 
 
 def _context(node: ast.expr, name: str) -> str | None:

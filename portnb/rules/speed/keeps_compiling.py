@@ -1,7 +1,7 @@
 """A loop goes on compiling after its first steps, for a reason that no other rule can fix.
 
 XLA compiles once for each distinct graph, and a compile takes far longer than a step. portnb compares the
-work that is pending after each statement in two turns that compiled. It names the first statement where they
+work that is pending after each statement in two iterations that compiled. It names the first statement where they
 differ, with the shape or the Python number that changed.
 
 There is no fix. Give the tensor the same shape at every step, or pass the number as a tensor. The first two
@@ -18,15 +18,15 @@ from portnb.rules.speed._generation import generation
 from portnb.rules.speed.growing_sequence import buffered
 from portnb.source import tree
 
-_IN_A_ROW, _OF_RECENT = 4, 8  # turns that compiled after the warm-up
+_IN_A_ROW, _OF_RECENT = 4, 8  # iterations that compiled after the warm-up
 _OTHER_CAUSES = {"cpu-fallback", "host-read", "tensor-branch"}
 
 
 @on_loop(phase="explanation")
 def keeps_compiling(evidence: Evidence, profile: Profile) -> Findings:
     settled, compiled = profile.settled, [sample for sample in profile.samples if sample.cost.compiles]
-    count = sum(turn.compiles > 0 for turn in settled)
-    steady = len(settled) >= _IN_A_ROW and all(turn.compiles for turn in settled[-_IN_A_ROW:])
+    count = sum(iteration.compiles > 0 for iteration in settled)
+    steady = len(settled) >= _IN_A_ROW and all(iteration.compiles for iteration in settled[-_IN_A_ROW:])
     short = profile.ended and count == len(settled) >= 2
     if profile.explained - _OTHER_CAUSES or len(compiled) < 2 or not (steady or short or count >= _OF_RECENT):
         return
@@ -38,16 +38,14 @@ def keeps_compiling(evidence: Evidence, profile: Profile) -> Findings:
     if not change and not (steady or count >= _OF_RECENT):
         return
     if not change and statement:
-        change = (
-            f"`{tree.brief(statement)}` is the first statement whose graph differs from one turn to the next."
-        )
+        change = f"`{tree.brief(statement)}` is the first statement whose graph differs from one iteration to the next."
     elif not change:
         statement = max(after.costs, key=lambda item: after.costs[item].compiles, default=profile.loop)
         change = (
             f"No shape in your own statements changed. Most compiles came from `{tree.brief(statement)}`, so "
             "look at the library code that runs there or just before it."
         )
-    cause = f"{count} of the last {len(settled)} turns compiled a new graph. {change}"
+    cause = f"{count} of the last {len(settled)} iterations compiled a new graph. {change}"
     yield evidence.finding(node or statement or profile.loop, "The loop keeps compiling", cause)
 
 

@@ -7,9 +7,10 @@ runs out.
      optimizer.step()
     +torch_xla.sync()
 
-Training, gradient accumulation, manual updates, evaluation and generation each get one sync a turn, however
+Training, gradient accumulation, manual updates, evaluation and generation each get one sync in each iteration, however
 many optimizers step in it. None is added where a device loader, Lightning, the Hugging Face Trainer or
-Accelerate makes one, to a loop that works on the CPU, or to an evaluation that reads all it computes.
+Accelerate makes one, to a loop that works on the CPU, or to an evaluation that reads all it computes. A
+`continue`, `break` or `return` that would skip the sync gets its own.
 
 The fix is safe: it changes when the work is done, and not what is computed.
 """
@@ -22,17 +23,18 @@ from collections.abc import Callable
 from portnb.facts import placement, training
 from portnb.facts.models import in_forward, is_model
 from portnb.facts.profile import LONG_GRAPH, Profile, TensorFact
+from portnb.facts.reads import StepReads, is_in_place
 from portnb.facts.training import Unit, is_backward
+from portnb.fixes.deferral import Deferral
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop, on_source
-from portnb.rules.speed import _steps
-from portnb.rules.speed._deferral import Planner, is_computed, is_unconditional, leaves
-from portnb.rules.speed._values import Values, is_in_place
-from portnb.source import flow, layout, tree
+from portnb.rules.speed import _syncs
+from portnb.source import flow, tree
 from portnb.targets import xla
 
 SOURCES = ("https://github.com/pytorch/xla/issues/6948",)
 _TIDYING = ("step", "zero_grad", "update", "update_parameters")
+_EXITS = (ast.Return, ast.Break, ast.Continue, ast.Raise, ast.Yield, ast.YieldFrom, ast.Await)
 _SUMMARY = "End each step with a sync."
 Test = Callable[[ast.AST], bool]
 
@@ -52,21 +54,21 @@ def unsynced_step(evidence: Evidence) -> Findings:
 
     found: list[tuple[Unit, ast.AST, Test, str]] = [
         *((u, at, trains, "The training step never ends") for u, at in training.steps(evidence).items()),
-        *((u, at, infers, "The loop builds one endless graph") for u, at in _steps.inference_loops(evidence)),
+        *((u, at, infers, "The loop builds one endless graph") for u, at in _syncs.inference_loops(evidence)),
     ]
     for unit, at, works, title in found:
         if (
             program.has_run(unit.body[0])
-            or _steps.has_boundary(evidence, unit)
-            or not _steps.on_device(evidence, unit)
+            or _syncs.has_boundary(evidence, unit)
+            or not _syncs.on_device(evidence, unit)
         ):
             continue
         edit = Editor(evidence)
-        if _end_block(evidence, edit, unit.body, works):
-            _end_early_turns(evidence, edit, unit, works)
+        if end := _end_block(evidence, edit, unit.body, works):
+            _end_early_exits(evidence, edit, unit, works, end)
             cause = (
                 f"XLA only records operations until a step ends. Nothing ends one after `{tree.brief(at)}`, "
-                "so each turn adds to one graph, which is compiled anew whenever a value is read."
+                "so each iteration adds to one graph, which is compiled anew whenever a value is read."
             )
             yield evidence.finding(at, title, cause, edit.fix(_SUMMARY))
 
@@ -76,14 +78,14 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     """For the loops that the source does not show to be steps."""
     loop = profile.loop
     assert isinstance(loop, tree.LOOPS)
-    if profile.explained - {"cpu-fallback"} or any(turn.syncs for turn in profile.recent):
+    if profile.explained - {"cpu-fallback"} or any(iteration.syncs for iteration in profile.recent):
         return
     sizes = [sample.nodes for sample in profile.samples if sample.cost.compiles][-3:]
     compiling = len(sizes) == 3 and sizes[0] < sizes[1] < sizes[2] and not _changes_shape(profile)
-    silent = profile.pending_turns == LONG_GRAPH and _carries_a_tensor(evidence, loop)
+    silent = profile.pending_iterations == LONG_GRAPH and _carries_a_tensor(evidence, loop)
     if not (compiling or silent) or _within_a_step(evidence, loop):
         return
-    # A sync under an `if`, as in an agent's update, does not help the turns that have compiled without it.
+    # A sync under an `if`, as in an agent's update, does not help the iterations that have compiled without it.
     statements = [statement for statement in loop.body if not (compiling and isinstance(statement, ast.If))]
     if any(training.is_sync(evidence.program, node) for node in flow.runs(evidence.program, statements)):
         return
@@ -91,17 +93,17 @@ def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     sync = f"{edit.name('torch_xla.sync', loop)}()  # ends the step: XLA runs it here"
     reading = (statement for statement, cost in profile.statements() if cost.executions)
     first = next((top for read in reading for top in loop.body if tree.contains(top, read)), None)
-    if stop := next((top for top in loop.body if top is first or leaves(top)), None):
+    if stop := next((top for top in loop.body if top is first or _may_leave(top)), None):
         edit.before(stop, sync)
     else:
         edit.after(loop.body[-1], sync)
     seen = "each has compiled a larger graph" if compiling else "nothing has run, while the graph has grown"
-    cause = f"XLA only records operations until a step ends. None ended in {profile.turns} turns, and {seen}."
+    cause = f"XLA only records operations until a step ends. None ended in {profile.iterations} iterations, and {seen}."
     yield evidence.finding(loop, "The loop builds one endless graph", cause, edit.fix(_SUMMARY))
 
 
 def _carries_a_tensor(evidence: Evidence, loop: ast.stmt) -> bool:
-    """Whether each turn computes on the last one's result, which no later backward pass will need."""
+    """Whether each iteration computes on the last one's result, which no later backward pass will need."""
     over = getattr(loop, "iter", None)
     if over and "range(" not in tree.text(over) and not training.takes_batches(loop):
         return False
@@ -139,27 +141,26 @@ def _within_a_step(evidence: Evidence, loop: ast.stmt) -> bool:
         return True
     nodes = [loop, *(site.node for site in evidence.stack)]
     outer = [around for node in nodes for around in tree.loops_around(node)]
-    return any(map(in_forward, nodes)) or any(_steps.has_boundary(evidence, around) for around in outer)
+    return any(map(in_forward, nodes)) or any(_syncs.has_boundary(evidence, around) for around in outer)
 
 
-def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: Test) -> bool:
-    """Put a sync after the last work in a block, and before the reads that follow it."""
-    program = evidence.program
+def _end_block(evidence: Evidence, edit: Editor, block: list[ast.stmt], works: Test) -> ast.stmt | None:
+    """Put a sync after the last work in a block, and before the reads that follow. Returns what it comes after."""
     working = [i for i, s in enumerate(block) if any(map(works, _runs(evidence, s)))]
     if not working or isinstance(last := block[working[-1]], ast.Return):
-        return False
+        return None
     sync = f"{edit.name('torch_xla.sync', last)}()"
     if isinstance(last, (ast.With, ast.Try, ast.If)) and _reads_after_work(evidence, block, last, works):
         if not isinstance(last, ast.If):
             return _end_block(evidence, edit, last.body, works)
-        if not last.orelse and _end_block(evidence, edit, last.body, works):
+        if not last.orelse and (inner := _end_block(evidence, edit, last.body, works)):
             edit.after(last, f"else:\n    {sync}")
-            return True
-    end = _last_of_step(evidence, block, working[-1])
-    if any(training.is_sync(program, node) for node in tree.walk(block[end])):
-        return False
-    edit.after(block[end], f"{sync}  # ends the step: XLA runs it here")
-    return True
+            return inner
+    end = block[_last_of_step(evidence, block, working[-1])]
+    if any(training.is_sync(evidence.program, node) for node in tree.walk(end)):
+        return None
+    edit.after(end, f"{sync}  # ends the step: XLA runs it here")
+    return end
 
 
 def _runs(evidence: Evidence, statement: ast.stmt) -> list[ast.AST]:
@@ -173,37 +174,45 @@ def _runs(evidence: Evidence, statement: ast.stmt) -> list[ast.AST]:
 def _reads_after_work(evidence: Evidence, block: list[ast.stmt], last: ast.stmt, works: Test) -> bool:
     body = tree.blocks(last)[0]
     working = [index for index, statement in enumerate(body) if any(map(works, _runs(evidence, statement)))]
-    reads = Values(evidence, [*block[: block.index(last)], *body]).reads
-    return bool(working) and any(reads[s] or leaves(s) for s in body[working[-1] + 1 :])
+    reads = StepReads(evidence, [*block[: block.index(last)], *body]).reads
+    return bool(working) and any(reads[s] or _may_leave(s) for s in body[working[-1] + 1 :])
 
 
 def _last_of_step(evidence: Evidence, block: list[ast.stmt], start: int) -> int:
     """The work that follows an update belongs to its graph, as far as the reads between can move below it."""
-    values, end = Values(evidence, block), start
+    values, end = StepReads(evidence, block), start
     for index in range(start + 1, len(block)):
         statement, reads = block[index], values.reads[block[index]]
         nodes = list(flow.runs(evidence.program, [statement]))
-        if leaves(statement) or any(isinstance(n, ast.Call) and is_model(evidence, n.func) for n in nodes):
+        if _may_leave(statement) or any(
+            isinstance(n, ast.Call) and is_model(evidence, n.func) for n in nodes
+        ):
             break
         if reads:
-            joins = any(is_computed(read) and is_unconditional(read, statement) for read in reads)
+            joins = any(read.is_computed and read.always_runs_with(statement) for read in reads)
         else:
             updates = any(is_in_place(node) or getattr(node, "attr", "") == "grad" for node in nodes)
             tidies = tree.method_name(getattr(statement, "value", None)) in _TIDYING
             joins = updates or tidies or statement in values.computes
         if joins:
             reading = any(values.reads[between] for between in block[start + 1 : index + 1])
-            if reading and set(Planner(evidence, block[: index + 1]).plan().stuck) - set(block[: start + 1]):
+            if reading and set(Deferral(evidence, block[: index + 1]).stuck) - set(block[: start + 1]):
                 break
             end = index
     return end
 
 
-def _end_early_turns(evidence: Evidence, edit: Editor, unit: Unit, works: Test) -> None:
-    """A `continue` between the first work and the sync would skip it."""
-    sync = min(change.start for change in edit.edits)
-    working = [s for s in unit.body if any(map(works, _runs(evidence, s)))]
-    for node in (node for statement in unit.body for node in tree.walk(statement)):
-        own = isinstance(node, ast.Continue) and tree.loops_around(node)[0] is unit
-        if own and layout.line_end(working[0]) < tree.span(node)[0] < sync:
+def _may_leave(statement: ast.stmt) -> bool:
+    return not isinstance(statement, tree.SCOPES) and any(isinstance(n, _EXITS) for n in tree.walk(statement))
+
+
+def _end_early_exits(evidence: Evidence, edit: Editor, unit: Unit, works: Test, end: ast.stmt) -> None:
+    """A `continue`, `break` or `return` between the first work and the sync, or in a handler, would skip it."""
+    inside = [node for node in tree.walk(unit) if isinstance(node, ast.stmt)][1:]
+    first = next((s for s in inside if not tree.blocks(s) and any(map(works, _runs(evidence, s)))), end)
+    for node in inside[inside.index(first) + 1 :]:
+        jumps = isinstance(node, (ast.Continue, ast.Break)) and tree.loops_around(node)[:1] == [unit]
+        handler = tree.enclosing(node, ast.ExceptHandler)
+        is_caught = handler and tree.contains(tree.parent(handler) or unit, end)
+        if (is_caught or tree.span(node)[1] <= tree.span(end)[1]) and (jumps or isinstance(node, ast.Return)):
             edit.before(node, f"{edit.name('torch_xla.sync', node)}()")

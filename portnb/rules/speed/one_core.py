@@ -21,7 +21,7 @@ from portnb.facts import placement, training
 from portnb.facts.models import is_model, without_gradients
 from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.speed import _steps
+from portnb.rules.speed import _syncs
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla, xla_metrics
@@ -58,7 +58,7 @@ def whole_batch(evidence: Evidence) -> Findings:
     loops = [*training.steps(evidence)]
     loops += [loop for loop in program.nodes(ast.For) if without_gradients(program, loop)]
     nodes = dict.fromkeys(node for loop in loops for node in flow.each_iteration(program, loop.body))
-    moves = [node for node in nodes if tree.method_name(node) == "to" and _steps.places(evidence, node)]
+    moves = [node for node in nodes if tree.method_name(node) == "to" and _syncs.places(evidence, node)]
     moves = [move for move in moves if _is_batch(evidence, tree.receiver(move))]
     for step in list(training.steps(evidence).values())[:1] if not moves else ():
         cause = (

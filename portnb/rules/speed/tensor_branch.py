@@ -12,17 +12,18 @@ for the rest of the step. Hand-written gradient clipping is the usual case.
 
 The fix is safe. It is made where the branch only scales or shifts tensors, or chooses a factor, as `min`,
 `max` and a conditional expression do too. A branch that prints, skips the step or needs a gradient through
-its factor stays, and `host-read` names it.
+its factor stays, and `host-read` names it. So does one whose tensors another caller could replace by numbers.
 """
 
 from __future__ import annotations
 
 import ast
 
+from portnb.facts import dataflow, effects
 from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.speed._text import with_variables
 from portnb.source import tree
+from portnb.source.layout import with_variables
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1777",)
 _METHODS = {"mul_": 1, "div_": 1, "add_": 0, "sub_": 0}  # each with the operand that changes nothing
@@ -54,11 +55,21 @@ def _scale_always(edit: Editor, profile: Profile, branch: ast.stmt) -> bool:
     condition, changes = _condition(profile, branch.test), _changes(profile, branch.body)
     if not (condition and changes):
         return False
-    written = {name for statement in branch.body for name in tree.names_written(statement)}
-    computed = any(isinstance(node, ast.Call) for operand, _ in changes for node in ast.walk(operand))
-    if any(tree.names_read(operand) & written for operand, _ in changes):
+    evidence, operands = edit.evidence, [operand for operand, _ in changes]
+    targets = (
+        node for statement in branch.body for node in tree.walk(statement) if isinstance(node, ast.expr)
+    )
+    if _varies(evidence, profile, [branch.test, *(node for node in targets if _is_changed(node)), *operands]):
         return False
-    if computed and (len(changes) > 1 or tree.blocks(branch.body[0])):  # it may use what the body changes
+    # The factors are computed first, and the loops run in every step.
+    body, loops = (
+        effects.of(evidence, *branch.body),
+        [n.iter for n in tree.walk(branch) if isinstance(n, ast.For)],
+    )
+    is_single = len(changes) == 1 and not loops
+    if not (is_single or effects.can_swap(effects.of(evidence, *operands), body).is_yes):
+        return False
+    if body.of_kind("unknown") or any(effect.node in loops for effect in body.of_kind("write")):
         return False
     lines: list[str] = []
     names: dict[ast.expr, str] = {}
@@ -90,25 +101,42 @@ def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statem
         return False
     if not any(_tensors(profile, side) for side in sides) or not _only_multiplies(evidence, target):
         return False
+    if _varies(
+        evidence, profile, [*sides, *filter(None, [getattr(statement, "test", getattr(value, "test", None))])]
+    ):
+        return False
     chosen = f"{edit.name('torch.where', statement)}({condition}, {', '.join(map(tree.text, sides))})"
     edit.replace(statement, f"{tree.text(target)} = {chosen}")
     return True
 
 
 def _only_multiplies(evidence: Evidence, target: ast.expr) -> bool:
-    """Whether a variable is used only in arithmetic, where a tensor does as well as a number."""
-    if not isinstance(target, ast.Name):
-        return False
-    for use in evidence.program.nodes(ast.Name):
-        if (
-            use.id == target.id
-            and isinstance(use.ctx, ast.Load)
-            and tree.scope_of(use) is tree.scope_of(target)
-        ):
-            around = tree.parent(use)
-            if not (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS):
-                return False
-    return True
+    """Whether a variable is only an operand of arithmetic, where a new tensor does as well as a number."""
+    takers = ((use, tree.parent(use)) for use in dataflow.uses(evidence.program, target))
+    return isinstance(target, ast.Name) and all(
+        isinstance(use.ctx, ast.Load)
+        and (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS)
+        for use, around in takers
+    )
+
+
+def _varies(evidence: Evidence, profile: Profile, nodes: list[ast.expr]) -> bool:
+    """Whether another caller could put a number, or what needs a gradient, in the place of one of the tensors."""
+
+    def is_gradient(node: ast.expr) -> bool:
+        return getattr(node, "attr", "") == "grad" or evidence.program.called(node).startswith(
+            "torch.nn.utils."
+        )
+
+    tensors = (part for node in nodes for part in _tensors(profile, node))
+    return any(dataflow.depends_on_caller(evidence.program, part, stop=is_gradient) for part in tensors)
+
+
+def _is_changed(node: ast.expr) -> bool:
+    is_target = isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(
+        tree.parent(node), ast.For
+    )
+    return is_target or tree.method_name(tree.method_call_on(node)) in _METHODS
 
 
 def _condition(profile: Profile, test: ast.expr) -> str:
@@ -126,12 +154,11 @@ def _condition(profile: Profile, test: ast.expr) -> str:
     return text if _tensors(profile, test) else ""
 
 
-def _tensors(profile: Profile, node: ast.expr) -> list[TensorFact]:
+def _tensors(profile: Profile, node: ast.expr) -> dict[ast.expr, TensorFact]:
     """The tensors that an expression is computed from: `p.grad` for `p.grad.norm()`, and not `p`."""
     if isinstance(node, (ast.Name, ast.Attribute)) and (tensor := profile.tensor(node)):
-        return [tensor]
-    parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
-    return [tensor for part in parts for tensor in _tensors(profile, part)]
+        return {node: tensor}
+    return {inner: fact for part in tree.operands(node) for inner, fact in _tensors(profile, part).items()}
 
 
 def _is_scalar(profile: Profile, node: ast.expr) -> bool:
@@ -156,7 +183,9 @@ def _is_scalar(profile: Profile, node: ast.expr) -> bool:
 
 def _is_factor(profile: Profile, node: ast.expr) -> bool:
     """A gradient through the side that is not taken could be NaN."""
-    return _is_scalar(profile, node) and not any(tensor.requires_grad for tensor in _tensors(profile, node))
+    return _is_scalar(profile, node) and not any(
+        tensor.requires_grad for tensor in _tensors(profile, node).values()
+    )
 
 
 def _changes(profile: Profile, block: list[ast.stmt]) -> list[Change]:

@@ -60,7 +60,7 @@ def varying_length(evidence: Evidence, profile: Profile) -> Findings:
 
 def _varying(profile: Profile) -> tuple[ast.AST, list[tuple[int, ...]]] | None:
     """The first tensor that had three shapes, in a loop that still compiles. A short last batch gives two."""
-    compiling = sum(turn.compiles > 0 for turn in profile.settled) > 1
+    compiling = sum(iteration.compiles > 0 for iteration in profile.settled) > 1
     for node in profile.samples[-1].facts if compiling and profile.samples else ():
         facts = profile.facts(node)
         shapes = list(

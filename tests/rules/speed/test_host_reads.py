@@ -105,6 +105,33 @@ def test_a_branch_that_scales_stays_on_the_device(port, branch):
     assert ported.executions == 8
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "opt.param_groups[0]['lr'] = 0.1 / loss.item()",
+        "log.append(loss.item())\nloss = loss / len(log)",
+        "def check(value):\n    assert value < 9\ncheck(loss.item())",
+        "log.append(loss.item())\nif i == 6:\n    continue",
+        "print(f'{loss.item()=}')\nloss = loss * 2",
+    ],
+)
+def test_a_read_stays_above_what_depends_on_it_or_may_leave(xla, code):
+    cell = step(code)
+    assert xla.port(cell).source.strip() == cell.strip()
+
+
+def test_a_value_that_the_step_changes_through_an_alias_is_saved_first(port):
+    ported = port(step("plain = loss\nlog.append(plain.item())\nloss += model.weight.abs().sum()"))
+    assert (ported.result.rules, ported.executions) == (["host-read"], 8)
+
+
+def test_a_branch_in_a_function_that_may_be_given_numbers_stays(xla):
+    helper = "def clip(size):\n    if size > 0.5:\n        model.weight.grad.mul_(0.5 / size)\n"
+    result = xla.port(helper + step(backward="clip(model.weight.grad.norm())"))
+    assert "tensor-branch" not in result.rules
+    xla.run("clip(0.0)")
+
+
 def test_reads_after_a_sync_and_of_the_host_are_fine(xla):
     cell = step("print(len(x), out.shape, batches[i][1].sum().item())")
     assert xla.port(cell.replace("sync()", "sync()\n    log.append(accuracy(out, y))")).findings == []

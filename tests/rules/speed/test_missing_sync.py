@@ -7,7 +7,7 @@ model = new().to(device)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)
 """
 WEIGHT = "\nprint(model.weight.cpu().sum().item())"
-ONE_SYNC_A_TURN = {
+ONE_SYNC_AN_ITERATION = {
     "top level, with accuracy": """
         total = correct = seen = 0
         for i, (x, y) in enumerate(batches):
@@ -86,6 +86,34 @@ ONE_SYNC_A_TURN = {
             opt.step()
             opt.zero_grad()
         """,
+    "continue inside a with": """
+        for i, (x, y) in enumerate(batches):
+            with torch.enable_grad():
+                F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+                if i % 2 == 0:
+                    continue
+                opt.step()
+        """,
+    "break": """
+        for epoch in range(4):
+            for i, (x, y) in enumerate(batches):
+                F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+                if i == 1:
+                    break
+                opt.step()
+        """,
+    "return": """
+        def step(i, x, y):
+            loss = F.cross_entropy(model(x.to(device)), y.to(device))
+            loss.backward()
+            if i % 2 == 0:
+                return loss.item()
+            opt.step()
+            opt.zero_grad()
+            return loss.item()
+        for i, (x, y) in enumerate(batches):
+            print(step(i, x, y))
+        """,
     "closure": """
         for x, y in batches:
             def closure():
@@ -125,8 +153,8 @@ ONE_SYNC_A_TURN = {
 }
 
 
-@pytest.mark.parametrize("cell", ONE_SYNC_A_TURN.values(), ids=ONE_SYNC_A_TURN)
-def test_each_turn_is_one_graph(port, cell):
+@pytest.mark.parametrize("cell", ONE_SYNC_AN_ITERATION.values(), ids=ONE_SYNC_AN_ITERATION)
+def test_each_iteration_is_one_graph(port, cell):
     ported = port(MODEL + textwrap.dedent(cell) + WEIGHT)
     assert ported.result.rules.count("missing-sync") == 1
     assert ported.syncs == 8
@@ -198,7 +226,7 @@ def test_loops_that_need_no_sync(xla, cell):
 
 
 def test_without_the_fix_every_step_compiles(xla):
-    result = xla.port(MODEL + textwrap.dedent(ONE_SYNC_A_TURN["closure"]), "--fix none")
+    result = xla.port(MODEL + textwrap.dedent(ONE_SYNC_AN_ITERATION["closure"]), "--fix none")
     assert result.status == "offered"
     xla.run("assert torch_xla._XLAC._xla_counter_value('UncachedCompile') >= 8")
 

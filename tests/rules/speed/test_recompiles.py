@@ -118,6 +118,67 @@ def test_a_short_last_batch_that_recurs_is_fine(xla):
     assert xla.port(data + cell + "for epoch in range(4):\n    train()").findings == []
 
 
+SHARED = [
+    (
+        "boolean-mask",
+        "return F.mse_loss(a[at], b[at])",
+        "out, x[:, :3], y > 0",
+        ["t, t + 1, on([0, 2, 2])", "t, t + 1, slice(1, 3)", "t[:, :1], t[:, 0], t[:, 0] > 3"],
+    ),
+    (
+        "boolean-mask",
+        "return ((a[at] - b[at]) ** 2 * weight).mean()",
+        "out, x[:, :3], y > 0",
+        ["t, t[:3] * 2, [0, 2]", "n, n * 2, n > 3", "t[:, 0], t[:, 1], t[:, 0] > 3, on([1.0, 2.0])"],
+    ),
+    (
+        "boolean-mask",
+        "a = a * 1\n    a[at] *= weight\n    a[a < 0] = 0\n    return a.sum()",
+        "out, None, y > 0",
+        ["t - 4, None, on([1])", "n - 4, None, 0"],
+    ),
+    (
+        "moving-index",
+        "return (a[at] * 2).sum() * b",
+        "table, out.mean(), i",
+        ["[n, n + 1], 1, 1", "t, 1, on([0, 1])", "{'k': n}, 1, 'k'", "t, 1, (1, 2)"],
+    ),
+    (
+        "baked-number",
+        "return (a**at).sum()",
+        "out.abs(), None, 1.1 + i / 10",
+        ["n, None, 2", "t.long(), None, 2", "2, None, t[0]"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("rule", "body", "given", "others"), SHARED)
+def test_a_rewritten_function_serves_its_later_callers(port, xla, rule, body, given, others):
+    helper = f"def helper(a, b, at, weight=0.5):\n    {body}\n"
+    ported = port(helper + loop(f"loss = helper({given})"))
+    assert set(ported.result.rules) == {rule} and ported.compiles <= 2
+    xla.run(helper.replace("helper", "original"))
+    xla.run(
+        "on = lambda data: torch.tensor(data).to(device)\nn = torch.arange(12.0).view(4, 3).numpy()\nt = on(n)"
+    )
+    for arguments in others:
+        xla.run(f"torch.testing.assert_close(helper({arguments}), original({arguments}))")
+
+
+def test_a_function_that_returns_a_slice_still_gives_other_callers_a_view(port, xla):
+    helper = "def window(rows, start, count=2):\n    return rows[start : start + count]\n"
+    ported = port(helper + loop("loss = model(window(table, i)).mean()"))
+    assert ported.result.rules == ["moving-index"] and ported.compiles <= 2
+    xla.run("window(table, 3).zero_()\nassert table[3:5].abs().sum().item() == 0")
+
+
+def test_a_selection_is_not_widened_past_a_change_of_its_source(xla):
+    result = xla.port(
+        loop("keep = y > 0\npart = out[keep]\nout.mul_(2)\nloss = part.sum()").replace(":7]", ":3]")
+    )
+    assert (result.rules, result.status) == (["boolean-mask"], "warned")
+
+
 ROWS = """
 model = new().to(device)
 opt = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -1,4 +1,4 @@
-"""Which expressions of a step are tensors that XLA has yet to compute, and where the host reads them."""
+"""Where does the host read a tensor that XLA has yet to compute? These are guesses, which only find faults."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from portnb.facts import training
+from portnb.facts.evidence import Evidence
 from portnb.facts.models import is_model
 from portnb.facts.training import is_backward
-from portnb.rules import Evidence
 from portnb.source import flow, tree
-from portnb.source.program import Program
 
 READ_METHODS = ("item", "tolist", "cpu", "numpy")
 _READ_CALLS = ("float", "int", "bool")
 _SHOWING_CALLS = ("print", "str", "repr", "format")
 _SHOWING_METHODS = ("format", "add_scalar", "set_postfix", "info", "debug", "warning", "write")
 ABOUT = ("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "requires_grad", "grad_fn")
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, *tree.COMPREHENSIONS)
 _WEIGHTS = ("grad", "weight", "bias", "parameters")
 
 
@@ -27,6 +27,18 @@ class Read:
     node: ast.expr  # such as `loss.item()`
     tensor: ast.expr  # such as `loss`
     shown: bool = False  # its text is what is wanted, which names its `grad_fn`
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it is of something new, such as `(guess == y).sum()`, which takes a graph of its own."""
+        node = self.tensor
+        while tree.method_name(node) == "detach":
+            node = tree.receiver(node)
+        return not isinstance(node, (ast.Name, ast.Attribute))
+
+    def always_runs_with(self, statement: ast.stmt) -> bool:
+        simple = tree.statement_of(self.node) is statement and not tree.blocks(statement)
+        return simple and not any(isinstance(around, _CONDITIONAL) for around in tree.ancestors(self.node))
 
 
 def path(node: ast.AST) -> str:
@@ -38,23 +50,11 @@ def path(node: ast.AST) -> str:
     return root.id if root else ""
 
 
-def may_read(program: Program, nodes: Iterable[ast.AST]) -> bool:
-    """A quick test that spares `Values` most blocks."""
-    return any(
-        isinstance(node, ast.JoinedStr)
-        or tree.method_name(node) in (*READ_METHODS, *_SHOWING_METHODS)
-        or program.called(node) in (*_READ_CALLS, *_SHOWING_CALLS, "wandb.log")
-        or (isinstance(node, ast.Call) and _moves_to_cpu(node))
-        or is_percent_format(node)
-        for node in nodes
-    )
-
-
 def is_in_place(node: ast.AST) -> bool:
     return re.fullmatch(r"[a-z]\w*[a-z]_", tree.method_name(node)) is not None
 
 
-class Values:
+class StepReads:
     """Follows statements in order. `pending` holds the variables that are computed tensors so far."""
 
     def __init__(self, evidence: Evidence, statements: Iterable[ast.stmt]):
@@ -150,7 +150,7 @@ class Values:
 
     def _read(self, node: ast.AST) -> list[Read]:
         if isinstance(node, ast.FormattedValue) and self.is_tensor(node.value):
-            return [Read(node.value, node.value, shown=True)]
+            return [Read(node.value, node.value, shown=node.format_spec is None)]
         parts: list[ast.expr] = []
         if is_percent_format(node):
             parts = getattr(node.right, "elts", [node.right])  # type: ignore[attr-defined]

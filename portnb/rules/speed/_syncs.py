@@ -1,4 +1,4 @@
-"""Finds the steps in source: the loops and functions of which one turn or call should be one graph."""
+"""Which loops need a sync in each iteration, and which have one already."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ from collections.abc import Iterator
 
 from portnb.facts import placement, training
 from portnb.facts.models import in_forward, is_model, without_gradients
+from portnb.facts.reads import READ_METHODS, StepReads, path
 from portnb.facts.training import Unit
-from portnb.live import objects
 from portnb.rules import Evidence
 from portnb.rules.speed._generation import generation
-from portnb.rules.speed._values import Values, path
-from portnb.source import flow, tree
+from portnb.source import flow, scopes, tree
 
 _STEP_WRAPPERS = ("torch_xla.compile", "torch_xla.step", "torch.compile", "torch.jit.script")
 _INFERENCE = re.compile(r"generate|evaluate|validate", re.IGNORECASE)
 
 
 def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
-    """Evaluation and generation loops that carry a tensor from turn to turn, each with its model's call."""
+    """Evaluation and generation loops that carry a tensor from iteration to iteration, each with its model's call."""
     program, units = evidence.program, training.steps(evidence)
     loops: list[Unit] = [*program.nodes(ast.For), *program.nodes(ast.While)]
     for loop in loops:
@@ -36,11 +35,11 @@ def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
             continue
         if not (named or without_gradients(program, loop)) and training.is_part_of_step(evidence, loop):
             continue
-        if _carries(Values(evidence, loop.body), loop.body):
+        if _carries(StepReads(evidence, loop.body), loop.body):
             yield loop, min(calls, key=lambda call: (not tree.contains(loop, call), tree.span(call)))
 
 
-def _carries(values: Values, body: list[ast.stmt]) -> bool:
+def _carries(values: StepReads, body: list[ast.stmt]) -> bool:
     read: set[str] = set()
     bound: set[str] = set()
     for statement in (node for top in body for node in tree.walk(top) if isinstance(node, ast.stmt)):
@@ -56,7 +55,7 @@ def _carries(values: Values, body: list[ast.stmt]) -> bool:
 
 
 def has_boundary(evidence: Evidence, unit: Unit) -> bool:
-    """Whether a sync, a device loader or a library already ends each turn of a loop or call of a function."""
+    """Whether a sync, a device loader or a library already ends each iteration of a loop or call of a function."""
     program = evidence.program
     if placement.is_managed(program, unit) or program.calls("torch_xla.experimental.eager_mode"):
         return True
@@ -109,34 +108,18 @@ def places(evidence: Evidence, node: ast.AST) -> bool:
 
 
 def on_device(evidence: Evidence, unit: Unit) -> bool:
-    """Whether a step works with anything that is on the XLA device."""
+    """Whether a step may work with anything that is on the XLA device."""
     program = evidence.program
-    if any(places(evidence, call) for call in program.calls("torch.set_default_device")):
+    settings = program.calls("torch.set_default_device", "torch.utils.swap_tensors")
+    if any(places(evidence, node) for call in settings for node in ast.walk(call)):
         return True
-    if any(places(evidence, n) for swap in program.calls("torch.utils.swap_tensors") for n in ast.walk(swap)):
-        return True
-    calls = [call for call in program.methods("to") if isinstance(tree.parent(call), ast.Expr)]
-    moved = [tree.receiver(call) for call in calls if places(evidence, call)]
-    if not tree.function_of(unit.body[0]):
-        moved = [n for n in moved if tree.function_of(n) or program.order(n) < program.order(unit)]
-    homes = {origin for node in moved for origin in flow.origins(program, node)}
-    pending: list[ast.AST] = [*unit.body, *([unit.iter] if isinstance(unit, ast.For) else [])]
-    seen: set[ast.AST] = set()
-    while pending and len(seen) < 3000:
-        if (node := pending.pop(0)) in seen or tree.method_name(node) in ("cpu", "numpy", "item", "tolist"):
+    for node in flow.runs(program, unit.body):
+        if any(tree.method_name(around) in READ_METHODS for around in tree.ancestors(node)):
             continue
-        seen.add(node)
-        if node in homes or places(evidence, node):
+        # A function that the step calls may get device tensors from another caller.
+        is_own = isinstance(node, ast.Name) and (
+            tree.contains(unit, node) or not scopes.local_bindings(node.id, node)
+        )
+        if places(evidence, node) or (is_own and placement.on_device(evidence, node).value):  # type: ignore[arg-type]
             return True
-        if isinstance(node, (ast.Name, ast.Attribute)) and not program.qualified(node):
-            if devices := objects.devices_of(evidence.value(node)):
-                if "xla" in devices:
-                    return True
-                if any(tree.same(node, other) and not program.has_run(other) for other in moved):
-                    return True
-                continue
-            pending += flow.origins(program, node) if isinstance(node.ctx, ast.Load) else []
-        if isinstance(node, ast.Call):
-            pending += [s for function in flow.callees(program, node) for s in function.body]
-        pending += ast.iter_child_nodes(node)
     return False

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from portnb.facts import effects, library
 from portnb.facts.dataflow import reaching, uses
-from portnb.rules.speed._values import ABOUT, READ_METHODS, is_in_place, is_percent_format
+from portnb.facts.evidence import Evidence
+from portnb.facts.reads import ABOUT, READ_METHODS, is_in_place, is_percent_format
+from portnb.facts.values import Value
 from portnb.source import flow, tree
-from portnb.source.program import Program
 
 Inside = tuple[object, ...]  # the keys that lead from a container to the tensor; none for the tensor itself
 _ANY = Ellipsis  # a key that is not known
@@ -21,9 +23,8 @@ _HOST_CALLS = re.compile(
     r"print|len|float|int|bool|str|repr|format|range|display|isinstance|.*\.to_pil_image|.*\.save_image"
     r"|(numpy|sklearn|scipy|pandas|matplotlib|pylab|seaborn|PIL|cv2|math|wandb|logging|IPython)\..*"
 )
-_HOST_METHODS = re.compile(
-    r"imshow|matshow|plot|scatter|hist|barh?|text|annotate|set_(title|.label|postfix|description)|format|write"
-    r"|info|debug|(batch_)?decode|convert_ids_to_tokens|add_(scalar|image|histogram)s?"
+_HOST_METHODS = re.compile(  # by the object's class, and then by the method's name
+    r"torchvision\..*ToPILImage __call__|transformers\..*Tokenizer\w* ((batch_)?decode|convert_ids_to_tokens)"
 )
 _TORCH_CALLS = re.compile(r"(torch(\.nn\.functional)?|torchvision\.(utils|transforms\.functional))\.[a-z]\w*")
 _TENSOR_METHODS = ("eq", "ne", "gt", "ge", "lt", "le", "gather", "index_select", "masked_select", "view_as")
@@ -40,7 +41,7 @@ class HostFlow:
     partners: list[ast.expr] = field(default_factory=list)  # operands that would have to be there too
     tolerated: list[ast.expr] = field(default_factory=list)  # operands that work from either side
     merged: list[ast.AST] = field(default_factory=list)  # other bindings of the variables that hold it
-    stores: list[ast.expr] = field(default_factory=list)  # lists and totals that keep it from turn to turn
+    stores: list[ast.expr] = field(default_factory=list)  # lists and totals that keep it between iterations
     written: list[ast.expr] = field(default_factory=list)  # what is assigned into, with it as the index
     is_read: bool = False  # the host does read it. Otherwise it may be meant for a cell that is still to come
 
@@ -49,8 +50,8 @@ class _Escapes(Exception):
     """The value may reach the device, a gradient, or code that cannot be read."""
 
 
-def host_flow(program: Program, seeds: Iterable[ast.expr]) -> HostFlow | None:
-    follower = _Follower(program)
+def host_flow(evidence: Evidence, seeds: Sequence[ast.expr]) -> HostFlow | None:
+    follower = _Follower(evidence, {tree.function_of(seed) for seed in seeds})
     try:
         for seed in seeds:
             follower.value(seed, ())
@@ -67,8 +68,9 @@ def operands(node: ast.AST) -> list[ast.expr]:
 
 
 class _Follower:
-    def __init__(self, program: Program):
-        self.program, self.found = program, HostFlow()
+    def __init__(self, evidence: Evidence, edited: set[tree.Function | None]):
+        self.evidence, self.program, self.found = evidence, evidence.program, HostFlow()
+        self._edited = edited  # a later caller of these must not get a result on another device
         self._seen: set[tuple[ast.AST, Inside]] = set()
 
     def _is_new(self, node: ast.AST, inside: Inside) -> bool:
@@ -118,7 +120,7 @@ class _Follower:
             self.found.stores.append(around.target)
             self._bind(around.target, inside)
         elif isinstance(around, ast.Return) and (function := tree.function_of(around)):
-            if function.name == "forward" or not (calls := flow.callers(self.program, function)):
+            if function in self._edited or not (calls := flow.callers(self.program, function)):
                 raise _Escapes
             for call in calls:
                 self.value(call, inside)
@@ -173,10 +175,13 @@ class _Follower:
             raise _Escapes
         name, method = self.program.called(call), tree.method_name(call)
         element = inside[1:]
+        callees = effects.values_of(self.evidence, call.func)
         if functions := flow.callees(self.program, call):
+            if any(callee.kind != "function" for callee in callees):  # a model, or another class's method
+                raise _Escapes
             for function in functions:
                 self._parameter(function, node, inside)
-        elif _HOST_CALLS.fullmatch(name) or _HOST_METHODS.fullmatch(method) or self._makes_image(call):
+        elif _HOST_CALLS.fullmatch(name) or all(map(_works_on_the_host, callees)):
             self.found.is_read = True
         elif name in _SEQUENCES:
             self.value(call, (_ANY, *element))
@@ -190,11 +195,6 @@ class _Follower:
             self._operation(call)
         else:
             raise _Escapes
-
-    def _makes_image(self, call: ast.Call) -> bool:
-        return all(
-            self.program.called(o).endswith(".ToPILImage") for o in flow.origins(self.program, call.func)
-        )
 
     def _parameter(self, function: tree.Function, argument: ast.expr, inside: Inside) -> None:
         signature = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
@@ -249,6 +249,14 @@ class _Follower:
                         self._store_in(given, inside)
         else:
             raise _Escapes
+
+
+def _works_on_the_host(callee: Value) -> bool:
+    """For a method of a string, an array, a plot, a logger or a tokenizer."""
+    owner, name = (callee.parts[0], callee.name) if callee.kind == "method" else (callee, "__call__")
+    if owner.kind in ("constant", "array") or _HOST_METHODS.fullmatch(f"{owner.name} {name}"):
+        return True
+    return library.method(owner.kind, owner.name, name).does == "output"
 
 
 def _is_only_looked_at(node: ast.expr, around: ast.AST) -> bool:
