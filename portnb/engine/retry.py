@@ -83,9 +83,9 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
     site, statement = retry.site, retry.site.statement
     if not has_handler(statement):
         raise Refusal("the statement that failed is nested too deeply to be tried again")
-    if isinstance(statement, (ast.For, ast.AsyncFor)) and stack.has_turned(statement, site):
+    if isinstance(statement, (ast.For, ast.AsyncFor)) and stack.body_has_begun(statement, site):
         raise Refusal(f"the loop over `{tree.brief(statement.iter)}` cannot go on from where it failed")
-    if isinstance(statement, ast.With) and stack.has_turned(statement, site):
+    if isinstance(statement, ast.With) and stack.body_has_begun(statement, site):
         raise Refusal(f"the block under `{tree.brief(statement.items[0].context_expr)}` would run twice")
     done = _finished(site)
     for node in reversed(done):  # the outermost parts first
@@ -148,7 +148,7 @@ def _earlier(site: Site) -> Iterator[ast.AST]:
     for around in tree.ancestors(node):
         if isinstance(node, ast.stmt):
             block = tree.block_of(node)
-            whole = isinstance(around, tree.LOOPS) and stack.has_turned(around, site)
+            whole = isinstance(around, tree.LOOPS) and stack.body_has_begun(around, site)
             ran[:0] = block if whole else block[: block.index(node)]
             if isinstance(around, (ast.Try, ast.TryStar)):  # its `finally` runs as the frame is left
                 ran += [*around.finalbody, *([] if block is around.body else around.body)]

@@ -12,7 +12,7 @@ from portnb.live import frames
 from portnb.live.peek import MISSING, builtin, peek
 from portnb.runtime import handlers, parts
 from portnb.runtime.compiler import Compiler
-from portnb.runtime.instrument import plain_name, turned_name
+from portnb.runtime.instrument import plain_name, begun_name
 from portnb.source import edits, tree
 
 Place = tuple[FrameType, int]  # a frame and its instruction
@@ -131,9 +131,9 @@ def sites(places: list[Place], compiler: Compiler, runtime: object) -> Iterator[
             yield found
 
 
-def has_turned(statement: ast.stmt, at: Site) -> bool:
+def body_has_begun(statement: ast.stmt, at: Site) -> bool:
     """Whether the body of a running loop or `with` has begun. In code that is not instrumented it may have."""
-    return at.variables.get(turned_name(statement), True) is not False or _runs_plainly(
+    return at.variables.get(begun_name(statement), True) is not False or _runs_plainly(
         statement, at.variables
     )
 

@@ -46,11 +46,11 @@ def is_yield(statement: ast.stmt) -> bool:
     )
 
 
-def turned_name(statement: ast.stmt) -> str:
+def begun_name(statement: ast.stmt) -> str:
     """The hidden variable that says whether the body of a loop or of a `with` has begun."""
     if isinstance(statement, ast.With):
         return f"{HIDDEN}within_{sum(isinstance(a, ast.With) for a in tree.ancestors(statement))}"
-    return f"{HIDDEN}turned_{len(tree.loops_around(statement))}"
+    return f"{HIDDEN}begun_{len(tree.loops_around(statement))}"
 
 
 def plain_name(loop: ast.stmt) -> str:
@@ -205,7 +205,7 @@ class Instrumenter(Copier):
         start = [] if not isinstance(node, ast.stmt) else make.clear(node)
         if isinstance(node, (*tree.LOOPS, ast.With)) and name == "body":
             make = _Maker(node)
-            start.append(make.assign(turned_name(node), make(ast.Constant, True)))
+            start.append(make.assign(begun_name(node), make(ast.Constant, True)))
         if isinstance(node, tree.LOOPS) and name == "body":
             number = node.__dict__.pop("slot")
             report = make(ast.Expr, make.call("iteration", number))
@@ -227,7 +227,7 @@ class Instrumenter(Copier):
             statement.__dict__["slot"] = number
             body.append(make.assign(plain_name(statement), make(ast.Constant, False)))
         if isinstance(statement, (*tree.LOOPS, ast.With)):
-            body.append(make.assign(turned_name(statement), make(ast.Constant, False)))
+            body.append(make.assign(begun_name(statement), make(ast.Constant, False)))
         copy, bare = self.node(statement), _in_async_generator(statement)
         if (
             isinstance(copy, ast.Return) and not bare
