@@ -244,7 +244,8 @@ class Runtime:
 
     def failed(self, number: int) -> bool:
         slot, frame, error = self.slots[number], sys._getframe(1), sys.exception()
-        assert error is not None
+        if error is None or isinstance(error, RecursionError):  # no room is left on the stack to look at it
+            return False
         if (listener := self.listener) is None or not self.is_heard():
             return False
         with suppress(Exception):  # the listener asks again, and reports a fault

@@ -100,3 +100,8 @@ def test_only_the_statement_that_is_too_deep_runs_unread(nb):
     assert "----> 5" in result.output and "ZeroDivisionError" in result.error
     assert nb.port(f"d + {terms}").value == "800"
     assert nb.attempt(f"%%port_tpu\ne = 1; {terms}").value == "400"
+
+
+def test_endless_recursion_is_the_users_own_error(nb):
+    result = nb.port("def f(x):\n    return f(x or x.to('xla')) + 1\nf(1)", fails=True)
+    assert result.error.startswith("RecursionError") and "portnb/" not in result.output
