@@ -12,7 +12,7 @@ from portnb.live import frames
 from portnb.live.peek import MISSING, builtin, peek
 from portnb.runtime import handlers, parts
 from portnb.runtime.compiler import Compiler
-from portnb.runtime.instrument import plain_name, begun_name
+from portnb.runtime.instrument import begun_name, plain_name
 from portnb.source import edits, tree
 
 Place = tuple[FrameType, int]  # a frame and its instruction
