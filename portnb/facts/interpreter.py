@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -311,8 +312,10 @@ class Interpreter(Evaluator):
         given = [callee.parts] * bool(callee.parts) + call.given
         bound |= dict(zip(positional, given, strict=False)) | call.named
         if isinstance(call.node, ast.Call) and (tree.unpacks_arguments(call.node) or "**" in call.named):
-            spread = merged([*call.everything, *self.items(call.named.get("**", ()), call.node)])
-            for name in [*positional[bool(callee.parts) :], *(p.arg for p in signature.kwonlyargs)]:
+            plain = len(list(itertools.takewhile(lambda a: not isinstance(a, ast.Starred), call.node.args)))
+            rest_given = (value for values in call.given[plain:] for value in values)
+            spread = merged([*rest_given, *self.items(call.named.get("**", ()), call.node)])
+            for name in [*positional[bool(callee.parts) + plain :], *(p.arg for p in signature.kwonlyargs)]:
                 bound[name] = merged([*bound.get(name, ()), *spread])
         for rest in filter(None, [signature.vararg, signature.kwarg]):
             bound[rest.arg] = fresh("container", rest, call.everything)
@@ -392,6 +395,8 @@ class Interpreter(Evaluator):
             flags = (Value("constant", "inplace"),) * (in_place or _ends_in_true(node, name))
             self._add("draw", node)
             return fresh("module", node, (*(v for values in call.given for v in values), *flags), name)
+        if behaviour.result == "copy":
+            return tuple(_copied(value, node) for value in first)
         self._library_effect("write" if in_place else behaviour.does, first, call)
         for hook in self._training_hooks(node, first):
             self._call(hook, _Call(node, [(Value("tensor", own=frozenset([known.GRADIENTS])),)] * 3, {}))
@@ -492,6 +497,15 @@ def in_order(node: ast.AST) -> Iterator[ast.AST]:
 def _attribute_of(owners: Values, name: str) -> Memory:
     places = known.own(owner for owner in owners if owner.kind in _HAVE_ATTRIBUTES)
     return known.fields(places, name[1:]) if name else frozenset()
+
+
+def _copied(value: Value, at: ast.AST) -> Value:
+    """The copy of an object with methods keeps the original's parts, since these say what its methods do."""
+    if value.kind == "container":
+        return fresh("container", at, merged(_copied(part, at) for part in value.parts) or UNKNOWN)[0]
+    if value.kind in ("tensor", "array", "constant"):
+        return fresh(value.kind, at)[0]
+    return replace(value, own=frozenset([at]))
 
 
 def _lacks(owner: Value, method: str) -> bool:

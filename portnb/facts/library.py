@@ -32,8 +32,8 @@ Does = Literal[
 class Behaviour:
     does: Does = "nothing"
     gives: Kind = "unknown"
-    # Its result is new, may be (a view of) its object or first argument, or one of the items of its arguments.
-    result: Literal["new", "view", "item"] = "new"
+    # Its result is new, may be (a view of) its object or first argument, is one of its items, or a deep copy of it.
+    result: Literal["new", "view", "item", "copy"] = "new"
 
 
 UNKNOWN = Behaviour("unknown")
@@ -112,6 +112,12 @@ _FUNCTIONS = [
     (
         r"(transformers|diffusers)\..*(Model|For[A-Z])\w*(\.from_\w+)?|peft\.get_peft_model",
         Behaviour("draw", "module"),
+    ),
+    (r"copy\.deepcopy", Behaviour(result="copy")),
+    (r"torch\.load", Behaviour()),
+    (
+        r"(sklearn|PIL|librosa(?!\.display)|skimage(?!\.draw))\..*|wandb\.[A-Z]\w+",
+        Behaviour("draw", "object"),
     ),
     (r"torch\.compile", Behaviour(result="view")),
     (
@@ -199,6 +205,8 @@ _METHODS = [
     (r"torch_geometric\.data\..*|abc\.\w*Batch", r"to|cpu", Behaviour(result="view")),
     (r"torch\.autograd\.function\..*", r"save_for_\w+|mark_\w+", Behaviour(gives="constant")),
     (r"tqdm\..*|logging\..*|matplotlib\..*|.*tensorboard.*|wandb\..*", r".*", Behaviour("output", "object")),
+    (r"sklearn\..*", r"predict\w*|(inverse_)?transform|score|decision_function", Behaviour(gives="array")),
+    (r"sklearn\..*", r"(partial_)?fit\w*", Behaviour("write")),
     (r"open|_io\..*", r"write|flush", Behaviour("output", "constant")),
     (
         r"pandas\..*",

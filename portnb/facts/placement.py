@@ -11,7 +11,7 @@ from portnb.facts import values
 from portnb.facts.answer import Answer, Basis, some, unknown
 from portnb.facts.evidence import MISSING, Evidence
 from portnb.live import objects
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, pasting, scopes, tree
 from portnb.source.program import Program
 
 XLA_DEVICE_CALLS = ("torch_xla.device", "torch_xla.core.xla_model.xla_device")
@@ -214,6 +214,10 @@ def _written(evidence: Evidence, node: ast.expr) -> Answer:
     if moves := _moves_before(evidence, node):
         return _result(evidence, moves[-1])
     if isinstance(node, ast.Attribute):
+        if getters := [method for method in flow.methods_named(program, node.attr) if method.decorator_list]:
+            return _agreed(
+                node, (on_device(evidence, v) for getter in getters for v in flow.returned(getter))
+            )
         owner, stored = on_device(evidence, node.value), program.values(node)
         if not stored or (owner.is_yes and all(_follows_its_module(evidence, value) for value in stored)):
             return owner
@@ -314,7 +318,7 @@ def uses_xla(evidence: Evidence) -> bool:
 
 
 def is_pasted_move(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Name) and call.func.id in ("move_model", "move_model_intact")
+    return isinstance(call.func, ast.Name) and call.func.id in pasting.MOVES and bool(call.args)
 
 
 def of_every_cell(evidence: Evidence) -> Evidence:

@@ -70,22 +70,6 @@ def is_sync(program: Program, node: ast.AST) -> bool:
     return program.called(node) in _SYNCS
 
 
-def can_build_again(evidence: Evidence, build: ast.stmt, at: ast.AST) -> bool:
-    """Whether nothing has touched an optimizer since its statement, which would build it alike at a later place."""
-    program, target = evidence.program, getattr(build, "targets", [None])[0]
-    if not isinstance(target, ast.Name) or getattr(evidence.value(target), "state", None):
-        return False
-    cells = [cell for cell in program.cells[program.order(build)[0] :] if target.id in cell.text]
-    names = (node for cell in cells for node in tree.walk(cell.tree) if isinstance(node, ast.Name))
-    uses: list[ast.AST] = [name for name in names if name.id == target.id and name is not target]
-    for function in filter(None, map(tree.function_of, optimizer_steps(evidence))):
-        uses += flow.callers(program, function)
-    if any(program.order(build) < program.order(use) < program.order(at) for use in uses):
-        return False
-    reads = [node for node in ast.walk(build) if isinstance(node, ast.Name) and node is not target]
-    return all(program.bindings(name.id, name) == program.bindings(name.id, at) for name in reads)
-
-
 def is_backward(program: Program, node: ast.AST) -> bool:
     if not isinstance(node, ast.Call):
         return False

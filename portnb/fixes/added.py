@@ -35,6 +35,18 @@ def device_variable(program: Program) -> ast.Name | None:
     return None
 
 
+def uses_in_functions(program: Program, name: str) -> list[ast.Name]:
+    """Where fixes have a function read a global variable that the user's own version of it does not name."""
+    found = []
+    for cell in (cell for cell in program.cells if cell.previous):
+        functions = (node for node in ast.walk(cell.original.tree) if isinstance(node, tree.FUNCTIONS))
+        own = {function.name for function in functions if name in tree.names_read(function)}
+        for node in (n for statement in cell.tree.body for n in tree.all_nodes(statement)):
+            if isinstance(node, ast.Name) and node.id == name and (function := tree.function_of(node)):
+                found += [] if function.name in own or scopes.local_bindings(name, node) else [node]
+    return found
+
+
 def imports_below(program: Program, needs: Iterable[Need]) -> list[ast.stmt]:
     """The imports that fixes added to later cells, and that these needs make needless."""
     found = []

@@ -1,18 +1,80 @@
-"""What the rules about moving a module share: on XLA, `module.to(device)` makes new parameters."""
+"""Moves a module so that all that holds its parameters follows. On XLA, `module.to(device)` makes new ones.
+
+A module moves where it is made. If it is needed on the CPU first, it moves after that: by `.to` if that loses
+nothing, and else by the pasted `move_in_place`.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import effects, placement, sharing
+from portnb.facts import values as known
+from portnb.facts.answer import no
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
-from portnb.live import moves, objects
-from portnb.source import tree
+from portnb.live import holders, objects
+from portnb.source import flow, scopes, tree
 
-HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+_RECIPE = "placement.move_in_place"
+_TAKES_A_VIEW = re.compile(r"\.(data\b|detach\(|state_dict\()")
+
+
+@dataclass(frozen=True)
+class Move:
+    model: ast.expr
+    at: ast.Call | ast.stmt  # the call that makes it, or the statement above which it moves
+    in_place: bool = False
+    holding: tuple[ast.stmt, ...] = ()  # the statements above the move that keep some of its memory
+
+
+def plan(evidence: Evidence, model: ast.expr) -> Move:
+    """How to have a module on the device by the time of this mention."""
+    values, live = evidence.program.values(model), evidence.value(model)
+    made = values[0] if len(values) == 1 and isinstance(values[0], ast.Call) else None
+    before = statements_between(evidence, made, model)
+    on_cpu = uses_on_cpu(evidence, model, before)
+    is_module = objects.is_module(live)
+    if made and not on_cpu and tree.function_of(made) is tree.function_of(model):
+        is_held = is_module and not sharing.is_temporary(evidence, made) and losses(evidence, live)
+        if not is_held and not (is_module and _own_losses(live)):
+            return Move(model, made)
+    count = before.index(on_cpu[-1]) + 1 if on_cpu else 0
+    assignments = (s for s in before[:count] if isinstance(s, ast.Assign))
+    holding = tuple(s for s in assignments if sharing.may_share(evidence, s.value, model).value)
+    users = (s for s in before[count:] if tree.text(model) in tree.text(s))
+    in_place = bool(losses(evidence, live) if is_module else holding)
+    return Move(model, next(users, tree.statement_of(model)), in_place, holding)
+
+
+def move(edit: Editor, planned: Move) -> None:
+    name, at, device = tree.text(planned.model), planned.at, edit.device(planned.at)
+    if isinstance(at, ast.Call):
+        edit.append(at, f".to({device})")
+    elif planned.in_place:
+        edit.before(at, f"{edit.recipe(_RECIPE, at)}({name}, {device})")
+    else:
+        edit.before(at, f"{name}.to({device})")
+    edit.require(~sharing.has_views(edit.evidence, objects.tensors_in(edit.evidence.value(planned.model))))
+    for statement in planned.holding:
+        if _TAKES_A_VIEW.search(tree.text(statement)):
+            edit.require(no(f"`{tree.brief(statement)}` shares its memory, and would no longer follow it"))
+
+
+def keep_parameters(edit: Editor, call: ast.Call) -> None:
+    """Turn the user's `model.to(device)` or `model.cpu()` into `move_in_place(model, device)`."""
+    given, model = placement.device_argument(edit.program, call), tree.receiver(call)
+    start, end = tree.span(call)
+    closing = ", " + (tree.text(given) if given else '"cpu"') + ")"
+    if len(call.args) + sum(word.arg != "non_blocking" for word in call.keywords) > 1:
+        edit.wrap(model, f"{edit.recipe(_RECIPE, call)}(", closing)  # the call still sets the dtype
+    else:
+        edit.splice(call, start, tree.span(model)[0], f"{edit.recipe(_RECIPE, call)}(")
+        edit.splice(call, tree.span(model)[1], end, closing)
 
 
 def changes_device(evidence: Evidence, call: ast.Call, module: Any) -> bool:
@@ -20,41 +82,74 @@ def changes_device(evidence: Evidence, call: ast.Call, module: Any) -> bool:
     return parameter is not None and {goal, parameter.device.type} == {"cpu", "xla"}
 
 
-def can_rewrite(call: ast.Call) -> bool:
-    return len(call.args) + sum(word.arg != "non_blocking" for word in call.keywords) <= 1
+def statements_between(evidence: Evidence, start: ast.AST | None, end: ast.AST) -> list[ast.stmt]:
+    """The statements that lead up to a node in its function, or in the notebook, from below `start`."""
+    program, found = placement.of_every_cell(evidence).program, list[ast.stmt]()
+    for around in (a for a in (end, *tree.ancestors(end)) if isinstance(a, ast.stmt)):
+        if around is tree.function_of(end):
+            break
+        is_top = isinstance(tree.parent(around), ast.Module)
+        block = program.statements if is_top else tree.block_of(around)
+        found[:0] = [s for s in block if program.order(s) < program.order(around)]
+    return [s for s in found if start is None or program.order(s) > program.order(start)]
 
 
-def rewrite(evidence: Evidence, call: ast.Call, module: Any, optimizers: Sequence[str] = ()) -> Editor:
-    """Turn `model.to(device)` into `move_model(model, device, *optimizers)`."""
-    edit = Editor(evidence)
-    given = placement.device_argument(evidence.program, call)
-    arguments = [tree.text(given) if given else '"cpu"', *optimizers]
-    start, end = tree.span(call)
-    model = tree.receiver(call)
-    edit.splice(call, start, tree.span(model)[0], f"{mover(edit, evidence, call, module)}(")
-    edit.splice(call, tree.span(model)[1], end, f", {', '.join(arguments)})")
-    return edit
+def uses_on_cpu(evidence: Evidence, model: ast.expr, statements: Iterable[ast.stmt]) -> list[ast.stmt]:
+    """Those that run, change or export a module, or that have already made CPU tensors from it.
+
+    The others only hand it on, so they do the same with a module that is on the device.
+    """
+    whole = placement.of_every_cell(evidence)
+    own, found = sharing.memory(whole, model), []
+    parameters = set(map(id, objects.tensors_in(evidence.value(model))))
+    for statement in statements:
+        done = effects.of(whole, statement)
+        touching = [effect for effect in done.all if known.overlap(effect.memory, own)]
+        if not touching and tree.text(model) not in tree.names_read(statement):
+            continue
+        names = tree.names_read(statement) | tree.names_written(statement)
+        values = [evidence.variables.get(name) for name in names if evidence.program.has_run(statement)]
+        tensors = (t for value in values for t in (*holders.held(value), *objects.tensors_in(value)))
+        if (
+            any(_works_with(effect) for effect in (*touching, *done.of_kind("unknown", "output")))
+            or any(tree.method_name(node) == "numpy" for node in flow.runs(whole.program, [statement]))
+            or not parameters.issuperset(map(id, tensors))
+        ):
+            found.append(statement)
+    return found
 
 
-def mover(edit: Editor, evidence: Evidence, at: ast.AST, module: Any) -> str:
-    """Paste the shorter function that moves this module, or any of its program's, without a loss."""
-    more = bool(evidence.program.methods(*HOOKS))
-    if objects.is_module(module) and not more:
-        lists = [h for h in moves.holders(module, evidence.variables).values() if type(h) is list]
-        more = bool(lists or hooked(module) or marked(module))
-    return edit.recipe("placement.move_model_intact" if more else "placement.move_model", at)
+def _works_with(effect: effects.Effect) -> bool:
+    if effect.kind == "read":
+        return isinstance(effect.node, ast.Call)  # of a layer
+    return tree.last_name(effect.node) not in (*sharing.ON_ANY_DEVICE, "print")
 
 
-def redirect(module: Any, method: str, optimizers: Sequence[Any]) -> Callable[[], None]:
-    """A live action for a call that has begun: this once, it does what the edited source says."""
+def losses(evidence: Evidence, module: Any) -> list[str]:
+    """What `.to` would lose, apart from optimizers, each as a phrase."""
+    parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
+    names = sharing.holders(evidence, parameters)
+    held = [f"what `{name}` holds" for name in names if not _is_loop_variable(evidence, name, at)]
+    return _own_losses(module) + held[:2]
 
-    def move(device: Any = "cpu", **options: Any) -> Any:
-        from portnb.recipes.placement import move_model_intact
 
-        del vars(module)[method]
-        return move_model_intact(module, device, *optimizers)
+def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
+    """As `p` is after `for p in model.parameters()`."""
+    bindings = list(evidence.program.every_binding(name, at or evidence.program.cell.tree))
+    in_loops = (isinstance(tree.statement_of(b), ast.For) and not scopes.assigned(b) for b in bindings)
+    return bool(bindings) and all(in_loops) and objects.is_tensor(evidence.variables[name])
 
-    return lambda: vars(module).update({method: move})
+
+def _own_losses(module: Any) -> list[str]:
+    named, listed = dict(module.named_parameters()), set(map(id, holders.held(module)))
+    hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
+    marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
+    return [
+        *(f"the tie between `{names[0]}` and `{names[1]}`" for names in ties(module)[:2]),
+        *(f"the gradient hook on `{name}`" for name in hooked[:1]),
+        *(f"the attributes of `{name}`" for name in marked[:1]),
+        *[f"the model's own reference to `{name}`" for name, p in named.items() if id(p) in listed][:1],
+    ]
 
 
 def ties(module: Any) -> list[list[str]]:
@@ -65,20 +160,3 @@ def ties(module: Any) -> list[list[str]]:
             if parameter is not None:
                 slots.setdefault(id(parameter), {})[id(layer), name] = f"{prefix}.{name}".lstrip(".")
     return [list(names.values()) for names in slots.values() if len(names) > 1]
-
-
-def hooked(module: Any) -> list[str]:
-    """The parameters that have a gradient hook."""
-    return [
-        name for name, p in module.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks
-    ]
-
-
-def marked(module: Any) -> list[str]:
-    """The parameters on which the user has set an attribute."""
-    return [name for name, p in module.named_parameters() if any(not key.startswith("_") for key in vars(p))]
-
-
-def is_plain(module: Any) -> bool:
-    """Whether `.to` loses nothing of the module's own."""
-    return not (ties(module) or hooked(module) or marked(module))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from portnb.live import objects
 
-_WIDTH, _MOST = 1000, 20_000  # items of one container; objects under one variable
+_WIDTH, _MOST = 1000, 20_000  # items of one container; objects at one depth
 _ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, str, int, float)
 _OWN_SLOTS = ("_parameters", "_buffers", "_flat_weights")  # which `module.to` fills again
 
@@ -21,10 +22,10 @@ def held(value: Any, depth: int = 6) -> Iterator[Any]:
     """
     level, seen = [value], set[int]()
     for _ in range(depth + 1):
-        level = [item for key, item in {id(item): item for item in level}.items() if key not in seen][:_MOST]
+        level = [item for key, item in {id(item): item for item in level}.items() if key not in seen]
         seen.update(map(id, level))
         yield from filter(_is_data, level)
-        level = [part for item in level for part in _referents(item)]
+        level = list(itertools.islice((part for item in level for part in _referents(item)), _MOST))
 
 
 def _is_data(value: Any) -> bool:

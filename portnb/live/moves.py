@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
+import operator
 import weakref
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 from portnb.live import frames, objects
-from portnb.live.orphans import reconnect
 from portnb.live.peek import MISSING
 from portnb.model import Undo
 from portnb.source import tree
@@ -27,68 +26,37 @@ def together(undos: Iterable[Undo | None]) -> Undo:
     return undo_all
 
 
-def holders(module: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """What holds a module's parameters, by expression: optimizers, then lists such as are kept for clipping."""
-    own = set(map(id, module.parameters()))
-    found = {
-        path: optimizer
-        for path, optimizer in objects.optimizers(variables).items()
-        if not own.isdisjoint(map(id, objects.tensors_in(optimizer)))
-    }
-    for name, value in objects.user_variables(variables):
-        if (
-            type(value) is list
-            and not own.isdisjoint(map(id, value[:1000]))
-            and all(map(objects.is_tensor, value))
-        ):
-            found[name] = value
-    return found
+def in_place(value: Any, device: Any) -> Undo | None:
+    """Move a module or a leaf tensor. It stays the object that it was, and its optimizers' state goes along."""
+    from portnb.recipes.placement import move_in_place
 
-
-def move_module(module: Any, device: Any, variables: Mapping[str, Any]) -> Undo | None:
-    """Move a module, with the optimizers that hold its parameters and all that they have learned."""
-    from portnb.recipes.placement import move_model_intact
-
-    tensors = objects.tensors_in(module)
+    tensors = objects.tensors_in(value)
     if all(tensor.device.type == str(device).partition(":")[0] for tensor in tensors):
         return None
-    held, home = holders(module, variables).values(), tensors[0].device
-    references = [weakref.ref(item) for item in (module, *filter(objects.is_optimizer, held))]
-    move_model_intact(module, device, *held)
+    home, reference = tensors[0].device, weakref.ref(value)
+    move_in_place(value, device)
 
     def undo() -> None:
-        model, *optimizers = (reference() for reference in references)
-        if model is not None:
-            move_model_intact(model, home, *filter(None, optimizers))
+        if (kept := reference()) is not None:
+            move_in_place(kept, home)
 
     return undo
 
 
-def moved(value: Any, device: Any, variables: Mapping[str, Any]) -> Any:
-    """A value with its tensors on a device. One that learns goes on learning, under the same optimizers."""
-    if objects.is_module(value):
-        move_module(value, device, variables)
-    elif objects.is_tensor(value) and value.layout == objects.lookup("torch.strided"):
-        return _moved_tensor(value, device, variables)
-    elif objects.is_graph(value):
+def moved(value: Any, device: Any, *, copy: bool = True) -> Any:
+    """A value with its tensors on a device. What learns moves in place, and without `copy` all else does too."""
+    is_dense = objects.is_tensor(value) and value.layout == objects.lookup("torch.strided")
+    if objects.is_module(value) or (is_dense and value.is_leaf and (value.requires_grad or not copy)):
+        in_place(value, device)
+    elif is_dense or objects.is_graph(value):
         return value.to(device)
     elif type(value) in (list, tuple) and objects.tensors_in(value):
-        return type(value)(moved(part, device, variables) for part in value)
+        parts = type(value)(moved(part, device, copy=copy) for part in value)
+        return value if all(map(operator.is_, parts, value)) else parts
     elif type(value) is dict and objects.tensors_in(value):
-        return {key: moved(part, device, variables) for key, part in value.items()}
+        entries = {key: moved(part, device, copy=copy) for key, part in value.items()}
+        return value if all(map(operator.is_, entries.values(), value.values())) else entries
     return value
-
-
-def _moved_tensor(tensor: Any, device: Any, variables: Mapping[str, Any]) -> Any:
-    if not (tensor.is_leaf and tensor.requires_grad) or tensor.device.type == str(device).partition(":")[0]:
-        return tensor.to(device)
-    new = tensor.detach().to(device)
-    new = type(tensor)(new) if objects.is_instance(tensor, "torch.nn.Parameter") else new.requires_grad_()
-    new.grad = None if tensor.grad is None else tensor.grad.to(device)
-    for optimizer in objects.optimizers(variables).values():
-        if any(held is tensor for held in objects.tensors_in(optimizer)):
-            reconnect(optimizer, {tensor: new})
-    return new
 
 
 class Variable:
@@ -128,20 +96,19 @@ class Variable:
 
         return undo if self.lasts else None
 
-    def move(self, device: Any, variables: Mapping[str, Any]) -> Undo | None:
+    def move(self, device: Any, *, copy: bool = True) -> Undo | None:
         """Move what the variable holds. The undo moves back whatever it holds by then."""
         value = self.read()
         if objects.is_module(value):
-            return move_module(value, device, variables)
+            return in_place(value, device)
         homes = [tensor.device for tensor in objects.tensors_in(value)]
         if not homes or objects.is_optimizer(value):
             return None
-        self.write(moved(value, device, variables))
-        namespace = variables.maps[-1] if isinstance(variables, ChainMap) else variables
+        self.write(moved(value, device, copy=copy))
 
         def undo() -> None:
             if self.read() is not MISSING:
-                self.write(moved(self.read(), homes[0], namespace))
+                self.write(moved(self.read(), homes[0], copy=copy))
 
         return undo if self.lasts else None
 

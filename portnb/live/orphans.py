@@ -38,11 +38,3 @@ def follow(optimizer: Any, model: Any) -> None:
     from portnb.recipes.placement import follow_the_move
 
     follow_the_move(optimizer, model)
-
-
-def reconnect(optimizer: Any, replacements: Mapping[Any, Any]) -> None:
-    """Have an optimizer train other tensors, with the state that it had for the old ones."""
-    state = optimizer.state_dict()
-    for group in optimizer.param_groups:
-        group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
-    optimizer.load_state_dict(state)  # puts its state beside the parameters

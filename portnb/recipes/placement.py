@@ -6,53 +6,24 @@ import gc
 import torch
 
 
-def move_model(
-    model: torch.nn.Module, device: torch.device | str, *optimizers: torch.optim.Optimizer
-) -> torch.nn.Module:
-    """`model.to(device)` makes new parameters on XLA. This keeps their ties and their optimizers."""
-    slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
-    model.to(device)
-    moved: dict[torch.Tensor, torch.Tensor] = {}
-    for module, name, old in slots:
-        setattr(module, name, moved.setdefault(old, getattr(module, name)))
-    for optimizer in optimizers:
-        state = optimizer.state_dict()
-        for group in optimizer.param_groups:
-            group["params"][:] = [moved.get(p, p) for p in group["params"]]
-        optimizer.load_state_dict(state)  # puts its state beside the parameters
-    return model
-
-
-def move_model_intact(
-    model: torch.nn.Module, device: torch.device | str, *holders: object
-) -> torch.nn.Module:
-    """`model.to(device)` makes new parameters on XLA. This keeps their ties, hooks, optimizers and lists."""
-    slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
-    states = {h: h.state_dict() for h in holders if isinstance(h, torch.optim.Optimizer)}
-    model.to(device)
-    moved: dict[torch.Tensor, torch.Tensor] = {}
-    for module, name, old in slots:
-        setattr(module, name, moved.setdefault(old, getattr(module, name)))
-    for before, after in moved.items():
-        if after is not before:
-            vars(after).update(vars(before))
-            for hook in (before._backward_hooks or {}).values():
-                after.register_hook(hook)
-            for hook in (before._post_accumulate_grad_hooks or {}).values():
-                after.register_post_accumulate_grad_hook(hook)
-    groups = [group["params"] for optimizer in states for group in optimizer.param_groups]
-    for held in groups + [holder for holder in holders if isinstance(holder, list)]:
-        held[:] = [moved.get(parameter, parameter) for parameter in held]
-    for optimizer, state in states.items():
-        optimizer.load_state_dict(state)  # puts its state beside the parameters
-    return model
-
-
-def optimizers_of(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
-    """Every optimizer that holds a parameter of the model, for where none is at hand by name."""
-    own = set(model.parameters())
-    found = [o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer)]
-    return [o for o in found if any(own & set(g["params"]) for g in vars(o).get("param_groups", ()))]
+def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | str) -> object:
+    """`.to(device)` makes new parameters on XLA. This moves the old ones, so all that holds them follows."""
+    tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+    kind = torch.device(device).type
+    moving = [t for t in tensors if t.device.type != kind and not torch.nn.parameter.is_lazy(t)]
+    for old in moving:
+        new = old.detach().to(device).requires_grad_(old.requires_grad)
+        new.grad = None if old.grad is None else old.grad.to(device)
+        # The core of `torch.utils.swap_tensors`, which refuses an RNN's weights and those in a kept graph.
+        torch._C._swap_tensor_impl(old, new)
+        old._backward_hooks = old._backward_hooks  # registers them again
+        old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+    for found in gc.get_objects() if any(t.requires_grad for t in moving) else ():
+        if issubclass(type(found), torch.optim.Optimizer) and set(moving) & set(vars(found).get("state", ())):
+            groups = found.param_groups
+            found.load_state_dict(found.state_dict())  # puts its state beside the parameters
+            found.param_groups = groups
+    return value.to(device) if isinstance(value, torch.nn.Module) else value
 
 
 def to_cpu(value: object) -> object:
@@ -64,7 +35,8 @@ def to_cpu(value: object) -> object:
         return copy.deepcopy(value, weights).cpu()  # tied weights stay tied
     if isinstance(value, dict):
         moved = copy.copy(value)  # keeps its type, and a state dict's metadata
-        moved.update({key: to_cpu(part) for key, part in value.items()})
+        for key, part in value.items():
+            moved[key] = to_cpu(part)
         return moved
     if isinstance(value, (list, tuple)):
         return getattr(type(value), "_make", type(value))([to_cpu(part) for part in value])

@@ -10,6 +10,7 @@ from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
+MOVES = ("move_in_place", "move_model", "move_model_intact")  # ported notebooks may hold the last two
 
 
 @cache
@@ -51,4 +52,5 @@ def is_pasted(node: ast.AST) -> bool:
     """Whether a node stands in a recipe that a fix has pasted. That code is right as it is."""
     top = tree.top_statement(node)
     described = isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)) and ast.get_docstring(top) is not None
-    return described and "\n" + tree.text(top).replace("\r", "") in _all_text()
+    is_move = getattr(top, "name", "") in MOVES and "makes new parameters on XLA" in tree.text(top)
+    return described and (is_move or "\n" + tree.text(top).replace("\r", "") in _all_text())

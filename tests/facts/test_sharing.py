@@ -28,6 +28,7 @@ def marked(statements, kind=ast.expr):
     [
         LOOP + "array[:] = 1\n    model((( x )))",
         "((x + 1 )).add_(1)",
+        "def run(net, rows):\n    return net((( rows ))) + rows.sum()\nrun(model, *[x])",
         "w = ((model.weight.detach() )).numpy()\nprint(w)",
         LOOP + "opt.step()\n    w = ((model.weight.detach() )).numpy()\n    print(w.sum())",
         LOOP + "out = model(x)\n    out += 1\n    kept.append(((out.detach() )).numpy())",
@@ -46,6 +47,7 @@ def test_a_copy_that_nothing_tells_from_its_source(notebook, code):
     "code",
     [
         "((counts[0] )).add_(1)",
+        "def run(times, rows):\n    halve(rows)\nrun(1, *[(( counts ))])",
         "halve((( counts )))",
         "torch.add(x, x, out=(( counts )))",
         "w = ((model.weight.data )).numpy()\nw[w < 0] = 0",

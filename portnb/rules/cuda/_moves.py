@@ -138,7 +138,7 @@ def _move(evidence: Evidence, calls: list[ast.Call]) -> Undo:
             targets += [target for target in built if objects.is_module(_read(evidence, target))]
     variables = [variable for target in targets if (variable := evidence.variable(target))]
     held = [variable for variable in variables if objects.tensors_in(variable.read())]
-    return moves.together([variable.move(xla.device(), evidence.variables) for variable in held])
+    return moves.together([variable.move(xla.device()) for variable in held])
 
 
 def _read(evidence: Evidence, target: ast.expr) -> object:

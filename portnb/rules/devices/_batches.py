@@ -6,6 +6,8 @@ import ast
 import re
 from collections.abc import Callable, Sequence
 
+from portnb.facts import sharing, training
+from portnb.fixes import copies
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence
 from portnb.source import flow, scopes, tree
@@ -18,11 +20,8 @@ _KEEPS_A_TENSOR = re.compile(r"view|reshape|flatten|float|long|(un)?squeeze|perm
 def step_statements(program: Program) -> list[ast.stmt]:
     """The simple statements of the loops and functions that run a backward pass, and of those that evaluate."""
     units: dict[ast.AST, None] = {}
-    for call in program.methods("backward"):
-        function = tree.function_of(call)
-        places = [call, *(flow.callers(program, function) if function else ())]
-        for place in places:
-            units[next(iter(tree.loops_around(place)), None) or tree.scope_of(place)] = None
+    for call in training.backward_passes(program):
+        units |= dict.fromkeys([_unit(call) or tree.scope_of(call), *training.nearest_loops(program, call)])
     for call in _model_calls(program, _owners_of_parameters(program)) if units else ():
         units[_unit(call) or tree.statement_of(call)] = None
     statements = (node for unit in units for node in tree.walk(unit) if isinstance(node, ast.stmt))
@@ -121,58 +120,23 @@ def move_by_source(edit: Editor, statements: Sequence[ast.stmt], models: Sequenc
 
 
 class Mover:
-    """Sends arguments to the device, each of them once."""
+    """Sends arguments to the device: a batch's variables once, and anything else at each use."""
 
     def __init__(self, edit: Editor, on_host: Callable[[ast.expr], bool]):
         self.edit, self.on_host = edit, on_host
-        self._moved: set[tuple[ast.AST | None, str]] = (
-            set()
-        )  # by loop or function, the variables of its batch
-        self._copied: set[ast.expr] = set()
+        self._moved: set[tuple[ast.AST | None, str]] = set()  # variables, with their loop or function
 
-    def move(self, statement: ast.stmt, given: list[ast.expr]) -> dict[str, str]:
-        """Returns the variables that are copied above the loop, each with the name of its copy."""
-        unit = _unit(statement)
-        roots = {part: root.id if (root := tree.root_name(part)) else "" for part in given}
-        batch = {name: read for name, read in _batch(statement).items() if (unit, name) not in self._moved}
-        names = [name for name, read in batch.items() if self.on_host(read)]
-        if set(names) & set(roots.values()):  # the variables of a batch go together, on a line of their own
-            self._assign(statement, {name: name for name in names})
-            self._moved.update((unit, name) for name in names)
-        copies = {}
+    def move(self, statement: ast.stmt, given: list[ast.expr]) -> None:
+        unit, evidence = _unit(statement), self.edit.evidence
+        roots = {part: getattr(tree.root_name(part), "id", "") for part in given}
+        batch = [read for name, read in _batch(statement).items() if (unit, name) not in self._moved]
+        names = [read for read in batch if self.on_host(read) and sharing.can_rebind(evidence, read).is_yes]
+        if {name.id for name in names} & set(roots.values()):  # they go together, on a line of their own
+            copies.rebind(self.edit, names, statement)
+            self._moved.update((unit, name.id) for name in names)
         for part in sorted(given, key=tree.span):
-            if (unit, roots[part]) in self._moved or part in self._copied:
-                continue
-            if uses := _fixed_uses(self.edit.program, part):
-                if roots[part] not in copies:
-                    copies[roots[part]] = self.edit.fresh(f"{roots[part]}_xla", part)
-                for use in uses:
-                    self.edit.replace(use, copies[roots[part]])
-                self._copied.update(uses)
-            else:
-                self.edit.append(part, f".to({self.edit.device(statement)})")
-        if copies:
-            self._assign(tree.loops_around(statement)[-1], copies)
-        return copies
-
-    def _assign(self, above: ast.stmt, targets: dict[str, str]) -> None:
-        values = ", ".join(f"{name}.to({self.edit.device(above)})" for name in targets)
-        self.edit.before(above, f"{', '.join(targets.values())} = {values}")
-
-
-def _fixed_uses(program: Program, part: ast.expr) -> list[ast.Name]:
-    """Where the same callee is given a variable that a loop at top level only reads. Empty for any other."""
-    loops, call = tree.loops_around(part), tree.parent(part)
-    if not (loops and isinstance(part, ast.Name) and isinstance(call, ast.Call)) or tree.function_of(part):
-        return []
-    found = []
-    for use in (n for n in flow.runs(program, loops[-1:]) if isinstance(n, ast.Name) and n.id == part.id):
-        around = tree.parent(use)
-        if isinstance(around, ast.Call) and tree.same(around.func, call.func) and not tree.function_of(use):
-            found.append(use)
-        elif not (isinstance(around, ast.Compare) or (isinstance(around, ast.Call) and is_loss(around))):
-            return []
-    return found
+            if (unit, roots[part]) not in self._moved:
+                copies.to_device(self.edit, part, self.edit.device(statement))
 
 
 def _unit(node: ast.AST) -> ast.AST | None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import effects, placement, sharing
+from portnb.facts import values as known
+from portnb.fixes.editor import Editor, Live
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
@@ -17,10 +20,11 @@ from portnb.source.program import Program
 from portnb.targets import xla
 
 
-def bring_along(evidence: Evidence, choice: list[ast.AST]) -> Undo | None:
+def bring_along(edit: Editor, choice: list[ast.AST]) -> Live | None:
     """`choice` is the code that chose the device. No earlier cell runs again."""
-    program, namespace = evidence.program, evidence.namespace
-    assert namespace is not None
+    evidence, program = edit.evidence, edit.program
+    if evidence.namespace is None or tree.cell_of(choice[0]).key == program.cell.key:
+        return None
     live = replace(placement.of_every_cell(evidence), ran=True)
     everything = live.program
     ran = [s for s in everything.statements if program.has_run(s) and not isinstance(s, tree.FUNCTIONS)]
@@ -30,7 +34,7 @@ def bring_along(evidence: Evidence, choice: list[ast.AST]) -> Undo | None:
         return any(tree.contains(outer, origin) for origin in origins for outer in choice)
 
     holders: list[Variable] = []
-    placed: list[Variable] = []
+    placed: list[tuple[Variable, bool]] = []  # each with whether it holds what its statement made
     for statement in ran:
         body = (
             [s for s in statement.body if not isinstance(s, tree.SCOPES)]
@@ -43,13 +47,30 @@ def bring_along(evidence: Evidence, choice: list[ast.AST]) -> Undo | None:
             elif isinstance(node, (ast.Dict, ast.keyword)):
                 holders += _entries(live, node, is_chosen)
             if isinstance(node, ast.Call) and is_chosen(placement.device_argument(everything, node)):
-                placed += _placed(live, node, statement)
+                value = getattr(tree.statement_of(node), "value", None)
+                is_new = value is not None and sharing.is_temporary(live, value)
+                placed += [(variable, is_new) for variable in _placed(live, node, statement)]
     holders = [holder for holder in holders if _is_device(holder.read())]
-    if not holders and not placed:
-        return None
-    device = xla.device()
-    undos = [holder.set("xla" if isinstance(holder.read(), str) else device) for holder in holders]
-    return moves.together([*undos, *(variable.move(device, namespace) for variable in placed)])
+    done = effects.of(evidence, *program.cell.tree.body)
+
+    def is_changed(variable: Variable) -> bool:
+        return done.changes(known.reach([known.observed(variable.read())]) - {known.EARLIER}).is_yes
+
+    own = [v for v, is_new in placed if (is_new or objects.is_module(v.read())) and is_changed(v)]
+    copied = (
+        tree.names_written(s) for s in ran if re.search(r"\.(cpu|numpy)\(", tree.text(s))
+    )  # on a GPU too
+    others = {name: evidence.namespace[name] for name in evidence.namespace.keys() - set().union(*copied)}
+    tensors = [tensor for variable in own for tensor in objects.tensors_in(variable.read())]
+    edit.require(~sharing.has_views(replace(evidence, namespace=others), tensors))
+    copies = [(variable, not is_new and not is_changed(variable)) for variable, is_new in placed]
+
+    def move() -> Undo:
+        device = xla.device() if holders or placed else None
+        undos = [holder.set("xla" if isinstance(holder.read(), str) else device) for holder in holders]
+        return moves.together([*undos, *(variable.move(device, copy=copy) for variable, copy in copies)])
+
+    return move
 
 
 def _is_device(value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import placement, training
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
 from portnb.rules import Evidence
@@ -12,7 +12,7 @@ from portnb.source import flow, scopes, tree
 
 
 class FollowingEditor(DeviceEditor):
-    """In a module's method, and in a function that has run before anything moved, the device is that of a
+    """In a module's method, and in a function that other calls may run on the CPU, the device is that of a
     tensor or a model at hand. `anchor` is an operand that is on the device.
     """
 
@@ -30,12 +30,15 @@ class FollowingEditor(DeviceEditor):
             return ""
         owner = tree.parent(function)
         in_module = any(tree.parent(f) is owner for f in flow.methods_named(self.program, "forward"))
-        if not in_module and not ran_on_cpu(evidence, function):
-            return ""
         site, parameters = evidence.site_of(at), [arg.arg for arg in function.args.args]
-        at_hand = {name: site.variables.get(name) for name in self._known(function, at)} if site else {}
+        names = self._known(function, at)
+        if not in_module and not ran_on_cpu(evidence, function):
+            if training.runs_backward(self.program, function.body):
+                return ""
+            names = [name for name in names if scopes.local_bindings(name, at)]
+        at_hand = {name: site.variables.get(name) for name in names} if site else {}
         placed = {name: value for name, value in at_hand.items() if objects.devices_of(value) == {"xla"}}
-        for name in [self._anchor.id] if isinstance(self._anchor, ast.Name) else parameters:
+        for name in [getattr(self._anchor, "id", ""), *parameters]:
             if objects.is_tensor(placed.get(name)):
                 return f"{name}.device"
         if in_module and parameters:

@@ -57,10 +57,6 @@ def _only_measured(program: Program, name: ast.Name) -> bool:
     return made_anew or getattr(tree.parent(name), "attr", "") in ("size", "shape", "dtype")
 
 
-def trains(function: tree.Function) -> bool:
-    return any(tree.method_name(node) in ("backward", "step") for node in tree.walk(function))
-
-
 def is_in_init(node: ast.AST) -> bool:
     function = tree.function_of(node)
     return function is not None and function.name == "__init__"

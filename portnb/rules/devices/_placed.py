@@ -83,21 +83,3 @@ def _names_device(program: Program, call: ast.Call) -> bool:
     if isinstance(device, ast.Attribute) and device.attr in ("device", "dtype"):
         return bool(program.values(device)) and not tree.text(program.value(device)).endswith(".device")
     return "dev" in tree.text(program.value(device)).removesuffix(".device").lower()
-
-
-def has_moved(evidence: Evidence, model: ast.expr) -> bool:
-    """Whether a model is on a device, or the code sends it to one."""
-    program = evidence.program
-    if objects.devices_of(evidence.value(model)) - {"cpu"}:
-        return True
-    moved = [tree.receiver(call) for call in program.methods("to", "cuda") if _names_device(program, call)]
-    moved += [c.args[0] for c in program.nodes(ast.Call) if c.args and placement.is_pasted_move(c)]
-    origins = set(flow.origins(program, model))
-    for other in moved:
-        if tree.same(other, model) and origins.intersection(flow.origins(program, other)):
-            return True
-    calls = (origin for origin in origins if isinstance(origin, ast.Call))
-    return any(
-        placement.is_pasted_move(call) or (tree.method_name(call) == "to" and _names_device(program, call))
-        for call in calls
-    )

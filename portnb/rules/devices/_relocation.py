@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, sharing, training
+from portnb.fixes import copies
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
 from portnb.rules.devices import _lineage
 from portnb.rules.devices._following import FollowingEditor, ran_on_cpu
-from portnb.rules.devices._strays import converted
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
 
@@ -41,22 +41,24 @@ class Relocation:
         return (lambda: moves.together([action() for action in lives])) if lives else None
 
     def move(self, node: ast.expr, value: Any) -> None:
-        if not self._where_made(node, value):
+        if self._where_made(node, value):
+            return
+        base = _lineage.base(node)  # a part that is written to, as in `counts[row].add_(1)`
+        is_written = base is not node and not copies.can_copy(self.edit, node).is_yes
+        if not (is_written and self._where_made(base, self.evidence.value(base))):
             self.where_used(node, value)
 
-    def where_used(self, node: ast.expr, value: Any, suffix: str = "") -> None:
+    def where_used(self, node: ast.expr, value: Any, device: str = "") -> None:
         made_here = self.program.called(node).startswith("torch.nn.")
         if objects.is_module(value) and not made_here:
             return  # moving it at each call would take it from its optimizer
-        wrapping = converted(
-            node, value, suffix or f".to({self.edit.device(node)})", self.edit.fresh("part", node)
-        )
-        if wrapping and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
-            self.edit.wrap(node, *wrapping) if wrapping[0] else self.edit.append(node, wrapping[1])
-            self.done.append(f"move `{tree.brief(node, 40)}` where it is used")
-        elif wrapping:
-            self.edit.before(node, f"{tree.text(node)} = {wrapping[0]}{tree.text(node)}{wrapping[1]}")
-            self.done.append(f"move `{tree.brief(node, 40)}` before it is changed")
+        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return
+        if device == "cpu":
+            copies.to_host(self.edit, node)
+        elif not copies.to_device(self.edit, node, device, value):
+            return
+        self.done.append(f"move `{tree.brief(node, 40)}` where it is used")
 
     def make_learnable(self, node: ast.expr, value: Any) -> bool:
         """For a leaf that is found after the fact, when no frame that uses it is running any more."""
@@ -72,7 +74,7 @@ class Relocation:
                 moves.Variable.attribute(m, node.attr) for m in layers if vars(m).get(node.attr) is value
             ]
         for holder in filter(None, holders[:1]):
-            self._lives.append(partial(holder.move, xla.device(), self.evidence.variables))
+            self._lives.append(partial(holder.move, xla.device()))
         return True
 
     # Following the tensor back
@@ -117,10 +119,17 @@ class Relocation:
             return False  # where that branch is not taken, it comes from elsewhere
         if self.program.has_run(binding) and not self._is_lasting(node, value):
             return False
-        if not self._make_on_device(source, value):
+        if not (self._can_start_on_device(source, value) and self._make_on_device(source, value)):
             return False
-        self._move_live(node)
+        self._move_live(node, source)
         return True
+
+    def _can_start_on_device(self, source: ast.expr, value: Any) -> bool:
+        """Not if that would part it from a NumPy array or a view, which may change, also in a later cell."""
+        if not sharing.has_views(self.evidence, objects.tensors_in(value)).is_no:
+            return False
+        learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
+        return learns or sharing.can_copy(self.evidence, source).is_yes
 
     def _is_lasting(self, node: ast.expr, value: Any) -> bool:
         """Whether something from an earlier cell is worth moving for good. Data that is used once is not."""
@@ -155,7 +164,9 @@ class Relocation:
         if function is None or site is None or not function.args.args:
             return False
         is_method = objects.is_module(site.variables.get(function.args.args[0].arg))
-        if not (is_method and isinstance(tree.parent(function), ast.ClassDef)) or _lineage.trains(function):
+        if not (is_method and isinstance(tree.parent(function), ast.ClassDef)) or training.runs_backward(
+            self.program, function.body
+        ):
             return False
         moved = [self._in_caller(parameter, site) for parameter in _lineage.inputs(self.program, node)]
         return any(moved)
@@ -190,9 +201,12 @@ class Relocation:
         if not tree.loops_around(node) or self._has_host_use(node):
             return False
         first = function.body[ast.get_docstring(function) is not None]
-        if (wrapping := converted(node, value, f".to({self.edit.device(first)})", "part")) is None:
+        use = next(n for n in tree.walk(function) if isinstance(n, ast.Name) and n.id == node.id)
+        if not (
+            sharing.can_rebind(self.evidence, use).is_yes and copies.each_tensor(self.edit, use, value, "")
+        ):
             return False
-        self.edit.before(first, f"{node.id} = {wrapping[0]}{node.id}{wrapping[1]}")
+        copies.rebind(self.edit, [use], first)
         self.done.append(f"move `{node.id}` once, as `{function.name}` starts")
         self._move_live(node)
         return True
@@ -205,7 +219,9 @@ class Relocation:
         if not first or self._names_device(first[0]) or owner is MISSING:
             return False
         source, target = first[0], moves.target_of(first[0])  # the last to be assigned
-        if len(first) > 1 and not _lineage.is_in_init(source):
+        if (len(first) > 1 and not _lineage.is_in_init(source)) or not self._can_start_on_device(
+            source, value
+        ):
             return False
         follows_module = objects.is_module(owner) and self._is_on_device(owner)
         if follows_module and objects.is_tensor(value) and not value.requires_grad and len(sources) == 1:
@@ -228,7 +244,7 @@ class Relocation:
             source, value
         ):
             return False  # a state that is assigned again and again is moved where it is used
-        self._move_live(node)
+        self._move_live(node, source)
         return True
 
     def _is_on_device(self, module: Any) -> bool:
@@ -276,10 +292,8 @@ class Relocation:
             )
         elif learns and maker is source:
             self.edit.append(source, f".detach().to({device}).requires_grad_()")
-        elif wrapping := converted(maker, value, f".to({device})", self.edit.fresh("part", source)):
-            self.edit.wrap(maker, *wrapping) if wrapping[0] else self.edit.append(maker, wrapping[1])
-        elif type(value) is list and all(map(objects.is_module, value)):
-            self.edit.wrap(source, f"[layer.to({device}) for layer in ", "]")
+        elif wrapping := copies.each_tensor(self.edit, maker, value, f".to({device})"):
+            self.edit.wrap(maker, *wrapping)
         else:
             return False
         named = moves.target_of(source)
@@ -297,9 +311,11 @@ class Relocation:
                 break
         return node
 
-    def _move_live(self, node: ast.expr) -> None:
+    def _move_live(self, node: ast.expr, source: ast.expr | None = None) -> None:
+        """What has taken the value since `source` made it follows, as it will when the edited code runs."""
         if variable := self.evidence.variable(node):
-            self._lives.append(lambda: variable.move(xla.device(), self.evidence.variables))
+            copy = source is None or not sharing.is_temporary(self.evidence, source)
+            self._lives.append(partial(variable.move, xla.device(), copy=copy))
 
     def _names_device(self, source: ast.expr) -> bool:
         """Whether an expression already says where its tensor goes. Then the fault is not there."""

@@ -85,20 +85,3 @@ def on_cpu(evidence: Evidence, found: list[Operand]) -> list[Operand]:
     unknown = [operand for operand in found if not operand.devices]
     direct = not evidence.error or not evidence.library_calls()
     return strays or (unknown if len(unknown) == 1 and (direct or given_to_library(evidence, "cpu")) else [])
-
-
-def converted(node: ast.expr, value: Any, suffix: str, name: str) -> tuple[str, str] | None:
-    """What to write before and after an expression to apply `.cpu()` or the like to each of its tensors."""
-    kind = type(value)
-    parts = list(value.values()) if isinstance(value, dict) else value
-    if kind not in (list, tuple, dict) and not isinstance(value, dict):
-        return ("", suffix) if value is MISSING or hasattr(value, "to") else None
-    if not all(map(objects.is_tensor, parts)):
-        return None
-    bare = tree.is_atom(node)
-    opening, closing = ("", "") if bare else ("(", ")")
-    if isinstance(value, dict):
-        return f"{{key: {name}{suffix} for key, {name} in {opening}", f"{closing}.items()}}"
-    if kind is list:
-        return f"[{name}{suffix} for {name} in {opening}", f"{closing}]"
-    return f"tuple({name}{suffix} for {name} in {opening}", f"{closing})"

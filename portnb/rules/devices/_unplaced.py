@@ -145,7 +145,9 @@ def _can_move(evidence: Evidence, model: ast.expr) -> bool:
     program, value = evidence.program, evidence.value(model)
     if _MEANT_FOR_HOST.search(tree.text(model)) or tree.enclosing(model, ast.Lambda):
         return False
-    if _placed.has_moved(evidence, model):
+    pasted = (call.args[0] for call in program.nodes(ast.Call) if placement.is_pasted_move(call))
+    moved_later = any(tree.same(other, model) and program.means_the_same(model, other) for other in pasted)
+    if moved_later or placement.on_device(evidence, model).value:
         return False
     for name in (node for node in ast.walk(model) if isinstance(node, ast.Name)):
         if any(tree.enclosing(b, ast.comprehension) for b in scopes.local_bindings(name.id, name) or ()):

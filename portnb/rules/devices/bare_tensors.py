@@ -6,14 +6,14 @@ from 1,000 weights up:
 
     +device = torch_xla.device()
     +for leaf in parameters:
-    +    torch.utils.swap_tensors(leaf, leaf.detach().to(device).requires_grad_(leaf.requires_grad))
+    +    move_in_place(leaf, device)
      for step in range(steps):
          ...
          for p in parameters:
              p.data += -lr * p.grad
 
-The swap keeps each tensor the object that it was, so the lists and classes that hold it follow. A module is
-moved with `.to(device)`. The batches follow where they meet the weights.
+That function is pasted above it. It keeps each tensor the object that it was, so the lists and classes that hold
+it follow. The batches follow where they meet the weights.
 
 The fix is unsafe only in that it guesses intent: results change by the device's own rounding.
 """
@@ -23,7 +23,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, training
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
 from portnb.rules import Evidence, Findings, on_reach, on_source
@@ -32,13 +32,12 @@ from portnb.source import flow, tree
 from portnb.source.program import Program
 
 FEWEST_WEIGHTS = 1000
-_SWAP = "torch.utils.swap_tensors"
 _RISK = "It guesses that this is meant for the TPU."
 
 
 def _updating_loops(program: Program) -> list[ast.stmt]:
-    outermost = (loops[-1] for call in program.methods("backward") if (loops := tree.loops_around(call)))
-    return [loop for loop in dict.fromkeys(outermost) if _updated(program, loop)]
+    outermost = (loop for loop in training.training_loops(program) if not tree.loops_around(loop))
+    return [loop for loop in outermost if _updated(program, loop)]
 
 
 @on_source(phase="placement", after="no-device")
@@ -56,7 +55,8 @@ def updated_by_hand(evidence: Evidence, loop: ast.stmt) -> Findings:
         return
     if _placed.has_a_place(evidence) or placement.is_managed(evidence.program, loop):
         return
-    if any(tree.contains(s, c) for s in tree.block_of(loop) for c in evidence.program.calls(_SWAP)):
+    calls = (node for s in tree.block_of(loop) for node in tree.walk(s) if isinstance(node, ast.Call))
+    if any(placement.is_pasted_move(call) or tree.last_name(call) == "swap_tensors" for call in calls):
         return
     names = " and ".join(f"`{tree.brief(leaf, 40)}`" for leaf in leaves[:3])
     cause = (
@@ -115,19 +115,17 @@ def _move(evidence: Evidence, edit: DeviceEditor, loop: ast.stmt, leaves: list[a
         return False
     if not all(tree.contains(loop, leaf) for leaf in leaves):
         return False
-    device = edit.device(loop)
-    modules = [
-        leaf
-        for leaf in leaves
-        if _owner(leaf) is not leaf and objects.is_module(evidence.value(_owner(leaf)))
-    ]
-    lines = [f"{tree.text(_owner(leaf))}.to({device})" for leaf in modules]
-    if bare := [leaf for leaf in leaves if leaf not in modules]:
-        items = ", ".join("*" * _is_many(leaf) + tree.text(leaf) for leaf in bare)
-        over = tree.text(bare[0]) if len(bare) == 1 and _is_many(bare[0]) else f"[{items}]"
-        name, swap = edit.fresh("leaf", loop), edit.name(_SWAP, loop)
-        moved = f"{name}.detach().to({device}).requires_grad_({name}.requires_grad)"
-        lines += [f"for {name} in {over}:", f"    {swap}({name}, {moved})"]
+    device, move, name = (
+        edit.device(loop),
+        edit.recipe("placement.move_in_place", loop),
+        edit.fresh("leaf", loop),
+    )
+    lines = []
+    for leaf in leaves:
+        if _is_many(leaf) and not objects.is_module(evidence.value(_owner(leaf))):
+            lines += [f"for {name} in {tree.text(leaf)}:", f"    {move}({name}, {device})"]
+        else:
+            lines += [f"{move}({tree.text(_owner(leaf))}, {device})"]
     edit.before(loop, "\n".join(lines))
     return True
 

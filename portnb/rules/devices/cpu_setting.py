@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import ast
 import re
-from functools import partial
 
 from portnb.facts import placement, training
 from portnb.rules import Editor, Evidence, Findings, on_source
@@ -32,8 +31,7 @@ def set_to_cpu(evidence: Evidence) -> Findings:
         edit = Editor(evidence)
         edit.name("torch_xla.device", setting)  # the name "xla" works once torch_xla is imported
         edit.replace(setting, '"xla"')
-        has_run = evidence.namespace is not None and tree.cell_of(setting).key != program.cell.key
-        live = partial(bring_along, evidence, [setting]) if has_run else None
+        live = bring_along(edit, [setting])
         cause = f"This setting puts `{tree.brief(model, 40)}` on the CPU, so it is trained there."
         fix = edit.offer("Choose the XLA device.", "The CPU may have been chosen on purpose.", live=live)
         yield evidence.finding(setting, "The TPU would stay idle", cause, fix)

@@ -16,14 +16,14 @@ The fix is safe: results change only by the device's own rounding and random num
 from __future__ import annotations
 
 import ast
-from functools import partial
 
 from portnb.facts import placement
 from portnb.facts.device_choices import choices
+from portnb.fixes import added
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.devices._bring_along import bring_along
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 MESSAGES = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
 SIGN = 'The failing line uses a device that was set to `"cuda"`.'
@@ -41,8 +41,7 @@ def chosen_device(evidence: Evidence) -> Findings:
         edit.replace(choice.node, choice.statement.replace("{}", device))
         for statement in choice.also:
             edit.remove(statement)
-        has_run = evidence.namespace is not None and tree.cell_of(choice.node).key != program.cell.key
-        live = partial(bring_along, evidence, [choice.node, *choice.also]) if has_run else None
+        live = bring_along(edit, [choice.node, *choice.also])
         shown = tree.brief(choice.node.test if isinstance(choice.node, ast.If) else choice.node, 80)
         if choice.optional:
             title = "The TPU would stay idle"
@@ -73,3 +72,21 @@ def device_of_a_tensor(evidence: Evidence) -> Findings:
                 yield evidence.finding(
                     node, "The TPU would stay idle", cause, edit.fix("Use the tensor's own device.")
                 )
+
+
+@on_source(phase="placement")
+def variable_reused(evidence: Evidence) -> Findings:
+    """The functions in which fixes named their `device` variable, once the user's code takes that name."""
+    program, added_name = evidence.program, added.device_variable(evidence.program)
+    bindings = program.every_binding(added_name.id, added_name) if added_name else ()
+    values = {binding: scopes.assigned(binding) for binding in bindings}
+    taken = [
+        b for b, value in values.items() if not value or placement.device_kinds(program, value) != {"xla"}
+    ]
+    if added_name and taken and (uses := added.uses_in_functions(program, added_name.id)):
+        edit = Editor(evidence)
+        for use in uses:
+            edit.replace(use, f"{edit.name('torch_xla.device', use)}()")
+        cause = f"An earlier fix keeps the XLA device in `{added_name.id}`, and this line assigns that name."
+        fix = edit.fix("Have the functions ask for the device themselves.")
+        yield evidence.finding(taken[0], "The device's variable is reused", cause, fix)

@@ -10,9 +10,9 @@ Then it is the CPU, and the TPU stays idle.
     +    rows, labels = rows.to(device), labels.to(device)
          loss = criterion(model(rows), labels)
 
-The model moves after it has been initialised and before its optimizer is built. One from an earlier cell
-keeps what it and its optimizer have learned. Batches move where they meet the model, in validation too, so the
-data stays where it was prepared. Data that is the same in every turn of a loop is copied once, above it.
+The model moves after it has been initialised, and before anything takes its parameters. One that has worked on
+the CPU since its optimizer was built moves by a pasted `move_in_place`, and keeps what both have learned. Batches
+move where they meet the model, in validation too, so the data stays where it was prepared.
 
 A target network moves with the one that it copies. A layer's own flag, as in `if self.cuda: mask = mask.cuda()`,
 chooses no device for the model, and neither does an earlier fix that moved another model.
@@ -20,30 +20,29 @@ chooses no device for the model, and neither does an earlier fix that moved anot
 Training stays on the CPU if the code says so (`"cpu"`, `model.cpu()`, a name such as `cpu_model`), if
 something beside it is already on a device, and if it uses sparse tensors, `.double()` or TorchScript.
 
-The fix is safe: results change only by the device's own rounding and random numbers.
+The fix is safe: results change only by the device's own rounding and random numbers. If a NumPy array or another
+tensor shares the weights' memory, and a move would part them, training stays on the CPU and the move is offered.
 """
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, training
-from portnb.fixes import early_move, module_move
+from portnb.facts import placement, sharing
+from portnb.facts.values import GRADIENTS
+from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
-from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
+from portnb.rules import MISSING, Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _batches
 from portnb.rules.devices._following import FollowingEditor
 from portnb.rules.devices._unplaced import Unplaced, twins, unplaced
-from portnb.source import flow, layout, tree
+from portnb.source import flow, tree
 from portnb.source.program import Program
-from portnb.targets import xla
-
-_WHY_AGAIN = "  # this makes new parameters, which need a new optimizer"
 
 
 class _Progress:
@@ -59,52 +58,56 @@ def training_without_device(evidence: Evidence) -> Findings:
     evidence.observations.of(_Progress).moved = True
     late = [item for item in found if _can_move_late(evidence, item)]
     late = late if any(_was_used_on_cpu(evidence, item) for item in late) else []  # they move together
-    places = [
-        _start_of_training(program, i) if i in late else early_move.built(program, i.model) or i.model
-        for i in found
+    planned = [
+        module_move.Move(item.model, _start_of_training(program, item), in_place=True) for item in late
     ]
+    planned += [module_move.plan(evidence, item.model) for item in found if item not in late]
+    for twin in [] if late else twins(evidence, found):
+        planned.append(module_move.Move(twin, program.values(twin)[0]))  # type: ignore[arg-type]
+    places, movers = [move.at for move in planned], [move.model for move in planned]
     statements = _batches.after_a_move(program, places)
-    edit, earlier = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)]), []
-    for first in dict.fromkeys(_start_of_training(program, item) for item in late):
-        _move_with_optimizers(evidence, edit, [i for i in late if _start_of_training(program, i) is first])
-    for item in found:
-        if item not in late:
-            early_move.move_before(edit, item.model)
-            earlier += [item.model] if tree.cell_of(item.model).key != program.cell.key else []
-    followers = [] if late else twins(evidence, found)
-    for twin in followers:
-        edit.append(made := program.values(twin)[0], f".to({edit.device(made)})")
-        earlier += [twin] if tree.cell_of(made).key != program.cell.key else []
+    edit = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)])
+    for move in planned:
+        module_move.move(edit, move)
+    for array in _views_in_numpy(evidence, movers):
+        edit.require(sharing.can_copy(evidence, array))
     if evidence.namespace is None:
-        _batches.move_by_source(edit, statements, [*(item.model for item in found), *followers])
-    live = partial(_move_live, evidence, earlier) if earlier and evidence.namespace is not None else None
+        _batches.move_by_source(edit, statements, movers)
+    earlier = [move.model for move in planned if tree.cell_of(move.at).key != program.cell.key]
+    modules = _live_modules(evidence, earlier) if evidence.namespace is not None else []
+    live = (lambda: moves.together([moves.in_place(m, "xla") for m in modules])) if modules else None
     models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
     cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
     fix = edit.fix("Move the model to the XLA device.", live=live)
     yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
 
 
-def _since_optimizer(evidence: Evidence, item: Unplaced) -> list[ast.AST]:
+def _views_in_numpy(evidence: Evidence, models: list[ast.expr]) -> Iterator[ast.expr]:
+    """The weights and gradients that `.numpy()` is called on. On the device that will take a copy."""
+    for tensor in map(tree.receiver, evidence.program.methods("numpy")):
+        if not evidence.program.has_run(tensor) and ".cpu()" not in tree.text(tensor):
+            is_gradient = GRADIENTS in sharing.memory(evidence, tensor)
+            if is_gradient or any(sharing.may_share(evidence, tensor, model).value for model in models):
+                yield tensor
+
+
+def _since_optimizer(evidence: Evidence, item: Unplaced) -> list[ast.stmt]:
     """What earlier cells have run since they built the optimizer."""
-    program, everything = evidence.program, placement.of_every_cell(evidence).program
-    since = program.order(tree.top_statement(item.optimizer))
-    ran = [s for s in everything.statements if program.has_run(s) and program.order(s) > since]
-    return list(flow.runs(everything, [s for s in ran if not isinstance(s, tree.SCOPES)]))
+    start, end = tree.top_statement(item.optimizer), evidence.program.cell.tree.body[0]
+    return [s for s in module_move.statements_between(evidence, start, end) if not isinstance(s, tree.SCOPES)]
 
 
 def _can_move_late(evidence: Evidence, item: Unplaced) -> bool:
     """Not if one function steps for an earlier cell too. Then both must run on the device."""
-    named = isinstance(item.model, ast.Name) and moves.target_of(item.optimizer) is not None
-    return (
-        named and evidence.program.has_run(item.model) and item.step not in _since_optimizer(evidence, item)
+    if not isinstance(item.model, ast.Name) or not evidence.program.has_run(item.model):
+        return False
+    return item.step not in flow.runs(
+        placement.of_every_cell(evidence).program, _since_optimizer(evidence, item)
     )
 
 
 def _was_used_on_cpu(evidence: Evidence, item: Unplaced) -> bool:
-    """Whether earlier cells, since the optimizer was built, used the model in ways that count on the CPU."""
-    program = placement.of_every_cell(evidence).program
-    ran = [n for n in _since_optimizer(evidence, item) if isinstance(tree.parent(n), ast.Module)]
-    return not early_move.is_idle(program, item.model, [s for s in ran if not isinstance(s, tree.SCOPES)])
+    return bool(module_move.uses_on_cpu(evidence, item.model, _since_optimizer(evidence, item)))
 
 
 def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
@@ -116,26 +119,7 @@ def _start_of_training(program: Program, item: Unplaced) -> ast.stmt:
     return next((s for s in body[: body.index(step)] if tree.text(item.model) in tree.names_read(s)), step)
 
 
-def _move_with_optimizers(evidence: Evidence, edit: Editor, items: list[Unplaced]) -> None:
-    program, first = edit.program, _start_of_training(edit.program, items[0])
-    lines: list[str] = []
-    again: dict[ast.stmt, None] = {}
-    for item in items:
-        name, device = tree.text(item.model), edit.device(first)
-        alike = program.calls(program.called(item.optimizer))
-        holders = {item.optimizer, *(call for call in alike if name in tree.names_read(call))}
-        builds = sorted(map(tree.statement_of, holders), key=program.order)
-        if all(training.can_build_again(evidence, build, first) for build in builds):
-            lines.append(f"{name}.to({device})" + _WHY_AGAIN * (not again))
-            again |= dict.fromkeys(builds)
-        else:
-            optimizers = sorted({tree.text(target) for call in holders if (target := moves.target_of(call))})
-            mover = module_move.mover(edit, evidence, first, evidence.value(item.model))
-            lines.append(f"{name} = {mover}({name}, {device}, {', '.join(optimizers)})")
-    edit.before(first, "\n".join([*lines, *map(layout.dedented, again)]))
-
-
-def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
+def _live_modules(evidence: Evidence, models: list[ast.expr]) -> list[Any]:
     """A model that a function built or was given is found through the optimizers that hold its parameters."""
     values = [replace(evidence, ran=True).value(model) for model in models]
     if any(value is MISSING for value in values):
@@ -145,8 +129,7 @@ def _move_live(evidence: Evidence, models: list[ast.expr]) -> Undo:
         owned = tuple(f".{model.attr}" for model in models if isinstance(model, ast.Attribute))
         held = objects.modules(variables).items()
         values += [m for path, m in held if path.endswith(owned) or trained & set(map(id, m.parameters()))]
-    modules = [value for value in values if objects.is_module(value)]
-    return moves.together([moves.move_module(module, xla.device(), evidence.variables) for module in modules])
+    return [value for value in values if objects.is_module(value)]
 
 
 @on_reach(_batches.step_statements)
@@ -155,13 +138,7 @@ def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
         return
     if given := _batches.on_host(evidence, statement):
         edit = FollowingEditor(evidence)
-        copies = _batches.Mover(edit, partial(_batches.is_host_tensor, evidence)).move(statement, given)
+        _batches.Mover(edit, partial(_batches.is_host_tensor, evidence)).move(statement, given)
         cause = f"The model is on the XLA device now, and `{tree.brief(given[0])}` is on the CPU."
-        live = partial(_copy_live, evidence.namespace or {}, copies) if copies else None
-        fix = edit.fix("Move the batch to the device.", live=live)
+        fix = edit.fix("Move the batch to the device.")
         yield evidence.finding(statement, "The batch must follow the model", cause, fix)
-
-
-def _copy_live(namespace: dict[str, Any], copies: dict[str, str]) -> None:
-    """The loop has started, so the lines that were put above it will not run."""
-    namespace.update({copy: namespace[name].to(xla.device()) for name, copy in copies.items()})

@@ -9,10 +9,11 @@ one back to where it is made, and moves it there, once.
     -return torch.zeros(1, batch, 64)
     +return torch.zeros(1, batch, 64, device=next(self.parameters()).device)
 
-A batch is moved where it is used. A tensor that learns stays a leaf under its optimizer. Where the user put a
-value on the CPU with `.cpu()`, the other operand comes to it.
+A batch is moved where it is used, and so is a tensor that shares its memory with an array or a view. A tensor
+that learns stays a leaf under its optimizer. Where the user put a value on the CPU with `.cpu()`, or the code
+writes to it in place, the other operand comes to it.
 
-The fix is safe: the values are the same on either device.
+The fix is safe if nothing writes to a copy or to its source and then reads the other. Otherwise it is offered.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ import ast
 import re
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import effects, placement
+from portnb.fixes import copies
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
 from portnb.model import Fix
@@ -56,17 +58,66 @@ def mixed_operands(evidence: Evidence) -> Findings:
         yield from _inside_a_layer(evidence, found)
         return
     placed = [operand for operand in found if "xla" in operand.devices]
-    relocation = Relocation(evidence, placed[0].node)
-    if _belongs_on_cpu(evidence, failed, strays) and not any(objects.is_module(o.value) for o in placed):
-        for operand in placed:
-            relocation.where_used(operand.node, operand.value, ".cpu()")
-    else:
-        for stray in strays:
-            relocation.move(stray.node, stray.value)
+    up, down = Relocation(evidence, placed[0].node), Relocation(evidence)
+    for stray in strays:
+        up.move(stray.node, stray.value)
+    # Another call of the same function may have all on the device.
+    follows = isinstance(strays[0].node, ast.Name) and objects.is_tensor(strays[0].value)
+    beside = (
+        f"{tree.text(strays[0].node)}.device"
+        if follows and _is_a_parameter(evidence, strays[0].node)
+        else "cpu"
+    )
+    for operand in () if any(objects.is_module(o.value) for o in placed) else placed:
+        down.where_used(operand.node, operand.value, beside)
+    ways = [down, up] if _belongs_on_cpu(evidence, failed, strays) else [up, down]
+    fixes = [fix for way in ways if (fix := _fix(way))]
+    fix = min(fixes, key=lambda fix: fix.safety != "safe", default=None)
     names = " and ".join(f"`{tree.brief(stray.node, 40)}`" for stray in strays)
     verb = "is" if len(strays) == 1 else "are"
     cause = f"{names} {verb} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
-    yield evidence.finding(failed, _TITLE, cause, _fix(relocation))
+    yield evidence.finding(failed, _TITLE, cause, fix)
+
+
+def _is_a_parameter(evidence: Evidence, name: Any) -> bool:
+    return any(isinstance(binding, ast.arg) for binding in evidence.program.bindings(name.id, name))
+
+
+def _model_calls(program: Program) -> list[ast.Call]:
+    """The calls of a variable, which may hold a model."""
+    calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, ast.Name))
+    return [
+        c for c in calls if not (program.called(c) or flow.definitions(program, c.func) or program.has_run(c))
+    ]
+
+
+@on_reach(_model_calls, after="no-device")
+def input_of_a_model(evidence: Evidence, call: ast.Call) -> Findings:
+    """Before it fails, since trying again would repeat a hook or a property, or lose an iterator's item."""
+    model, given = evidence.value(call.func), call.args[0]
+    if not objects.is_module(model) or objects.devices_of(model) != {"xla"}:
+        return
+    if "to" in map(tree.method_name, evidence.program.values(tree.root_name(given) or given)):
+        return  # a fix may have just put that line above this one
+    value, is_layer = evidence.value(given), type(model).__module__.startswith("torch.nn.")
+    kinds = {found.kind for found in effects.values_of(evidence, given)}
+    if not (kinds == {"tensor"} or (is_layer and value is MISSING)) or isinstance(given, ast.Starred):
+        return
+    done = effects.of(evidence, tree.statement_of(call))
+    if not placement.on_device(evidence, given).is_no or effects.can_repeat(done).is_yes:
+        return
+    code = [evidence.definition(type(layer)) for layer in model.modules() if objects.is_users(type(layer))]
+    if any(
+        tree.method_name(node) in ("to", "cuda", "type_as")
+        for c in filter(None, code)
+        for node in ast.walk(c)
+    ):
+        return  # it may move its input itself
+    relocation = Relocation(evidence)
+    relocation.move(given, value)
+    if (fix := _fix(relocation)) and fix.safety == "safe":
+        cause = f"`{tree.brief(given, 40)}` is on the CPU, and `{tree.brief(call.func)}` is on XLA."
+        yield evidence.finding(call, _TITLE, cause, fix)
 
 
 def _fix(relocation: Relocation, redo: bool = False) -> Fix | None:
@@ -160,10 +211,10 @@ def distribution(evidence: Evidence, call: ast.Call) -> Findings:
     edit = DeviceEditor(evidence)
     for argument in [*made[0].args, *(word.value for word in made[0].keywords)]:  # type: ignore[attr-defined]
         if tree.constant(argument, MISSING) is MISSING:
-            edit.append(argument, f".to({edit.device(argument)})")
+            copies.to_device(edit, argument)
 
     def live() -> None:
-        vars(prior).update(moves.moved(vars(prior), xla.device(), {}))
+        vars(prior).update(moves.moved(vars(prior), xla.device()))
 
     cause = (
         f"The distribution `{tree.brief(node, 40)}` is on the CPU, and the values that it scores are on XLA."
@@ -180,7 +231,7 @@ def assigned_data(evidence: Evidence) -> Findings:
     owner, value = evidence.value(target.value), evidence.value(statement.value)
     if objects.is_tensor(owner) and objects.is_tensor(value) and owner.device != value.device:
         edit = Editor(evidence)
-        edit.append(statement.value, f".to({tree.operand(target.value)}.device)")
+        copies.to_device(edit, statement.value, f"{tree.operand(target.value)}.device")
         cause = (
             f"`{tree.brief(target.value)}` is on {owner.device}, and its `.{target.attr}` cannot be set to "
             f"`{tree.brief(statement.value, 40)}`, which is on {value.device}."

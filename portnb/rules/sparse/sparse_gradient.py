@@ -118,7 +118,7 @@ def _action(evidence: Evidence, tables: list[Any], recipe: str) -> Any:
     def keep_on_host() -> Undo:
         kind, undos = recipe_object(recipe, evidence.variables), []
         for table in tables:
-            undos.append(moves.move_module(table, "cpu", evidence.variables))
+            undos.append(moves.in_place(table, "cpu"))
             undos.append(moves.Variable.attribute(table, "__class__").set(kind))
         return moves.together(undos)
 

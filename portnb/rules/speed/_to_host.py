@@ -73,8 +73,8 @@ def bring_stores(evidence: Evidence, flows: Sequence[HostFlow]) -> None:
         if variable is None or (value := variable.read()) is MISSING:
             continue
         if type(value) is list:
-            value[:] = [moves.moved(part, "cpu", evidence.variables) for part in value]
+            value[:] = [moves.moved(part, "cpu") for part in value]
         elif type(value) is dict:
-            value.update(moves.moved(value, "cpu", evidence.variables))
+            value.update(moves.moved(value, "cpu"))
         elif objects.is_tensor(value):
             variable.write(value.cpu())

@@ -1,12 +1,12 @@
-"""Tied weights, gradient hooks and parameters' attributes are lost when a model moves to XLA.
+"""Tied weights come apart when a model moves to XLA, and whatever holds its parameters is left behind.
 
-The move makes a new parameter for each layer. Two layers that shared one now train two, and hooks and
-attributes stay behind on the old tensors. Nothing raises.
+The move makes a new parameter for each layer. Two layers that shared one now train two. Hooks and attributes
+stay on the old tensors, and so does a list that is kept for clipping or for a moving average. Nothing raises.
 
-     model = LanguageModel().to(device)
-    +model.head.weight = model.embedding.weight
+    -model = LanguageModel().to(device)
+    +model = move_in_place(LanguageModel(), device)
 
-With hooks or attributes, the move becomes `move_model_intact(model, device)`, a function pasted above it.
+That function is pasted above it. It keeps each parameter the object that it was.
 
 The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
 since been trained apart are tied again only on request.
@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any
 
 from portnb.facts import placement
+from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.live import moves, objects
 from portnb.model import Finding
@@ -32,81 +33,44 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 
 @on_move(after="optimizer-before-move")
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if module_move.changes_device(evidence, call, module) and not _is_tied_again(call):
-        yield from _finding(
-            evidence,
-            call,
-            module,
-            module_move.ties(module),
-            module_move.redirect(module, tree.method_name(call), []),
-        )
+    if module_move.changes_device(evidence, call, module):
+        losses = module_move.losses(evidence, module)
+        if losses := [loss for loss in losses if not (loss.startswith("the tie") and _is_tied_again(call))]:
+            live = partial(moves.in_place, module, placement.destination(evidence, call))
+            yield _finding(Editor(evidence), call, losses, live)
 
 
 @on_source(after="optimizer-before-move")
 def in_source(evidence: Evidence) -> Findings:
-    """Moves in earlier cells, whose objects are alive, and ties that the class itself shows."""
+    """The ties that a class shows, for a move that will not be watched or that an earlier cell has made."""
     for call in evidence.program.methods("to"):
-        ran = evidence.program.has_run(call)
-        if not (ran or evidence.namespace is None) or _is_tied_again(call):
+        if not (evidence.program.has_run(call) or evidence.namespace is None) or _is_tied_again(call):
             continue
-        model = evidence.value(moves.target_of(call) or tree.receiver(call))
-        kept = module_move.ties(model) if objects.is_module(model) else []
-        ties = kept or list(_declared_ties(evidence, call))
-        if (ties or objects.is_module(model)) and placement.destination(evidence, call) == "xla":
-            broken = objects.is_module(model) and ties and not kept
-            if broken and not all(_has(model, name) for names in ties for name in names):
-                continue
-            live = partial(_tie, model, ties, evidence) if broken else None
-            yield from _finding(
-                evidence, call, model, ties, live, apart=bool(broken) and _differ(model, ties)
-            )
-
-
-def _finding(
-    evidence: Evidence, call: ast.Call, model: Any, ties: list[list[str]], live: Any, apart: bool = False
-) -> Iterator[Finding]:
-    hooked, marked = (
-        (module_move.hooked(model), module_move.marked(model)) if objects.is_module(model) else ([], [])
-    )
-    if evidence.program.has_run(call) and not _set_before(evidence, call):
-        hooked = marked = []  # they were put there after the move
-    losses = [f"the tie between `{names[0]}` and `{names[1]}`" for names in ties[:2]]
-    losses += [f"the gradient hook on `{name}`" for name in hooked[:1]] + [
-        f"the attributes of `{name}`" for name in marked[:1]
-    ]
-    if not losses or not module_move.can_rewrite(call):
-        return
-    holder = moves.target_of(call) or (
-        tree.receiver(call) if isinstance(tree.parent(call), ast.Expr) else None
-    )
-    if (
-        isinstance(holder, (ast.Name, ast.Attribute))
-        and not hooked
-        and not marked
-        and sum(map(len, ties)) <= 4
-    ):
-        edit, summary = Editor(evidence), "Tie the weights again after the move."
-        path = partial(_path, tree.text(holder))
-        edit.after(
-            call, "\n".join(f"{path(other)} = {path(names[0])}" for names in ties for other in names[1:])
+        ties = list(_declared_ties(evidence, call))
+        if not ties or placement.destination(evidence, call) != "xla":
+            continue
+        model, edit, live = (
+            evidence.value(moves.target_of(call) or tree.receiver(call)),
+            Editor(evidence),
+            None,
         )
-    else:
-        edit, summary = module_move.rewrite(evidence, call, model), "Move the model in a way that keeps them."
-    risk = "The two have been trained apart, and the second one's values are dropped."
-    fix = edit.offer(summary, risk, live=live) if apart else edit.fix(summary, live=live)
-    cause = f"`{tree.brief(call)}` makes a new parameter for each layer, which drops {' and '.join(losses)}."
-    yield evidence.finding(
-        call, "Tied weights come apart" if ties else "The move drops what was set on parameters", cause, fix
-    )
+        if objects.is_module(model) and not module_move.ties(model):
+            if not dict(model.named_parameters()).keys() >= {name for names in ties for name in names}:
+                continue
+            live = partial(_tie, model, ties, evidence)
+            if _differ(model, ties):
+                edit.require(no("the two have been trained apart, and the second one's values are dropped"))
+        yield _finding(
+            edit, call, [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]], live
+        )
 
 
-def _path(holder: str, name: str) -> str:
-    return holder + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
-
-
-def _set_before(evidence: Evidence, call: ast.Call) -> bool:
-    hooks = evidence.program.methods(*module_move.HOOKS)
-    return any(evidence.program.order(hook) < evidence.program.order(call) for hook in hooks)
+def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Finding:
+    module_move.keep_parameters(edit, call)
+    is_tie = losses[0].startswith("the tie")
+    title = "Tied weights come apart" if is_tie else "The move leaves the old parameters in use"
+    cause = f"`{tree.brief(call)}` makes a new parameter for each layer, and leaves behind {' and '.join(losses)}."
+    return edit.evidence.finding(call, title, cause, edit.fix("Move the parameters in place.", live=live))
 
 
 def _is_tied_again(call: ast.Call) -> bool:
@@ -132,17 +96,13 @@ def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
                     yield [tie[2], tie[1]]
 
 
-def _has(model: Any, name: str) -> bool:
-    return name in dict(model.named_parameters(remove_duplicate=False))
-
-
 def _differ(model: Any, ties: list[list[str]]) -> bool:
     values = [[objects.copy_to(model.get_parameter(name)) for name in names] for names in ties]
     return any(not first.equal(other) for first, *others in values for other in others)
 
 
 def _tie(model: Any, ties: list[list[str]], evidence: Evidence) -> None:
-    optimizers = list(filter(objects.is_optimizer, moves.holders(model, evidence.variables).values()))
+    optimizers = objects.optimizers(evidence.variables).values()
     for first, *others in ties:
         for name in others:
             dropped = model.get_parameter(name)

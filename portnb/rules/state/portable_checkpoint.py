@@ -5,9 +5,9 @@
     -torch.save(model.state_dict(), "model.pt")
     +xm.save(model.state_dict(), "model.pt")
 
-`xm.save` writes CPU copies. A whole module is saved as `copy.deepcopy(model).cpu()`. For one with tied weights,
-for modules inside a variable, and with further options, the value is wrapped in `to_cpu`, a short function
-pasted above it.
+`xm.save` writes CPU copies, but turns each tuple into a list and each kind of dict into a plain one. So a
+checkpoint with more than weights, tensors and numbers is wrapped in `to_cpu`, a short function pasted above it,
+which keeps those types. A whole module without tied weights is saved as `copy.deepcopy(model).cpu()`.
 
 A helper file that needs no other fix is only named, since editing one adds an import hook to the notebook.
 
@@ -19,7 +19,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import placement, training
+from portnb.facts import effects, placement, training
 from portnb.fixes import module_move
 from portnb.live import objects
 from portnb.model import Finding
@@ -93,8 +93,19 @@ def _is_moved(program: Program, saved: ast.expr) -> bool:
     return any(tree.method_name(n) == "cpu" or (isinstance(n, ast.Name) and n.id == "to_cpu") for n in parts)
 
 
+def _survives(evidence: Evidence, part: ast.expr) -> bool:
+    """Whether `xm.save` keeps its type: a module's weights, a tensor, a number or a string."""
+    is_state = tree.method_name(part) == "state_dict"
+    kinds = {value.kind for value in effects.values_of(evidence, tree.receiver(part) if is_state else part)}
+    return kinds <= ({"module"} if is_state else {"tensor", "constant"})
+
+
 def _save_by_xla(evidence: Evidence, call: ast.Call, saved: ast.expr) -> Editor:
     if len([*call.args, *call.keywords]) != 2 or any(word.arg not in ("obj", "f") for word in call.keywords):
+        return _save_by_recipe(evidence, saved)
+    if not all(
+        _survives(evidence, part) for part in (saved.values if isinstance(saved, ast.Dict) else [saved])
+    ):
         return _save_by_recipe(evidence, saved)
     edit = Editor(evidence)
     for word in call.keywords:

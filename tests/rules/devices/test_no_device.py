@@ -162,11 +162,11 @@ def test_the_validation_batch_moves_too(nb, plain):
         assert source.count("torch_xla.device()") == 1
 
 
-def test_data_that_never_changes_is_copied_once(nb):
+def test_data_from_outside_the_loop_is_uploaded_at_each_use(nb):
     nb.run(SETUP)
     loop = "for _ in range(2):\n    adam.zero_grad()\n    F.cross_entropy(model(x), y).backward()\n    adam.step()\n"
     source = nb.port(BUILD + loop).source
-    assert "x_xla, y_xla = x.to(device), y.to(device)\nfor _" in source
+    assert "model(x.to(device)), y.to(device)" in source
     nb.run(CHECK.format(epochs=2).replace("list(loader)", "[(x, y)]"))
 
 

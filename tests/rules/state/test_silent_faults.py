@@ -41,20 +41,21 @@ def exported(nb, new_shell):
     return run
 
 
-def test_a_move_just_below_the_optimizer_goes_above_it(nb, plain):
+def test_a_model_that_moves_just_below_its_optimizer_moves_where_it_is_made(nb, plain):
     cell = BUILD + "model.to(device)\nfit(model, opt)"
     plain.run(SETUP + cell)
     assert "not close" in plain.attempt("learned_like_the_cpu(model, 2)").error
     result = nb.port(cell)
-    assert result.source.index("model.to") < result.source.index("Adam") and "move_model" not in result.source
+    assert "copy.deepcopy(start).to(device)" in result.source and "move_in_place" not in result.source
     nb.run("learned_like_the_cpu(model, 2)")
     assert nb.port(result.source).status == "clean"
 
 
-def test_an_optimizer_goes_below_a_move_whose_device_is_chosen_in_between(nb):
+def test_a_schedule_keeps_its_optimizer_when_the_device_is_chosen_in_between(nb):
     schedule = "schedule = torch.optim.lr_scheduler.StepLR(opt, 9)\n"
     result = nb.port(BUILD + schedule + "where = device\nmodel.to(where)\nfit(model, opt)")
-    assert result.source.index("model.to") < result.source.index("Adam") < result.source.index("StepLR")
+    assert result.source.count("Adam") == 1 and "move_in_place" not in result.source
+    nb.run("assert schedule.optimizer is opt")
     nb.run("learned_like_the_cpu(model, 2)")
 
 
@@ -64,21 +65,20 @@ def test_a_checkpoint_saved_with_keywords_holds_cpu_tensors(nb):
     nb.run("assert torch.load('w.pt')['0.weight'].device.type == 'cpu'")
 
 
-def test_an_unused_optimizer_from_an_earlier_cell_is_built_again(nb):
+def test_an_unused_optimizer_from_an_earlier_cell_gets_its_model_moved_there(nb):
     nb.run(BUILD)
-    assert "move_model" not in nb.port("model.to(device)\nfit(model, opt)", "--ignore missing-sync").source
+    assert "move_in_place" not in nb.port("model.to(device)\nfit(model, opt)", "--ignore missing-sync").source
     nb.run("learned_like_the_cpu(model, 2)")
 
 
-def test_a_model_that_a_function_moves_is_moved_before_its_optimizer(nb, exported):
+def test_a_model_that_a_function_moves_keeps_its_optimizer(nb, exported):
     nb.run("def train(net, opt):\n    net = net.to(device)\n    fit(net, opt)")
     nb.run(BUILD)
     assert nb.port("train(model, opt)").rules == ["optimizer-before-move"]
-    assert "move_model" not in "".join(nb.cells())
     exported("learned_like_the_cpu(model, 2)")
 
 
-def test_a_model_moves_before_the_loop_that_groups_its_parameters(nb, exported):
+def test_parameters_that_a_loop_has_grouped_follow_the_move(nb, exported):
     nb.run("def train(net, opt):\n    net.to(device)\n    fit(net, opt)")
     nb.run("model = copy.deepcopy(start)")
     nb.run("""
@@ -91,7 +91,6 @@ for name, parameter in model.named_parameters():
 opt = torch.optim.Adam([{"params": weights}, {"params": biases}], lr=0.1)
 """)
     assert nb.port("train(model, opt)").rules == ["optimizer-before-move"]
-    assert "move_model" not in "".join(nb.cells())
     nb.run("learned_like_the_cpu(model, 2)")
     exported("learned_like_the_cpu(model, 2)")
 
