@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement, removal
+from portnb.facts.answer import yes
+from portnb.facts.evidence import Evidence
 from portnb.facts.placement import ACCELERATORS, device_text
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
@@ -24,6 +26,7 @@ class Choice:
     statement: str = "{}"  # for an `if`: what takes its place, around the device
     optional: bool = False  # without a GPU it falls back to the CPU
     also: tuple[ast.stmt, ...] = ()  # the fallback, where that is a statement of its own
+    settled = yes("one GPU is all that the choice depends on")  # or there would be no `also`
 
 
 def choices(program: Program) -> Iterator[Choice]:
@@ -117,11 +120,38 @@ def _conditional_expressions(program: Program) -> Iterator[Choice]:
         if (
             kinds & {*ACCELERATORS}
             and kinds <= {*ACCELERATORS, "cpu"}
-            and placement.asks_for_accelerator(program, node.test)
+            and gpu.questions(program, node.test)
+            and getattr(node.test, "attr", "") != "is_cuda"
         ):
             whole = _outermost(program, node)
-            if whole is not node or not _is_only_text(program, node):
+            if whole is node and _is_only_text(program, node):
+                continue
+            named = [part for part in _alternatives(node) if _branch_kinds(program, part) & {*ACCELERATORS}]
+            if any(_is_settled(program, value, node) for value in named):
                 yield Choice(whole, whole, optional=True)
+            else:
+                yield from _one_by_one(program, named)
+
+
+def _alternatives(node: ast.expr) -> list[ast.expr]:
+    return [*_alternatives(node.body), *_alternatives(node.orelse)] if isinstance(node, ast.IfExp) else [node]
+
+
+def _is_settled(program: Program, value: ast.AST, choice: ast.AST) -> bool:
+    """Whether one GPU is all that it takes for a choice to give this value, whenever it runs."""
+    tests = [(test, wanted) for test, wanted in gpu.conditions(value) if tree.contains(choice, test)]
+    for test, wanted in tests:
+        result = gpu.outcome(program, test, True)
+        if result is None or bool(result) != wanted:
+            return False
+        if tree.enclosing(test, (*tree.FUNCTIONS, ast.Lambda)) and not gpu.is_direct(program, test):
+            return False  # another call may find the flag off
+    return bool(tests)
+
+
+def _one_by_one(program: Program, values: list[ast.expr]) -> Iterator[Choice]:
+    """The test stays, and XLA takes the GPU's place in its branch. `cuda-guard` opens that."""
+    return (Choice(value, value, optional=True) for value in values if not gpu.never_runs(program, value))
 
 
 def _is_only_text(program: Program, node: ast.expr) -> bool:
@@ -147,14 +177,15 @@ def _if_statements(program: Program) -> Iterator[Choice]:
     for node in program.nodes(ast.If):
         tests, branches = _chain(node)
         chosen = {s: value for branch in branches for s in branch if (value := _chosen(program, s))}
-        first = next((s for s, value in chosen.items() if _kinds(program, value) & {*ACCELERATORS}), None)
-        if first is None or _names_xla(program, node):
+        named = [s for s, value in chosen.items() if _kinds(program, value) & {*ACCELERATORS}]
+        if not named or _names_xla(program, node) or not any(gpu.questions(program, t) for t in tests):
             continue
-        if not any(placement.asks_for_accelerator(program, test) for test in tests):
+        if (first := next((s for s in named if _is_settled(program, s, node)), None)) is None:
+            yield from _one_by_one(program, [chosen[statement] for statement in named])
             continue
         also = () if len(branches) > len(tests) else _fallback(program, node, first)
         others = [s for branch in branches for s in branch if s not in chosen or _head(s) != _head(first)]
-        if all(_only_informs(program, statement) for statement in others):
+        if all(removal.is_aside(Evidence(program), statement).is_yes for statement in others):
             yield Choice(node, chosen[first], f"{_head(first)} {{}}", optional=True, also=also)
             continue
         # The branches differ in more than the device, so XLA takes the place of the CPU in the one that runs.
@@ -185,16 +216,6 @@ def _fallback(program: Program, node: ast.If, chosen: ast.stmt) -> tuple[ast.stm
     index = block.index(node) + (1 if isinstance(chosen, ast.Return) else -1)
     other = block[index] if 0 <= index < len(block) else None
     return (other,) if other and _chosen(program, other) and _head(other) == _head(chosen) else ()
-
-
-def _only_informs(program: Program, statement: ast.stmt) -> bool:
-    """A message about the GPU, or a setting that means something only there."""
-    if isinstance(statement, ast.Assign):
-        return program.qualified(statement.targets[0]).startswith("torch.backends.")
-    name = program.called(statement.value) if isinstance(statement, ast.Expr) else ""
-    return isinstance(statement, (ast.Pass, ast.Raise)) or bool(
-        re.fullmatch(r"print|warnings\.warn|torch\.cuda\.(set_device|empty_cache)", name)
-    )
 
 
 def _literals(program: Program) -> Iterator[Choice]:

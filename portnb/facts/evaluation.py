@@ -329,6 +329,8 @@ class Evaluator:
             return tuple(part for part in known.contents(owner) if part.kind == "module") or UNKNOWN
         if owner.kind == "container" or (owner.kind == "iterator" and owner.parts):
             return known.contents(owner) or CONSTANT
+        if owner.name == "os.environ":
+            return CONSTANT
         if owner.name.startswith("tqdm."):
             return self.items(wrapped_by(owner), at) or CONSTANT
         if owner.name.endswith("Loader") and owner.name.startswith(("torch.", "torch_xla.")):

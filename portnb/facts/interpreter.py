@@ -404,6 +404,7 @@ class Interpreter(Evaluator):
             self._add("write", node, known.reach(call.named["out"]))
         results = self._callbacks(call) if behaviour.gives not in ("constant", "optimizer") else ()
         streams = [value for value in everything if value.kind == "iterator"]
+        streams += [value for value in first if value.kind == "unknown" and name == "next"]
         if behaviour.gives != "iterator" and behaviour.does != "output" and not name.startswith("tqdm."):
             self._iterate(streams, node)
         if (

@@ -51,6 +51,17 @@ ATOMIC_LIBRARIES = re.compile(
     r"(torch(?!\.(optim|distributed|multiprocessing))|torch_xla(?!\.distributed)|torchvision|numpy|scipy|sklearn"
     r"|pandas|matplotlib|seaborn|PIL|einops|safetensors)(\.|$)"
 )
+ABSENT_PACKAGES = re.compile(r"torch[_.](mlu|npu)\b|torch_xla|_XLAC")  # or their old parts
+# What asks about or sets up an accelerator that is not here, and changes no value of the user's.
+ACCELERATOR_TOOLS = re.compile(
+    r"(torch|torch_mlu|torch_npu)\.(cuda|mlu|npu)\.(?!\w*Tensor|amp|comm|nccl|make_graphed)[\w.]+"
+    r"|torch\.backends\.(cuda|cudnn|mps)\.[\w.]+|torch_mlu\.core\.mlu_model\.(set_\w+|mlu_device)"
+    r"|\.(record_stream|share_memory_?)"
+)
+XRT_SETTINGS = re.compile(r"COLAB_TPU_ADDR|XRT_(TPU_CONFIG|DEVICE_MAP|WORKERS)|TPU_NAME")
+HTTP = re.compile(r"(requests|urllib)\.[\w.]+|json|raise_for_status")
+SETUP_COMMANDS = re.compile(r"pip3?\s+(-\S+\s+)*(un)?install|env-setup|torch[-_]xla|tpu[-_](pytorch|client)")
+REMARKS = re.compile(r"print|warnings\.warn|logging\.(info|debug|warning|error)|sys\.exit|exit|quit")
 
 # The first pattern that matches decides.
 _FUNCTIONS = [
@@ -85,6 +96,7 @@ _FUNCTIONS = [
     (
         r"len|int|float|bool|str|repr|format|round|range|slice|isinstance|issubclass|hasattr|callable|any|all"
         r"|divmod|ord|chr|id|type|(math|string|statistics|datetime|os\.path)\..*|json\.dumps|gc\.collect"
+        r"|os\.(getenv|environ\.get|cpu_count)|multiprocessing\.cpu_count|torch\.distributed\.get_\w+"
         r"|time\.(time|perf_counter|monotonic|process_time|strftime)|timeit\.default_timer"
         r"|\w+(Error|Exception|Warning)|StopIteration|torch\.(device|Size|finfo|iinfo|is_\w+|get_\w+|numel)"
         r"|torch\.(no_grad|enable_grad|inference_mode|(.*\.)?autocast|nn\.attention\..*)|contextlib\.nullcontext"

@@ -107,7 +107,7 @@ class Deferral:
             if lines:
                 edit.replace(statement, "\n".join(lines))
             else:
-                edit.remove(statement)
+                edit.supersede(statement, move.is_safe)
             below.append(code if lines or "#" not in comment else code + comment.lstrip(";"))
         edit.after(sync, "\n".join(below))
 

@@ -7,7 +7,9 @@ import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 
+from portnb.facts import effects, removal
 from portnb.facts.answer import Answer, every
 from portnb.facts.evidence import Evidence
 from portnb.fixes.names import Names
@@ -25,6 +27,7 @@ class Editor(Names):
         super().__init__(evidence)
         self.edits: list[Edit] = []
         self._removed: list[ast.stmt] = []
+        self._discarded: list[ast.AST] = []
         self._conditions: list[Answer] = []
 
     # Expressions
@@ -90,6 +93,7 @@ class Editor(Names):
         gone = [
             part in dropped or (isinstance(part, ast.keyword) and part.value in dropped) for part in parts
         ]
+        self.discard(*(p.value if isinstance(p, ast.keyword) else p for p in compress(parts, gone)))
         if all(gone):
             shares_brackets = spans[0][1] == tree.span(call)[1]  # a lone generator
             self.splice(call, spans[0][0] + shares_brackets, tree.span(call)[1] - 1, "")
@@ -140,6 +144,30 @@ class Editor(Names):
 
     def remove(self, statement: ast.stmt) -> None:
         self._removed.append(statement)
+        self.discard(statement)
+
+    def supersede(self, statement: ast.stmt, condition: Answer) -> None:
+        """Take out a statement whose work other edits of this fix do, if `condition` holds."""
+        self._removed.append(statement)
+        self.require(condition)
+
+    def discard(self, *code: ast.AST | None) -> None:
+        """An edit leaves this code out. See `facts.removal` for when that is safe.
+
+        Code that another edit of this fix writes again has only moved, and that edit has its own condition.
+        """
+        self._discarded += filter(None, code)
+
+    def keep_effects(self, argument: ast.expr) -> None:
+        """An edit leaves an argument out. If it does more than give a value, it gets a line above."""
+        self.discard(argument)
+        own, statement = effects.of(self.evidence, argument), tree.statement_of(argument)
+        around = tree.enclosing(argument, (ast.stmt, ast.IfExp, ast.BoolOp, ast.Lambda, *tree.COMPREHENSIONS))
+        if around is statement and not tree.blocks(statement) and not own.only().is_yes:
+            start = tree.span(argument)[0]
+            earlier = [n for n in ast.walk(statement) if isinstance(n, ast.Call) and tree.span(n)[1] <= start]
+            self.require(every(effects.can_swap(effects.of(self.evidence, n), own) for n in earlier))
+            self.before(statement, tree.operand(argument))
 
     def drop_imports(
         self, statement: ast.Import | ast.ImportFrom, gone: Sequence[ast.alias], *instead: str
@@ -166,7 +194,9 @@ class Editor(Names):
         self, summary: str, *, live: Live | None = None, redo: bool = False, retry: int | None = None
     ) -> Fix:
         """A fix that is safe if all that its edits require is observed or shown. See `Fix` for the arguments."""
-        held = every(self._conditions)
+        written = "".join("".join(edit.text.split()) for edit in self.edits)
+        gone = [node for node in self._discarded if "".join(tree.text(node).split()) not in written]
+        held = every([*self._conditions, *([removal.is_removable(self.evidence, gone)] if gone else [])])
         risk = (
             "" if held.is_yes else f"It may change results, because {held.reason or 'it rests on a guess'}."
         )

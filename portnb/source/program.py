@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import bisect
 import builtins
+import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,22 @@ class Program:
         self._bindings: dict[tuple[str, ast.AST], list[ast.AST]] = {}
         self._binders: dict[str, list[int]] = {}
         self.cache: dict[Any, Any] = {}  # for what rules work out from this program and share
+
+    @cached_property
+    def original(self) -> Program:
+        """The same cells and helper files as the user wrote them, before any fix."""
+
+        def helper(module: str) -> Cell | None:
+            return (cell := self.helper(module)) and cell.original
+
+        return Program([cell.original for cell in self.cells], helper, self._namespace, self.whole)
+
+    def constant_now(self, node: ast.expr) -> bool | None:
+        """The live value of `args.flag`, where an earlier cell has read it."""
+        if not (isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and self.has_run(node)):
+            return None
+        value = inspect.getattr_static(self._namespace.get(node.value.id), node.attr, None)
+        return value if isinstance(value, bool) else None
 
     # What is in reach
 

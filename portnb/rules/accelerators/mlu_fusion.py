@@ -19,14 +19,14 @@ from portnb.facts import placement
 from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.accelerators import _vendors
-from portnb.source import flow, scopes, tree
+from portnb.source import scopes, tree
 from portnb.source.program import Program
 
 SOURCES = ("https://github.com/Cambricon/catch",)
 _OF_TORCHSCRIPT = {"save", "graph", "code", "inlined_graph", "graph_for"}
 
 
-@on_source(phase="versions", after="vendor-import")
+@on_source(phase="placement", after="cuda-move")
 def fusion(evidence: Evidence) -> Findings:
     program = evidence.program
     traces = program.calls("torch.jit.trace")
@@ -36,9 +36,12 @@ def fusion(evidence: Evidence) -> Findings:
         return
     for call in traces:
         model, asked = tree.argument(call, 0, "func"), _asked_of(program, call)
-        if model is None or asked & _OF_TORCHSCRIPT or not _is_on_device(program, call, model):
+        is_there = any(placement.on_device(evidence, given).value for given in tree.arguments(call))
+        if model is None or asked & _OF_TORCHSCRIPT or not is_there:
             continue
         edit = Editor(evidence)
+        for given in (given for given in tree.arguments(call) if given is not model):
+            edit.keep_effects(given)
         if asked:
             edit.replace(call, tree.operand(model))
         else:
@@ -62,17 +65,3 @@ def _asked_of(program: Program, trace: ast.Call) -> set[str]:
         elif program.called(around).startswith("torch.jit.") and around is not trace:
             asked.add("save")
     return asked
-
-
-def _is_on_device(program: Program, trace: ast.Call, model: ast.expr) -> bool:
-    parts = [part for part in ast.walk(trace) if isinstance(part, ast.expr)]
-    names = [part for part in parts if isinstance(part, (ast.Name, ast.Attribute))]
-    parts += [part for name in names for o in flow.origins(program, name) for part in ast.walk(o)]  # type: ignore[misc]
-    parts += [call for call in program.methods("to", "mlu") if tree.same(tree.receiver(call), model)]
-    for call in (part for part in parts if isinstance(part, ast.Call)):
-        device = placement.device_argument(program, call)
-        if tree.method_name(call) == "mlu" or (
-            device and placement.device_kinds(program, device) & {"xla", "mlu"}
-        ):
-            return True
-    return False

@@ -88,6 +88,7 @@ def _ported(edit: Editor, use: Use) -> Fix | None:
         tensor, setting = call.args
         if use.dotted == "torch_npu.npu_format_cast":
             edit.replace(call, tree.operand(tensor))
+            edit.discard(setting)
             return edit.fix("Use the tensor as it is. XLA chooses its own layouts.")
         if use.dotted == "torch_npu.npu_dtype_cast":
             edit.replace(call, f"{tree.operand(tensor)}.to({tree.text(setting)})")

@@ -11,7 +11,6 @@ from typing import TypeVar
 from portnb.source import tree
 from portnb.source.program import Program
 
-KINDS = ("cuda", "mlu", "npu")
 NO_GPU = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
 _MODULES = ("torch.cuda", "torch.mlu", "torch.npu", "torch_mlu.mlu", "torch_npu.npu")
 _MEMBER = re.compile(rf"(?:{'|'.join(map(re.escape, _MODULES))})\.(.+)")

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Editor, Evidence
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla
@@ -51,7 +51,7 @@ def is_torchs_method(evidence: Evidence, call: ast.Call) -> bool:
 
 def method_moves(evidence: Evidence) -> list[ast.Call]:
     """`x.cuda()`, `x.npu()` and `x.mlu()`."""
-    found = evidence.program.methods(*_gpu.KINDS)
+    found = evidence.program.methods(*gpu.KINDS)
     return [call for call in found if is_torchs_method(evidence, call) and not _maps_storage(call)]
 
 
@@ -73,17 +73,17 @@ def placements(program: Program) -> list[tuple[ast.Call, ast.expr]]:
 def is_gpu_number(program: Program, node: ast.expr) -> bool:
     """Whether a device is given as a bare number, which torch takes for a GPU's."""
     numbers = (o for o in flow.origins(program, node) if type(tree.constant(o)) is int)
-    return any(tree.constant(o) >= 0 and not _guards.never_runs(program, o) for o in numbers)
+    return any(tree.constant(o) >= 0 and not gpu.never_runs(program, o) for o in numbers)
 
 
 def gpu_type(program: Program, node: ast.expr | None) -> str:
     """`FloatTensor` for `torch.cuda.FloatTensor`, its name as a string, or a variable that holds either."""
-    names = set()
-    for origin in flow.origins(program, node) if node else ():
-        text = origin.value if isinstance(origin, ast.Constant) else program.qualified(origin)
-        if text in _GPU_TYPES and not _guards.never_runs(program, origin):
-            names.add(str(text).rpartition(".")[2])
-    return names.pop() if len(names) == 1 else ""
+    origins = flow.origins(program, node) if node else []
+    texts = {o: str(o.value) if isinstance(o, ast.Constant) else program.qualified(o) for o in origins}
+    names = {text for o, text in texts.items() if text in _GPU_TYPES and not gpu.never_runs(program, o)}
+    # Where the type for the CPU has another dtype, that is the one that has been in use.
+    on_cpu = {text for text in texts.values() if text.removeprefix("torch.") in DTYPES}
+    return (on_cpu if len(on_cpu) == 1 else names).pop().rpartition(".")[2] if len(names) == 1 else ""
 
 
 _GPU_TYPES = frozenset(_gpu.dotted(*DTYPES))
@@ -103,7 +103,7 @@ def editor(evidence: Evidence) -> DeviceEditor:
     program = evidence.program
     if "gpu moves" not in program.cache:
         calls = [*method_moves(evidence), *(call for call, _ in typed_moves(program))]
-        program.cache["gpu moves"] = [call for call in calls if _guards.is_reached(program, call)]
+        program.cache["gpu moves"] = [call for call in calls if gpu.is_reached(program, call)]
     return DeviceEditor(evidence, program.cache["gpu moves"], alone=len(program.cache["gpu moves"]) < 2)
 
 

@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import effects, gpu, placement
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
+_HALF = {"torch.float16", "torch.half"}
 _GENERAL = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
 
 
@@ -33,7 +34,7 @@ def gpu_autocast(evidence: Evidence) -> Findings:
         *_gpu.calls(program, "amp.autocast", "amp.autocast_mode.autocast"),
         *program.calls(*_GENERAL),
     ):
-        if not _guards.is_reached(program, call) or not placement.uses_xla(evidence):
+        if not gpu.is_reached(program, call) or not placement.uses_xla(evidence):
             continue
         edit = Editor(evidence)
         dtype = tree.argument(call, 1, "dtype")
@@ -42,14 +43,14 @@ def gpu_autocast(evidence: Evidence) -> Findings:
         if _gpu.member(program, call):
             _respell(edit, call, half)
         elif device := tree.argument(call, 0, "device_type"):
-            if placement.device_kinds(program, device) & {*_gpu.KINDS}:
+            if placement.device_kinds(program, device) & {*gpu.KINDS}:
                 edit.replace(device, '"xla"')
             elif half and placement.is_xla(evidence, _without_type(device)):
                 cause = f"`{tree.brief(call)}` asks for float16, and a TPU's half precision is bfloat16."
             else:
                 continue
             if dtype and half:
-                edit.replace(dtype, edit.name("torch.bfloat16", call))
+                edit.replace(dtype, _bfloat16(edit, dtype))
         if edit.edits:
             fix = edit.fix("Use XLA's autocast, in bfloat16.")
             yield evidence.finding(call, "This autocast was written for a GPU", cause, fix)
@@ -69,14 +70,33 @@ def _respell(edit: Editor, call: ast.Call, half: bool) -> None:
     arguments = ['"xla"']
     for index, name in enumerate(("enabled", "dtype", "cache_enabled")):
         if value := tree.argument(call, index, name):
-            code = edit.name("torch.bfloat16", call) if name == "dtype" and half else tree.text(value)
+            code = _bfloat16(edit, value) if name == "dtype" and half else tree.text(value)
             arguments.append(f"{name}={code}")
     arguments += [tree.text(word) for word in call.keywords if word.arg is None]
     edit.replace(call, f"{edit.name('torch.autocast', call)}({', '.join(arguments)})")
 
 
+def _dtypes(program: Program, dtype: ast.expr) -> set[str]:
+    """What a dtype may be, also as an entry of a dict."""
+    found = flow.origins(program, dtype)
+    tables = (program.value(origin.value) for origin in found if isinstance(origin, ast.Subscript))
+    return {program.qualified(o) for o in (*found, *(v for t in tables for v in getattr(t, "values", ())))}
+
+
 def _may_be_float16(program: Program, dtype: ast.expr) -> bool:
-    return any(program.qualified(o) in ("torch.float16", "torch.half") for o in flow.origins(program, dtype))
+    is_ported = isinstance(dtype, ast.IfExp) and tree.text(dtype.test).startswith(
+        f"{tree.operand(dtype.orelse)} =="
+    )
+    return not is_ported and bool(_dtypes(program, dtype) & _HALF)
+
+
+def _bfloat16(edit: Editor, dtype: ast.expr) -> str:
+    """Only float16 becomes bfloat16. A setting that may be float32 is still read."""
+    bfloat16, given = edit.name("torch.bfloat16", dtype), tree.operand(dtype)
+    if _dtypes(edit.program, dtype) <= {*_HALF, "torch.bfloat16"}:
+        return bfloat16
+    edit.require(effects.of(edit.evidence, dtype).only())  # it is written twice
+    return f"{bfloat16} if {given} == {edit.name('torch.float16', dtype)} else {given}"
 
 
 def _without_type(device: ast.expr) -> ast.expr:

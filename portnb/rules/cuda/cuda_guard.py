@@ -6,12 +6,18 @@ Nothing fails on a TPU runtime: the condition is false, and the TPU stays idle.
     -    model.cuda()
     +model.to(device)
 
-The condition may be a flag such as `use_cuda`, a conditional expression or an early `return`. Where it asks
-about one tensor or device, it is kept and asks about XLA: `x.is_cuda` becomes `x.is_xla`. What earlier cells
+The condition may be a conditional expression or an early `return`. A flag is changed where it is set
+(`use_cuda = True`), so a caller can still turn it off. `x.is_cuda` becomes `x.is_xla`. What earlier cells
 would have moved is moved now. A branch that moves nothing, one for several GPUs, and one under a flag that
 the user set to `False` all stay.
 
-The fix is safe: the code does what it did with one GPU.
+The fix is safe, because only the placement changes. Where a test of the device also decides a batch size, a
+dtype or an import, that stays as it was on this machine:
+
+    -batch_size = 256 if use_cuda else 16
+    +batch_size = 256 if torch.cuda.is_available() and use_cuda else 16
+
+A branch whose moves cannot be told from its other work is only offered.
 """
 
 from __future__ import annotations
@@ -20,114 +26,139 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
+from portnb.facts.branches import Branches
+from portnb.fixes import guards
+from portnb.fixes.editor import Live
+from portnb.live import moves
+from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards, _moves
-from portnb.source import layout, tree
-from portnb.source.program import Program
+from portnb.rules.cuda import _gpu, _moves
+from portnb.source import flow, tree
+
+_GUARDS = (ast.If, ast.IfExp)
+_PASSES_ON = (ast.Assign, ast.AnnAssign, ast.Return, ast.arguments, ast.Assert, ast.FormattedValue, ast.Expr)
 
 
 @on_source(phase="device", after="map-location")
 def guarded_moves(evidence: Evidence) -> Findings:
     program = evidence.program
-    guarded: dict[tuple[ast.expr, bool], list[ast.Call]] = defaultdict(list)
-    for call in _work(evidence):
-        for test, wanted in _guards.conditions(call):
-            if _guards.needs_gpu(program, test, wanted) and not _guards.never_runs(program, call):
-                guarded[test, wanted].append(call)
-    for (test, wanted), calls in guarded.items():
-        edit = Editor(evidence)
-        if (
-            _guards.is_caught(program, test)
-            or _knows_xla(evidence, test, wanted)
-            or not _open(edit, test, wanted)
-        ):
+    guarded: dict[tuple[ast.expr, bool], list[ast.expr]] = defaultdict(list)
+    for node in _work(evidence):
+        for test, wanted in gpu.conditions(node):
+            if gpu.needs_gpu(program, test, wanted) and not gpu.never_runs(program, node):
+                guarded[test, wanted].append(node)
+    for (test, wanted), work in guarded.items():
+        if not isinstance(tree.parent(test), _GUARDS) or gpu.is_caught(program, test):
             continue
-        moved = [call for call in calls if tree.method_name(call) != "cpu"]
-        cause = f"`{tree.brief(calls[0])}` waits on `{tree.brief(test)}`, and a TPU runtime has no GPU."
-        fix = edit.fix("Do for XLA what was done for a GPU.", live=_moves.catch_up(evidence, moved))
-        yield evidence.finding(test, "This move is skipped without a GPU", cause, fix)
+        edit, branches = Editor(evidence), Branches(evidence, test, wanted, _relevant(evidence))
+        if _knows_xla(evidence, branches):
+            continue
+        set_flags = guards.open_branch(edit, branches)
+        asked = {*gpu.questions(program, test)}
+        alike = (nodes for (other, _), nodes in guarded.items() if asked & {*gpu.questions(program, other)})
+        moved = [
+            n for nodes in alike for n in nodes if isinstance(n, ast.Call) and tree.method_name(n) != "cpu"
+        ]
+        steps = list(filter(None, [set_flags, _moves.catch_up(evidence, moved)]))
+        live = partial(_in_order, steps) if steps else None
+        fix = edit.fix("Do for XLA what was done for a GPU.", live=live)
+        cause = f"`{tree.brief(work[0])}` waits on `{tree.brief(test)}`, and a TPU runtime has no GPU."
+        if fix.risk and not gpu.is_direct(program, test):  # `other_decisions` would take it back
+            yield evidence.finding(
+                test,
+                "This move is skipped without a GPU",
+                f"{cause} It stays, because {branches.only_places.reason}.",
+            )
+        elif fix.edits:
+            yield evidence.finding(test, "This move is skipped without a GPU", cause, fix)
 
 
-def _work(evidence: Evidence) -> Iterator[ast.Call]:
-    """The calls that move something to the accelerator, or back from it."""
+def _in_order(steps: list[Live]) -> Undo:
+    return moves.together([step() for step in steps])
+
+
+@on_source(phase="device", after="map-location")
+def other_decisions(evidence: Evidence) -> Findings:
+    """A fix has changed a flag or the device. All that they decide besides placement must stay."""
+    program = evidence.program
+    known = gpu.conditions_before_port(program)
+    for node, before in known.items():
+        now = gpu.outcome(program, node, False)
+        if (now is not None and bool(now) == before) or tree.parent(node) in known:
+            continue
+        if not gpu.is_reached(program, node) or _only_passes(evidence, node):
+            continue
+        edit, guard = Editor(evidence), tree.parent(node)
+        if isinstance(guard, _GUARDS) and guard.test is node:
+            branches = Branches(evidence, node, not before, _relevant(evidence))
+            if branches.only_places.is_yes:
+                continue
+            if branches.merged:
+                guards.equalise(edit, branches)
+        if not edit.edits:
+            guards.keep_outcome(edit, node, before)
+        cause = f"`{tree.brief(node)}` was {before} before the port, and decides more than where tensors are."
+        fix = edit.fix("Keep what it decided.")
+        yield evidence.finding(node, "A test of the device decides something else", cause, fix)
+
+
+def _only_passes(evidence: Evidence, flag: ast.expr) -> bool:
+    """Whether a flag is handed on or shown here, and decides nothing itself."""
+    program, around = evidence.program, tree.parent(flag)
+    call = tree.parent(around) if isinstance(around, ast.keyword) else around
+    if isinstance(around, _PASSES_ON) or (
+        flag in _relevant(evidence) and getattr(around, "test", None) is not flag
+    ):
+        return True
+    return isinstance(call, ast.Call) and bool(
+        re.fullmatch(r"print|.*\.autocast", program.called(call)) or flow.callees(program, call)
+    )
+
+
+def _relevant(evidence: Evidence) -> set[ast.AST]:
+    """The guarded moves, and all that their guards depend on."""
+    if _relevant not in evidence.cache:
+        tests = {test for node in _work(evidence) for test, _ in gpu.conditions(node)}
+        evidence.cache[_relevant] = {*_work(evidence)}.union(
+            *(gpu.sources(evidence.program, t) for t in tests)
+        )
+    return evidence.cache[_relevant]
+
+
+def _work(evidence: Evidence) -> list[ast.expr]:
+    """What moves something to the accelerator or back, or chooses it, under some condition."""
+    if _work not in evidence.cache:
+        evidence.cache[_work] = [node for node in _placing(evidence) if any(gpu.conditions(node))]
+    return evidence.cache[_work]
+
+
+def _placing(evidence: Evidence) -> Iterator[ast.expr]:
     program = evidence.program
     yield from _moves.method_moves(evidence)
     yield from (call for call, _ in _moves.typed_moves(program))
     for call, device in _moves.placements(program):
-        asked = any(_guards.needs_gpu(program, *condition) for condition in _guards.conditions(call))
-        if asked and not _gpu.member(program, call) and program.called(call) != "torch.Generator":
-            kinds = placement.device_kinds(program, device)
-            if kinds & {"xla", *_gpu.KINDS} or _moves.is_gpu_number(program, device):
-                yield call
-    for call in program.methods("cpu"):
-        if any(_guards.needs_gpu(program, *c) for c in _guards.conditions(call)) and placement.uses_xla(
-            evidence
+        if (
+            any(gpu.conditions(call))
+            and not _gpu.member(program, call)
+            and program.called(call) != "torch.Generator"
         ):
-            yield call
+            kinds = placement.device_kinds(program, device)
+            if kinds & {"xla", *gpu.KINDS} or _moves.is_gpu_number(program, device):
+                yield call
+    if placement.uses_xla(evidence):
+        yield from program.methods("cpu")
+        named = (n for n in program.nodes(ast.Constant) if placement.device_text(n) == "xla")
+        chosen = (*named, *program.calls(*placement.XLA_DEVICE_CALLS))
+        yield from (n for n in chosen if isinstance(tree.parent(n), (ast.Assign, ast.Return, ast.IfExp)))
 
 
-def _knows_xla(evidence: Evidence, test: ast.expr, wanted: bool) -> bool:
+def _knows_xla(evidence: Evidence, branches: Branches) -> bool:
     """Whether the branch that runs without a GPU already turns to XLA."""
-    guard = tree.parent(test)
-    if not isinstance(guard, (ast.If, ast.IfExp)):
-        return False
-    other = guard.orelse if wanted else guard.body
-    nodes = [node for part in (other if isinstance(other, list) else [other]) for node in ast.walk(part)]
-    devices = (device for call, device in _moves.placements(evidence.program) if call in nodes)
+    own = [part for part in branches.for_cpu if part not in branches.rest]
+    devices = (
+        d for call, d in _moves.placements(evidence.program) if any(tree.contains(p, call) for p in own)
+    )
     return any(placement.is_xla(evidence, device) for device in devices)
-
-
-def _open(edit: Editor, test: ast.expr, wanted: bool) -> bool:
-    """Make a test give the wanted result on XLA. Returns whether there is a way."""
-    program, guard = edit.program, tree.parent(test)
-    named = [
-        n for part in ast.walk(test) if isinstance(part, ast.expr) and (n := _guards.named_gpu(program, part))
-    ]
-    for node in named:
-        if isinstance(node, ast.Attribute):
-            edit.splice(node, tree.span(node)[1] - len(node.attr), tree.span(node)[1], "is_xla")
-        else:
-            edit.replace(node, edit.device(node) if isinstance(node, ast.Call) else '"xla"')
-    if named:
-        return True
-    if rest := _other_conditions(program, test, wanted):
-        edit.replace(test, (" and " if wanted else " or ").join(map(_bracketed, rest)))
-    elif isinstance(guard, ast.IfExp):
-        edit.replace(guard, _bracketed(guard.body if wanted else guard.orelse))
-    elif isinstance(guard, ast.If):
-        _keep_branch(edit, guard, wanted)
-    return bool(rest) or isinstance(guard, (ast.If, ast.IfExp))
-
-
-def _other_conditions(program: Program, test: ast.expr, wanted: bool) -> list[ast.expr]:
-    """`training` in `use_cuda and training`."""
-    if not (isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == wanted):
-        return []
-    return [part for part in test.values if not _guards.needs_gpu(program, part, wanted)]
-
-
-def _bracketed(node: ast.expr) -> str:
-    loose = isinstance(node, (ast.BoolOp, ast.IfExp, ast.Lambda, ast.NamedExpr)) or "\n" in tree.text(node)
-    return tree.operand(node) if loose and not isinstance(node, ast.Tuple) else tree.text(node)
-
-
-def _keep_branch(edit: Editor, guard: ast.If, wanted: bool) -> None:
-    branch, cell = guard.body if wanted else guard.orelse, tree.cell_of(guard)
-    strings = (n for s in branch for n in ast.walk(s) if isinstance(n, (ast.Constant, ast.JoinedStr)))
-    chained = any(tree.text(statement).startswith("elif") for statement in (guard, *branch[:1]))
-    if chained or any(string.lineno != string.end_lineno for string in strings):
-        edit.replace(guard.test, str(wanted))
-    elif not branch:
-        edit.remove(guard)
-    else:
-        outer, inner = layout.indentation(guard), layout.indentation(branch[0])
-        start = tree.span(branch[0])[0]
-        header_end = tree.span(guard.test)[1] if wanted else layout.line_end(guard.body[-1])
-        comments = re.findall(r"#[^\r\n]*", cell.text[header_end:start])
-        code = cell.text[start : layout.line_end(branch[-1])].replace(f"\n{inner}", f"\n{outer}")
-        end = layout.line_end(guard)
-        if isinstance(branch[-1], ast.Return):  # what follows was the way for the CPU, and can no longer run
-            end = layout.line_end(tree.block_of(guard)[-1])
-        edit.splice(guard, tree.span(guard)[0], end, f"\n{outer}".join([*comments, code]))

@@ -17,9 +17,10 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import gpu, removal
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -57,7 +58,7 @@ def gpu_questions(evidence: Evidence) -> Findings:
         if _is_foreign(program, call) or _scales(program, call)
     ]
     for call in found:
-        if _guards.is_reached(program, call) and not any(around in found for around in tree.ancestors(call)):
+        if gpu.is_reached(program, call) and not any(around in found for around in tree.ancestors(call)):
             cause = f"`{tree.brief(call)}` needs a device that a TPU runtime does not have."
             yield evidence.finding(call, "There is no GPU to ask", cause, _fix(evidence, call))
 
@@ -82,17 +83,23 @@ def _fix(evidence: Evidence, call: ast.Call) -> Fix | None:
     if name in _HARMLESS:
         edit.replace(call.func, edit.name(f"torch.cuda.{name}", call))
         return edit.fix("Use `torch.cuda`'s, which works without a device.")
+    edit.discard(*tree.arguments(call))
     if name in _ASKED_OF_XLA:
         edit.replace(call, f"{edit.name(_ASKED_OF_XLA[name], call)}()")
         return edit.fix("Ask XLA.")
     if name in _RECIPES and not _reads_gpu_details(program, call):
         edit.replace(call, f"{edit.recipe(_RECIPES[name], call)}()")
         return edit.fix("Ask XLA.")
+    around = tree.parent(call)
     if isinstance(statement, ast.Expr) and (
-        statement.value is call or _only_prints(program, statement.value)
+        around is statement or removal.is_removable(evidence, [statement]).is_yes
     ):
         edit.remove(statement)
         return edit.fix("Remove the line, which means nothing on XLA.")
+    is_printed = program.called(getattr(statement, "value", None)) == "print"
+    if is_printed and (isinstance(around, ast.FormattedValue) or program.called(around) == "print"):
+        edit.replace(call, 'float("nan")')
+        return edit.fix("Print `nan` for what XLA cannot tell.")
     if name == "get_device_capability":
         edit.replace(call, "(8, 0)")
         return edit.offer(
@@ -105,11 +112,3 @@ def _reads_gpu_details(program: Program, call: ast.Call) -> bool:
     """Whether a GPU's properties are read for more than the name and the memory."""
     read = (node.attr for node in program.nodes(ast.Attribute) if program.value(node.value) is call)
     return any(name not in ("name", "total_memory") for name in read)
-
-
-def _only_prints(program: Program, value: ast.expr) -> bool:
-    others = [n for n in ast.walk(value) if isinstance(n, ast.Call) and not _gpu.member(program, n)]
-    plain = ("print", "str", "round", "int", "float")
-    return program.called(value) == "print" and all(
-        program.called(call) in plain or tree.method_name(call) == "format" for call in others
-    )

@@ -19,10 +19,10 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.cuda import _gpu, _guards, _moves
+from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
 
 MESSAGES = (*_gpu.NO_GPU, r"object has no attribute '(npu|mlu)'")
@@ -34,7 +34,7 @@ SOURCES = ("https://github.com/vllm-project/vllm/issues/12936",)
 def gpu_moves(evidence: Evidence) -> Findings:
     program = evidence.program
     numbered = [c for c, device in _moves.placements(program) if _is_numbered(evidence, c, device)]
-    reached = [c for c in (*_moves.method_moves(evidence), *numbered) if _guards.is_reached(program, c)]
+    reached = [c for c in (*_moves.method_moves(evidence), *numbered) if gpu.is_reached(program, c)]
     for calls in _gpu.by_line(reached):
         yield from _moved(evidence, calls)
 
@@ -46,7 +46,7 @@ def failed_move(evidence: Evidence) -> Findings:
     call = tree.parent(node) if isinstance(node, ast.Attribute) else node
     if not isinstance(call, ast.Call) or not tree.method_name(call):
         return
-    if tree.method_name(call) in _gpu.KINDS:
+    if tree.method_name(call) in gpu.KINDS:
         if evidence.value(tree.receiver(call)) is not MISSING and _moves.is_torchs_method(evidence, call):
             yield from _moved(evidence, [call])
     elif type(evidence.value(placement.device_argument(evidence.program, call))) is int:
@@ -55,6 +55,8 @@ def failed_move(evidence: Evidence) -> Findings:
 
 def _is_numbered(evidence: Evidence, call: ast.Call, device: ast.expr) -> bool:
     program = evidence.program
+    if program.called(getattr(device, "test", None)) == "isinstance":
+        return False
     if not _is_a_tensors_number(evidence, device) and not _moves.is_gpu_number(program, device):
         return False
     if tree.method_name(call) == "to":
@@ -78,14 +80,23 @@ def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
     edit = _moves.editor(evidence)
     calls = [c for c in calls if not any(_is_argument(c, other) for other in calls)]
     for call in calls:
-        if tree.method_name(call) in _gpu.KINDS:
+        if tree.method_name(call) in gpu.KINDS:
             start = tree.span(call.func)[1] - len(tree.method_name(call))
             edit.splice(call, start, tree.span(call)[1], f"to({_arguments(evidence, edit, call)})")
         elif given := placement.device_argument(evidence.program, call):
-            edit.replace(given, _device(evidence, edit, call, given))
+            device, text = _device(evidence, edit, call, given), tree.text(given)
+            if _may_be_no_number(evidence, given):
+                device = f"{device} if isinstance({text}, int) else {text}"
+            edit.replace(given, device)
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
     fix = edit.fix("Move it to the XLA device.", live=_moves.catch_up(evidence, calls))
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
+
+
+def _may_be_no_number(evidence: Evidence, device: ast.expr) -> bool:
+    """Another call of the function may give it the CPU."""
+    bindings = evidence.program.bindings(device.id, device) if isinstance(device, ast.Name) else []
+    return any(isinstance(binding, ast.arg) for binding in bindings)
 
 
 def _is_argument(call: ast.Call, other: ast.Call) -> bool:
@@ -110,4 +121,5 @@ def _device(evidence: Evidence, edit: Editor, call: ast.Call, given: ast.expr | 
         placement.is_xla(evidence, given) or follows and not _moves.is_gpu_number(edit.program, given)
     ):
         return tree.text(given)
+    edit.discard(given)
     return _moves.device(edit, call)

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import gpu
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _guards
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -24,9 +24,9 @@ def demanded_gpu(evidence: Evidence) -> Findings:
     checks: list[ast.Assert | ast.If] = [*program.nodes(ast.Assert), *stops]
     for check in checks:
         passes = isinstance(check, ast.Assert)
-        if not _guards.needs_gpu(program, check.test, passes) or not _guards.is_reached(program, check):
+        if not gpu.needs_gpu(program, check.test, passes) or not gpu.is_reached(program, check):
             continue
-        if isinstance(check.test, ast.BoolOp) and _guards.outcome(program, check.test, gpu=True) is None:
+        if isinstance(check.test, ast.BoolOp) and gpu.outcome(program, check.test, gpu=True) is None:
             continue  # it checks something else too
         edit = Editor(evidence)
         edit.remove(check)
@@ -35,12 +35,8 @@ def demanded_gpu(evidence: Evidence) -> Findings:
 
 
 def _only_stops(program: Program, node: ast.If) -> bool:
-    *before, last = node.body
-    stops = isinstance(last, ast.Raise) or _called(program, last) in ("sys.exit", "exit", "quit")
-    if not stops or node.orelse or tree.text(node).startswith("elif"):
-        return False
-    return all(_called(program, statement) == "print" for statement in before)
-
-
-def _called(program: Program, statement: ast.stmt) -> str:
-    return program.called(statement.value) if isinstance(statement, ast.Expr) else ""
+    last = node.body[-1]
+    exits = program.called(getattr(last, "value", None)) in ("sys.exit", "exit", "quit")
+    return (
+        (exits or isinstance(last, ast.Raise)) and not node.orelse and not tree.text(node).startswith("elif")
+    )

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -41,7 +41,7 @@ def gpu_seeds(evidence: Evidence) -> Findings:
     seeded = {_place(call) for call in program.calls(_SEED, _SET_STATE)}
     for call in _gpu.calls(program, *_TWINS):
         name = _gpu.member(program, call)
-        if not _guards.is_reached(program, call) or not (name in _RAISING or placement.uses_xla(evidence)):
+        if not gpu.is_reached(program, call) or not (name in _RAISING or placement.uses_xla(evidence)):
             continue
         if _TWINS[name] == _SEED:
             if _place(call) in seeded or _spawns(program):

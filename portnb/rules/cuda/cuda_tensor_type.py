@@ -17,8 +17,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import gpu
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards, _moves
+from portnb.rules.cuda import _gpu, _moves
 from portnb.source import tree
 
 MESSAGES = (r"type torch\.cuda\.\w+Tensor not available", *_gpu.NO_GPU)
@@ -28,7 +29,7 @@ SIGN = "The failing line uses `torch.cuda.FloatTensor` or the like, perhaps unde
 @on_source(phase="placement")
 def gpu_tensor_types(evidence: Evidence) -> Findings:
     program = evidence.program
-    names = {call: name for call, name in _moves.typed_moves(program) if _guards.is_reached(program, call)}
+    names = {call: name for call, name in _moves.typed_moves(program) if gpu.is_reached(program, call)}
     for calls in _gpu.by_line(names):
         edit = _moves.editor(evidence)
         for call in calls:

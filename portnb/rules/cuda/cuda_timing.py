@@ -18,10 +18,11 @@ from __future__ import annotations
 import ast
 from functools import partial
 
+from portnb.facts import gpu
 from portnb.live import moves
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu, _moves
 from portnb.source import scopes, tree
 
 MESSAGES = ("Tried to instantiate dummy base class (Event|Stream)", *_gpu.NO_GPU)
@@ -40,9 +41,10 @@ def gpu_timing(evidence: Evidence) -> Findings:
     program = evidence.program
     found = _gpu.calls(program, "synchronize", *_STAND_INS, *_CONTEXTS)
     found += program.calls("torch.accelerator.synchronize")
-    found += [call for call in program.methods("record_stream") if isinstance(tree.parent(call), ast.Expr)]
+    recorded = (call for call in program.methods("record_stream") if _moves.is_torchs_method(evidence, call))
+    found += [call for call in recorded if isinstance(tree.parent(call), ast.Expr)]
     outermost = [call for call in found if not any(around in found for around in tree.ancestors(call))]
-    for calls in _gpu.by_line(call for call in outermost if _guards.is_reached(program, call)):
+    for calls in _gpu.by_line(call for call in outermost if gpu.is_reached(program, call)):
         edit = Editor(evidence)
         for call in calls:
             _rewrite(edit, call)
@@ -55,6 +57,7 @@ def gpu_timing(evidence: Evidence) -> Findings:
 
 def _rewrite(edit: Editor, call: ast.Call) -> None:
     name = _gpu.member(edit.program, call)
+    edit.discard(*tree.arguments(call))
     if name in _STAND_INS:
         edit.replace(call, f"{edit.recipe(f'runtime.{_STAND_INS[name]}', call)}()")
     elif name in _CONTEXTS:

@@ -18,10 +18,9 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import effects, gpu, placement
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_source
-from portnb.rules.cuda import _guards
 from portnb.source import tree
 from portnb.source.program import Program
 
@@ -36,7 +35,7 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.calls("torch.nn.parallel.data_parallel"):
         module, inputs = tree.argument(call, 0, "module"), tree.argument(call, 1, "inputs")
-        if module and inputs and _guards.is_reached(program, call):
+        if module and inputs and gpu.is_reached(program, call):
             given = ("*" if isinstance(program.value(inputs), ast.Tuple) else "") + tree.text(inputs)
             if extra := tree.argument(call, 5, "module_kwargs"):
                 given += f", **{tree.operand(extra)}"
@@ -49,7 +48,7 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
     for call in program.calls(*_WRAPPERS):
         runs_now = evidence.namespace is not None and tree.cell_of(call).key == program.cell.key
         on_one_core = runs_now and evidence.options.cores == "one" and placement.uses_xla(evidence)
-        if on_one_core and _guards.is_reached(program, call):
+        if on_one_core and gpu.is_reached(program, call):
             cause = (
                 f"Without GPUs `{tree.brief(call)}` only calls its module. It stays, so `.module` and "
                 "checkpoints keep working. `--cores all` spreads the batch over a TPU's cores."
@@ -60,9 +59,10 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
 @on_error(r"object has no attribute 'module'")
 def missing_wrapper(evidence: Evidence) -> Findings:
     program, node = evidence.program, evidence.site.node
-    skipped = any(not _guards.is_reached(program, call) for call in program.calls(*_WRAPPERS))
+    skipped = any(not gpu.is_reached(program, call) for call in program.calls(*_WRAPPERS))
     if skipped and isinstance(node, ast.Attribute) and objects.is_module(evidence.value(node.value)):
         edit, model = Editor(evidence), tree.text(node.value)
+        edit.require(effects.of(evidence, node.value).only())  # it is written twice
         edit.replace(node, f'getattr({model}, "module", {model})')
         cause = f"`{tree.brief(node.value)}` gets its `DataParallel` wrapper only where there are GPUs."
         yield evidence.finding(

@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import tree
 
 MESSAGES = ("XLA device type not an accelerator", "Device type XLA is not supported for torch.Generator")
@@ -27,9 +27,9 @@ def generators(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.calls("torch.Generator"):
         device = tree.argument(call, 0, "device")
-        if not device or not _guards.is_reached(program, call):
+        if not device or not gpu.is_reached(program, call):
             continue
-        if placement.device_kinds(program, device) & {*_gpu.KINDS} or placement.is_xla(evidence, device):
+        if placement.device_kinds(program, device) & {*gpu.KINDS} or placement.is_xla(evidence, device):
             yield from _on_host(evidence, call, device)
 
 

@@ -17,11 +17,11 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards
+from portnb.rules.cuda import _gpu
 from portnb.source import tree
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
@@ -35,7 +35,7 @@ def scaled_gradients(evidence: Evidence) -> Findings:
         *_gpu.calls(program, "amp.GradScaler", "amp.grad_scaler.GradScaler"),
         *program.calls(*_GENERAL),
     ):
-        if not _guards.is_reached(program, call) or not placement.uses_xla(evidence):
+        if not gpu.is_reached(program, call) or not placement.uses_xla(evidence):
             continue
         edit = Editor(evidence)
         if not program.called(call).startswith(("torch.cuda.", *_GENERAL)):
@@ -55,7 +55,7 @@ def _is_on(evidence: Evidence, call: ast.Call) -> bool:
     device, enabled = tree.argument(call, 0, "device"), tree.argument(call, None, "enabled")
     if device and placement.device_kinds(program, device) == {"cpu"}:
         return False
-    return enabled is None or _guards.outcome(program, enabled, gpu=False) not in (False,)
+    return enabled is None or gpu.outcome(program, enabled, gpu=False) not in (False,)
 
 
 def _switch_off(evidence: Evidence) -> Undo:

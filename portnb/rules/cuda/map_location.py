@@ -17,9 +17,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
-from portnb.rules.cuda import _gpu, _guards, _moves
+from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -43,7 +43,7 @@ def mapped_to_device(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in (*program.calls(*_POSITIONS), *program.methods("load_from_checkpoint")):
         given = _location(program, call)
-        if given and _names_accelerator(evidence, given) and _guards.is_reached(program, call):
+        if given and _names_accelerator(evidence, given) and gpu.is_reached(program, call):
             cause = f"`{tree.brief(given)}` is not a place to which torch can load on a TPU runtime."
             edit = _through_cpu(evidence, call, given)
             yield evidence.finding(call, _TITLE, cause, edit.fix(_summary(edit)))
@@ -76,14 +76,12 @@ def _location(program: Program, call: ast.Call) -> ast.expr | None:
 
 def _names_accelerator(evidence: Evidence, given: ast.expr) -> bool:
     program = evidence.program
-    if placement.device_kinds(program, given) & {*_gpu.KINDS} or placement.is_xla(evidence, given):
+    if placement.device_kinds(program, given) & {*gpu.KINDS} or placement.is_xla(evidence, given):
         return True
     for origin in flow.origins(program, given):
-        if isinstance(origin, ast.Lambda) and tree.method_name(origin.body) in _gpu.KINDS:
+        if isinstance(origin, ast.Lambda) and tree.method_name(origin.body) in gpu.KINDS:
             return True
-        if isinstance(origin, ast.Dict) and any(
-            placement.device_text(v) in _gpu.KINDS for v in origin.values
-        ):
+        if isinstance(origin, ast.Dict) and any(placement.device_text(v) in gpu.KINDS for v in origin.values):
             return True
     return False
 

@@ -5,7 +5,8 @@ It only speeds up copies to a GPU.
     -rows = rows.pin_memory().to(device, non_blocking=True)
     +rows = rows.to(device, non_blocking=True)
 
-`pin_memory=True` goes from `torch.empty` and its kind too. On a `DataLoader` it stays, as torch ignores it.
+Where no move follows, `.clone()` makes the copy that pinning made. `pin_memory=True` goes from
+`torch.empty` and its kind too. On a `DataLoader` it stays, as torch ignores it.
 
 The fix is safe: no value changes.
 """
@@ -14,8 +15,9 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import gpu
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.cuda import _gpu, _guards, _moves
+from portnb.rules.cuda import _gpu, _moves
 from portnb.source import tree
 
 MESSAGES = ("Cannot access accelerator device when none is available", "[Pp]inned memory", *_gpu.NO_GPU)
@@ -30,13 +32,15 @@ def pinned_tensors(evidence: Evidence) -> Findings:
         call = tree.parent(word)
         if word.arg == "pin_memory" and isinstance(call, ast.Call):
             makes_tensor = program.called(call).rpartition(".")[0] == "torch"
-            if makes_tensor and _guards.outcome(program, word.value, gpu=False) not in (False,):
+            if makes_tensor and gpu.outcome(program, word.value, gpu=False) not in (False,):
                 found.append(call)
-    for calls in _gpu.by_line(call for call in found if _guards.is_reached(program, call)):
+    for calls in _gpu.by_line(call for call in found if gpu.is_reached(program, call)):
         edit = Editor(evidence)
         for call in calls:
             if pinning := tree.keyword(call, "pin_memory"):
                 edit.drop_arguments(call, pinning)
+            elif _gpu.chained(call)[:1] not in (["to"], ["cuda"]):  # pinning makes a copy
+                edit.rename_method(call, "clone")
             else:
                 dot = tree.cell_of(call).text.rindex(".", 0, tree.span(call.func)[1])
                 edit.splice(call, dot, tree.span(call)[1], "")

@@ -20,8 +20,7 @@ from __future__ import annotations
 import ast
 import re
 
-from portnb.facts import placement
-from portnb.live import objects
+from portnb.facts import effects, placement
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
@@ -87,19 +86,13 @@ def _cpu_type(program: Program, given: ast.expr) -> str:
 
 
 def _undoes_a_move(evidence: Evidence, call: ast.Call) -> bool:
-    return _was_just_moved(evidence, tree.receiver(call)) and not _goes_to_host(evidence, call)
-
-
-def _was_just_moved(evidence: Evidence, node: ast.expr) -> bool:
-    values = evidence.program.values(node) if isinstance(node, ast.Name) else []
-    node = values[0] if values else node
-    while isinstance(node, ast.Call):
-        if device := placement.device_argument(evidence.program, node):
-            return placement.is_xla(evidence, device)
-        if tree.method_name(node) in ("", "cpu"):
-            break
-        node = tree.receiver(node)
-    return False
+    program, tensor = evidence.program, tree.receiver(call)
+    made = [*program.values(tensor), tensor][0] if isinstance(tensor, ast.Name) else tensor
+    calls = (node for node in ast.walk(made) if isinstance(node, ast.Call) and isinstance(made, ast.Call))
+    is_moved = any(placement.device_argument(program, node) for node in calls)
+    return (
+        is_moved and placement.on_device(evidence, made).value is True and not _goes_to_host(evidence, call)
+    )
 
 
 def _goes_to_host(evidence: Evidence, call: ast.Call) -> bool:
@@ -128,14 +121,5 @@ def _other_operands(node: ast.AST) -> list[ast.expr]:
 
 
 def _is_on_host(evidence: Evidence, node: ast.expr) -> bool:
-    program, value = evidence.program, evidence.value(node)
-    if objects.is_tensor(value) and not tree.loops_around(node):
-        return value.device.type == "cpu" and value.ndim > 0
-    node = program.value(node)
-    while isinstance(node, ast.Call) and (name := tree.method_name(node)) not in ("", "to"):
-        if name == "type" and node.args and _cpu_type(program, node.args[0]):
-            return "cpu" in _gpu.chained(node) or not _was_just_moved(evidence, tree.receiver(node))
-        if name == "cpu":
-            return True
-        node = tree.receiver(node)
-    return False
+    kinds = {value.kind for value in effects.values_of(evidence, node)}
+    return kinds == {"tensor"} and placement.on_device(evidence, node).is_no

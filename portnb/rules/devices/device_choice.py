@@ -40,7 +40,7 @@ def chosen_device(evidence: Evidence) -> Findings:
             device = '"xla"'  # that name works once torch_xla is imported
         edit.replace(choice.node, choice.statement.replace("{}", device))
         for statement in choice.also:
-            edit.remove(statement)
+            edit.supersede(statement, choice.settled)
         live = bring_along(edit, [choice.node, *choice.also])
         shown = tree.brief(choice.node.test if isinstance(choice.node, ast.If) else choice.node, 80)
         if choice.optional:

@@ -17,7 +17,7 @@ from functools import partial
 
 from portnb.facts import placement
 from portnb.live import objects
-from portnb.live.moves import Variable, target_of
+from portnb.live.moves import Variable
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.refusals._shared import made_earlier, refused
@@ -70,44 +70,20 @@ def _compiles_module(evidence: Evidence, call: ast.Call) -> bool:
 
 
 def _stays_on_host(evidence: Evidence, call: ast.Call, owner: ast.expr | None) -> bool:
-    """Whether the compiled model is made on the CPU, and every use of it is known to leave it there."""
+    """Whether the compiled model is called, always on the CPU, and is neither moved nor handed on."""
     program, model = evidence.program, owner or tree.argument(call, 0, "model")
-    if model is None or program.calls("torch.set_default_device"):
+    if model is None or not placement.on_device(evidence, model).is_no:
         return False
     made = {call, *flow.origins(program, model)}
-    if not all(isinstance(origin, ast.Call) for origin in made):
-        return False
-    names = (name for name in program.nodes(ast.Name) if isinstance(name.ctx, ast.Load))
-    uses = [*made, *(name for name in names if made.intersection(flow.origins(program, name)))]
+    names = (n for n in program.nodes(ast.Name) if isinstance(n.ctx, ast.Load) and n is not model)
+    uses = [call, *(name for name in names if made.intersection(flow.origins(program, name)))]
     if not program.whole and not any(map(tree.call_of, uses)):  # a later cell may still move it
         return False
-    return not any(_may_meet_xla(evidence, use) for use in uses)
-
-
-def _may_meet_xla(evidence: Evidence, use: ast.expr) -> bool:
-    program, around, statement = evidence.program, tree.parent(use), tree.statement_of(use)
-    if isinstance(around, ast.Call) and use in around.args:
-        known = program.called(around) in ("torch.compile", "print") or flow.callees(program, around)
-        if not known:
-            return True
-    elif not isinstance(around, (ast.Call, ast.Attribute, ast.Expr)) and not isinstance(
-        target_of(use), ast.Name
-    ):
-        return True
-    if tree.enclosing(statement, ast.With) and "device" in tree.text(tree.top_statement(use)):
-        return True
-    for node in flow.runs(program, [statement]):
-        if isinstance(node, ast.Call) and placement.device_argument(program, node):
-            return True
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and _is_placed(evidence, node):
-            return True
-    return False
-
-
-def _is_placed(evidence: Evidence, name: ast.Name) -> bool:
-    made = (node for origin in flow.origins(evidence.program, name) for node in ast.walk(origin))
-    placed = any(isinstance(n, ast.Call) and placement.device_argument(evidence.program, n) for n in made)
-    return placed or "xla" in objects.devices_of(evidence.value(name))
+    runs = [run for use in uses if (run := tree.call_of(use) or tree.method_call_on(use))]
+    kept = (
+        tree.call_of(u) or isinstance(tree.parent(u), (ast.Assign, ast.Attribute, ast.Expr)) for u in uses
+    )
+    return all(kept) and all(placement.on_device(evidence, run).is_no for run in runs)
 
 
 def _set_backend(edit: Editor, call: ast.Call) -> bool:

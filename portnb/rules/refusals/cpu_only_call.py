@@ -16,6 +16,7 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.fixes import copies
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.source import tree
@@ -62,7 +63,7 @@ def split_points(evidence: Evidence) -> Findings:
         cuts = tree.argument(call, int(bool(evidence.program.called(call))), "tensor_indices_or_sections")
         if cuts and "xla" in objects.devices_of(evidence.value(cuts)):
             edit = Editor(evidence)
-            edit.append(cuts, ".cpu()")
+            copies.to_host(edit, cuts)
             cause = f"`{tree.brief(cuts)}` decides the shapes of the parts, so torch needs it on the CPU."
             yield evidence.finding(call, _TITLE, cause, edit.fix("Copy the split points to the CPU."))
 

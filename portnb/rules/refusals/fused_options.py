@@ -113,17 +113,27 @@ def _turn_off(evidence: Evidence, call: ast.Call, option: str) -> Undo:
 
 @on_error("|".join(MESSAGES))
 def computed_option(evidence: Evidence) -> Findings:
-    """The source did not show the option's value. Both refusals come before any tensor is changed."""
+    """The source did not show the option's value."""
     option, node = "fused" if "fused" in evidence.message else "foreach", evidence.site.node
     calls = evidence.program.nodes(ast.Call) if option == "fused" else [node]
     chosen = [call for call in calls if isinstance(call, ast.Call) and _option(evidence, call) == option]
     found = [finding for call in chosen for finding in _without_option(evidence, call, certain=True)]
     for finding in found:
         assert finding.fix is not None
-        yield replace(finding, fix=replace(finding.fix, retry=-1))
+        yield replace(finding, fix=replace(finding.fix, retry=-1)) if _did_nothing(evidence) else finding
     if not found:
         cause = (
             f"`{tree.brief(node)}` runs with `{option}=True`, which is for CUDA and the CPU. Turn it off "
             "where it is set."
         )
         yield evidence.finding(node, _TITLE.format(option), cause)
+
+
+def _did_nothing(evidence: Evidence) -> bool:
+    """Clipping refuses before it writes. So does a bare `step()`, unless a group on the CPU came first."""
+    call = evidence.site.node
+    if not isinstance(call, ast.Call) or tree.method_name(call) != "step":
+        return evidence.program.called(call).startswith("torch.nn.utils.")
+    optimizer = evidence.value(tree.receiver(call))
+    is_bare = objects.is_optimizer(optimizer) and not tree.arguments(call)
+    return is_bare and objects.devices_of(optimizer.param_groups[0]["params"]) == {"xla"}

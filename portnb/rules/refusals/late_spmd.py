@@ -17,7 +17,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from portnb.facts import placement
+from portnb.facts import effects, placement
 from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.source import flow, tree
@@ -56,7 +56,7 @@ def written_too_late(evidence: Evidence) -> Findings:
         if first and not program.has_run(first) and _is_movable(program, call, first):
             edit = Editor(evidence)
             _call_above(edit, call, first)
-            edit.remove(tree.statement_of(call))
+            edit.supersede(tree.statement_of(call), effects.of(evidence, *tree.arguments(call)).only())
             cause = (
                 f"`{tree.brief(first)}` starts the device without SPMD. Switching afterwards crashes the "
                 "process."

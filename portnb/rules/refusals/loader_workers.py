@@ -59,6 +59,7 @@ def about_to_be_built(evidence: Evidence, call: ast.Call) -> Findings:
         return
     edit = Editor(evidence)
     edit.replace(count, "0")
+    edit.discard(count)
     if needing := [
         word for word in call.keywords if word.arg in _WITHOUT_WORKERS and word.value is not count
     ]:

@@ -58,19 +58,9 @@ def in_a_model(evidence: Evidence) -> Findings:
         if (
             not program.has_run(call)
             and placement.uses_xla(evidence)
-            and (in_model or _is_moved(evidence, call))
+            and (in_model or placement.on_device(evidence, _data(call) or call).value)
         ):
             yield _finding(evidence, call)
-
-
-def _is_moved(evidence: Evidence, call: ast.Call) -> bool:
-    """Whether the source shows that the data is on XLA."""
-    data, program = _data(call), evidence.program
-    origins = flow.origins(program, data) if data else []
-    devices = (
-        placement.device_argument(program, n) for o in origins for n in ast.walk(o) if isinstance(n, ast.Call)
-    )
-    return any(device and placement.is_xla(evidence, device) for device in devices)
 
 
 @on_reach(_packings, times=3)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import effects
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error
 from portnb.source import tree
@@ -34,7 +35,8 @@ def negative_bound(evidence: Evidence) -> Findings:
     if not bounds:
         return
     edit, tensor = Editor(evidence), tree.operand(node.value)
-    if any(isinstance(part, (ast.Call, ast.BinOp, ast.Await)) for part in ast.walk(node.value)):
+    is_computed = any(isinstance(part, (ast.Call, ast.BinOp)) for part in ast.walk(node.value))
+    if is_computed or not effects.of(evidence, node.value).only().is_yes:
         tensor = edit.fresh("whole", node)  # so that it is computed once
         edit.wrap(node.value, f"({tensor} := ", ")")
     for bound, axis in bounds:

@@ -19,7 +19,9 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import dataflow, placement
+from portnb.facts import dataflow, effects, placement
+from portnb.facts.values import memory_of
+from portnb.fixes import copies
 from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Finding, Fix, Undo
@@ -105,9 +107,10 @@ def _converted(evidence: Evidence, call: ast.Call) -> Finding:
     source, edit = tree.receiver(call), Editor(evidence)
     cause = f"`{tree.brief(source)}` is on the device, where `{tree.method_name(call)}` has nothing to make."
     if _wants_entries(evidence, call):
-        edit.append(source, ".cpu()")
+        edit.append(source, ".cpu()")  # `to_sparse` copies in any case
         return evidence.finding(call, _TITLE, cause, edit.fix("Make the sparse tensor on the CPU."))
-    edit.replace(call, tree.operand(source))
+    edit.replace(call, f"{tree.operand(source)}.clone()")
+    edit.discard(*tree.arguments(call))
     return evidence.finding(call, _TITLE, cause, edit.fix("Leave it dense, as it already is."))
 
 
@@ -132,7 +135,7 @@ def _built(evidence: Evidence, call: ast.Call) -> Finding:
         return evidence.finding(call, _TITLE, cause, edit.fix(_INDEXED))
     on_xla = [part for part in tree.operands(call) if "xla" in objects.devices_of(evidence.value(part))]
     for part in on_xla:
-        edit.append(part, ".cpu()")
+        copies.to_host(edit, part)
     if device:
         edit.drop_arguments(call, device)
     if not edit.edits:
@@ -153,6 +156,7 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     if not places and not tensor.requires_grad and (loop := _constant_in_loop(evidence, node)):
         return evidence.finding(node, _TITLE, cause, _before_loop(evidence, node, loop, tensor, dense))
     where = program.values(node)[0] if places else node
+    edit.require(copies.can_copy(edit, where))
     summary = _convert(edit, where, dense, f".to({edit.device(where)})")
     live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
     return evidence.finding(node, _TITLE, cause, edit.fix(summary, live=live))
@@ -165,8 +169,19 @@ def _constant_in_loop(evidence: Evidence, node: ast.expr) -> ast.stmt | None:
         return None
     if scopes.local_bindings(node.id, node):
         return None
+    if not _stays_the_same(evidence, node):
+        return None
     mentions = [n for n in flow.runs(program, [loop]) if isinstance(n, ast.Name) and n.id == node.id]
     return loop if all(_tensors.is_product(program, dataflow.taker(n)) for n in mentions) else None
+
+
+def _stays_the_same(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether the running statement leaves a sparse tensor alone, and the values that it was built from."""
+    if not _tensors.is_sparse(tensor := evidence.value(node)):
+        return False
+    parts = [tensor._values(), tensor._indices()] if tensor.is_sparse else [tensor.values()]
+    memory = frozenset([id(tensor), *(place for part in parts for place in memory_of(part))])
+    return effects.of(evidence, tree.top_statement(evidence.stack[0].node)).changes(memory).is_no
 
 
 def _before_loop(evidence: Evidence, node: ast.expr, loop: ast.stmt, tensor: Any, dense: bool) -> Fix:
@@ -193,7 +208,7 @@ def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
     local = isinstance(node, ast.Name) and scopes.local_bindings(node.id, node)
     if len(values) != 1 or local or moves.target_of(values[0]) is None:
         return []
-    if program.has_run(values[0]):  # other cells may use it on the CPU
+    if program.has_run(values[0]) or not _stays_the_same(evidence, node):  # other cells may use it on the CPU
         return []
     uses = dataflow.takers(program, values[0])
     if not all(_tensors.is_product(program, use) for use in uses):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from portnb.facts import effects, sharing
+from portnb.facts.answer import no, yes
+from portnb.facts.interpreter import in_order
 from portnb.live import objects
-from portnb.rules import Editor
+from portnb.rules import Editor, Evidence
 from portnb.rules.tracing import _reads
 from portnb.rules.tracing._reads import Read
 from portnb.source import scopes, tree
@@ -31,7 +33,6 @@ _PARTIAL = {
     "std",
 }
 _DIVISIONS = {"div", "divide", "true_divide"}
-_IMPURE = re.compile(r".*[^_]_$|.*(rand|dropout|bernoulli|normal\b|multinomial|linalg|backward|atanh).*")
 
 
 class _Declined(Exception):
@@ -43,6 +44,7 @@ def rewrite(edit: Editor, read: Read) -> list[ast.AST]:
     test = _reads.tested_by(read)
     try:
         if isinstance(test, ast.IfExp):
+            _may_all_run(edit, read, [test])
             lowering = _Lowering(edit, read, test)
             edit.replace(test, ast.unparse(lowering.lowered(_copy(test))))
             return [test]
@@ -57,13 +59,14 @@ def _statement(edit: Editor, read: Read, branch: ast.If) -> list[ast.AST]:
     block = tree.block_of(branch)
     returns = any(isinstance(node, ast.Return) for node in tree.walk(branch))
     replaced = block[block.index(branch) :] if returns else [branch]
+    _may_all_run(edit, read, replaced)
     lowering, flag = _Lowering(edit, read, branch), edit.fresh("condition", branch)
     flags: Names = {flag: lowering.condition(_copy(branch.test))}
     read.variables[flag] = lowering.value(flags[flag])
     names = _folded([ast.If(ast.Name(flag), branch.body, branch.orelse), *replaced[1:]], {}, read)
     if not names or returns != (_RESULT in names):
         raise _Declined
-    outside = [n for n in tree.walk(tree.scope_of(branch)) if not tree.contains(branch, n)]
+    outside = [n for n in ast.walk(tree.scope_of(branch)) if not tree.contains(branch, n)]
     used = {node.id for node in outside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     kept = [_RESULT] if returns else [name for name in names if name in used]
     values = [ast.unparse(lowering.lowered(names[name])) for name in kept]
@@ -72,8 +75,36 @@ def _statement(edit: Editor, read: Read, branch: ast.If) -> list[ast.AST]:
     last = f"return {values[0]}" if returns else f"{', '.join(kept)} = {', '.join(values)}"
     edit.replace(branch, f"{flag} = {ast.unparse(flags[flag])}\n{last}")
     for statement in replaced[1:]:
-        edit.remove(statement)
+        edit.supersede(statement, yes("it is part of the value that is returned"))
     return list(replaced)
+
+
+def _may_all_run(edit: Editor, read: Read, code: Sequence[ast.AST]) -> None:
+    """Both branches will run, in later training too, and `x += y` will make a new tensor."""
+    evidence = read.seen_in(edit.evidence)
+    nodes = [node for piece in code for node in in_order(piece) if not isinstance(node, ast.Return)]
+    nodes = [n for n in nodes if not (isinstance(n, ast.AugAssign) and _is_unshared(evidence, n))]
+    found = effects.of_nodes(evidence, nodes)
+    is_local = all(scopes.local_bindings(e.name, e.node) for e in found.of_kind("bind"))
+    if any(isinstance(n, ast.NamedExpr) for n in nodes) or not (
+        is_local and found.only("bind", "statistics").is_yes
+    ):
+        raise _Declined
+    edit.require(found.only("bind"))
+    used = effects.of(evidence, *code, without=[getattr(code[0], "test", code[0])]).memory("read")
+    optimizers = objects.optimizers(evidence.variables).values()
+    if any(id(weight) in used for optimizer in optimizers for weight in objects.tensors_in(optimizer)):
+        edit.require(no("the optimizer would also step the weights of the branch that is not taken"))
+
+
+def _is_unshared(evidence: Evidence, change: ast.AugAssign) -> bool:
+    """Whether the function made the tensor that it changes in place, and has no other name for it."""
+    function = tree.function_of(change)
+    if not function or any(e.node is change for e in effects.of(evidence, *function.body).of_kind("write")):
+        return False
+    made = {place for place in sharing.memory(evidence, change.target) if isinstance(place, ast.AST)}
+    names = (n for n in ast.walk(function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load))
+    return not any(made & sharing.memory(evidence, n) for n in names if not tree.same(n, change.target))
 
 
 def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
@@ -83,7 +114,7 @@ def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 names[name] = _copy(value, names)
-            case ast.AugAssign(target=ast.Name(id=name) as target) if not _is_argument(target):
+            case ast.AugAssign(target=ast.Name(id=name)):
                 names[name] = _copy(ast.BinOp(ast.Name(name), statement.op, statement.value), names)
             case ast.Return(value=ast.expr() as value):
                 return {_RESULT: _copy(value, names)}
@@ -104,15 +135,6 @@ def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
             case _:
                 raise _Declined
     return names
-
-
-def _is_argument(name: ast.Name) -> bool:
-    """`x /= peak` on an argument also changes the caller's tensor."""
-    bindings = scopes.local_bindings(name.id, name) or []
-    rebound = [
-        b for b in bindings if isinstance(tree.parent(b), ast.Assign) and tree.span(b) < tree.span(name)
-    ]
-    return not rebound
 
 
 def _copy(node: ast.AST, names: Names | None = None) -> Any:
@@ -150,16 +172,6 @@ class _Lowering:
         read.variables.setdefault("torch", objects.lookup("torch"))
 
     def value(self, node: ast.AST) -> Any:
-        for part in reversed(list(ast.walk(node))):
-            if isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield)):
-                raise _Declined
-            if isinstance(part, ast.keyword) and part.arg in ("inplace", "out", "training"):
-                raise _Declined
-            if isinstance(part, ast.Call) and not _is_pure(self._evaluated(part.func)):
-                raise _Declined
-        return self._evaluated(node)
-
-    def _evaluated(self, node: ast.AST) -> Any:
         try:
             return self.read.value(node)
         except Exception as error:
@@ -235,18 +247,3 @@ def _without_item(node: Any) -> Any:
         return node.func.value
     converts = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("bool", "float") and node.args
     return node.args[0] if converts and not isinstance(node.args[0], ast.Constant) else node
-
-
-def _is_pure(function: Any) -> bool:
-    """Whether calling it in the branch that is not taken leaves no mark."""
-    if objects.is_module(function):
-        first = next(layer for layer in function.modules() if not layer._modules)
-        return all(map(_is_pure_layer, function.modules())) and not getattr(first, "inplace", False)
-    name = f"{getattr(function, '__module__', None) or ''}.{getattr(function, '__name__', '_')}"
-    is_torchs = name.startswith(("torch.", "math.")) or objects.is_tensor(getattr(function, "__self__", None))
-    return (is_torchs and not _IMPURE.match(name)) or function in (abs, len, float, int, range)
-
-
-def _is_pure_layer(layer: Any) -> bool:
-    has_state = layer.training and (any(True for _ in layer.buffers(False)) or hasattr(layer, "p"))
-    return not (has_state or layer._forward_hooks)

@@ -7,6 +7,7 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
+from portnb.facts import effects
 from portnb.model import Fix
 from portnb.rules import Editor
 from portnb.rules.tracing import _probes, _trials
@@ -24,7 +25,8 @@ def stands_alone(tracing: Tracing) -> bool:
 
 def named(edit: Editor, tracing: Tracing, node: ast.expr, name: str, lines: list[str]) -> str:
     """Code for an argument. One that calls something gets a variable, whose line joins `lines`."""
-    if not any(isinstance(part, ast.Call) for part in ast.walk(node)):
+    calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
+    if not calls and effects.of(edit.evidence, node).only().is_yes:
         return tree.operand(node) if not isinstance(node, ast.Tuple) else ast.unparse(node)
     if not tree.contains(tracing.node, node):  # it stands in a dict that is already made
         return f"{tree.operand(tree.argument(tracing.call, 1, 'inputs') or node)}[{tracing.method!r}]"
@@ -102,7 +104,10 @@ def by_script(tracing: Tracing, reason: str) -> Repair | None:
     edit.replace(call.func, edit.name("torch.jit.script", call))
     if word := tree.keyword(call, "func"):
         edit.splice(call, tree.span(word)[0], tree.span(word.value)[0], "")
-    edit.drop_arguments(call, *(node for node in tree.arguments(call) if node is not kept))
+    dropped = [node for node in tree.arguments(call) if node is not kept]
+    edit.drop_arguments(call, *dropped)
+    for node in dropped:
+        edit.keep_effects(node)
     going_on = trial.going_on(lambda: _trials.script(tracing))
     return edit.fix(f"Use `torch.jit.script`, {reason}.", **going_on), trial
 

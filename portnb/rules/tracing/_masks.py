@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import effects
 from portnb.rules import Editor
 from portnb.rules.tracing import _reads
 from portnb.source import tree
@@ -30,6 +31,7 @@ _CLASS_LOSSES = {"cross_entropy", "nll_loss"}
 def rewrite(edit: Editor, read: _reads.Read, alike: list[ast.AST]) -> bool:
     """Returns False if a selection is used in a way that has no rewrite. `alike` are those by the same mask."""
     assert read.node is not None
+    edit.require(effects.of(read.seen_in(edit.evidence), *parts(read.node)[1:]).only())  # it is written twice
     return _as_loss(edit, read) or _as_reductions(edit, read.node, alike) or _as_write(edit, read, alike)
 
 

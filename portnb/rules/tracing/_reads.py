@@ -6,10 +6,11 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from portnb.live import frames
+from portnb.rules import Evidence, Site
 from portnb.rules.tracing import _lines, _probes, _state
 from portnb.rules.tracing._calls import Tracing
 from portnb.source import tree
@@ -33,6 +34,12 @@ class Read:
         """The value there of an expression that is known to change nothing."""
         with sys.modules["torch"].no_grad():
             return eval(ast.unparse(node), dict(self.variables))
+
+    def seen_in(self, evidence: Evidence) -> Evidence:
+        """The evidence with the variables of this read's frame, for questions about the code around it."""
+        assert self.node is not None
+        site = Site(self.node, sys._getframe(), self.variables, {})
+        return replace(evidence, stack=(*evidence.stack, site))
 
 
 @dataclass

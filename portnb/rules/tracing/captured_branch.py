@@ -9,9 +9,10 @@ Both record one graph for every input, so they cannot follow a test whose answer
     +return torch.where(condition, values.mean(0), total / torch.where(condition, 1, count))
 
 The fix is safe. Both branches are then computed, so divisors, roots and logarithms get a harmless operand
-while their branch is not taken, and no NaN reaches the gradient. Weights of the branch that is not taken get
-a gradient of zero instead of none. The edited code is first compared with the old on several inputs. Branches
-that give different shapes, raise, or change any state are only explained.
+while their branch is not taken, and no NaN reaches the gradient. The edited code is first compared with the
+old on several inputs. It is an offer where a branch holds BatchNorm, or weights that an optimizer trains: in
+training, the branch that is not taken would count the batch, and get a gradient of zero instead of none.
+Branches that give different shapes, raise, draw random numbers or change any state are only explained.
 """
 
 from __future__ import annotations

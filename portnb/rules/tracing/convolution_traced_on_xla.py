@@ -18,6 +18,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+from portnb.fixes import copies
 from portnb.live import objects, script_graphs
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.tracing import (
@@ -83,10 +84,10 @@ def _draw_a_copy(tracing: Tracing) -> _examples.Repair | None:
     edit, trial = Editor(tracing.evidence), _trials.run(on_cpu)
     edit.wrap(model, f"{edit.name('copy.deepcopy', model)}(", ").cpu()")
     if objects.is_tensor(tracing.example):
-        edit.append(example, ".cpu()")
+        copies.to_host(edit, example)
     elif isinstance(example, (ast.Tuple, ast.List)) and all(map(objects.is_tensor, tracing.example)):
         for item in example.elts:
-            edit.append(item, ".cpu()")
+            copies.to_host(edit, item)
     else:
         tensor = edit.name("torch.Tensor", example)
         edit.wrap(

@@ -117,7 +117,7 @@ def _missing(evidence: Evidence, node: ast.expr, count: int) -> Findings:
 
 def _all_numbers(program: Program) -> set[int]:
     """The cores after the first that the user named, before any fix."""
-    originals = Program([cell.original for cell in program.cells], program.helper, whole=True)
+    originals = program.original
     nodes = _history.nodes_near(originals, "xla", ast.expr)
     return {n for node in nodes if (n := _number(originals, node))} | {
         n for node in _later_cores(program) if (n := _number(program, node))

@@ -144,6 +144,7 @@ def old_names(evidence: Evidence) -> Findings:
             cause, fix = f"`{tree.brief(node)}` is now `{new}`.", edit.fix("Use today's name.")
         elif change.value and call:
             edit.replace(call, change.value)
+            edit.discard(*tree.arguments(call))
             cause, fix = f"`{old}` has been removed. {change.advice}", edit.fix(f"Write `{change.value}`.")
         else:
             yield evidence.finding(node, _TITLE, f"`{old}` has been removed. {change.advice}")

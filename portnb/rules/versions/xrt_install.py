@@ -20,6 +20,7 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts.removal import expanded
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.source import tree
 from portnb.source.cell import Cell
@@ -46,7 +47,7 @@ def xrt_install(evidence: Evidence) -> Findings:
 
 def _cell(evidence: Evidence, cell: Cell) -> Findings:
     lines = {s: text.replace("\\\n", " ").split(" #")[0] for s, text in tree.ipython_statements(cell).items()}
-    old = [s for s, line in lines.items() if _OLD.search(_expanded(evidence.program, line, s))]
+    old = [s for s, line in lines.items() if _OLD.search(expanded(evidence.program, line, s))]
     if not old:
         return
     scripts = [name for s in old for name in re.findall(r"\s-[oO]\s+(\S+\.py)", lines[s])]
@@ -55,7 +56,10 @@ def _cell(evidence: Evidence, cell: Cell) -> Findings:
         if _PIP.match(line):
             rest = _other_packages(evidence.program, line, statement)
         else:
-            rest = "" if statement in old or any(script in line for script in scripts) else line
+            commands = [command.strip() for command in re.split(r"&&|;", line[1:])]
+            kept = [c for c in commands if not _OLD.search(expanded(evidence.program, c, statement))]
+            kept = [command for command in kept if not {*command.split()} & {*scripts}]
+            rest = line if kept == commands else "!" * bool(kept) + " && ".join(kept)
         if not rest:
             edit.remove(statement)
         elif rest != line:
@@ -69,24 +73,13 @@ def _cell(evidence: Evidence, cell: Cell) -> Findings:
     yield evidence.finding(first, "This installs an outdated torch-xla", cause, fix)
 
 
-def _expanded(program: Program, words: str, at: ast.AST) -> str:
-    """Shell words, with each `$NAME` and `{NAME}` replaced by the text that is assigned to it."""
-
-    def assigned(match: re.Match[str]) -> str:
-        binding = next(iter(program.bindings(match[1], at)), None)
-        parts = tree.all_nodes(tree.statement_of(binding)) if isinstance(binding, ast.Name) else ()
-        return "".join(str(part.value) for part in parts if isinstance(part, ast.Constant)) or match[0]
-
-    return re.sub(r"(?:\$\{?|\{)(\w+)\}?", assigned, words)
-
-
 def _other_packages(program: Program, line: str, at: ast.AST) -> str:
     """A pip line without torch's own packages. It is "" if that leaves nothing to do."""
     head = _PIP.match(line)
     assert head is not None
     arguments, *tail = re.split(r"(?=\s(?:\d?>|&|\|))|(?=;)", line[head.end() :], maxsplit=1)
     words = arguments.split()
-    meanings = [_expanded(program, word, at).strip("\"'") for word in words]
+    meanings = [expanded(program, word, at).strip("\"'") for word in words]
     kept = [
         w
         for w, meaning in zip(words, meanings, strict=True)

@@ -18,6 +18,8 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import removal
+from portnb.facts.library import XRT_SETTINGS
 from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.versions import _history
@@ -26,19 +28,6 @@ from portnb.source.program import Program
 
 MESSAGES = (r"KeyError: '(COLAB_TPU_ADDR|XRT_\w+|TPU_NAME)'", "Missing XLA configuration")
 SOURCES = ("https://github.com/pytorch/xla/issues/6568", "https://github.com/pytorch/xla/pull/5240")
-_SETTING = re.compile(r"COLAB_TPU_ADDR|XRT_(TPU_CONFIG|DEVICE_MAP|WORKERS)|TPU_NAME")
-_HARMLESS = re.compile(r"print|str|int|os\.(getenv|environ\.\w+)|(requests|urllib|logging)\.[\w.]+")
-_TEXT_METHODS = (
-    "format",
-    "split",
-    "rsplit",
-    "join",
-    "replace",
-    "strip",
-    "partition",
-    "json",
-    "raise_for_status",
-)
 _TITLE = "The TPU no longer has an address"
 
 
@@ -46,13 +35,13 @@ _TITLE = "The TPU no longer has an address"
 def xrt_settings(evidence: Evidence) -> Findings:
     program = evidence.program
     constants = (node for node in program.nodes(ast.Constant) if isinstance(node.value, str))
-    uses = [use for c in constants if _SETTING.fullmatch(str(c.value)) and (use := _use(program, c))]
+    uses = [use for c in constants if XRT_SETTINGS.fullmatch(str(c.value)) and (use := _use(program, c))]
     if not uses or _is_set_by_hand(uses):
         return
     for use in uses:
         if program.has_run(use) or flow.is_guarded(program, use, "KeyError", "AssertionError"):
             continue
-        name = next(_SETTING.finditer(tree.text(use)))[0]
+        name = next(XRT_SETTINGS.finditer(tree.text(use)))[0]
         if name == "TPU_NAME" and (
             isinstance(use, ast.Call) or not _history.mentions(program, "torch_xla|XRT_")
         ):
@@ -71,7 +60,7 @@ def xrt_settings(evidence: Evidence) -> Findings:
             isinstance(use, ast.Call) and not isinstance(statement, ast.Assert)
         ):
             continue  # it never runs, or it cannot fail
-        elif (dead := _dependents(program, statement)) is None:
+        elif not removal.is_removable(evidence, dead := _dependents(program, statement)).is_yes:
             if isinstance(use, ast.Subscript):
                 yield evidence.finding(use, _TITLE, f"{cause} Remove the code that needs the address.")
         else:
@@ -139,7 +128,9 @@ def _is_about_xla(program: Program, test: ast.expr) -> bool:
 
 def _is_behind_test(program: Program, use: ast.expr) -> bool:
     branches = (around for around in tree.ancestors(use) if isinstance(around, (ast.If, ast.IfExp)))
-    return any(_SETTING.search(tree.text(b.test)) and not _is_about_xla(program, b.test) for b in branches)
+    return any(
+        XRT_SETTINGS.search(tree.text(b.test)) and not _is_about_xla(program, b.test) for b in branches
+    )
 
 
 def _ask_for_package(edit: Editor, use: ast.expr) -> None:
@@ -149,26 +140,14 @@ def _ask_for_package(edit: Editor, use: ast.expr) -> None:
     edit.replace(test, f'importlib.util.find_spec("torch_xla") is {"" if absent else "not "}None')
 
 
-def _dependents(program: Program, first: ast.stmt) -> list[ast.stmt] | None:
-    """A statement and those that use what it assigns. None if any does more than pass the address about."""
+def _dependents(program: Program, first: ast.stmt) -> list[ast.stmt]:
+    """A statement, and the simple statements that use what it assigns."""
     dead = [first]
     for statement in dead:  # it grows
-        if not _only_handles_text(program, statement):
-            return None
         targets = [node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)]
         names = {target.id for target in targets if isinstance(target, ast.Name)}
         for node in program.nodes(ast.Name):
             if node.id in names and any(binding in targets for binding in program.bindings(node.id, node)):
-                dead += [user] if (user := tree.statement_of(node)) not in dead else []
+                user = tree.statement_of(node)
+                dead += [user] if user not in dead and not tree.blocks(user) else []
     return dead
-
-
-def _only_handles_text(program: Program, statement: ast.stmt) -> bool:
-    if not isinstance(statement, (ast.Assign, ast.Assert, ast.Expr)):
-        return False
-    for node in ast.walk(statement):
-        is_other_call = isinstance(node, ast.Call) and tree.method_name(node) not in _TEXT_METHODS
-        if is_other_call and not _HARMLESS.fullmatch(program.called(node)):
-            return False
-    stores = (n for n in ast.walk(statement) if isinstance(n, (ast.Attribute, ast.Subscript)))
-    return all(program.qualified(n.value) == "os.environ" for n in stores if isinstance(n.ctx, ast.Store))

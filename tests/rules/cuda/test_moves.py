@@ -73,9 +73,8 @@ def test_an_opened_guard_that_returns_leaves_no_dead_code(repairs):
 
 def test_an_opened_guard_keeps_its_comments(repairs):
     cell = """
-        train_on_gpu = torch.cuda.is_available()
         for _ in range(1):
-            if train_on_gpu:  # first
+            if torch.cuda.is_available():  # first
                 # second
                 print(torch.cuda.get_device_name(0))
                 out = layer.cuda()(  # third
@@ -145,3 +144,8 @@ def test_several_moves_share_one_variable(repairs, earlier, name):
 def test_a_cell_of_definitions_does_not_start_the_device(nb):
     source = nb.port("def place(a, b):\n    return a.cuda(), b.cuda()").source
     assert "return a.to(torch_xla.device()), b.to(torch_xla.device())" in source
+
+
+def test_a_parameter_that_is_a_number_in_one_call_may_be_the_cpu_in_another(repairs):
+    cell = "def place(t, where):\n    return t.to(where)\nout, kept = place(x, 0), place(x, 'cpu')"
+    repairs("cuda-move", cell, check="on_xla(out, x); assert kept.is_cpu")

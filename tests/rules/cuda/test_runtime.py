@@ -83,3 +83,13 @@ def test_what_works_without_a_gpu_stays(leaves_alone):
         torch.cuda.manual_seed(0)
         torch_xla.manual_seed(0)
     """)
+
+
+def test_a_pinned_copy_stays_a_copy(repairs):
+    cell = "staged = x.pin_memory()\nstaged += 1"
+    repairs("pinned-memory", DEVICE, cell, check="torch.testing.assert_close(staged, x + 1)")
+
+
+def test_a_line_that_also_prints_a_result_stays(repairs):
+    result = repairs("cuda-info", "print('loss', x.numel(), torch.cuda.utilization())", check="pass")
+    assert "loss 12 nan" in result.output

@@ -156,3 +156,15 @@ def test_a_matrix_from_an_earlier_cell_is_converted_once(nb, plain):
     for source in [*nb.cells(), check]:
         plain.run(source)
     nb.run(check)
+
+
+def test_a_matrix_whose_values_change_in_the_loop_is_converted_each_time(nb):
+    nb.run(GRAPH.format(n=8))
+    nb.port("for _ in range(2):\n    strength *= 2\n    out = torch.sparse.mm(adj, x.to(device))")
+    nb.run("torch.testing.assert_close(out.cpu(), wanted * 4)")
+
+
+def test_a_tensor_that_stays_dense_is_still_a_copy(nb):
+    nb.run(GRAPH.format(n=8))
+    nb.port("h = x.to(device)\nkept = h.to_sparse()\nh.zero_()")
+    nb.run("torch.testing.assert_close(kept.to_dense().cpu(), x)")

@@ -115,3 +115,24 @@ def test_other_uses_of_a_mask(started, body):
     result = nb.port("made = torch.compile(net, backend='eager', fullgraph=True)\ny = made(torch.ones(2))")
     assert result.rules == ["captured-mask"]
     nb.run(SAME_AS_OLD)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = x\nif x.sum() > 0:\n    y += 1\nreturn x * y",
+        "y = x * 2\nview = y[:]\nif x.sum() > 50:\n    y += 1\nreturn view + y",
+    ],
+)
+def test_a_branch_that_writes_through_an_alias_stays(started, body):
+    result = started(twins(body)).port("torch.export.export(net, (torch.ones(2),))", fails=True)
+    assert "captured-branch" not in result.rules
+
+
+@pytest.mark.no_device
+def test_a_branch_between_trained_layers_is_only_offered(started):
+    body = "if x.sum() > 0:\n    return self.a(x)\nreturn self.b(x)"
+    nb = started(twins(body) + "\nadam = torch.optim.AdamW(net.parameters())")
+    result = nb.port("torch.export.export(net, (torch.ones(2),))", fails=True)
+    assert [(f["rule"], f["fix"]["safety"]) for f in result.findings] == [("captured-branch", "unsafe")]

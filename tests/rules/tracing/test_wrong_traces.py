@@ -137,3 +137,15 @@ def test_an_encoder_traced_on_xla_is_left_alone(left_alone):
         traced = torch.jit.trace(layer, x)
         same(traced(-x), layer(-x))
     """)
+
+
+@pytest.mark.no_device
+def test_an_example_that_a_script_does_not_need_is_still_taken(repaired):
+    setup = """
+        def flip(x):
+            return x if x.sum() > 0 else -x
+        batches = iter([torch.ones(2), torch.zeros(2)])
+    """
+    check = "same(traced(-torch.ones(2)), torch.ones(2)); assert len(list(batches)) == 1"
+    cell = "traced = torch.jit.trace(flip, next(batches))"
+    repaired(setup, cell, check, error="not close", rules=["trace-keeps-one-path"])

@@ -33,6 +33,7 @@ def port(tmp_path):
             "!curl https://example.com/env-setup.py -o setup.py\n!python setup.py --version 1.7\n!ls\n",
             "!ls\n",
         ),
+        ("!curl https://example.com/env-setup.py -o s.py && unzip a.zip\n!python s.py\n", "!unzip a.zip\n"),
         (
             f"!pip uninstall -y torch torchvision\nif True:\n    !pip install {WHEEL}\n",
             "if True:\n    pass\n",
