@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from portnb.rules import Editor
-from portnb.rules.accelerators._rehearsal import NUMPY_WORDS
+from portnb.rules.accelerators._recipe_check import NUMPY_WORDS
 from portnb.source import tree
 from portnb.source.program import Program
 

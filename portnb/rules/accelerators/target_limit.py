@@ -23,7 +23,7 @@ from portnb.facts.violations import LimitViolation, Violations, latest
 from portnb.model import Comparison, Finding, Fix
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_end, on_source
 from portnb.rules.accelerators import _calls, _layers
-from portnb.rules.accelerators._rehearsal import as_called, rehearse
+from portnb.rules.accelerators._recipe_check import as_called, check_recipe
 from portnb.source import tree
 from portnb.targets import table
 
@@ -46,10 +46,10 @@ def seen_running(evidence: Evidence) -> Findings:
 
 def _in_layer(evidence: Evidence, origin: _layers.Origin, alike: list[LimitViolation]) -> Finding:
     limit = alike[0].limit
-    graphs = rehearse(alike[0], limit.functions[alike[0].op])
+    graphs = check_recipe(alike[0], limit.functions[alike[0].op])
     summary = f"{_use(limit.layers[origin.base])} The checkpoint's keys stay the same."
     fix = _layers.swap_layers(evidence, origin, alike, summary) if graphs else None
-    return _of_sighting(evidence, origin.before or origin.mentions[0], alike[0], fix, graphs)
+    return _of_violation(evidence, origin.before or origin.mentions[0], alike[0], fix, graphs)
 
 
 def _in_call(evidence: Evidence, node: ast.AST, alike: list[LimitViolation]) -> Finding:
@@ -57,17 +57,17 @@ def _in_call(evidence: Evidence, node: ast.AST, alike: list[LimitViolation]) -> 
     reduction, whole = _calls.reduced_by(program, node)
     parts, graphs = _calls.selection(program, node), None
     if parts and (recipe := violation.limit.reductions.get(reduction, "")):
-        if graphs := rehearse(violation, recipe, reduction):
+        if graphs := check_recipe(violation, recipe, reduction):
             _calls.swap_reduction(edit, whole, *parts, recipe)
     elif isinstance(node, ast.Call) and _calls.calls_op(program, node, violation.op):
         recipe = violation.limit.functions.get(violation.op, "")
-        if recipe and (graphs := rehearse(violation, recipe)):
+        if recipe and (graphs := check_recipe(violation, recipe)):
             _calls.swap_call(edit, node, recipe)
     fix = edit.fix(_use(recipe), redo=any(each.traced for each in alike)) if graphs else None
-    return _of_sighting(evidence, node, violation, fix, graphs)
+    return _of_violation(evidence, node, violation, fix, graphs)
 
 
-def _of_sighting(
+def _of_violation(
     evidence: Evidence, node: ast.AST, violation: LimitViolation, fix: Fix | None, graphs: Comparison | None
 ) -> Finding:
     graphs = graphs or Comparison((as_called(violation),), after_note="No exact rewrite fits this call.")

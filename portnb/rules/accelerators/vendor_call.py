@@ -45,22 +45,22 @@ _RENAMED = {
 @on_source(phase="versions")
 @on_error(_vendors.FAILURE)
 def own_calls(evidence: Evidence) -> Findings:
-    yield from _findings(evidence, twins=False)
+    yield from _findings(evidence, like_cuda=False)
 
 
 @on_source(phase="placement", after="cuda-info")
-def twins_of_cuda(evidence: Evidence) -> Findings:
-    yield from _findings(evidence, twins=True)
+def calls_like_cuda(evidence: Evidence) -> Findings:
+    yield from _findings(evidence, like_cuda=True)
 
 
-def _is_twin(evidence: Evidence, use: Use) -> bool:
+def _is_like_cuda(evidence: Evidence, use: Use) -> bool:
     """The rules for CUDA port such a call as it stands, so long as its import is in sight."""
     mirrored = re.match(rf"{_DEVICE_MODULE}\.", use.dotted) and not _SETTINGS.fullmatch(use.dotted)
     return bool(mirrored) and evidence.program.qualified(use.node) == use.dotted
 
 
-def _findings(evidence: Evidence, twins: bool) -> Findings:
-    for use in (use for use in _vendors.uses(evidence.program) if _is_twin(evidence, use) == twins):
+def _findings(evidence: Evidence, like_cuda: bool) -> Findings:
+    for use in (use for use in _vendors.uses(evidence.program) if _is_like_cuda(evidence, use) == like_cuda):
         if use.dotted in (*_vendors.QUANTIZATION, _vendors.OFFLINE) or not _vendors.is_behind(evidence, use):
             continue
         shown = tree.brief(use.call or use.node)

@@ -23,7 +23,7 @@ from portnb.source.program import Program
 
 _SEED = "torch_xla.manual_seed"
 _SET_STATE = "torch_xla.core.xla_model.set_rng_state"
-_TWINS = {
+_ON_XLA = {
     "manual_seed": _SEED,
     "manual_seed_all": _SEED,
     "initial_seed": "torch.initial_seed",
@@ -39,18 +39,18 @@ _RAISING = ("initial_seed", "get_rng_state")
 def gpu_seeds(evidence: Evidence) -> Findings:
     program = evidence.program
     seeded = {_place(call) for call in program.calls(_SEED, _SET_STATE)}
-    for call in _gpu.calls(program, *_TWINS):
+    for call in _gpu.calls(program, *_ON_XLA):
         name = _gpu.member(program, call)
         if not gpu.is_reached(program, call) or not (name in _RAISING or placement.uses_xla(evidence)):
             continue
-        if _TWINS[name] == _SEED:
+        if _ON_XLA[name] == _SEED:
             if _place(call) in seeded or _spawns(program):
                 continue
             seeded.add(_place(call))
         edit = Editor(evidence)
         value = tree.argument(call, 0, "seed") or next((word.value for word in call.keywords), None)
-        given = tree.text(value) if value and _TWINS[name] in (_SEED, _SET_STATE) else ""
-        edit.replace(call, f"{edit.name(_TWINS[name], call)}({given})")
+        given = tree.text(value) if value and _ON_XLA[name] in (_SEED, _SET_STATE) else ""
+        edit.replace(call, f"{edit.name(_ON_XLA[name], call)}({given})")
         cause = f"`{tree.brief(call)}` reaches only a GPU's generator, and XLA draws from its own."
         yield evidence.finding(call, "This random state is a GPU's", cause, edit.fix("Use XLA's generator."))
 

@@ -1,4 +1,4 @@
-"""`DataParallel` spreads work over GPUs only, and leaves its mark on checkpoints.
+"""`DataParallel` spreads work over GPUs only, and puts a prefix on a checkpoint's keys.
 
 Without a GPU the wrapper just calls its module. It stays, so `.module` and the checkpoint's keys do too, and
 the model runs on one core. `--cores all` uses the others. What fails is rewritten: the function

@@ -69,7 +69,7 @@ def about_to_be_built(evidence: Evidence, call: ast.Call) -> Findings:
         f"The batches of `{tree.brief(data)}` are made of XLA tensors, and a worker process that touches "
         "one hangs."
     )
-    fix = edit.fix("Load in this process.", live=partial(_dismiss_workers, loader) if is_alive else None)
+    fix = edit.fix("Load in this process.", live=partial(_turn_workers_off, loader) if is_alive else None)
     yield evidence.finding(call, "The loader's workers would hang", cause, fix)
 
 
@@ -87,7 +87,7 @@ def _moves_items(evidence: Evidence, call: ast.Call, data: ast.expr) -> bool:
     return any(device and placement.is_xla(evidence, device) for device in devices)
 
 
-def _dismiss_workers(loader: object) -> Undo:
+def _turn_workers_off(loader: object) -> Undo:
     return moves.together(
         Variable.item(vars(loader), name).set(value) for name, value in _WITHOUT_WORKERS.items()
     )

@@ -89,8 +89,8 @@ def by_wrapper(tracing: Tracing, risk: str, stars: str = "") -> Repair | None:
     edit.replace(example, f"{name}.example")
     summary = "Give the tracer a wrapper that takes and returns only tensors."
     if tracing.kind == "graph":
-        return edit.fix(summary, **trial.going_on()), trial
-    return edit.offer(summary, risk, **trial.going_on()), trial
+        return edit.fix(summary, **trial.fix_arguments()), trial
+    return edit.offer(summary, risk, **trial.fix_arguments()), trial
 
 
 def by_script(tracing: Tracing, reason: str) -> Repair | None:
@@ -108,8 +108,8 @@ def by_script(tracing: Tracing, reason: str) -> Repair | None:
     edit.drop_arguments(call, *dropped)
     for node in dropped:
         edit.keep_effects(node)
-    going_on = trial.going_on(lambda: _trials.script(tracing))
-    return edit.fix(f"Use `torch.jit.script`, {reason}.", **going_on), trial
+    fix_arguments = trial.fix_arguments(lambda: _trials.script(tracing))
+    return edit.fix(f"Use `torch.jit.script`, {reason}.", **fix_arguments), trial
 
 
 def parameters(tracing: Tracing) -> list[Any]:

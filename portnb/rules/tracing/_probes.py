@@ -41,27 +41,27 @@ def probes(tracing: Tracing, count: int = 1) -> list[Inputs]:
     torch = sys.modules["torch"]
     generator = torch.Generator().manual_seed(0)
 
-    def other(tensor: Any, turn: int) -> Any:
+    def other(tensor: Any, variant: int) -> Any:
         host = tensor.detach().cpu()
         if host.layout != torch.strided or not host.numel():
             return tensor
         noise = torch.randn(host.shape, generator=generator, device="cpu")
         if host.is_floating_point() or host.is_complex():
-            host = _FLOATS[turn](host, noise)
+            host = _FLOATS[variant](host, noise)
         elif host.dtype == torch.bool:
             host = [~host if not host.dim() else host.roll(1, 0), noise < 9, noise > 0, noise > 9, ~host][
-                turn
+                variant
             ]
         elif not host.dim():
-            host = host + turn + 1
-        elif turn == 3:
+            host = host + variant + 1
+        elif variant == 3:
             host = host.clamp(max=0)
         else:
             host = host.flatten()[noise.flatten().argsort()].view(host.shape)
         return host.to(tensor.device, tensor.dtype)
 
     given = tracing.arguments, tracing.keywords
-    return [mapped(lambda tensor, turn=turn: other(tensor, turn), given) for turn in range(count)]  # type: ignore[misc]
+    return [mapped(lambda tensor, variant=variant: other(tensor, variant), given) for variant in range(count)]  # type: ignore[misc]
 
 
 def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""One eager run of the model, watched for the places where a tensor's values steer Python."""
+"""One eager run of the model, watched for the places where a tensor's values reach Python."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def in_effect(tracing: Tracing, edit: Editor) -> Iterator[None]:
                 continue
             names = tracing.evidence.globals_of(cell)
             assert names is not None
-            _lend(names, [need.code for need in edit.needs if need.cell == cell.key], stack)
+            _define_temporarily(names, [need.code for need in edit.needs if need.cell == cell.key], stack)
             edited = edits.apply(cell, own)
             functions = [item for item in gc.get_referrers(names) if type(item) is FunctionType]
             for node in ast.walk(cell.tree):
@@ -41,7 +41,7 @@ def _holds(node: ast.AST, changes: list[Any]) -> bool:
     return any(start <= change.start <= end for change in changes)
 
 
-def _lend(names: dict[str, Any], definitions: list[str], stack: ExitStack) -> None:
+def _define_temporarily(names: dict[str, Any], definitions: list[str], stack: ExitStack) -> None:
     """Define the imports and recipes that edited code needs, until the stack closes."""
     before = dict(names)
     exec("\n".join(definitions), names)

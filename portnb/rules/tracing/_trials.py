@@ -78,7 +78,7 @@ class Trial:
     def passed(self) -> bool:
         return self.made is not None and self.check.outcome != "differed"
 
-    def going_on(self, rebuild: Callable[[], Any] | None = None, then: Any = None) -> dict[str, Any]:
+    def fix_arguments(self, rebuild: Callable[[], Any] | None = None, then: Any = None) -> dict[str, Any]:
         """The arguments of `Editor.fix` for a fix that this trial stands for.
 
         `rebuild` makes what the fixed call returns, if its statement has run. `then` is a live action.

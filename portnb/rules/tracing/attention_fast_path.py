@@ -58,7 +58,7 @@ def attention_fast_path(evidence: Evidence) -> Findings:
         f"The attention in {tracing.name} runs as one fused op when gradients are off. The tracer records "
         f"with gradients and checks without them. {divergence.sentence}"
     )
-    fix = edit.fix("Turn attention's fast path off while tracing.", **trial.going_on())
+    fix = edit.fix("Turn attention's fast path off while tracing.", **trial.fix_arguments())
     title = "Attention took its fast path in only one of two traces"
     yield evidence.finding(tracing.node, title, cause, fix, _graphs.comparison(divergence.graphs, trial))
 

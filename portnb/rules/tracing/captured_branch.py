@@ -40,7 +40,7 @@ def captured_branch(evidence: Evidence) -> Findings:
                 f"`{_lines.headline(replaced[0])}` depends on a tensor's value, and the graph of "
                 f"{tracing.name} must serve every input."
             )
-            fix = edit.fix("Compute both branches, and choose with `torch.where`.", **trial.going_on())
+            fix = edit.fix("Compute both branches, and choose with `torch.where`.", **trial.fix_arguments())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, replaced), trial)
             yield evidence.finding(replaced[0], "A branch on a tensor cannot be captured", cause, fix, graphs)
             return

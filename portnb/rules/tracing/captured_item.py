@@ -27,6 +27,6 @@ def captured_item(evidence: Evidence) -> Findings:
     nodes = [read.node for read in seen.of("number") if read.node and _numbers.rewrite(edit, read)]
     if nodes and (trial := _rewrites.tried(tracing, edit, seen, _trials.export)):
         cause = f"`{tree.brief(nodes[0])}` takes a value out of the graph of {tracing.name} and into Python."
-        fix = edit.fix("Keep the value as a tensor that passes no gradient.", **trial.going_on())
+        fix = edit.fix("Keep the value as a tensor that passes no gradient.", **trial.fix_arguments())
         graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, nodes), trial)
         yield evidence.finding(nodes[0], "A Python number cannot be captured", cause, fix, graphs)

@@ -34,7 +34,7 @@ def captured_mask(evidence: Evidence) -> Findings:
                 f"The size of `{tree.brief(node)}` depends on the values in `{tree.brief(mask)}`, "
                 f"and the graph of {tracing.name} needs fixed shapes."
             )
-            fix = edit.fix("Compute over the mask with fixed shapes.", **trial.going_on())
+            fix = edit.fix("Compute over the mask with fixed shapes.", **trial.fix_arguments())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, [node]), trial)
             yield evidence.finding(node, "A boolean mask cannot be captured", cause, fix, graphs)
             return

@@ -95,7 +95,7 @@ def _draw_a_copy(tracing: Tracing) -> _examples.Repair | None:
             f"{edit.name('torch.utils._pytree.tree_map_only', example)}({tensor}, {tensor}.cpu, ",
             ")",
         )
-    return edit.fix("Draw a CPU copy of the model.", **trial.going_on()), trial
+    return edit.fix("Draw a CPU copy of the model.", **trial.fix_arguments()), trial
 
 
 def _on_cpu(tracing: Tracing) -> Tracing:
@@ -116,4 +116,4 @@ def _trace_a_copy(tracing: Tracing) -> _examples.Repair | None:
     edit = Editor(tracing.evidence)
     edit.replace(tracing.call.func, edit.recipe("tracing.trace_on_cpu", tracing.node))
     summary = "Trace a CPU copy, and give the trace the model's own weights."
-    return edit.fix(summary, **trial.going_on(lambda: build(tracing))), trial
+    return edit.fix(summary, **trial.fix_arguments(lambda: build(tracing))), trial

@@ -56,7 +56,7 @@ def layers_in_plain_list(evidence: Evidence) -> Findings:
             _register(holders)
             trial = _trials.run(replace(tracing))
         fix = edit.offer(
-            f"Keep them in an `nn.{kind}`.", _RISK, **trial.going_on(then=lambda: _register(holders))
+            f"Keep them in an `nn.{kind}`.", _RISK, **trial.fix_arguments(then=lambda: _register(holders))
         )
     at = next(iter(values), tracing.node)
     yield evidence.finding(at, _TITLE, cause, fix, _graphs.comparison((), trial))

@@ -38,7 +38,7 @@ def lazy_layers(evidence: Evidence) -> Findings:
         trial = _trials.run(ready, _trials.export if tracing.kind == "export" else _trials.trace)
         edit = Editor(evidence)
         _examples.warm_up(edit, tracing, "gives the lazy layers their weights")
-        fix = edit.fix("Call the model once before tracing it.", **trial.going_on())
+        fix = edit.fix("Call the model once before tracing it.", **trial.fix_arguments())
     elif ready and ready.is_lazy:
         cause += " The example does not reach every lazy layer, so call those, or give them their sizes."
     yield evidence.finding(

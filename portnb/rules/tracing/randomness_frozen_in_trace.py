@@ -82,7 +82,7 @@ def _finding(tracing: Tracing, draws: dict[ast.Call, str], divergence: _graphs.G
                 trial = _trials.run(tracing)
     if trial and trial.check.outcome != "differed":
         risk = "The numbers then come from torch's random stream, which a NumPy or Python seed does not set."
-        fix = edit.offer("Draw with torch, which the tracer records.", risk, **trial.going_on())
+        fix = edit.offer("Draw with torch, which the tracer records.", risk, **trial.fix_arguments())
     cause = (
         f"The tracer cannot see `{tree.brief(first)}`, so every call of the trace would reuse one draw. "
         f"{divergence.sentence}"

@@ -56,7 +56,7 @@ def state_built_in_forward(evidence: Evidence) -> Findings:
     cause += (
         divergence.sentence if divergence else "The tracer listed the model's weights before that was there."
     )
-    fix = edit.fix("Call the model once before tracing it.", **trial.going_on())
+    fix = edit.fix("Call the model once before tracing it.", **trial.fix_arguments())
     graphs = _graphs.comparison(divergence.graphs if divergence else (), trial)
     yield evidence.finding(store or tracing.node, "The first call builds state", cause, fix, graphs)
 

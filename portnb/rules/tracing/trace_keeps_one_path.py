@@ -100,5 +100,5 @@ def _by_rewrite(tracing: Tracing, reads: list[_reads.Read], seen: _reads.Watch) 
         with _rewrites.in_effect(tracing, edit):
             return _trials.trace(tracing)
 
-    going_on = trial.going_on(rebuild if tracing.api == _calls.TRACE else None)
-    return edit.fix("Compute it with tensors, which the tracer records.", **going_on), trial
+    fix_arguments = trial.fix_arguments(rebuild if tracing.api == _calls.TRACE else None)
+    return edit.fix("Compute it with tensors, which the tracer records.", **fix_arguments), trial

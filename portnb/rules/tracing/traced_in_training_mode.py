@@ -135,5 +135,5 @@ def _fix(tracing: Tracing, trial: _trials.Trial) -> Any:
             return _trials.trace(tracing)
 
     risk = "The trace then computes what the model does in evaluation mode."
-    going_on = trial.going_on(rebuild if tracing.api == _calls.TRACE else None)
-    return edit.offer("Trace the model in evaluation mode.", risk, **going_on)
+    fix_arguments = trial.fix_arguments(rebuild if tracing.api == _calls.TRACE else None)
+    return edit.offer("Trace the model in evaluation mode.", risk, **fix_arguments)

@@ -69,7 +69,7 @@ def keyword_arguments_in_a_dict(evidence: Evidence) -> Findings:
     if tracing.api == _calls.TRACE and is_last and all(map(objects.is_tensor, by_name.keywords.values())):
         edit, is_dict = Editor(evidence), isinstance(tracing.example, dict)
         edit.wrap(example, "example_kwarg_inputs=" + ("" if is_dict else "dict("), "" if is_dict else ")")
-        repair: Any = edit.fix("Pass the dict as keyword arguments.", **trial.going_on()), trial
+        repair: Any = edit.fix("Pass the dict as keyword arguments.", **trial.fix_arguments()), trial
     else:
         repair = _examples.by_wrapper(tracing, _RISK, stars="**") or (None, None)
     cause = f"The tracer passes `{tree.brief(example)}` whole, and {tracing.name} wants its items by name."
@@ -124,7 +124,7 @@ def _as_tensors(tracing: Tracing) -> _examples.Repair | None:
         edit.splice(example, tree.span(example)[1] - 1, tree.span(example)[1] - 1, ",")
     steps = ["pass numbers as tensors"] * bool(numbers)
     steps += ["leave out the arguments that repeat their defaults"] * (len(values) < len(example.elts))
-    return edit.fix(f"{', and '.join(steps).capitalize()}.", **trial.going_on()), trial
+    return edit.fix(f"{', and '.join(steps).capitalize()}.", **trial.fix_arguments()), trial
 
 
 def _uses(tracing: Tracing) -> list[ast.Call]:

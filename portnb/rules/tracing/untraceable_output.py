@@ -62,4 +62,4 @@ def _not_strict(tracing: Tracing) -> _examples.Repair | None:
         return None
     edit = Editor(tracing.evidence)
     edit.set_keyword(tracing.call, "use_strict_trace" if tracing.kind == "graph" else "strict", "False")
-    return edit.fix("Let the trace return a dict with the example's keys.", **trial.going_on()), trial
+    return edit.fix("Let the trace return a dict with the example's keys.", **trial.fix_arguments()), trial

@@ -17,7 +17,7 @@ _INPUTS_DRAWN = 6
 _TOLERANCE = 1e-4
 
 
-def rehearse(violation: LimitViolation, recipe: str, reduction: str = "") -> Comparison | None:
+def check_recipe(violation: LimitViolation, recipe: str, reduction: str = "") -> Comparison | None:
     """The graphs of both. None if the recipe refuses these arguments, or gives other values."""
     import torch
 
