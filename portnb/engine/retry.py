@@ -183,13 +183,11 @@ def _begun(evidence: Evidence, site: Site, calling: list[tuple[Any, ast.AST]]) -
             ]
         elif objects.is_module(module) and frame.f_code.co_name == "forward" and any(module.children()):
             calling += [(layer, site.node) for layer in _run_before(module, below)]
-    is_pass = (
-        autograd_trail.differentiated(evidence.program, site.node) is not None
-    )  # its gradients are put back
+    is_pass = autograd_trail.differentiated(evidence.program, site.node) is not None
     others = [frame for frame in libraries if frame.f_code.co_qualname not in _MODULE_CALLS]
     names = [str(frame.f_globals.get("__name__")) + "." for frame in others]
     in_models = len(others) < len(libraries) and all(map(library.MODEL_LIBRARIES.match, names))
-    if is_pass or in_models:
+    if is_pass or in_models:  # gradients are put back, and what a model has run is in `calling`
         return []
     if end is None:  # it failed by itself
         converts_first = not names or library.ATOMIC_LIBRARIES.match(names[0]) or len(others) < len(libraries)
@@ -205,13 +203,22 @@ def _begun(evidence: Evidence, site: Site, calling: list[tuple[Any, ast.AST]]) -
 
 
 def _run_before(module: Any, below: tuple[Any, ...]) -> list[Any]:
-    """The layers of a library's module that were made before the one that failed, and so are likely to have run."""
-    running = [frames.locals_of(frame).get("self") for frame in below]
-    layers = list(module.children())
-    failed = next(
-        (index for index, layer in enumerate(layers) if any(layer is other for other in running)), len(layers)
-    )
-    return layers[:failed]
+    """The layers of a library's module that may have run, by the autograd graph behind its frames' variables."""
+    held = [value for frame in below for value in frames.locals_of(frame).values()]
+    layers = [layer for layer in module.children() if not any(layer is value for value in held)]
+    if objects.lookup("torch.is_grad_enabled")() and all(p.requires_grad for p in module.parameters()):
+        used = {id(autograd_graph.leaf(node)) for node in autograd_graph.walk(held)} - {id(None)}
+        return [layer for layer in layers if used and _is_among(layer, used)]
+    if any(
+        one.training and vars(one).get("track_running_stats") for layer in layers for one in layer.modules()
+    ):
+        raise Refusal(f"`{type(module).__name__}` may have counted this batch in its running statistics")
+    return layers
+
+
+def _is_among(layer: Any, used: set[int]) -> bool:
+    weights = set(map(id, layer.parameters()))
+    return not weights or not weights.isdisjoint(used)
 
 
 def _is_ours(hook: Any) -> bool:
