@@ -83,6 +83,8 @@ def is_xla(evidence: Evidence, node: ast.expr) -> bool:
 
 def device_argument(program: Program, call: ast.Call) -> ast.expr | None:
     """What may be the device in `x.to(device)`, `torch.zeros(..., device=device)` or `set_default_device`."""
+    if is_pasted_move(call):
+        return tree.argument(call, 1, "device")
     by_position = (
         tree.method_name(call) in ("to", "to_empty") or program.called(call) == "torch.set_default_device"
     )
@@ -277,7 +279,7 @@ def _bound(evidence: Evidence, binding: ast.AST) -> Answer:
 def _result(evidence: Evidence, call: ast.Call) -> Answer:
     program = evidence.program
     name, method = program.called(call), tree.method_name(call)
-    device = tree.argument(call, 1, "device") if is_pasted_move(call) else device_argument(program, call)
+    device = device_argument(program, call)
     if device is not None and not program.qualified(device).startswith("torch."):  # that would be a dtype
         if isinstance(device, ast.Attribute) and device.attr == "device" and not program.values(device):
             return on_device(evidence, device.value)

@@ -144,8 +144,8 @@ def _placed(evidence: Evidence, call: ast.Call, top: ast.stmt) -> list[Variable]
     targets: list[ast.AST] = []
     if isinstance(statement, ast.Assign) and not _comes_back(call):
         targets += statement.targets
-    if tree.method_name(call) == "to":
-        moved = tree.receiver(call)
+    if tree.method_name(call) == "to" or placement.is_pasted_move(call):
+        moved = call.args[0] if placement.is_pasted_move(call) else tree.receiver(call)
         for node in [moved, *flow.origins(evidence.program, moved), *_arguments(evidence.program, moved)]:
             in_place = objects.is_module(evidence.value(node)) or (
                 statement.__dict__.get("value") is call and not targets
