@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from turns import Clock, Runner, alone, race
+from time_slices import Clock, Runner, alone, race
 
 NOTEBOOKS = Path(__file__).parent / "notebooks"
 STEPS = {"mlp": 300, "cnn": 300, "transformer": 80, "lstm": 80, "generation": 200}

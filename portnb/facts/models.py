@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import re
 
+from portnb.facts import effects
 from portnb.facts.evidence import Evidence
-from portnb.live import objects
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
 _NO_GRAD = ("torch.no_grad", "torch.inference_mode")
-_MAKERS = r"torch\.nn\.[A-Z]|torchvision\.models|timm\.|transformers.*Model"
 _MODEL_NAME = re.compile(
     r"(.*_)?(model|net|network|lm|encoder|decoder|classifier|generator|discriminator"
     r"|criterion|loss_?f\w*)\d*",
@@ -31,30 +30,9 @@ def is_model(evidence: Evidence, node: ast.expr) -> bool:
     if node not in known:
         name = text.rpartition(".")[2]
         known[node] = bool(name in ("self", "forward") or text in known or _MODEL_NAME.fullmatch(name)) or (
-            objects.is_module(evidence.value(node)) or _made_as_module(program, node)
+            any(value.kind == "module" for value in effects.values_of(evidence, node))
         )
     return known[node]
-
-
-def _made_as_module(program: Program, node: ast.expr, depth: int = 2) -> bool:
-    for origin in flow.origins(program, node):
-        if (made := unchained(origin, program)) is not origin and depth:
-            if _made_as_module(program, made, depth - 1):
-                return True
-        elif re.match(_MAKERS, program.called(made)):
-            return True
-        elif isinstance(made, ast.Call):
-            owners = [item for item in flow.definitions(program, made.func) if isinstance(item, ast.ClassDef)]
-            if any(getattr(method, "name", "") == "forward" for owner in owners for method in owner.body):
-                return True
-    return False
-
-
-def unchained(node: ast.expr, program: Program) -> ast.expr:
-    """`Net()` for `Net().to(device).eval()`."""
-    while tree.method_name(node) and not program.called(node):
-        node = tree.receiver(node)
-    return node
 
 
 def in_forward(node: ast.AST) -> bool:

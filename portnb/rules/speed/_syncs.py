@@ -46,7 +46,7 @@ def _carries(values: StepReads, body: list[ast.stmt]) -> bool:
         names = [node for node in tree.header(statement) if isinstance(node, ast.Name)]
         read |= {name.id for name in names if isinstance(name.ctx, ast.Load)} - bound
         written = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-        if statement in values.computes and not tree.blocks(statement):
+        if not tree.blocks(statement) and values.computes(statement):
             added_to = isinstance(statement, ast.AugAssign) and not written & bound
             if added_to or not written or written & read:
                 return True

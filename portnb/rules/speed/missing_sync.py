@@ -193,7 +193,7 @@ def _last_of_step(evidence: Evidence, block: list[ast.stmt], start: int) -> int:
         else:
             updates = any(is_in_place(node) or getattr(node, "attr", "") == "grad" for node in nodes)
             tidies = tree.method_name(getattr(statement, "value", None)) in _TIDYING
-            joins = updates or tidies or statement in values.computes
+            joins = updates or tidies or values.computes(statement)
         if joins:
             reading = any(values.reads[between] for between in block[start + 1 : index + 1])
             if reading and set(Deferral(evidence, block[: index + 1]).stuck) - set(block[: start + 1]):

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement, training
+from portnb.facts import dataflow, placement, training
 from portnb.facts.models import is_model, without_gradients
 from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.rules import Editor, Evidence, Findings, on_source
@@ -103,19 +103,11 @@ def _is_split(move: ast.AST) -> bool:
 
 
 def _is_batch(evidence: Evidence, node: ast.expr) -> bool:
-    """Whether an expression comes from a loop's variable, or is cut from a data set."""
-    program, seen, pending = evidence.program, set[ast.expr](), [node]
-    while pending and len(seen) < 50 and not is_model(evidence, node):
-        seen.add(item := pending.pop())
-        for name in (part for part in ast.walk(item) if isinstance(part, ast.Name)):
-            for binding in program.bindings(name.id, name):
-                holder = tree.enclosing(binding, (ast.comprehension, ast.stmt))
-                if isinstance(holder, ast.For):
-                    return True
-                sources = [getattr(holder, "iter", None), getattr(holder, "value", None)]
-                if isinstance(binding, ast.arg):
-                    sources = [*flow.passed(program, binding)]
-                pending += [source for source in sources if source and source not in seen]
-            if tree.loops_around(item) and flow.definitions(program, name):  # such as `get_batch()`
-                return True
-    return False
+    """Whether an expression comes from a loop's variable, or from a function such as `get_batch()`."""
+    program = evidence.program
+    names = [part for part in dataflow.upstream(program, node) if isinstance(part, ast.Name)]
+    holders = (tree.statement_of(binding) for name in names for binding in program.bindings(name.id, name))
+    is_drawn = any(tree.loops_around(name) and flow.definitions(program, name) for name in names)
+    return not is_model(evidence, node) and (
+        is_drawn or any(isinstance(holder, ast.For) for holder in holders)
+    )

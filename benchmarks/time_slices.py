@@ -1,7 +1,7 @@
-"""Runs several processes in turns of a few milliseconds, each with a clock that counts only its own turns.
+"""Runs several processes in time slices of a few milliseconds, each with a clock that counts only its own slices.
 
 A shared machine's speed drifts by 10% or more within seconds. Runs that follow one another meet different
-machines; runs that take short turns meet the same one.
+machines; runs that alternate in short slices meet the same one.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-TURN = 0.04  # seconds
+SLICE = 0.04  # seconds
 GRACE = 3.0  # seconds past its limit in which a process may still answer
 
 _wall_clock = time.perf_counter
@@ -23,7 +23,7 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "torch_xla", "acceler
 
 
 class Clock:
-    """Shared between a process and the one that deals the turns."""
+    """Shared between a process and the one that schedules it."""
 
     def __init__(self, pipe: Any):
         self._pipe = pipe
@@ -37,7 +37,7 @@ class Clock:
         time.perf_counter = self.now  # portnb samples as often as a share of the time that passes allows
 
     def now(self) -> float:
-        while True:  # a turn may end between the two readings
+        while True:  # a slice may end between the two readings
             paused, now = self.paused.value, _wall_clock()
             if paused == self.paused.value:
                 return now - paused
@@ -61,12 +61,12 @@ class Runner:
         self._signal(signal.SIGSTOP)
         self.pipe.send(None)
 
-    def take_turn(self) -> bool:
+    def run_slice(self) -> bool:
         """Returns whether it needs another."""
         began = time.perf_counter()
         self.clock.paused.value = began - self.seconds
         self._signal(signal.SIGCONT)
-        if self.pipe.poll(TURN):
+        if self.pipe.poll(SLICE):
             self.answer = self.pipe.recv()
         else:
             self._signal(signal.SIGSTOP)
@@ -84,7 +84,7 @@ class Runner:
 
 def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     pipe.send(function(*arguments))
-    signal.pause()  # its exit would take time from another's turn
+    signal.pause()  # its exit would take time from another's slice
 
 
 def race(runners: list[Runner], ended: Callable[[Runner], None] = lambda runner: None) -> list[Any]:
@@ -95,7 +95,7 @@ def race(runners: list[Runner], ended: Callable[[Runner], None] = lambda runner:
             runner.hold()
         while waiting:
             for runner in list(waiting):
-                if not runner.take_turn():
+                if not runner.run_slice():
                     waiting.remove(runner)
                     runner.close()
                     ended(runner)
