@@ -1,4 +1,4 @@
-"""Measures each turn of the user's loops, and shows the slow ones to the rules while they run."""
+"""Measures each iteration of the user's loops, and shows the slow ones to the rules while they run."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from portnb.targets import xla_metrics
 from portnb.targets.xla_metrics import Reading
 
 MOST_SAMPLES = 20  # of one loop, between two fixes
-MOST_STEADY_SAMPLES = 3  # of those, in turns that follow no compile
+MOST_STEADY_SAMPLES = 3  # of those, in iterations that follow no compile
 MOST_JUDGED = 40  # times that a loop is shown to the rules with no new sample
-IDLE_TURNS = 8  # without any XLA work, after which a loop is no longer watched
+IDLE_ITERATIONS = 8  # without any XLA work, after which a loop is no longer watched
 FIRST_STEPS, LATER_STEPS = 200, 100  # kept for the report: the first, and the latest that compiled
 SETTLED, STRIDE = 8, 32  # after so many iterations alike, the counters are read once in so many
 
@@ -30,14 +30,14 @@ SETTLED, STRIDE = 8, 32  # after so many iterations alike, the counters are read
 @dataclass(eq=False)
 class _Loop:
     profile: Profile
-    start: Reading | None = None  # of the turn that is running
+    start: Reading | None = None  # of the iteration that is running
     began: float = 0.0
-    holds_steps: bool = False  # that turn ran a whole loop of steps, which is measured by itself
+    holds_steps: bool = False  # that iteration ran a whole loop of steps, which is measured by itself
     wants_sample: bool = False
-    unsettled: bool = False  # several recent turns compiled, so the next may too
+    unsettled: bool = False  # several recent iterations compiled, so the next may too
     samples: int = 0
     judged: int = 0
-    idle: int = 0  # turns in a row in which nothing ran on the device
+    idle: int = 0  # iterations in a row in which nothing ran on the device
     watched: bool = True
     count: int = 0
     executions: int = 0
@@ -68,7 +68,7 @@ class _Loop:
 
 
 def _only_yields(loop: ast.stmt) -> bool:
-    """A turn of a generator's loop spans a turn of the loop that it feeds, which is the one to measure."""
+    """An iteration of a generator's loop spans an iteration of the loop that it feeds, which is the one to measure."""
     nodes = list(tree.walk(loop))
     return any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in nodes) and not any(
         tree.method_name(node) in ("backward", "sync", "mark_step") for node in nodes
@@ -76,7 +76,7 @@ def _only_yields(loop: ast.stmt) -> bool:
 
 
 class Loops(Observer):
-    """A healthy turn costs one reading of the counters. Only a turn after a suspect one is sampled."""
+    """A healthy iteration costs one reading of the counters. Only an iteration after a suspect one is sampled."""
 
     def __init__(self, run: RunView):
         super().__init__(run)
@@ -104,7 +104,7 @@ class Loops(Observer):
         if self._sampled:
             self._sampled[1].leaving(statement, frame)
         if (loop := self._loops.get(statement)) and loop.start:
-            self._end_turn(loop, xla_metrics.read(), last=frame)
+            self._end_iteration(loop, xla_metrics.read(), last=frame)
             self._abandon(loop)
         return False
 
@@ -114,7 +114,7 @@ class Loops(Observer):
         reading = xla_metrics.read()
         if state.start is None:
             self._running.append(state)
-        elif self._end_turn(state, reading):
+        elif self._end_iteration(state, reading):
             reading = xla_metrics.read()
         if not state.watched:
             self._abandon(state)
@@ -139,15 +139,15 @@ class Loops(Observer):
         return loop
 
     def _abandon(self, loop: _Loop) -> None:
-        """Forget the open turn of a loop and of those inside it, which `return` ends unannounced."""
+        """Forget the open iteration of a loop and of those inside it, which `return` ends unannounced."""
         while loop in self._running:
             inner = self._running.pop()
             inner.start, inner.profile.pending_iterations = None, 0
             if self._sampled and self._sampled[0] is inner:
                 self._sampled = None
 
-    def _end_turn(self, loop: _Loop, reading: Reading, last: FrameType | None = None) -> bool:
-        """Returns whether the rules were consulted. `last` is the loop's frame, after its last turn."""
+    def _end_iteration(self, loop: _Loop, reading: Reading, last: FrameType | None = None) -> bool:
+        """Returns whether the rules were consulted. `last` is the loop's frame, after its last iteration."""
         assert loop.start is not None
         seconds, cost, profile = (
             time.perf_counter() - loop.began,
@@ -165,13 +165,13 @@ class Loops(Observer):
             for outer in self._running[:-1]:
                 outer.holds_steps = True
         loop.idle = 0 if cost.executions or cost.syncs or cost.fallbacks else loop.idle + 1
-        loop.watched = loop.idle < (2 * LONG_GRAPH if cost.tensors else IDLE_TURNS)
+        loop.watched = loop.idle < (2 * LONG_GRAPH if cost.tensors else IDLE_ITERATIONS)
         if loop.holds_steps or not (cost.tensors or cost.executions):
             loop.wants_sample = False
             return False
         self._record(loop, cost, seconds)
         if cost.compiles or loop.unsettled:
-            loop.unsettled = sum(turn.compiles > 0 for turn in profile.settled) > 1
+            loop.unsettled = sum(past.compiles > 0 for past in profile.settled) > 1
         wasteful = bool(cost.fallbacks) or cost.executions > cost.syncs > 0
         limit = MOST_SAMPLES if cost.compiles or loop.unsettled else MOST_STEADY_SAMPLES if wasteful else 0
         loop.wants_sample = loop.samples < limit
@@ -247,7 +247,7 @@ class Loops(Observer):
                 loop.fixed, loop.idle, loop.watched = loop.count > 0, 0, True
 
     def finish(self) -> None:
-        """A loop that was interrupted, or left by `return`, is judged by the turns that it finished."""
+        """A loop that was interrupted, or left by `return`, is judged by the iterations that it finished."""
         running, self._running, self._sampled = self._running, [], None
         for loop in running:
             if loop.profile.samples and loop.profile.recent[-1].compiles and not loop.profile.explained:

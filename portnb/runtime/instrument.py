@@ -192,7 +192,7 @@ class Instrumenter(Copier):
             copy.orelse = [make(ast.If, is_plain, [plain.node(node)], [])]
         else:
             test = make(ast.BoolOp, ast.Or(), [is_plain, is_hot])
-            copy.body = [make(ast.If, make(ast.UnaryOp, ast.Not(), test), copy.body, plain.block(node.body))]
+            copy.body = [make(ast.If, test, plain.block(node.body), copy.body)]
 
     def field(self, node: ast.AST, name: str, value: Any) -> Any:
         if not (isinstance(value, list) and value and isinstance(value[0], ast.stmt)):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import gc
+import inspect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -79,10 +81,19 @@ def _suggests_torch(node: ast.AST) -> bool:
 def _narrowed(node: ast.AST, value: Any) -> Any:
     """For `self` in `self.vocab`, the vocabulary: the rest of the object is not used."""
     while isinstance(around := tree.parent(node), ast.Attribute) and not objects.is_tensor(value):
-        if (inner := attribute(value, around.attr)) is MISSING or _is_torch_module(value):
+        if (inner := _attribute(value, around.attr)) is MISSING or _is_torch_module(value):
             break
         node, value = around, inner
     return value
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Where it can, it leaves `__dict__` alone: once that has been asked for, an object's attributes are slower."""
+    declared = inspect.getattr_static(type(owner), name, MISSING)
+    if (declared is MISSING or type(declared) is FunctionType) and not issubclass(type(owner), type):
+        with suppress(AttributeError):
+            return object.__getattribute__(owner, name)
+    return attribute(owner, name)
 
 
 def _is_torch_module(value: Any) -> bool:
