@@ -61,7 +61,7 @@ class Relocation:
         self.done.append(f"move `{tree.brief(node, 40)}` where it is used")
 
     def make_learnable(self, node: ast.expr, value: Any) -> bool:
-        """For a leaf that is found after the fact, when no frame that uses it is running any more."""
+        """For a leaf, which may be found when no frame that uses it is running any more."""
         sources = self.program.values(node)
         if len(sources) != 1 or self._names_device(sources[0]) or not self._make_on_device(sources[0], value):
             return False

@@ -45,6 +45,7 @@ MESSAGES = (_MIXED, _SET_DATA, _GRADIENT)
 SIGN = "Printing `.device` of each operand of the failing line shows `cpu` for one and `xla:0` for another."
 SOURCES = ("https://github.com/pytorch/xla/issues/3108", "https://github.com/pytorch/xla/issues/3226")
 _LOSS = re.compile(r"torch\.nn\.(\w+Loss|functional\.\w*(cross_entropy|_loss)\w*)")
+_LEARNS = re.compile(r"requires_grad|Parameter\(")
 _WEIGHTS = ("weight", "pos_weight")
 _TITLE = "A tensor is on the wrong device"
 
@@ -237,6 +238,25 @@ def assigned_data(evidence: Evidence) -> Findings:
             f"`{tree.brief(statement.value, 40)}`, which is on {value.device}."
         )
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Move the new values to its device first."))
+
+
+def _learning_operands(program: Program) -> list[ast.expr]:
+    parts = (part for node in program.nodes(ast.BinOp) for part in (node.left, node.right))
+    return [part for part in parts if any(_LEARNS.search(tree.text(made)) for made in program.values(part))]
+
+
+@on_reach(_learning_operands)
+def learnable_operand(evidence: Evidence, node: ast.expr) -> Findings:
+    """Before the arithmetic, so that the step need not be redone when its backward pass fails."""
+    leaf, operation = evidence.value(node), tree.parent(node)
+    is_stray = objects.is_tensor(leaf) and leaf.is_cpu and leaf.is_leaf and leaf.requires_grad and leaf.ndim
+    if is_stray and isinstance(operation, ast.BinOp) and placement.on_device(evidence, operation).is_yes:
+        relocation = Relocation(evidence)
+        if relocation.make_learnable(node, leaf):
+            cause = (
+                f"`{tree.brief(node, 40)}` learns and is on the CPU, and `{tree.brief(operation)}` is on XLA."
+            )
+            yield evidence.finding(node, _TITLE, cause, _fix(relocation))
 
 
 @on_error(_GRADIENT)
