@@ -45,8 +45,9 @@ def test_case(path, mode, new_shell):
         return
     output = "\n".join(result.output for result in results)
     if expect in ("explain", "warn"):
-        assert re.search(header["says"], results[-1].said, re.IGNORECASE | re.DOTALL), output
-        assert expect == "warn" or re.search(header["error"], results[-1].error or "", re.DOTALL), output
+        last = next((result for result in results if result.error), results[-1])
+        assert re.search(header["says"], last.said, re.IGNORECASE | re.DOTALL), output
+        assert expect == "warn" or re.search(header["error"], last.error or "", re.DOTALL), output
         return
     if expect == "clean":
         assert not [f for result in results for f in result.findings if f["fix"]], output

@@ -14,16 +14,13 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 
 from portnb import __version__
 from portnb.cli.terminal import printable
 from portnb.rules import registry
-from portnb.targets import xla
+from portnb.targets import xla, xla_host
 
 _IMPORT_TIMEOUT = 120  # seconds
-_GOOGLE = "0x1ae0"  # the PCI vendor of TPU chips, and also of a cloud machine's disks and network cards
-_DISK_AND_NETWORK = ("0x01", "0x02")  # PCI classes
 _SHOWN = ("torch", "torch_xla", "libtpu", "ipython", "ipykernel", "ipywidgets")
 
 
@@ -61,19 +58,13 @@ def _host() -> str:
 
 
 def _sees_tpu() -> bool:
-    for device in Path("/sys/bus/pci/devices").glob("*"):
-        try:
-            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
-        except OSError:
-            continue
-        if vendor == _GOOGLE and not kind.startswith(_DISK_AND_NETWORK):
-            return True
-    return bool(os.environ.get("TPU_ACCELERATOR_TYPE"))
+    return bool(xla_host.attached_chips() or os.environ.get("TPU_ACCELERATOR_TYPE"))
 
 
 def _accelerator() -> str:
     if _sees_tpu():
-        return f"TPU {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip()
+        chips = f", {count} chips" if (count := xla_host.attached_chips()) > 1 else ""
+        return f"TPU {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip() + chips
     return "an NVIDIA GPU; no TPU in sight" if os.path.exists("/dev/nvidiactl") else "no TPU in sight"
 
 
@@ -85,9 +76,7 @@ def _problems() -> Iterator[str]:
         )
     elif failure := _import_failure():
         shared = sysconfig.get_config_var("LDLIBRARY")
-        advice = (
-            f"Reinstall both: `pip install --force-reinstall {xla.INSTALL.removeprefix('pip install ')}`."
-        )
+        advice = f"Reinstall both: `{xla.install('--force-reinstall', '--no-deps')}`."
         if "libpython" in failure:
             folder = sysconfig.get_config_var("LIBDIR")
             advice = f"It needs a shared libpython. If {shared} is in {folder}, add that to LD_LIBRARY_PATH."
@@ -96,6 +85,8 @@ def _problems() -> Iterator[str]:
         yield f"libtpu is not installed. To get it: `pip install 'torch-xla[tpu]=={_version('torch_xla')}'`."
     if _sees_tpu() and os.environ.get("PJRT_DEVICE", "TPU") != "TPU":
         yield "PJRT_DEVICE keeps the TPU idle. To use it: `unset PJRT_DEVICE`."
+    if os.environ.get("XLA_USE_BF16", "0") != "0":
+        yield "XLA_USE_BF16 narrows the weights, and most then never move. To keep float32: `unset XLA_USE_BF16`."
     registry.all_rules()
     for name, reason in registry.broken.items():
         yield f"the rule `{name}` does not load ({reason}). Reinstall portnb."
@@ -117,8 +108,18 @@ def _import_failure() -> str:
 
 def _verdict() -> Iterator[str]:
     yield "torch and torch-xla match."
-    if not (_version("torch_xla") or "").startswith(xla.TESTED.rpartition(".")[0] + "."):
-        yield f"portnb is tested with torch-xla {xla.TESTED}. To get it: `{xla.INSTALL}`."
+    if not xla.tested_release("torch_xla"):
+        yield f"portnb is tested with torch-xla {' and '.join(xla.TESTED)}. To get it: `{xla.install()}`."
+    if owner := xla_host.owner():
+        yield (
+            f"Process {owner} holds the TPU, as a notebook's kernel does once it has used it. Any other process "
+            'gets "Device or resource busy", and the memory that it holds stays taken until it ends.'
+        )
+    if xla_host.has_one_worker_address():
+        yield (
+            'With TPU_PROCESS_ADDRESSES=local, `spawn` fails with "Expected 8 worker addresses, got 1". '
+            "portnb's fix removes that variable and CLOUD_TPU_TASK_ID first."
+        )
     if not _sees_tpu():
         yield "Notebooks run here on XLA's CPU backend: good for porting, but no guide to a TPU's speed."
         if _host() == "Colab":

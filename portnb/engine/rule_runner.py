@@ -17,6 +17,7 @@ from portnb.rules import registry
 from portnb.rules.registry import Moment, Trigger
 from portnb.source import edits, tree
 from portnb.source.ledger import Change, Ledger
+from portnb.targets import xla
 
 PASSES = 12  # over the source, before a cell runs
 MOST_FIXES = 400  # in one cell
@@ -61,6 +62,8 @@ class RuleRunner:
             self.crashed(part, error)
 
     def crashed(self, part: str, error: Exception) -> None:
+        if error in xla.received:
+            return
         self._crashed.add(part)
         first_line = message_of(error).partition("\n")[0][:200]
         self.note(f"portnb's `{part}` crashed and was skipped ({first_line}).")

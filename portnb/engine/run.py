@@ -69,10 +69,11 @@ class Run:
     async def execute(self) -> Outcome:
         """A coroutine, for the sake of top-level `await`. Without one it finishes at its first step."""
         activity, error = xla.activity(), None
+        xla.received.clear()
         try:
             with self.contained("look ahead"):
                 self.rules.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
-            error = await self._run()
+            error = await self._run(activity)
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
@@ -87,17 +88,21 @@ class Run:
         )
         self._value, self._program, error = None, None, None
         self.dispatcher.close()
+        xla.received.clear()
         self.observations.forget()
         return outcome
 
-    async def _run(self) -> BaseException | None:
+    async def _run(self, activity: tuple[int, ...]) -> BaseException | None:
         try:
             self._code = self._compile()
             self.notify("starting")
             result = eval(self._code, self.namespace)
             if self._code.co_flags & inspect.CO_COROUTINE:
                 await result
+            if xla.started() and xla.activity() != activity:
+                xla.wait()  # the last step's error belongs to this cell
             self.runtime.unheard(self.consult, "end")
+            _pass_on_device_error()
         except BaseException as error:
             return error
         return None
@@ -236,6 +241,7 @@ class Run:
             answer = slot.now.own is not None and self.notify(event, slot.now.own, frame, *details)
         finally:
             self._here = self._evidence = None
+        _pass_on_device_error()
         self.recovery.halt_if_asked()
         return answer
 
@@ -276,3 +282,8 @@ class Run:
 
     def defined(self, function: Any) -> None:
         self.functions.defined(function)
+
+
+def _pass_on_device_error() -> None:
+    if xla.received:
+        raise xla.received.pop()

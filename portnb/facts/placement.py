@@ -15,6 +15,11 @@ from portnb.source import flow, pasting, scopes, tree
 from portnb.source.program import Program
 
 XLA_DEVICE_CALLS = ("torch_xla.device", "torch_xla.core.xla_model.xla_device")
+LAUNCHERS = (  # each starts a process for every chip
+    "torch_xla.distributed.xla_multiprocessing.spawn",
+    "accelerate.notebook_launcher",
+    "torch_xla.launch",
+)
 ACCELERATORS = ("cuda", "mlu", "npu", "mps")
 _AVAILABILITY = re.compile(
     r"torch(_mlu|_npu)?\.(backends\.)?(cuda|mlu|npu|mps|accelerator)\.(is_available|device_count)"

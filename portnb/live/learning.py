@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from portnb.live import objects
@@ -12,10 +13,21 @@ _LARGEST = 8 * 2**10  # elements of a parameter whose values are compared
 _MOST = 8  # such parameters for each optimizer
 _MOST_BYTES = 32 * 2**20  # of all the copies of weights
 _EVERY_STEP_UNTIL, _THEN_EVERY = 8, 32
+_NARROW = {"bf16": "bfloat16", "f16": "float16"}
+
+
+@dataclass(frozen=True)
+class Movement:
+    """How the sampled parameters compare with their values before the first step."""
+
+    compared: int
+    changed: int
+    narrow: str  # the 16-bit type in which some are stored, or ""
+    still: float  # the share of the elements of those that has not changed
 
 
 class Learning:
-    """Reads no value that is still to be computed, so it adds no compile and waits for no step."""
+    """Reads no value that is still to be computed, so it adds no compile."""
 
     def __init__(self, optimizer: Any):
         self.optimizer = weakref.ref(optimizer)
@@ -46,11 +58,16 @@ class Learning:
         alive = (reference() for reference in self._without_gradient)
         return [p for p in alive if p is not None and p.requires_grad and p.grad is None]
 
-    def compare(self) -> tuple[int, int]:
-        """How many parameters could be compared with their values before the first step, and how many changed."""
+    def compare(self) -> Movement:
         pairs = [(p, start) for reference, start in self._start if (p := reference()) is not None]
-        pairs = [(p, start) for p, start in pairs if not xla.is_pending(p)]
-        return len(pairs), sum(not objects.copy_to(p).equal(start) for p, start in pairs)
+        same = {p: objects.copy_to(p) == start for p, start in pairs if not xla.is_pending(p)}
+        idle = set(self.without_gradient())
+        narrow = {
+            p: kind for p in same if p.is_xla and p not in idle and (kind := _NARROW.get(xla.stored_type(p)))
+        }
+        still = sum(int(same[p].sum()) for p in narrow) / max(sum(p.numel() for p in narrow), 1)
+        changed = sum(not elements.all() for elements in same.values())
+        return Movement(len(same), changed, next(iter(narrow.values()), ""), still)
 
 
 class Learners(list[Learning]):

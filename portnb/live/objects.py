@@ -8,7 +8,10 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
+
+from portnb.targets import xla
 
 HIDDEN = "_portnb_"  # the prefix of the variables that portnb's own code keeps in a running frame
 _WIDTH = 200  # items looked at in one container
@@ -76,7 +79,8 @@ def tensors_in(value: Any, depth: int = 3) -> list[Any]:
 
 def copy_to(tensor: Any, device: Any = "cpu") -> Any:
     """On XLA a clone of a weight that has been read is destroyed by the next step, so only ours is read."""
-    return tensor.detach().clone().to(device)
+    with xla.receiving() if tensor.is_xla and not xla.needs_graph(tensor) else nullcontext():
+        return tensor.detach().clone().to(device)
 
 
 def devices_of(value: Any) -> set[str]:

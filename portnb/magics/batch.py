@@ -10,6 +10,7 @@ from IPython import get_ipython
 
 from portnb import magics
 from portnb import options as flags
+from portnb.magics import front_end
 from portnb.magics.extension import PortMagics
 from portnb.notebook import helper_files
 
@@ -28,6 +29,7 @@ def prepare(options: str) -> str:
     extension = _extension()
     extension.every_cell = flags.parse(options)
     extension.session.report = None
+    get_ipython().events.register("pre_run_cell", front_end.before_cell)
     return ""
 
 

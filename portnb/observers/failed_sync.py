@@ -1,12 +1,17 @@
-"""After an error inside `sync()`, every tensor that was pending is gone. This brings back what it can."""
+"""When a sync or its step fails, every tensor that was pending is gone. This brings back what it can.
+
+Each later sync fails for as long as a destroyed tensor is alive, and reading one can abort the process.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import gc
+from contextlib import suppress
 from typing import Any
 
-from portnb.facts.evidence import Evidence
-from portnb.live import objects
+from portnb.facts.evidence import Evidence, message_of
+from portnb.live import device_memory, objects
+from portnb.live.device_memory import FailedStep
 from portnb.live.learning import WeightCopies
 from portnb.observers.base import Observer
 from portnb.targets import xla
@@ -18,55 +23,56 @@ class FailedSyncRecovery(Observer):
     def ended_by(self, evidence: Evidence) -> None:
         if not xla.started():
             return
-        revived, lost = [], []
-        for path, tensor in dict(_tensors(evidence)).items():
-            if not xla.is_destroyed(tensor):
-                continue
-            copy = self.run.observations.of(WeightCopies).of(tensor)
-            if path.endswith(".grad") or copy is not None:
-                revived += [] if path.endswith(".grad") else [path]
-            else:
-                lost.append(path)
-            _refill(tensor, copy, 0 if path.endswith(".grad") else float("nan"))
-        if revived:
+        with suppress(RuntimeError):  # another error may have ended the cell while the failing step ran
+            xla.wait()
+        messages = "\n".join([evidence.message, *map(message_of, xla.received)])
+        triggers = [trigger for trigger in self.run.triggers("failed step") if trigger.matches(messages)]
+        held = device_memory.tensors(evidence.variables)
+        failure = FailedStep([holding for holding, _ in held], [], [])
+        if triggers or xla.received or any(xla.is_destroyed(tensor) for _, tensor in held):
+            self._revive(held, failure)
+        for trigger in triggers:
+            self.run.ask(trigger, failure)
+
+    def _revive(self, held: list[tuple[device_memory.Holding, Any]], failure: FailedStep) -> None:
+        copies, known = self.run.observations.of(WeightCopies), {id(t): holding for holding, t in held}
+        alive = {id(t): t for t in (*(t for _, t in held), *filter(objects.is_tensor, gc.get_objects()))}
+        plain = (t for t in alive.values() if type(t).__name__ in ("Tensor", "Parameter"))
+        destroyed = {id(t): t for t in plain if xla.needs_destroyed(t)}
+        for key, tensor in destroyed.items():
+            holding, copy = known.get(key), copies.of(tensor)
+            _refill(tensor, copy, keep_shape=holding is not None and holding.role == "weights")
+            if holding and holding.role != "gradients":
+                (failure.lost if copy is None else failure.restored).append(holding.path)
+        for _, tensor in held:
+            if tensor.is_leaf and id(tensor.grad) in destroyed:
+                tensor.grad = None
+        if failure.restored:
             self.run.note(
-                f"The failed sync destroyed {_listed(revived)}. They are back as they were before this cell's training."
+                f"The failed step destroyed {_listed(failure.restored)}. "
+                "They are back as they were before this cell's training."
             )
-        if lost:
+        if failure.lost:
             self.run.note(
-                f"The failed sync destroyed {_listed(lost)}, and there was no copy. "
-                "Each now holds a single NaN (0 for integers), so that the device works again."
+                f"The failed step destroyed {_listed(failure.lost)}, and there was no copy. "
+                "They now hold NaN (0 for integers), so that the device works again."
             )
 
 
-def _tensors(evidence: Evidence) -> Iterator[tuple[str, Any]]:
-    for path, value in objects.survey(evidence.variables):
-        found: list[tuple[str, Any]] = [(path, value)] if objects.is_tensor(value) else []
-        if objects.is_module(value):
-            found = [
-                (f"{path}.{name}", part) for name, part in (*value.named_parameters(), *value.named_buffers())
-            ]
-        elif objects.is_optimizer(value):
-            states = [part for state in value.state.values() for part in objects.tensors_in(state)]
-            found = [(f"{path}.state[{index}]", part) for index, part in enumerate(states)]
-        for name, tensor in found:
-            yield name, tensor
-            if objects.is_tensor(tensor) and tensor.is_leaf and tensor.grad is not None:
-                yield f"{name}.grad", tensor.grad
-
-
-def _refill(tensor: Any, copy: Any, filling: float) -> None:
-    """Each later sync fails for as long as a destroyed tensor is alive, and only new `.data` revives one."""
+def _refill(tensor: Any, copy: Any, keep_shape: bool) -> None:
+    """Only new `.data` revives a tensor. A weight that still has a shape keeps it, so that a checkpoint loads."""
     if copy is None:
-        # Even its shape is gone, so one number stands in for it.
-        copy = objects.lookup("torch.tensor")(
-            [filling if tensor.is_floating_point() else 0], dtype=tensor.dtype
-        )
+        shape = (1,)
+        with suppress(RuntimeError):
+            shape = tensor.shape if keep_shape else shape
+        filling = float("nan") if tensor.is_floating_point() else 0
+        copy = objects.lookup("torch.full")(shape, filling, dtype=tensor.dtype, device="cpu")
     if tensor.grad_fn is not None and tensor._base is None:
         tensor.detach_()  # its graph holds more of them
     tensor.data = copy.to(tensor.device)
 
 
 def _listed(paths: list[str]) -> str:
+    paths = list(dict.fromkeys(paths))
     more = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
     return ", ".join(f"`{path}`" for path in paths[:_NAMED]) + more

@@ -7,11 +7,17 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 
+def wait_for_device() -> None:
+    """Run what has been recorded, and wait until the device has finished it."""
+    torch_xla.sync()
+    xm.wait_device_ops()
+
+
 class XlaEvent:
     """A `torch.cuda.Event` for XLA: it waits for the device, then reads the host's clock."""
 
     def record(self, stream: object = None) -> None:
-        torch_xla.sync(wait=True)
+        wait_for_device()
         self.seconds = time.perf_counter()
 
     def elapsed_time(self, end: "XlaEvent") -> float:
@@ -30,7 +36,7 @@ class XlaStream:
     """A `torch.cuda.Stream` for XLA, which orders all work itself."""
 
     def synchronize(self) -> None:
-        torch_xla.sync(wait=True)
+        wait_for_device()
 
     def wait_stream(self, other: object) -> None:
         """Work is already in order."""

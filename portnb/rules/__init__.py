@@ -6,7 +6,17 @@ family shares.
 
 from portnb.facts.evidence import MISSING, Evidence, Site
 from portnb.fixes.editor import Editor
-from portnb.rules.registry import Findings, on_end, on_error, on_leave, on_loop, on_move, on_reach, on_source
+from portnb.rules.registry import (
+    Findings,
+    on_end,
+    on_error,
+    on_failed_step,
+    on_leave,
+    on_loop,
+    on_move,
+    on_reach,
+    on_source,
+)
 
 __all__ = [
     "MISSING",
@@ -16,6 +26,7 @@ __all__ = [
     "Site",
     "on_end",
     "on_error",
+    "on_failed_step",
     "on_leave",
     "on_loop",
     "on_move",

@@ -18,7 +18,7 @@ from portnb.model import Finding
 from portnb.source.program import Program
 
 Findings = Iterator[Finding]
-Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end"]
+Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end", "failed step"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
 SourcePhase = Literal["versions", "device", "placement", "state", "syncs", "reads"]
 RunPhase = Literal["specific", "general", "explanation"]  # for every moment of a running cell
@@ -124,6 +124,11 @@ def on_loop(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After 
 def on_end(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence)` when the cell has run to its end."""
     return _register("end", needs=needs, phase=phase, after=after)
+
+
+def on_failed_step(pattern: str) -> Callable[[F], F]:
+    """Call `rule(evidence, failure)` when a step has failed on the device, and its error has ended the cell."""
+    return _register("failed step", pattern=pattern, needs="xla", after=())
 
 
 broken: dict[str, str] = {}  # rules that could not be imported, with the reason

@@ -7,12 +7,18 @@ where the ported code would have.
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-TESTED = "2.9.0"
-INSTALL = f"pip install torch=={TESTED} torch-xla=={TESTED}"
+TESTED = ("2.9.0", "2.8.0")  # Colab's, and Kaggle's
+OUT_OF_MEMORY = r"RESOURCE_EXHAUSTED|Out of memory allocating \d+ bytes|out of memory in memory space"
+# A step runs after its sync has returned, and its error is raised once, to whoever reads next. The errors that
+# portnb has received in this way are the user's, and the engine passes them on.
+received: list[RuntimeError] = []
 
 
 def version(package: str) -> str | None:
@@ -29,17 +35,29 @@ def version(package: str) -> str | None:
     return getattr(sys.modules.get(package), "__version__", "unknown")
 
 
+def tested_release(package: str) -> str | None:
+    """The tested release that the installed `torch` or `torch_xla` belongs to."""
+    installed = (version(package) or "").split(".")[:2]
+    return next((release for release in TESTED if release.split(".")[:2] == installed), None)
+
+
+def install(*flags: str) -> str:
+    """The command for a matching pair. It keeps a tested release, since libtpu and other packages are built for it."""
+    release = tested_release("torch_xla") or tested_release("torch") or TESTED[0]
+    return " ".join(["pip install", *flags, f"torch=={release} torch-xla=={release}"])
+
+
 def problem() -> str:
     """Why torch-xla cannot be used here, with what to install. It is "" if it can."""
     if sys.modules.get("torch_xla") is not None:
         return ""
     ours, theirs = version("torch_xla"), version("torch")
     if ours is None or theirs is None:
-        return f"torch-xla is not installed. To get it: `{INSTALL}`, then restart the kernel."
+        return f"torch-xla is not installed. To get it: `{install()}`, then restart the kernel."
     if "unknown" not in (ours, theirs) and ours.split(".")[:2] != theirs.split(".")[:2]:
         return (
             f"torch-xla {ours} imports only beside torch {'.'.join(ours.split('.')[:2])}, and this is torch "
-            f"{theirs}. To match them: `{INSTALL}`, then restart the kernel."
+            f"{theirs}. To match them: `{install()}`, then restart the kernel."
         )
     return ""
 
@@ -78,22 +96,69 @@ def activity() -> tuple[int, ...]:
     return tuple(map(counter, ("CreateXlaTensor", "CachedCompile", "UncachedCompile")))
 
 
-def is_pending(tensor: Any) -> bool:
-    """Whether reading a tensor would compile and run a graph, or fail."""
+@contextmanager
+def receiving() -> Iterator[None]:
+    """Around a wait, or a read of what is computed. Only an earlier step's error can be raised there."""
     try:
-        return tensor.device.type == "xla" and bool(_native()._check_tensor_need_materialization([tensor])[0])
+        yield
+    except RuntimeError as error:
+        received.append(error)
+        raise
+
+
+def wait() -> None:
+    """Wait for the steps that are running. It starts none."""
+    with receiving():
+        _native()._xla_wait_device_ops([])
+
+
+def needs_graph(tensor: Any) -> bool:
+    """Whether an XLA tensor is recorded work that no sync has started."""
+    try:
+        return bool(_native()._check_tensor_need_materialization([tensor])[0])
     except RuntimeError:
         return True
+
+
+def is_pending(tensor: Any) -> bool:
+    """Whether reading a tensor would compile and run a graph, or fail."""
+    return tensor.device.type == "xla" and (needs_graph(tensor) or _stays_empty(tensor))
+
+
+def is_empty(tensor: Any) -> bool:
+    """Whether an XLA tensor is the result of a step that is running, or that failed."""
+    return bool(_native()._is_placecholder(tensor))
+
+
+def _stays_empty(tensor: Any) -> bool:
+    """Reading the result of a step that failed would abort the process."""
+    if is_empty(tensor):
+        wait()
+    return is_empty(tensor)
+
+
+def stored_type(tensor: Any) -> str:
+    """`bf16`, `f32` and the like. With `XLA_USE_BF16` it is narrower than the tensor's dtype says."""
+    found = re.search(r"XLA Shape: (\w+)", _native()._get_xla_tensor_debug_info(tensor))
+    return found[1] if found else ""
 
 
 def is_destroyed(tensor: Any) -> bool:
-    """Whether a tensor was pending when a sync failed. It then has neither a value nor a way to one."""
+    """Whether a tensor was pending when a sync or its step failed. It has neither a value nor a way to one."""
+    if tensor.device.type != "xla":
+        return False
     try:
-        if tensor.device.type == "xla":
-            _native()._check_tensor_need_materialization([tensor])
+        _native()._check_tensor_need_materialization([tensor])
     except RuntimeError:
         return True
-    return False
+    return _stays_empty(tensor)
+
+
+def needs_destroyed(tensor: Any) -> bool:
+    """Whether a tensor is destroyed, or is to be computed from one that is, which would abort the process."""
+    if is_destroyed(tensor) or not (tensor.is_xla and needs_graph(tensor)):
+        return is_destroyed(tensor)
+    return any(map(is_destroyed, _native()._get_tensors_xla_device_data_node([tensor])[1]))
 
 
 def random_state() -> int | None:

@@ -1,11 +1,13 @@
 """CUDA's `synchronize`, events and streams fail without a GPU.
 
-XLA is lazy, so simply removing them would time the recording of the work and not the work.
+XLA is lazy, so simply removing them would time the recording of the work and not the work. Even
+`sync(wait=True)` returns before the device has finished.
 
     -start = torch.cuda.Event(enable_timing=True)
     -torch.cuda.synchronize()
     +start = XlaEvent()
-    +torch_xla.sync(wait=True)
+    +torch_xla.sync()
+    +xm.wait_device_ops()
 
 `XlaEvent` and `XlaStream` are small classes that the fix pastes in. XLA orders all work itself, so a `with`
 that chooses a stream or a GPU becomes an empty context. Calls that wait for a GPU to be there stay.
@@ -64,8 +66,11 @@ def _rewrite(edit: Editor, call: ast.Call) -> None:
         edit.replace(call, f"{edit.name('contextlib.nullcontext', call)}()")
     elif tree.method_name(call) == "record_stream":
         edit.remove(tree.statement_of(call))
+    elif isinstance(statement := tree.parent(call), ast.Expr):
+        names = ("torch_xla.sync", "torch_xla.core.xla_model.wait_device_ops")
+        edit.replace(statement, "\n".join(f"{edit.name(dotted, call)}()" for dotted in names))
     else:
-        edit.replace(call, f"{edit.name('torch_xla.sync', call)}(wait=True)")
+        edit.replace(call, f"{edit.recipe('runtime.wait_for_device', call)}()")
 
 
 def _remake(evidence: Evidence, calls: list[ast.Call]) -> Undo:

@@ -1,4 +1,4 @@
-"""Accelerate is told to use float16, which is a GPU's half precision.
+"""Accelerate is told to use a GPU's mixed precision, which a TPU refuses, or applies to the weights too.
 
 Accelerate finds XLA, moves what is given to `prepare`, and its loaders end each step, so portnb changes only
 its settings.
@@ -6,7 +6,8 @@ its settings.
     -accelerator = Accelerator(mixed_precision="fp16")
     +accelerator = Accelerator(mixed_precision="no")
 
-portnb does not set `"bf16"`, with which Accelerate narrows every float32 tensor on a TPU, weights included.
+`"bf16"` goes too. With it Accelerate narrows every float32 tensor on a TPU, and most weights then never move.
+Without it a TPU still multiplies matrices in bfloat16, and the weights stay float32, as on a GPU.
 `cpu=True` stays. Accelerate keeps its first settings for the whole process, so an `Accelerator` from an
 earlier cell gets a remark and no edit.
 
@@ -20,6 +21,7 @@ from portnb.rules.libraries import _settings
 from portnb.source import flow, tree
 
 MESSAGES = ("fp16 mixed precision (requires a GPU|is not supported on 'xla')",)
+_NARROW = {"fp16": "refuses", "fp8": "refuses", "bf16": "applies to the weights too"}
 _LEFT = (
     "Accelerate moves what is given to `prepare`, and a prepared loader ends each step, so portnb adds "
     "no move and no sync there. A loop that takes its batches from elsewhere needs `torch_xla.sync()` after "
@@ -33,16 +35,14 @@ def accelerator_settings(evidence: Evidence) -> Findings:
     calls = program.calls("accelerate.Accelerator", "accelerate.accelerator.Accelerator")
     calls = [call for call in calls if not any(_settings.possible(evidence, call, "cpu"))]
     for call in calls:
-        narrow = [
-            kind for kind in _settings.possible(evidence, call, "mixed_precision") if kind in ("fp16", "fp8")
-        ]
+        narrow = [kind for kind in _settings.possible(evidence, call, "mixed_precision") if kind in _NARROW]
         if not narrow or flow.is_guarded(program, call, "ValueError"):
             continue
         title = "Accelerate is set up for a GPU"
-        cause = f"`{tree.brief(call)}` asks for {narrow[0]}, which Accelerate refuses on a TPU."
+        cause = f"`{tree.brief(call)}` asks for {narrow[0]}, which on a TPU Accelerate {_NARROW[narrow[0]]}."
         if program.has_run(call):
             yield evidence.finding(call, title, f"{cause} Its settings last until the kernel restarts.")
         else:
             edit = _settings.change(evidence, call, {"mixed_precision": '"no"'})
-            yield evidence.finding(call, title, cause, edit.fix("Train in float32."))
+            yield evidence.finding(call, title, cause, edit.fix("Keep the weights in float32."))
     yield from _settings.left_to(evidence, calls, "Accelerate", _LEFT)

@@ -6,8 +6,8 @@ arguments. The default optimizer is fused, which torch refuses for XLA tensors.
     -args = TrainingArguments("out", fp16=True)
     +args = TrainingArguments("out", fp16=False, optim="adamw_torch")
 
-`tf32`, `torch_compile` with its default backend and `gradient_checkpointing` are switched off too. portnb
-does not set `bf16`, with which Accelerate narrows every float32 tensor on a TPU. `use_cpu=True` stays.
+`tf32`, `torch_compile` with its default backend and `gradient_checkpointing` are switched off too. So is
+`bf16`, with which Accelerate narrows the weights on a TPU, so that most never move. `use_cpu=True` stays.
 
 The fix is safe: the same training in float32, which may take more memory. An 8-bit or paged optimizer has no
 equal on XLA, so AdamW in its place is only offered.
@@ -30,7 +30,7 @@ MESSAGES = ("--tf32 requires Ampere", "`fused=True` requires all the params")
 SIGN = "The error comes from inside `transformers`."
 _ARGUMENTS = ("transformers.TrainingArguments", "transformers.Seq2SeqTrainingArguments")
 _TRAINERS = ("transformers.Trainer", "transformers.Seq2SeqTrainer")
-_GPU_ONLY = ("fp16", "fp16_full_eval", "tf32", "torch_compile", "gradient_checkpointing")
+_GPU_ONLY = ("fp16", "bf16", "fp16_full_eval", "tf32", "torch_compile", "gradient_checkpointing")
 _FUSED = ("adamw_torch_fused", "adamw_apex_fused", "adamw_torch_npu_fused")
 _QUANTIZED = re.compile(r"(?=.*adamw).*(bnb|[48]bit|paged)")
 _LEFT = (
@@ -98,7 +98,7 @@ def _update(arguments: Any, values: dict[str, Any]) -> Undo:
     values = dict(values)
     if "optim" in values:
         values["optim"] = type(arguments.optim)(values["optim"])
-    if "fp16" in values and hasattr(arguments, "mixed_precision"):
+    if values.keys() & {"fp16", "bf16"} and hasattr(arguments, "mixed_precision"):
         values["mixed_precision"] = "no"
     if "torch_compile" in values:
         values["torch_compile_backend"] = None

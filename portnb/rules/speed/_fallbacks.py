@@ -96,6 +96,9 @@ PLAIN_RESIZE = _layer(  # a third as long to paste
     "UpsampleByNeighbours",
 )
 SIZED_BY_DATA = Op("nonzero|masked_select|_?unique.*|repeat_interleave.*", ())  # for `boolean-mask`
+ONLY_OFF_TPU = Op(
+    "upsample_(nearest|bilinear)2d_backward.*", ()
+)  # a port is meant for a TPU, which has these
 WEIGHT_NORM = Op(
     "_weight_norm_interface.*",
     ("torch.nn.utils.weight_norm", "torch.nn.utils.parametrizations.weight_norm"),

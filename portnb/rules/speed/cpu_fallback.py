@@ -1,8 +1,9 @@
 """An op that XLA cannot run falls back to the CPU, which splits each step and copies tensors both ways.
 
 Which ops fall back depends on the backend, so portnb acts only on the `aten::` counters that moved in this
-run. The op's function, method or layer is replaced by a formula that stays on the device, which is pasted
-into the notebook. Live layers keep their parameters and their checkpoint keys.
+run, and not on the few that only XLA's CPU backend lacks. The op's function, method or layer is replaced by a
+formula that stays on the device, which is pasted into the notebook.
+Live layers keep their parameters and their checkpoint keys.
 
     -hidden = F.glu(scores, dim=1)
     +hidden = glu_by_halves(scores, dim=1)
@@ -25,7 +26,7 @@ from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.rules.speed._fallbacks import OPS, PLAIN_RESIZE, SIZED_BY_DATA, WEIGHT_NORM, Op
+from portnb.rules.speed._fallbacks import ONLY_OFF_TPU, OPS, PLAIN_RESIZE, SIZED_BY_DATA, WEIGHT_NORM, Op
 from portnb.source import flow, pasting, tree
 
 SOURCES = ("https://github.com/pytorch/xla/issues/9359",)
@@ -39,7 +40,7 @@ _REFUSED = {"out", "axis", "keepdims", "max_norm", "scale_grad_by_freq", "sparse
 def cpu_fallback(evidence: Evidence, profile: Profile) -> Findings:
     where: dict[str, list[ast.stmt]] = {}
     for statement, cost in profile.statements():
-        for counter in cost.fallbacks:
+        for counter in (counter for counter in cost.fallbacks if not ONLY_OFF_TPU.moved(counter)):
             where.setdefault(counter, []).append(statement)
     left = {counter for counter in where if not SIZED_BY_DATA.moved(counter)}
     for op in (*OPS, WEIGHT_NORM) if left else ():

@@ -9,7 +9,8 @@ are those of one core, also for a batch that does not divide.
     -    x, y = x.to(device), y.to(device)
     +    x, y = split_over_cores(x.to(device)), split_over_cores(y.to(device))
 
-The fix is safe, and is made only with `--cores all`. SPMD must be switched on before the device starts.
+The fix is safe, and is made only with `--cores all`. Without it, a cell that trains is told how many chips stand idle.
+SPMD must be switched on before the device starts.
 Afterwards that would kill the kernel, so portnb says that a restart is needed, and the cell runs on one core.
 """
 
@@ -20,11 +21,13 @@ import ast
 from portnb.facts import dataflow, placement, training
 from portnb.facts.models import is_model, without_gradients
 from portnb.facts.placement import XLA_DEVICE_CALLS
-from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.live import objects
+from portnb.live.learning import Learners
+from portnb.rules import Editor, Evidence, Findings, on_end, on_source
 from portnb.rules.speed import _syncs
 from portnb.source import flow, tree
 from portnb.source.program import Program
-from portnb.targets import xla, xla_metrics
+from portnb.targets import xla, xla_cores, xla_metrics
 
 
 @on_source(phase="versions")
@@ -74,6 +77,20 @@ def whole_batch(evidence: Evidence) -> Findings:
         first = min(moves, key=program.order)
         cause = f"`{tree.brief(first)}` gives every core the whole batch, so all would do the same work."
         yield evidence.finding(first, "The batch is not shared out", cause, edit.fix("Split it by rows."))
+
+
+@on_end()
+def idle_chips(evidence: Evidence) -> Findings:
+    if evidence.options.cores == "all" or not xla.started() or xla_metrics.is_spmd():
+        return
+    optimizers = (record.optimizer() for record in evidence.observations.of(Learners))
+    if (chips := xla_cores.count()) > 1 and any("xla" in objects.devices_of(o) for o in optimizers):
+        at = next(iter(training.steps(evidence).values()), evidence.program.cell.tree.body[-1])
+        cause = (
+            f"This cell trained on one chip, and {chips - 1} of the {chips} stood idle. `--cores all` uses them: "
+            "restart the kernel, and give it to the first cell that uses the device."
+        )
+        yield evidence.finding(at, "Most chips stand idle", cause)
 
 
 def _has_spmd(evidence: Evidence) -> bool:

@@ -2,14 +2,19 @@
 
 This is the general check behind the other rules. It looks at the live objects, so it also reports a cause that
 no rule knows: each parameter that an optimizer holds must get a gradient, and a sample of the small ones must
-have other values when the cell ends. It adds no compile, and never waits for a step.
+have other values when the cell ends. It adds no compile.
 
-There is no fix, since the cause is not known.
+Weights that are stored in 16 bits, as `XLA_USE_BF16=1` makes them, lose each update of under about 0.2% of their
+size. That is reported when most of the sampled elements stood still. Keep the weights in float32, and run the
+forward pass under `torch.autocast("xla", torch.bfloat16)`.
+
+There is no fix, since the cause is not known, or needs a restart.
 """
 
 from __future__ import annotations
 
 import ast
+import os
 from typing import Any
 
 from portnb.facts import training
@@ -17,6 +22,8 @@ from portnb.live import objects
 from portnb.live.learning import Learners, Learning
 from portnb.model import Check
 from portnb.rules import Evidence, Findings, on_end
+
+_MOSTLY = 0.5
 
 
 @on_end(needs="torch", phase="explanation")
@@ -28,10 +35,19 @@ def did_it_learn(evidence: Evidence) -> Findings:
             (p for p, o in objects.optimizers(evidence.variables).items() if o is record.optimizer()), ""
         )
         who = f"`{name}`" if name else "the optimizer"
-        idle, (compared, changed) = record.without_gradient(), record.compare()
+        idle, moved = record.without_gradient(), record.compare()
+        compared, changed, stuck = moved.compared, moved.changed, record.had_rate and moved.still > _MOSTLY
         frozen = record.had_rate and compared > 1 and not changed and len(idle) < record.count
-        evidence.observations.checks.append(_check(record, who, len(idle), compared, changed, frozen))
+        evidence.observations.checks.append(
+            _check(record, who, len(idle), compared, changed, frozen or stuck)
+        )
         steps = f"{record.steps} step{'s' * (record.steps > 1)}"
+        if stuck:
+            cause = (
+                f"After {steps} of {who}, {moved.still:.0%} of the sampled weights have not moved. They are stored "
+                f"in {moved.narrow}, in which a small update rounds to nothing. {_remedy()}"
+            )
+            yield evidence.finding(_place(evidence, record), "Most weights stand still", cause)
         if idle:
             names = _names(evidence, idle)
             title = (
@@ -42,12 +58,20 @@ def did_it_learn(evidence: Evidence) -> Findings:
                 "They are not on the way from the input to the loss, or the graph is cut after them."
             )
             yield evidence.finding(_place(evidence, record), title, cause)
-        elif frozen:
+        elif frozen and not stuck:
             cause = (
                 f"After {steps} of {who}, none of the {compared} parameters that were compared has changed. Their "
                 "gradients are zero, or too small for their dtype at this learning rate."
             )
             yield evidence.finding(_place(evidence, record), "The weights do not change", cause)
+
+
+def _remedy() -> str:
+    flagged = os.environ.get("XLA_USE_BF16", "0") != "0"
+    first = (
+        "Restart without `XLA_USE_BF16`, which `bf16=True` sets too" if flagged else "Keep them in float32"
+    )
+    return f'{first}, and run the forward pass under `torch.autocast("xla", torch.bfloat16)`.'
 
 
 def _check(record: Learning, who: str, idle: int, compared: int, changed: int, frozen: bool) -> Check:

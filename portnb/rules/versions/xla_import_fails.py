@@ -34,7 +34,7 @@ def import_fails(evidence: Evidence) -> Findings:
 
 def diagnosis(message: str) -> tuple[str, str]:
     """A title and a cause for the error of a failed import."""
-    install = f"`{xla.INSTALL}`, then restart the kernel."
+    install = f"`{xla.install()}`, then restart the kernel."
     if library := re.search(r"libpython(\d\.\d+)[\w.]*", message):
         return "torch-xla cannot find Python's shared library", (
             f"Its binary needs `{library[0]}`. Install it (on Debian and Ubuntu, `apt install "

@@ -52,13 +52,19 @@ def test_an_op_that_does_not_fall_back_here_is_left_alone(xla):
     assert xla.port(cell).findings == []
 
 
-@pytest.mark.parametrize(("mode", "pasted"), [("bilinear", "ByNeighbours"), ("bicubic", "ByGather")])
+@pytest.mark.parametrize(("mode", "pasted"), [("trilinear", "ByNeighbours"), ("bicubic", "ByGather")])
 def test_a_plain_upsample_gets_the_short_formula(port, mode, pasted):
     ported = port(f"""
         model, grow = new().to(device), nn.Upsample(scale_factor=2, mode="{mode}", align_corners=True)
         for x, _ in batches[:4]:
-            grow(model(x.to(device))[None, None]).square().sum().backward()
+            grow(model(x.to(device))[(None,) * {2 + (mode == "trilinear")}]).square().sum().backward()
             torch_xla.sync()
         print(model.weight.grad.sum().item())
         """)
     assert f"Upsample{pasted}(scale" in ported.result.source and ported.fallbacks == []
+
+
+def test_an_op_that_only_the_cpu_backend_lacks_is_left_alone(xla):
+    loss = "F.interpolate(out[None, None], scale_factor=2, mode='bilinear').mean()"
+    assert xla.port(LOOP.format(layer="", loss=loss)).findings == []
+    xla.run('assert torch_xla._XLAC._xla_counter_value("aten::upsample_bilinear2d_backward")')

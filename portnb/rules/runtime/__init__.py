@@ -1,0 +1,1 @@
+"""The TPU runtime: its memory, its chips and its one owner."""

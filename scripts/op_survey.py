@@ -1,0 +1,174 @@
+"""Write portnb/facts/xla_differences.json: the ops that give another result on XLA than on the CPU, and raise nothing.
+
+It runs a few small samples of each op in torch's own operator database, forward and backward, on whichever XLA
+backend `PJRT_DEVICE` names. Run it after moving to another torch-xla. With op names as arguments it only prints.
+"""
+
+import contextlib
+import itertools
+import json
+import multiprocessing
+import resource
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch_xla
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+TARGET = Path(__file__).parent.parent / "portnb" / "facts" / "xla_differences.json"
+SAMPLES = {torch.float32: 14, torch.int64: 3, torch.bool: 3}  # at most, for each op
+LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
+
+
+class Draws(TorchDispatchMode):
+    """Notices a random draw. Each device has its own stream, so such a sample cannot be compared."""
+
+    seen = False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in function.tags else None
+        result = function(*args, **kwargs or {})
+        self.seen |= before is not None and not before.equal(torch.get_rng_state())
+        return result
+
+
+def tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def samples(op, dtype):
+    """Small samples, spread over the op's options and ranks. Empty or scalar inputs only if there are no others."""
+    torch.manual_seed(0)
+    differentiable = dtype.is_floating_point and op.supports_autograd
+    calls = []
+    with contextlib.suppress(Exception):  # some samples cannot be made in some dtypes
+        for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 200):
+            calls.append(((sample.input, *sample.args), sample.kwargs))
+    calls = [c for c in calls if all(t.layout == torch.strided and t.numel() <= LARGEST for t in tensors(c))]
+    calls = [c for c in calls if all(t.numel() > 1 for t in tensors(c)[:1])] or calls
+    calls = list({repr(tree_map_only(torch.Tensor, torch.Tensor.dim, call)): call for call in calls}.values())
+    count = min(SAMPLES[dtype], len(calls))
+    return [calls[index * (len(calls) - 1) // max(count - 1, 1)] for index in range(count)]
+
+
+def passes(op, call, device):
+    """Yields the outputs with the inputs, which may have changed, and then the gradients of a weighted sum."""
+    copy = tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone().to(device).requires_grad_(t.requires_grad), call
+    )
+    args, kwargs = copy
+    result = op(*args, **{name: device if name == "device" else value for name, value in kwargs.items()})
+    numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, (int, float))]
+    yield [t.detach().cpu() for t in tensors([result, copy])] + list(map(torch.tensor, numbers))
+    outputs = [t for t in tensors(result) if t.requires_grad and t.is_floating_point()]
+    if outputs and (inputs := [t for t in tensors(copy) if t.requires_grad]):
+        weights = [torch.linspace(0.5, 1.5, t.numel()).view(t.shape).to(t) for t in outputs]
+        gradients = torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
+        yield [gradient.cpu() for gradient in gradients]
+
+
+def difference(expected, actual):
+    """How two lists of tensors differ, as a kind and a phrase. None if they agree."""
+    for ours, theirs in zip(expected, actual, strict=True):
+        if ours.dtype != theirs.dtype:
+            return "dtype", f"{theirs.dtype} for {ours.dtype}".replace("torch.", "")
+        if ours.shape != theirs.shape:
+            return "shape", f"{tuple(theirs.shape)} for {tuple(ours.shape)}"
+        tolerance = 1e-3 if ours.is_floating_point() or ours.is_complex() else 0
+        if (far := ~theirs.isclose(ours, tolerance, tolerance, equal_nan=True)).any():
+            return "value", f"{theirs[far][0].item():.5g} for {ours[far][0].item():.5g}"
+    return None
+
+
+def described(call):
+    def brief(leaf):
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return f"{leaf.dtype}{list(leaf.shape)}" if is_tensor else leaf
+
+    args, kwargs = tree_map(brief, call)
+    parts = [*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())]
+    return ", ".join(parts).replace("torch.", "")[:160]
+
+
+def compare(op, dtype, pipe):
+    for call in samples(op, dtype):
+        expected = []
+        try:
+            with Draws() as draws:
+                expected += passes(op, call, "cpu")
+            results = () if draws.seen else passes(op, call, torch_xla.device())
+            for name, ours, theirs in zip(("forward", "backward"), expected, results, strict=False):
+                found = difference(ours, theirs)
+                pipe.send(("compared", found and (name, *found, described(call))))
+                if found:
+                    break
+        except Exception:
+            pipe.send(("raised", None))
+
+
+def work(jobs, pipe):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.simplefilter("ignore")
+    torch_xla.device()  # before any backward pass on the CPU
+    for op, dtype in jobs:
+        compare(op, dtype, pipe)
+        pipe.send(("done", None))
+
+
+def events(jobs):
+    """Yields (op, dtype, event, difference). An op may kill its worker, and a new one then takes the rest."""
+    context, jobs = multiprocessing.get_context("fork"), list(jobs)
+    while jobs:
+        ours, theirs = context.Pipe(duplex=False)
+        worker = context.Process(target=work, args=(jobs, theirs))
+        worker.start()
+        theirs.close()
+        event = ""
+        while jobs and event != "crashed":
+            try:
+                event, found = ours.recv() if ours.poll(PATIENCE) else ("crashed", None)
+            except EOFError:
+                event, found = "crashed", None
+            yield *jobs[0], event, found
+            if event in ("done", "crashed"):
+                del jobs[0]
+        worker.kill()
+        worker.join()
+
+
+def survey(names):
+    ops = [op for op in op_db if "empty" not in op.name and (not names or op.name in names)]
+    jobs = itertools.product(ops, SAMPLES)  # the CPU takes more dtypes than the database lists
+    compared, crashed, differences = set(), set(), {}
+    for op, dtype, event, found in events(jobs):
+        kind = str(dtype).removeprefix("torch.")
+        if event == "compared":
+            compared.add(op.name)
+        elif event == "crashed":
+            crashed.add(f"{op.name} {kind}")
+        if found:
+            row = dict(
+                zip(("op", "dtype", "pass", "differs", "how", "sample"), (op.name, kind, *found), strict=True)
+            )
+            differences.setdefault((op.name, kind, *found[:2]), row)
+            print(*row.values(), sep=" | ", flush=True)
+    about = {
+        "torch_xla": torch_xla.__version__,
+        "backend": torch_xla.runtime.device_type(),
+        "ops": len({op.name for op in ops}),
+        "compared": len(compared),
+        "crashed": sorted(crashed),
+    }
+    return about, [differences[key] for key in sorted(differences)]
+
+
+if __name__ == "__main__":
+    about, rows = survey(sys.argv[1:])
+    print(about)
+    if not sys.argv[1:]:
+        lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+        TARGET.write_text(f'{{\n "about": {json.dumps(about)},\n "differences": [\n{lines}\n ]\n}}\n')
