@@ -17,7 +17,7 @@ each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ip
 FAILURES = {  # what the cells that are meant to fail must say, in order
     "tour": ["CUDA|NVIDIA", "numpy"],
     "attention": ["Graphs differed across invocations"],
-    "differentiation": ["differentiation of aten::mse_loss is not supported", "torch_xla_py"],
+    "differentiation": ["differentiation of aten::mse_loss is not supported", "torch_xla_py", "floor_divide"],
     "sparse": ["sparse"],
     "self_check": [],
 }

@@ -6,7 +6,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Literal
 
 from portnb.model import Graph, Node
@@ -51,6 +51,8 @@ def crop_all(graphs: Sequence[Graph], fits: Fits) -> list[Crop]:
     for region in regions:
         if region is not lead:
             region.choose(fits, lead)
+    for region, other in permutations(regions, 2):
+        region.leave_out_what_is_hidden_in(other)
     return [region.crop(region.kept) for region in regions]
 
 
@@ -72,14 +74,17 @@ class _Region:
 
     def choose(self, fits: Fits, lead: _Region | None = None) -> None:
         seeds = self._seeds()
-        twins = self._twins(lead) if lead and not 0 < len(self._marked()) <= _FEW_MARKS else []
-        if twins and self._marked() and not any(self.nodes[i].mark for i in twins):
+        twins, few = self._twins(lead) if lead else [], 0 < len(self._marked()) <= _FEW_MARKS
+        if not few and self._marked() and not any(self.nodes[i].mark for i in twins):
             twins = []
-        if lead and len(self.nodes) > _MOST_NODES and 2 * len(twins) > len(lead.kept):
-            landmarks = [
-                i for i in seeds if self.nodes[i].mark == "failing" or self.nodes[i].kind == "boundary"
+        if lead and 2 * len(twins) > len(lead.kept):
+            own = [
+                i for i in seeds if few or self.nodes[i].mark == "failing" or self.nodes[i].kind == "boundary"
             ]
-            seeds = candidates = list(dict.fromkeys(landmarks + twins))
+            seeds = list(dict.fromkeys(own + twins))
+            candidates = [
+                i for i in self._spread(seeds) if i in seeds or not _alike(lead.nodes, self.nodes[i])
+            ]
         else:
             seeds = seeds or twins[:1] or [len(self.nodes) - 1]
             candidates = self._spread(seeds)
@@ -91,6 +96,13 @@ class _Region:
                 self.kept.append(position)
             if len(self.kept) == _MOST_NODES:
                 break
+
+    def leave_out_what_is_hidden_in(self, other: _Region) -> None:
+        """Where two sides show much the same ops, one that only this side shows would look like a change."""
+        twins = {position: other._twin(self, position) for position in self.kept}
+        plain = [i for i in self.kept if not self.nodes[i].mark and self.nodes[i].kind != "boundary"]
+        if 2 * sum(twin in other.kept for twin in twins.values()) > len(self.kept):
+            self.kept = [i for i in self.kept if i not in plain or twins[i] in (None, *other.kept)]
 
     def _marked(self) -> list[int]:
         return [i for i, node in enumerate(self.nodes) if node.mark]
@@ -106,13 +118,13 @@ class _Region:
         return list(dict.fromkeys(failing + sorted(ends, key=lambda i: not self.nodes[i].mark)[:1] + first))
 
     def _twins(self, lead: _Region) -> list[int]:
-        """The nodes here that stand where those kept of `lead` do: the same turn of the same op and shape."""
-        twins = []
-        for position in lead.kept:
-            if ours := _alike(self.nodes, lead.nodes[position]):
-                turn = _alike(lead.nodes, lead.nodes[position]).index(position)
-                twins.append(ours[min(turn, len(ours) - 1)])
-        return twins
+        """The nodes here that stand where those kept of `lead` do."""
+        return [twin for position in lead.kept if (twin := self._twin(lead, position)) is not None]
+
+    def _twin(self, other: _Region, position: int) -> int | None:
+        """The same occurrence here of the op and shape at a position of another graph."""
+        ours, theirs = (_alike(region.nodes, other.nodes[position]) for region in (self, other))
+        return ours[min(theirs.index(position), len(ours) - 1)] if ours else None
 
     def _spread(self, seeds: list[int]) -> list[int]:
         """The seeds, then their neighbours: near before far, marked before plain, ops before inputs."""

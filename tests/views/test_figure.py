@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import warnings
+from collections import Counter
 from dataclasses import replace
 from itertools import combinations
 
@@ -127,3 +128,11 @@ def test_any_graph_is_laid_out_downwards_without_overlaps(seed):
     assert all(centres[edge.source][1] < centres[edge.target][1] for edge in part.edges)
     for a, b in combinations(range(len(sizes)), 2):
         assert any(abs(centres[a][d] - centres[b][d]) > (sizes[a][d] + sizes[b][d]) / 2 for d in (0, 1))
+
+
+def test_both_sides_show_the_same_region():
+    before, after = samples.chain(60, {30: "failing"}), samples.chain(60, {30: "added"})
+    # The line under a marked node makes its side taller, so that fewer nodes fit there.
+    before = replace(before, nodes=tuple(replace(n, where="In [1], line 2") for n in before.nodes))
+    shown = Counter(drawn(Comparison((before,), (after,))))
+    assert {number for label, number in shown.items() if label.startswith("op")} == {2}

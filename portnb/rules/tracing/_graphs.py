@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from typing import Any
 
 from portnb.live import frames, objects, script_graphs
@@ -131,26 +131,28 @@ def from_lines(tracing: Tracing, made: Any, nodes: Sequence[ast.AST]) -> tuple[G
 
 
 def comparison(before: Sequence[Graph], trial: Trial | None = None) -> Comparison:
-    """`before` beside the graph of a trial, in which the ops that the first graph lacks are marked."""
+    """`before` beside the graph of a trial, in which the ops that one of those graphs lacks are marked."""
     note = "" if before else STOPPED
     if trial is None:
         return Comparison(_remarked(before, lambda node: "failing"), (), note, "No fix is known.")
     if trial.made is None:
         return Comparison(tuple(before), (), note, "Another fault still stops the tracer after this fix.")
     if objects.is_instance(trial.made, "torch.export.ExportedProgram"):
-        after = script_graphs.from_export(trial.made, "Exported graph", derived=True)
+        after = script_graphs.from_export(trial.made, "Exported graph")
     else:
-        after = script_graphs.from_script(trial.made.graph, "Fixed graph", derived=True)
-    known = Counter(node.op for node in before[0].nodes) if before else None
-    nodes = []
-    for node in after.nodes:
-        is_new = known is not None and node.kind == "op" and known[node.op] <= 0
-        nodes.append(replace(node, mark="added") if is_new else node)
-        if known is not None:
-            known[node.op] -= 1
+        after = script_graphs.from_script(trial.made.graph, "Fixed graph")
+    new = {node.id for graph in before for node in _lacking(graph, after) if node.kind == "op"}
+    nodes = [replace(node, mark="added") if node.id in new else node for node in after.nodes]
     kept = {node.op for node in after.nodes}
     before = _remarked(before, lambda node: "" if node.op in kept else "removed")
     return Comparison(before, (replace(after, nodes=tuple(nodes)),), note)
+
+
+def _lacking(graph: Graph, other: Graph) -> list[Node]:
+    """The nodes of `other` that have no counterpart in `graph`."""
+    ops = ([node.op for node in side.nodes] for side in (graph, other))
+    changes = SequenceMatcher(None, *ops, autojunk=False).get_opcodes()
+    return [node for tag, _, _, start, end in changes if tag != "equal" for node in other.nodes[start:end]]
 
 
 def _remarked(graphs: Sequence[Graph], mark: Callable[[Node], Any]) -> tuple[Graph, ...]:
