@@ -165,14 +165,14 @@ class Report:
     findings: tuple[Finding, ...] = ()
     error: str = ""  # "Type: message" of the error that ended the cell
     unfixed: bool = False  # no fix is known for that error
-    notes: tuple[
-        str, ...
-    ] = ()  # one line each: a rule that crashed, a missing package, where a stop left things
+    # One line each: a rule that crashed, a missing package, where a stop left things.
+    notes: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     steps: tuple[Step, ...] = ()
-    earlier: tuple[
-        tuple[int, str], ...
-    ] = ()  # (execution count, ported source) of earlier cells that changed
+    earlier: tuple[tuple[int, str], ...] = ()  # the count and ported source of each earlier cell that changed
+    files: tuple[tuple[str, str], ...] = ()  # the path and ported source of each helper file that changed
+    diff: str = ""  # of all the applied fixes together
+    explained: bool = False  # the first finding is the cause of the error
 
     @property
     def offers(self) -> tuple[Finding, ...]:

@@ -48,6 +48,10 @@ class Cell:
         return next((text for text in shown if "portnb" in text), None)
 
     @property
+    def html(self):
+        return "".join(output.data.get("text/html", "") for output in self.of("display_data"))
+
+    @property
     def panel(self):
         return next((o.data[WIDGET]["model_id"] for o in self.of("display_data") if WIDGET in o.data), None)
 

@@ -38,7 +38,7 @@ class _Unwinding:
 class Recovery:
     def __init__(self, run: Run):
         self.run = run
-        self.offered = False  # a fix is known for the error that ended the cell
+        self.causes: set[object] = set()  # the keys of the findings behind the error that ended the cell
         self.halt: Finding | None = None  # what the cell must not run into
         self._unwinding: _Unwinding | None = None
         self._examined: tuple[int, str] | None = None
@@ -173,7 +173,7 @@ class Recovery:
 
     def halt_if_asked(self) -> None:
         if finding := self.halt:
-            self.halt, self.offered = None, finding.fix is not None
+            self.halt, self.causes = None, {finding.key}
             raise RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}")
 
     def redo_now(self, finding: Finding, has_ended: bool) -> None:
@@ -210,10 +210,7 @@ class Recovery:
         if self._examined and self._examined[0] in map(id, _chain(error)):
             for finding, reason in self._unapplied:
                 self.run.rules.offer(finding, reason)
-            keys = {finding.key for finding, _ in self._unapplied}
-            self.offered |= any(
-                f.fix and not f.fix.applied and f.key in keys for f in self.run.rules.findings
-            )
+            self.causes |= {finding.key for finding, _ in self._unapplied}
         self._unapplied = []
 
     def finish(self) -> None:

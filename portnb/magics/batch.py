@@ -20,7 +20,7 @@ def _extension() -> PortMagics:
     if magics.current() is None:
         get_ipython().extension_manager.load_extension("portnb")
     extension: Any = magics.current()
-    extension._present = lambda *arguments, **keywords: None
+    extension.shows_reports = False
     return extension
 
 

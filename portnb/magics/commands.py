@@ -50,10 +50,9 @@ def run(extension: PortMagics, line: str) -> None:
 
 
 def undo(extension: PortMagics) -> str:
-    if (key := extension.session.undoable) is None:
-        return "portnb: there is nothing to undo."
     places = extension.session.undo()
-    extension.history.undone(key)
+    if not places:
+        return "portnb: there is nothing to undo."
     stays = "What the code computed, such as learned weights, stays."
     return f"portnb: took back the fixes to {', '.join(places)}. {stays}"
 
@@ -68,7 +67,8 @@ def status(extension: PortMagics) -> str:
     current = {run.cell_id or run.raw: ledger[run.key] for run in extension.history.entries}.values()
     edited = [cell for cell in (*current, *ledger.helpers.cells.values()) if cell.previous]
     for cell in edited:
-        rules = ", ".join(dict.fromkeys(finding.rule for finding in ledger.applied.get(cell.key, ())))
+        own = (finding for finding in extension.session.fixes(cell.key) if finding.unit == cell.key)
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in own))
         lines.append(f"  {edits.label(cell)}: fixed{rules and f' by {rules}'}")
     if report:
         lines.append(f"The latest ported cell, In [{report.cell}]: {report.status}, on {report.device}.")

@@ -1,4 +1,4 @@
-"""What the panel's buttons do, and which panel may still act."""
+"""What the panel's buttons do, and how a cell's report and panel follow the session."""
 
 from __future__ import annotations
 
@@ -6,94 +6,89 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
 from portnb.engine.run import Outcome
+from portnb.engine.session import Port
 from portnb.magics import display as reports
-from portnb.magics.capture import Capture
+from portnb.magics.capture import WIDGET_VIEW, Capture
+from portnb.magics.progress import Progress
 from portnb.magics.transform import awaits, finish
-from portnb.model import Finding, Options, Report
+from portnb.model import Finding
 from portnb.views import transcript, wording
 from portnb.views.transcript import Item
 
 if TYPE_CHECKING:
     from portnb.magics.extension import PortMagics
+    from portnb.views.panel import State
 
 MOST_PANELS = 5  # older ones are closed; their reports stay
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class Controls:
-    """One run's panel, and the output that holds its report."""
+    """One run's panel, and the output that holds its report. Both are drawn from the session's `Port`."""
 
-    def __init__(self, extension: PortMagics, key: int, options: Options, report: Report, output: Any):
+    def __init__(self, extension: PortMagics, port: Port, output: Any):
         from portnb.views.panel import Panel  # ipywidgets is slow to import, and most cells need no panel
 
-        self.key = key
-        self._extension, self._options, self._report, self._output = extension, options, report, output
-        self._failed_at_first = bool(report.error)
-        self._items: list[Item] | None = None
-        self._refusal = ""
-        self.panel = Panel(report, self)
+        self.port, self._extension, self._output = port, extension, output
+        self._shown = port.report
+        self._awaits = awaits(extension.session.ledger[port.key])
+        self._failed_at_first = bool(port.report.error)
+        self._items: list[Item] | None = None  # the output of the latest run by a button
+        self.panel = Panel(self._state(), self)
         view = {"version_major": 2, "version_minor": 0, "model_id": self.panel.widget.model_id}
         fallback = "portnb's buttons appear here while the kernel runs."
-        self._view = display({_WIDGET_VIEW: view, "text/plain": fallback}, raw=True, display_id=True)
+        self._view = display({WIDGET_VIEW: view, "text/plain": fallback}, raw=True, display_id=True)
 
-    def apply(self, chosen: Sequence[Finding]) -> None:
-        from portnb.views.panel import Refused
+    def apply(self, chosen: Sequence[Finding], run: bool) -> None:
+        try:
+            if run:
+                self._run(chosen)
+            else:
+                self._extension.session.apply(self.port, chosen)
+        finally:
+            self._extension.panels.refresh()
 
-        extension, shell = self._extension, self._extension.host.shell
-        cell = extension.session.ledger[self.key]
-        if awaits(cell):
-            raise Refused("A button cannot run a cell that awaits. Add `--fix all` and run the cell again.")
-        capture = Capture(shell, self._output.display_id)
+    def _run(self, chosen: Sequence[Finding]) -> None:
+        session, shell = self._extension.session, self._extension.host.shell
+        capture = Capture(shell, self._output.display_id, Progress(session).sentence, self.panel.displayed)
         try:
             with capture:
-                outcome = finish(extension.session.run(cell, self._options, chosen))
-                self._report = outcome.report
+                outcome = finish(session.apply_and_run(self.port, chosen))
+                self._extension.history.ran_again(self.port.key, outcome.error)
                 _conclude(shell, outcome, capture)
-                extension.history.ran_again(self.key, outcome.error)
         finally:
             self._items = capture.items
-            self._update()
-            self.panel.show(self._report)
+            self._draw_report()
 
     def undo(self) -> None:
-        from portnb.views.panel import Refused
+        self._extension.session.undo()
+        self._extension.panels.refresh()
 
-        session = self._extension.session
-        if session.undoable != self.key:
-            raise Refused("Later fixes must be taken back first, with `%port_tpu undo`.")
-        while session.undoable == self.key:  # the cell's own run, and each Apply
-            session.undo()
-        self._extension.history.undone(self.key)
-        self.undone()
-        self.panel.show(None)
-
-    def undone(self) -> None:
-        """Have the saved report say that its fixes are no longer in force."""
-        why = "It was applied, and then taken back. What the code computed, such as learned weights, stays."
-        findings = (
-            replace(f, fix=replace(f.fix, applied=False, waiting=why)) if f.fix and f.fix.applied else f
-            for f in self._report.findings
-        )
-        self._report = replace(self._report, findings=tuple(findings), earlier=())
-        self._update()
-
-    def outdate(self, reason: str) -> None:
-        """The first reason stands."""
-        self._refusal = self._refusal or reason
-        self.panel.outdate(self._refusal)
+    def refresh(self) -> None:
+        if self._shown is not self.port.report:
+            self._draw_report()
+        self.panel.show(self._state())
 
     def close(self) -> None:
-        self._view.update({"text/plain": ""}, raw=True)  # or a front end looks for the widget
+        self._view.update(
+            {"text/plain": "", "text/html": ""}, raw=True
+        )  # or a front end looks for the widget
         self.panel.close()
 
-    def _update(self) -> None:
-        data = reports.bundle(self._report, rich=True)
+    def _state(self) -> State:
+        from portnb.views.panel import State
+
+        port, session = self.port, self._extension.session
+        last = next(run for run in reversed(self._extension.history.entries) if run.key == port.key)
+        return State(port.report, session.undoable is port, not self._awaits, port.outdated, not last.error)
+
+    def _draw_report(self) -> None:
+        self._shown = self.port.report
+        data = reports.bundle(self._shown, rich=True)
         if self._items is not None:
             heading = "Apply and run ran the cell again."
             if self._failed_at_first:
@@ -115,30 +110,29 @@ def _conclude(shell: Any, outcome: Outcome, capture: Capture) -> None:
 
 
 class Panels:
-    """The open panels, oldest first. Only the last can act."""
+    """The open panels, oldest first."""
 
     def __init__(self, extension: PortMagics):
         self._extension = extension
         self.open: deque[Controls] = deque()
 
-    def offer(self, key: int, options: Options, report: Report, output: Any) -> None:
+    def offer(self, port: Port, output: Any) -> None:
         """Put a panel under a report, if there is anything to click."""
-        wanted = report.offers or wording.ported_cells(report) or len(wording.graphs(report)) > 1
+        report = port.report
+        wanted = report.offers or self._extension.session.undoable is port or len(wording.graphs(report)) > 1
         if wanted and output is not None and os.environ.get("PORTNB_NO_PANEL", "") in ("", "0"):
-            self.open.append(Controls(self._extension, key, options, report, output))
+            self.open.append(Controls(self._extension, port, output))
             while len(self.open) > MOST_PANELS:
                 self.open.popleft().close()
 
     def outdate(self, reason: str) -> None:
-        if self.open:
-            self.open[-1].outdate(reason)
-
-    def undone(self, key: int) -> None:
-        """`%port_tpu undo` has taken back a cell's fixes."""
-        self.outdate("`%port_tpu undo` has changed the code since. Run the cell again.")
+        """The first reason stands."""
         for controls in self.open:
-            if controls.key == key:
-                controls.undone()
+            controls.port.outdated = controls.port.outdated or reason
+
+    def refresh(self) -> None:
+        for controls in self.open:
+            controls.refresh()
 
     def close(self) -> None:
         while self.open:

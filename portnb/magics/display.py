@@ -13,7 +13,7 @@ Bundle = dict[str, Any]
 
 
 def bundle(report: Report, rich: bool) -> Bundle:
-    data = {"text/plain": text.render(report)}
+    data = {"text/plain": text.render(report, in_notebook=True)}
     return {**data, "text/html": html.render(report)} if rich else data
 
 
@@ -26,6 +26,6 @@ def needs_attention(report: Report) -> bool:
 def show(shell: Any, report: Report) -> Any:
     """Returns the display handle, in a notebook."""
     if not hasattr(shell, "kernel"):
-        print(text.render(report))
+        print(text.render(report, in_notebook=True))
         return None
     return display(bundle(report, rich=True), raw=True, display_id=True)

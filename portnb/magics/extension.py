@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +12,14 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
 
 from portnb import options as flags
-from portnb.engine.run import Outcome
-from portnb.magics import display, hints
+from portnb.engine.session import Port
+from portnb.magics import display, hints, progress, write
 from portnb.magics.controls import Panels
 from portnb.magics.history import History
 from portnb.magics.host import ShellHost
 from portnb.magics.transform import Transformer, finish
-from portnb.magics.write import write
 from portnb.model import Options
+from portnb.notebook.executions import Execution
 from portnb.rules import registry
 from portnb.source.cell import Cell
 
@@ -30,6 +31,7 @@ class PortMagics(Magics):
         self.host, self.history, self.session = ShellHost(shell), history, history.session
         self.every_cell: Options | None = None  # set by `%port_tpu on`
         self._transformer = Transformer(shell, self._session_line, self._ported_text)
+        self.shows_reports = True  # `portnb port` collects them instead
         self._substituted = False
         self.panels = Panels(self)
         registry.all_rules()
@@ -78,10 +80,7 @@ class PortMagics(Magics):
             return self.run(line, cell)
         from portnb.magics import commands  # only now, to keep `%load_ext` quick
 
-        undoable = self.session.undoable
         commands.run(self, line)
-        if line.split() == ["undo"] and undoable is not None:
-            self.panels.undone(undoable)
         return None
 
     @no_var_expand
@@ -110,11 +109,13 @@ class PortMagics(Magics):
             return self._run_plainly(body, offset)
         cell = self.session.admit(body, self.history.count, offset, options)
         entry = self.history.ported(cell.key)
-        outcome = await self.session.run(cell, options)
+        with self._progress(options):
+            outcome = await self.session.run(cell, options, self.history.previous(entry))
         self.history.ended(entry, outcome.error)
         if offset or outcome.report.status != "clean":  # under `%port_tpu on`, a look at a value is harmless
-            self.panels.outdate(f"In [{cell.count}] has been ported since. Run this cell again.")
-        self._present(outcome, options, cell.key, body)
+            self.panels.outdate(f"In [{cell.count}] has been ported since.")
+        if self.shows_reports and self.session.latest:
+            self._present(self.session.latest, entry, body)
         return outcome.value, outcome.error
 
     def _run_plainly(self, body: str, offset: int) -> tuple[Any, BaseException | None]:
@@ -133,13 +134,22 @@ class PortMagics(Magics):
             return None, error
         return None if source.rstrip().endswith(";") else value, None
 
-    def _present(self, outcome: Outcome, options: Options, key: int, body: str) -> None:
-        shell, report = self.host.shell, outcome.report
+    def _progress(self, options: Options) -> AbstractContextManager[None]:
+        shell = self.host.shell
+        if not (
+            self.shows_reports and hasattr(shell.display_pub, "pub_socket")
+        ):  # a terminal, or `%%capture`
+            return nullcontext()
+        return progress.shown(shell, self.session, options.write and write.is_possible(shell))
+
+    def _present(self, port: Port, entry: Execution, body: str) -> None:
+        shell = self.host.shell
         try:
-            if options.write:
-                report = replace(report, notes=(*report.notes, *write(shell, self.history.raw, body, report)))
-            if not options.quiet or display.needs_attention(report):
-                self.panels.offer(key, options, report, display.show(shell, report))
+            if port.options.write:
+                left = write.write(shell, entry, body, port.report)
+                port.report = replace(port.report, notes=(*port.report.notes, *left))
+            if not port.options.quiet or display.needs_attention(port.report):
+                self.panels.offer(port, display.show(shell, port.report))
         except Exception as error:
             print(f"portnb could not show its report ({type(error).__name__}: {error}).", file=sys.stderr)
 
@@ -172,8 +182,9 @@ class PortMagics(Magics):
     def _after_cell(self, result: Any) -> None:
         self.history.after_cell(result)
         hints.after_cell(self, result)
-        if self.panels.open and self._ran_again(self.panels.open[-1].key):
+        if self.panels.open and self._ran_again(self.panels.open[-1].port.key):
             self.panels.outdate("This cell has been run again since.")
+        self.panels.refresh()
         if self._substituted and result is not None and result.info.store_history:
             print("portnb: this cell ran with its fixes. `%port_tpu undo` takes them back.")
         self._substituted = False

@@ -63,17 +63,19 @@ class History:
 
     def ended(self, entry: Execution, error: BaseException | None) -> None:
         entry.error = type(error).__name__ if error else ""
+        entry.fixes = frozenset(finding.key for finding in self.session.fixes(entry.key))
         entry.failed_at = self._failed_line(entry, error)
 
     def ran_again(self, key: int, error: BaseException | None) -> None:
         """A button has run a cell."""
         first = next(entry for entry in self.entries if entry.key == key)
-        self.entries.append(replace(first, started=time.time(), undone=False))
+        self.entries.append(replace(first, started=time.time()))
         self.ended(self.entries[-1], error)
 
-    def undone(self, key: int) -> None:
-        for entry in self.entries:
-            entry.undone |= entry.key == key
+    def previous(self, entry: Execution) -> int | None:
+        """The key of the same cell's last run under the magic. Without ids, only the same text shows that."""
+        same = (e for e in self.entries if e.ported and (e.cell_id or e.raw) == (entry.cell_id or entry.raw))
+        return next((e.key for e in reversed(list(same)) if e is not entry), None)
 
     @property
     def cell_id(self) -> str | None:

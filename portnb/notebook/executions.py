@@ -24,7 +24,7 @@ class Execution:
     started: float = field(default_factory=time.time)
     error: str = ""  # the name of the one that ended it
     failed_at: int | None = None  # the line of top-level code, in the cell as the user wrote it
-    undone: bool = False  # it ran with fixes that have been taken back
+    fixes: frozenset[object] = frozenset()  # the keys of those that it ran with
 
     @property
     def interrupted(self) -> bool:

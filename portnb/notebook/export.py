@@ -82,11 +82,13 @@ def from_document(
         export.drafts.append(draft := Draft(cell, written.text))
         draft.set(plain.text)
         cell.update(execution_count=None, outputs=[])
+        if run and run.failed and _fixes(session, run) > run.fixes:
+            run = None  # it has been fixed since, and not run
         if run is None and plain.text.strip() and "skip-execution" not in files.tags(cell):
             not_run[draft] = written.options
-        elif run and (run.failed or run.undone) and "raises-exception" not in files.tags(cell):
+        elif run and (run.failed or _is_undone(session, run)) and "raises-exception" not in files.tags(cell):
             cell["metadata"]["tags"] = [*files.tags(cell), "raises-exception"]
-            (undone if run.undone else failed).append(f"In [{run.count}]")
+            (failed if run.failed else undone).append(f"In [{run.count}]")
     age = _age(time.time() - document.saved_at)
     export.note(
         f"{document.name} was saved {age} ago and is behind. Save it, and export again. It lacks", behind
@@ -96,6 +98,14 @@ def from_document(
     export.note("Left as written after an undo, and tagged `raises-exception` in case that fails", undone)
     export.copies = _fix_from_source(export, not_run, session)
     return export
+
+
+def _fixes(session: Session, run: Execution) -> set[object]:
+    return {finding.key for finding in session.fixes(run.key)}
+
+
+def _is_undone(session: Session, run: Execution) -> bool:
+    return not run.fixes <= _fixes(session, run)
 
 
 def _unsaved(document: Document, runs: Sequence[Execution], matched: Sequence[Execution | None]) -> list[str]:
@@ -127,7 +137,8 @@ def _fix_from_source(export: Export, not_run: Mapping[Draft, str], session: Sess
             waiting.update({} if applies else {f"{finding.title} [{finding.rule}]": None})
             return applies
 
-        options = Options("all", target=session.options.target, cores=session.options.cores)
+        latest = session.latest.options if session.latest else Options()
+        options = Options("all", target=latest.target, cores=latest.cores)
         checked = static.check([draft.code for draft in export.drafts], options, helpers, wanted)
         for draft, cell in zip(export.drafts, checked.cells, strict=True):
             draft.set(cell.text)
@@ -159,8 +170,8 @@ def from_session(runs: Sequence[Execution], session: Session) -> Export:
         if text.strip():
             export.book["cells"].append(new := files.new_cell(export.book, text.rstrip("\r\n")))
             export.drafts.append(Draft(new, written))
-            new["metadata"] |= {"tags": ["raises-exception"]} if run.undone else {}
-            for places, holds in ((interrupted, run.interrupted), (undone, run.undone)):
+            new["metadata"] |= {"tags": ["raises-exception"]} if _is_undone(session, run) else {}
+            for places, holds in ((interrupted, run.interrupted), (undone, _is_undone(session, run))):
                 places += [place] * holds
             exposed += [place] * secrets.holds_one(text)
     export.note("Left out, having failed", left_out)

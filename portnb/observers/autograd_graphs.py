@@ -82,7 +82,7 @@ class AutogradGraphs(Observer):
             return finding
         graphs = finding.graphs or Comparison()
         if wanted.after:
-            return replace(finding, graphs=replace(graphs, after=(wanted.after,)))
+            return replace(finding, graphs=replace(graphs, after=(wanted.after,), after_note=""))
         if finding.fix is None:
             note = "There is no fix, so there is no graph after one."
         elif finding.fix.applied:

@@ -18,7 +18,7 @@ _SYNCS = ("sync(", "mark_step(", "barrier=True", "DeviceLoader(")
 _MOVES_THE_WORK = ("device-choice", "no-device")
 _MOST_OPERANDS = 4
 _FIRST_OPS = 12  # shown where a fix added no op of its own
-_OFFERED = "The fix has not been applied, so this side has not run."
+OFFERED = "The fix has not been applied, so this side has not run."
 
 
 def line_of(node: ast.AST) -> Line:
@@ -84,7 +84,7 @@ def of_error(
     """The failure, beside what ran from the fix to the end of the statement that had failed."""
     before = (failed,) if failed.nodes else ()
     if finding.fix is None or not finding.fix.applied or tape is None:
-        why = "portnb has no fix for this." if finding.fix is None else _OFFERED
+        why = "portnb has no fix for this." if finding.fix is None else OFFERED
         why = "The ops after the fix were not recorded." if finding.fix and finding.fix.applied else why
         return Comparison(before, after_note=why) if before else None
     graph = _marked(tape, "What ran after the fix", _Change([finding]), start)
@@ -95,6 +95,15 @@ def of_error(
     if not any(node.id >= start for node in after.nodes):
         return Comparison(before, after_note="The fixed code ran no op here.") if before else None
     return Comparison(before, (after,), "" if before else "It failed before any op was given a tensor.")
+
+
+def of_accepted(
+    finding: Finding, before: Graph, tape: OpRecorder | None, start: int, line: Line
+) -> Comparison | None:
+    """What ran while a fix was on offer, beside the same stretch of the run that has it."""
+    if tape is None or any(node.mark == "failing" for node in before.nodes):
+        return of_error(finding, before, tape, start, line)
+    return Comparison((before,), (_marked(tape, f"{before.title}, with the fix", _Change([finding]), start),))
 
 
 def _end_of(line: Line, tape: OpRecorder, start: int) -> int:
@@ -116,7 +125,7 @@ def of_step(
     change = _Change(findings)
     if not all(finding.fix and finding.fix.applied for finding in findings):
         ran = _marked(tape, title, change.reversed(), mark="removed")
-        return Comparison((ran,), after_note=_OFFERED) if ran.nodes else None
+        return Comparison((ran,), after_note=OFFERED) if ran.nodes else None
     after = _marked(tape, title, change)
     if earlier and after.nodes:
         before = _marked(earlier, "A step before the fix", change.reversed(), mark="removed")

@@ -61,6 +61,7 @@ class _Subject:
 
     line: graph_sides.Line
     failure: Graph | None = None
+    before: tuple[Graph, ...] = ()  # from an earlier run of the cell
     take: _Take | None = None
     start: int = 0  # how many of its take's nodes came before its fix
     ran_before: bool = False  # it was found while the cell ran
@@ -83,9 +84,15 @@ class Graphs(Observer):
     def found(self, finding: Finding, evidence: Evidence) -> None:
         rule = registry.all_rules().get(finding.rule)
         shows = evidence.error is not None or (finding.fix and rule and rule.family in _FAMILIES)
-        if finding.graphs or finding.key in self._subjects or not shows or self.run.options.target != "xla":
+        # An offer that has been accepted brings the "before" of the run that made it.
+        offered = (
+            finding.graphs if finding.graphs and finding.graphs.after_note == graph_sides.OFFERED else None
+        )
+        shows = offered or (shows and not finding.graphs)
+        if finding.key in self._subjects or not shows or self.run.options.target != "xla":
             return
         subject = self._subjects[finding.key] = _Subject((finding.unit, finding.line or 0))
+        subject.before = offered.before if offered else ()
         if not evidence.stack:
             self._waiting.append(subject)
             return
@@ -102,12 +109,6 @@ class Graphs(Observer):
 
     def applied(self, fix: Fix) -> None:
         self._record_current()  # a statement that is tried again is not announced
-
-    def starting(self) -> None:
-        """On a replay, the step that was under way begins again."""
-        if take := self._take:
-            self._stop()
-            self._waiting += [subject for subject in self._subjects.values() if subject.take is take]
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool:
         if (take := self._take) and (not take.recorder.recording or _ends(take, statement, frame)):
@@ -147,10 +148,14 @@ class Graphs(Observer):
         steps: dict[tuple[Any, ...], list[Finding]] = {}
         for finding in report.findings:
             subject = self._subjects.get(finding.key)
-            if subject is None or finding.graphs:
+            if subject is None:
                 continue
-            if subject.failure:
-                tape = subject.take.recorder if subject.take else None
+            tape = subject.take.recorder if subject.take else None
+            if subject.before:
+                graphs[finding.key] = graph_sides.of_accepted(
+                    finding, subject.before[0], tape, subject.start, subject.line
+                )
+            elif subject.failure:
                 graphs[finding.key] = graph_sides.of_error(
                     finding, subject.failure, tape, subject.start, subject.line
                 )
@@ -166,7 +171,7 @@ class Graphs(Observer):
             graphs.update({finding.key: shared for finding in findings})
         if fault := next((take.recorder.fault for take in self._takes if take.recorder.fault), None):
             self.run.note(f"The graph is incomplete ({type(fault).__name__}: {fault}).")
-        drawn = (replace(f, graphs=f.graphs or graphs.get(f.key)) for f in report.findings)
+        drawn = (replace(f, graphs=graphs.get(f.key, f.graphs)) for f in report.findings)
         return replace(report, findings=tuple(drawn)) if graphs else report
 
     def _record_current(self) -> None:
@@ -243,7 +248,7 @@ class Graphs(Observer):
             if node := self._nodes[place]:
                 nodes.append(node)
             frame = frame.f_back
-        return tuple(nodes) if frame and frame.f_code.co_name == "_attempts" else False
+        return tuple(nodes) if frame and frame.f_code.co_name == "_run" else False
 
 
 _QUIET = (ast.Import, ast.ImportFrom, *tree.SCOPES)

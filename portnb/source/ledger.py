@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from portnb.model import Finding, Fix
+from portnb.model import Fix
 from portnb.source import edits, forms, needs, overrides
 from portnb.source.cell import Cell
 from portnb.source.helpers import Helpers
@@ -26,7 +26,6 @@ class Ledger:
     def __init__(self, cells: Iterable[Cell] = (), helpers: Helpers | None = None):
         self.cells: dict[int, Cell] = {}  # in the order they ran
         self.helpers = helpers or Helpers()
-        self.applied: dict[int, tuple[Finding, ...]] = {}  # by cell, the findings behind its edits
         self._index = CellIndex()
         for cell in cells:
             self.add(cell)
@@ -42,6 +41,9 @@ class Ledger:
     def program(self, key: int, namespace: Mapping[str, Any] | None = None) -> Program:
         """A cell with those before it."""
         cells = list(self.cells.values())[: list(self.cells).index(key) + 1]
+        written = cells[-1].original.text.strip()
+        while len(cells) > 1 and not cells[-2].previous and cells[-2].text.strip() == written:
+            del cells[-2]  # the same cell, as it ran before the user gave it the magic
         start = max((index for index, cell in enumerate(cells) if resets(cell)), default=0)
         return Program(cells[start:], self.helpers.find, namespace, index=self._index)
 

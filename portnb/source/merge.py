@@ -9,11 +9,20 @@ from portnb.source import layout
 from portnb.source.cell import Cell
 
 
+def _lines(cell: Cell) -> list[str]:
+    return [line.rstrip() for line in cell.lines]
+
+
+def same_lines(old: Cell, new: Cell) -> dict[int, int]:
+    """For the index of each line that an edit has left alone, its index afterwards."""
+    blocks = SequenceMatcher(None, _lines(old), _lines(new), autojunk=False).get_matching_blocks()
+    return {i + n: j + n for i, j, size in blocks for n in range(size)}
+
+
 def carried(base: Cell, fixed: Cell, onto: Cell) -> list[Edit] | None:
     """The edits of `onto` that do what turned `base` into `fixed`. None if one of their lines has changed too."""
-    old, new, theirs = ([line.rstrip() for line in cell.lines] for cell in (base, fixed, onto))
-    blocks = SequenceMatcher(None, old, theirs, autojunk=False).get_matching_blocks()
-    places = {i + n: j + n for i, j, size in blocks for n in range(size)} | {-1: -1, len(old): len(theirs)}
+    old, new = _lines(base), _lines(fixed)
+    places = same_lines(base, onto) | {-1: -1, len(old): len(onto.lines)}
     edits = []
     for tag, start, end, first, last in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if tag == "equal":

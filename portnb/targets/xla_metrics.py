@@ -47,6 +47,14 @@ def compiles() -> int:
     return _native()._xla_counter_value("UncachedCompile") or 0
 
 
+def progress() -> tuple[int, int]:
+    """How many steps have ended, and how many compiles have begun and not ended."""
+    if (native := _native()) is None:
+        return 0, 0
+    begun, timed = native._xla_counter_value("UncachedCompile"), native._xla_metric_data("CompileTime")
+    return native._xla_counter_value("MarkStep") or 0, (begun or 0) - (timed[0] if timed else 0)
+
+
 def nodes_run() -> int:
     """The sum of the sizes of all the graphs that have run. It is too slow to ask at every step."""
     data = _native()._xla_metric_data("TensorsGraphSize")

@@ -13,13 +13,37 @@ _LONGEST_COMPARED = 400  # characters of a line; comparing words takes quadratic
 _MOST_PAIRS = 100
 _HEADER = re.compile(r"^--- (.*)\n\+\+\+ .*\n(?=@@)", re.MULTILINE)
 _HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)")
+_WHOLE_HUNK = re.compile(r"^@@ -(\d+)\S* \+(\d+).*\n(?:(?!@@|--- ).*\n)*", re.MULTILINE)
+_DEFINITION = r'\+(?:def|class) .*\n(?:\+[ )].*\n){0,9}?\+    """.*\n(?:(?:\+\n)*\+ .*\n){4,}'
+_PASTED = re.compile(rf"^(?:\+\n)*(?:{_DEFINITION}(?:\+\n)*)+", re.MULTILINE)
 _WORD = re.compile(r"\w+|\s+|.")
 # Inline, so that the colours outlive a front end that strips <style>.
 _TINTS = {"+": "rgba(46,160,67,0.15)", "-": "rgba(248,81,73,0.14)"}
 
 
+def abridged(diff: str) -> str:
+    """The diff with one line in place of pasted definitions. The ported code has them."""
+
+    def shortened(hunk: re.Match[str]) -> str:
+        text, old, new = hunk[0], int(hunk[1]), int(hunk[2])
+        for pasted in reversed(list(_PASTED.finditer(text))):
+            above = text[: pasted.end()].split("\n")[1:-1]
+            after = [
+                start + sum(line[:1] != sign for line in above) for start, sign in ((old, "+"), (new, "-"))
+            ]
+            rest = text[pasted.end() :]
+            header = f"@@ -{after[0]} +{after[1]} @@\n" if rest else ""
+            names = ", ".join(re.findall(r"^\+(?:def|class) (\w+)", pasted[0], re.MULTILINE))
+            length = pasted[0].count("\n")
+            text = f"{text[: pasted.start()]}+# ... {length} lines that define {names}\n{header}{rest}"
+        return text
+
+    return _WHOLE_HUNK.sub(shortened, diff)
+
+
 def render(diff: str) -> str:
     """One block for each cell or file in `diff`. A long diff is folded."""
+    diff = abridged(diff)
     parts = ["", *_HEADER.split(diff.replace("\r\n", "\n"))]
     blocks = "".join(
         div("code", div("unit", escape(name)) + f'<pre class="pn-diff">{_lines(body)}</pre>')

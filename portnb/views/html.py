@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from portnb.model import Check, Comparison, Finding, Fix, Report
+from portnb.model import Check, Finding, Report
 from portnb.views import diff, images, sharing, wording
 from portnb.views.markup import ROOT_CLASSES, div, escape, fold, prose, style
 
@@ -12,6 +12,16 @@ MOST_FIGURES = 3  # graphs in one report; the panel draws the others when asked
 _LONGEST_ERROR = 300
 _OUTCOMES = {"matched": ("good", "✓"), "differed": ("bad", "✗"), "not checked": ("plain", "–")}
 _TONES = {"failed": "bad", "offered": "wait", "warned": "wait", "repaired": "good", "clean": "good"}
+# The clipboard belongs to the browser. Plain HTTP and some frames lack its API; there the older command serves.
+_COPY = (
+    "const button=this,label=this.dataset.label??=this.textContent,"
+    "code=this.closest('.portnb').querySelectorAll('.pn-source')[this.dataset.index].textContent;"
+    "const say=text=>{button.textContent=text;setTimeout(()=>button.textContent=label,2000)};"
+    "const older=()=>{const area=document.createElement('textarea');area.value=code;button.after(area);"
+    "area.select();const done=document.execCommand('copy');area.remove();"
+    "say(done?'Copied':'Blocked: select the code above')};"
+    "navigator.clipboard?navigator.clipboard.writeText(code).then(()=>say('Copied'),older):older()"
+)
 _PAGE_STYLE = (
     ":root{color-scheme:light dark}"
     "body{max-width:64rem;margin:2rem auto;padding:0 .75rem;font:14px/1.5 system-ui,sans-serif}"
@@ -54,11 +64,13 @@ def _report(report: Report, with_code: bool = False) -> str:
     parts = (
         _header(report),
         _error(report.error),
-        *_findings(report.findings),
+        *_findings(report),
+        _changes(report),
+        div("section", _graphs(report)),
         _steps(report),
         div("section", _checks(report.checks)),
         div("section", _notes(report.notes)),
-        div("section", _ported_code(report) if with_code else ""),
+        div("section", _keeping(report) if with_code else ""),
     )
     return f'<div class="{ROOT_CLASSES} pn-card pn-{tone}">{"".join(parts)}</div>'
 
@@ -76,10 +88,9 @@ def _pill(tone: str, text: str) -> str:
 
 def _header(report: Report) -> str:
     headline = wording.headline(report)
-    top = (
-        f'<b class="pn-brand">portnb</b> <b class="pn-headline">{headline[0].upper()}{headline[1:]}</b> '
-        f'<span class="pn-device">Device <code>{escape(report.device)}</code></span>'
-    )
+    top = f'<b class="pn-brand">portnb</b> <b class="pn-headline">{headline[0].upper()}{headline[1:]}</b>'
+    if wording.names_device(report):
+        top += f' <span class="pn-device">Device <code>{escape(report.device)}</code></span>'
     return div("header", div("row", top) + div("muted", prose(report.device_note)))
 
 
@@ -91,46 +102,48 @@ def _error(error: str) -> str:
     return div("error", whole if first == error.strip() else fold(f"{escape(first)} …", whole))
 
 
-def _findings(findings: Sequence[Finding]) -> list[str]:
+def _findings(report: Report) -> list[str]:
     sections = []
-    drawn: dict[int, int] = {}  # the id of a Comparison, and the number of the finding that shows it
-    for number, finding in enumerate(findings, 1):
+    said: set[str] = set()
+    for number, group in enumerate(wording.groups(report), 1):
         title = (
-            f'<span class="pn-number">{number}</span> <b class="pn-title">{prose(finding.title)}</b> '
-            f'<span class="pn-place">{escape(finding.place)}</span> '
-            f'<small class="pn-rule"><i>{escape(finding.rule)}</i></small>'
+            f'<span class="pn-number">{number}</span> <b class="pn-title">{prose(group[0].title)}</b> '
+            f'<span class="pn-place">{escape(wording.places(group))}</span> '
+            f'<small class="pn-rule"><i>{escape(group[0].rule)}</i></small>'
         )
-        body = div("cause", prose(finding.cause))
-        if finding.fix:
-            body += _fix(finding.fix)
-        if finding.graphs:
-            body += _graph(finding.graphs, number, drawn)
+        body = div("cause", prose(wording.cause(group))) + _fix(group, said)
         sections.append(
             f'<div class="pn-section" style="margin-top:8px">{div("row", title)}{div("body", body)}</div>'
         )
     return sections
 
 
-def _fix(fix: Fix) -> str:
-    state = _pill("good", "✓ Applied") if fix.applied else _pill("wait", "Offered")
-    lines = div("fix", f"{state} {prose(fix.summary)}")
-    if not fix.applied:
-        lines += div("aside", f"<b>Why it waits:</b> {prose(wording.why_waiting(fix))}")
-    if fix.risk:
-        lines += div("aside", f"<b>Risk:</b> {prose(fix.risk)}")
-    return lines + diff.render(fix.diff)
+def _fix(group: Sequence[Finding], said: set[str]) -> str:
+    if group[0].fix is None:
+        return ""
+    state = _pill("good", "✓ Applied") if group[0].fix.applied else _pill("wait", "Offered")
+    lines = div("fix", f"{state} {prose(wording.summary(group))}")
+    for label, reason in wording.reasons(group, said):
+        lines += div("aside", f"<b>{label}:</b> {prose(reason)}")
+    return lines + diff.render(wording.offered_diff(group))
 
 
-def _graph(graphs: Comparison, number: int, drawn: dict[int, int]) -> str:
-    if not graphs.before and not graphs.after:
-        notes = dict.fromkeys(note for note in (graphs.before_note, graphs.after_note) if note)
-        return div("muted", prose(" ".join(("No graph.", *notes))))
-    if id(graphs) in drawn:
-        return div("muted", f"Its graph is under finding {drawn[id(graphs)]}.")
-    if len(drawn) >= MOST_FIGURES:
-        return div("muted", f"Its graph is left out: a report holds {MOST_FIGURES}.")
-    drawn[id(graphs)] = number
-    return fold("The graph, before and after", images.comparison(graphs), shown=len(drawn) == 1)
+def _changes(report: Report) -> str:
+    changes = diff.render(wording.net_diff(report))
+    return div("section", changes and f'<b class="pn-title">What changed</b>{changes}')
+
+
+def _graphs(report: Report) -> str:
+    folds, is_alone = [], len(wording.groups(report)) == 1
+    for index, (graphs, numbers) in enumerate(wording.graphs(report)):
+        whose = "" if is_alone else f" of finding{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+        if index < MOST_FIGURES:
+            folds.append(
+                fold(f"The graph{whose}, before and after", images.comparison(graphs), shown=not index)
+            )
+        else:
+            folds.append(div("muted", f"The graph{whose} is left out: a report holds {MOST_FIGURES}."))
+    return "".join(folds)
 
 
 def _steps(report: Report) -> str:
@@ -160,10 +173,17 @@ def _notes(notes: Sequence[str]) -> str:
     return "".join(div("aside", f"<b>Note:</b> {prose(note)}") for note in notes)
 
 
-def _ported_code(report: Report) -> str:
+def _keeping(report: Report) -> str:
+    """The ported code, which can be copied with no kernel, and what to do next."""
     cells = wording.ported_cells(report)
     blocks = "".join(
-        div("code", div("unit", name) + f'<pre class="pn-source">{escape(source)}</pre>')
+        div("code", div("unit", escape(name)) + f'<pre class="pn-source">{escape(source)}</pre>')
         for name, source in cells
     )
-    return fold(f"The ported code ({wording.count(len(cells), 'cell')})", blocks) if cells else ""
+    buttons = "".join(
+        f'<button type="button" data-index="{index}" onclick="{escape(_COPY)}">'
+        f"Copy {escape(name) if len(cells) > 1 or report.earlier or report.files else 'the ported code'}</button>"
+        for index, (name, _) in enumerate(cells)
+    )
+    code = fold(f"The ported code ({wording.count(len(cells), 'cell')})", blocks) if cells else ""
+    return code + div("copy", buttons) + div("aside", prose(wording.next_step(report, buttons=True)))

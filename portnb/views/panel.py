@@ -1,4 +1,4 @@
-"""The controls under a report: choose fixes, apply them, undo, look at a graph, copy the code.
+"""The controls under a report: choose fixes, apply them, undo, look at a graph.
 
 The report is a separate output, because it has to outlive the kernel and a widget does not.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -14,31 +15,27 @@ import ipywidgets as widgets
 
 from portnb.model import Comparison, Finding, Report
 from portnb.views import images, wording
-from portnb.views.markup import ROOT_CLASSES, escape, prose, style
+from portnb.views.markup import ROOT_CLASSES, prose, style
 
 # A click made while the kernel was busy arrives as soon as it is free. Nobody reads a new report this fast.
 SETTLE_SECONDS = 0.5
 
-# The clipboard belongs to the browser, so the kernel cannot do this. Plain HTTP and some frames lack the
-# clipboard API; there the older command serves.
-_COPY = (
-    "const button=this,code=this.dataset.code,label=this.dataset.label;"
-    "const say=text=>{button.textContent=text;setTimeout(()=>button.textContent=label,2000)};"
-    "const older=()=>{const area=document.createElement('textarea');area.value=code;button.after(area);"
-    "area.select();const done=document.execCommand('copy');area.remove();"
-    "say(done?'Copied':'Blocked: copy it from the report')};"
-    "navigator.clipboard?navigator.clipboard.writeText(code).then(()=>say('Copied'),older):older()"
-)
 
+@dataclass(frozen=True)
+class State:
+    """All that a panel shows follows from this."""
 
-class Refused(Exception):
-    """An action did nothing. The message says why."""
+    report: Report
+    can_undo: bool = False
+    can_run: bool = True  # a button cannot run a cell that awaits
+    outdated: str = ""  # why no offer can be applied any more
+    has_finished: bool = False  # the cell's latest run reached its end
 
 
 class Actions(Protocol):
-    """What the buttons do. Each calls `Panel.show` with the outcome, or raises `Refused`."""
+    """What the buttons do. Each ends by calling `Panel.show` with the new state."""
 
-    def apply(self, chosen: Sequence[Finding]) -> None: ...
+    def apply(self, chosen: Sequence[Finding], run: bool) -> None: ...
 
     def undo(self) -> None: ...
 
@@ -46,105 +43,75 @@ class Actions(Protocol):
 class Panel:
     """The controls for one cell's report. Display `widget`."""
 
-    def __init__(self, report: Report, actions: Actions) -> None:
+    def __init__(self, state: State, actions: Actions) -> None:
         self._actions = actions
-        self._report: Report | None = None
-        self._outdated = ""
+        self._state: State | None = None
         self._busy = False
         self._settled_at: dict[str, float] = {}  # for each action, when a click on it counts again
-        self._parts: list[widgets.Widget] = []  # those that belong to the report now shown
-        self.choices: list[tuple[Finding, widgets.Checkbox]] = []
+        self._parts: list[widgets.Widget] = []  # those that belong to the state now shown
+        self.choices: list[tuple[list[Finding], widgets.Checkbox]] = []
         self.graph_buttons: list[widgets.Button] = []
-        self.apply_button = widgets.Button(description="Apply and run", button_style="primary", icon="play")
+        self.run_button = widgets.Button(description="Apply and run", button_style="primary", icon="play")
+        self.apply_button = widgets.Button(description="Apply only", icon="check")
         self.undo_button = widgets.Button(description="Undo", icon="undo")
         self.message = widgets.HTML()
         self.figure = widgets.HTML()
+        self.displayed = widgets.VBox()  # the widgets, such as progress bars, of a cell that a button runs
         self.widget = widgets.VBox(layout={"max_width": "1040px"})
         self._look = widgets.HTML(style(), layout={"display": "none"})
-        self.apply_button.on_click(lambda _: self._click(self._apply, "Applying and running…"))
-        self.undo_button.on_click(lambda _: self._click(self._undo, "Undoing…"))
-        self._build(report)
+        self.run_button.on_click(partial(self._click, partial(self._apply, True), "Applying…"))
+        self.apply_button.on_click(partial(self._click, partial(self._apply, False), "Applying…"))
+        self.undo_button.on_click(partial(self._click, actions.undo, "Undoing…"))
+        self.show(state)
 
-    def show(self, report: Report | None) -> None:
-        """Offer the controls for `report` in place of the last. None means that the fixes were undone."""
-        if self.widget.comm is None:  # closed
+    def show(self, state: State) -> None:
+        if self.widget.comm is None or _same(state, self._state):  # closed, or nothing is new
             return
-        self._outdated = ""
-        self.apply_button.button_style = "primary"
-        self._build(report)
-        self._say("" if report else "Undone. Run the cell again to port it afresh.")
-
-    def outdate(self, reason: str) -> None:
-        """From now on, Apply and Undo only give `reason`. Graphs and copying still work."""
-        self._outdated = reason or "This panel belongs to an earlier run."
-        self.apply_button.button_style = ""
-        for _, box in self.choices:
-            box.disabled = True
+        old, self._parts = self._parts, []
+        declined = {f.key for findings, box in self.choices if not box.value for f in findings}
+        self._state, self.choices, self.graph_buttons, self.figure.value = state, [], [], ""
+        groups = enumerate(wording.groups(state.report), 1)
+        offers = [(n, group) for n, group in groups if group[0].fix and not group[0].fix.applied]
+        rows = [] if state.outdated else [self._choice(n, group, declined) for n, group in offers]
+        buttons = [self.run_button] * bool(rows and state.can_run) + [self.apply_button] * bool(rows)
+        buttons += [self.undo_button] * state.can_undo
+        advice = self._own(widgets.HTML(_aside(_advice(state) if offers else "")))
+        rows += [self._row(buttons), advice, self.message, self._row(self._graph_switch(state.report))]
+        self.widget.children = (self._look, self.displayed, *rows, self.figure)
+        _close(old)
 
     def close(self) -> None:
         """Remove the controls, and free their widgets in the kernel and the front end."""
-        self.outdate("This panel was closed.")
-        own = (self.widget, self.apply_button, self.undo_button, self.message, self.figure, self._look)
-        _close([*own, *self._parts])
-        self._report, self._parts, self.choices, self.graph_buttons = None, [], [], []
+        own = (self.widget, self.run_button, self.apply_button, self.undo_button, self.message, self.figure)
+        _close([*own, self.displayed, self._look, *self._parts])
+        self._state, self._parts, self.choices, self.graph_buttons = None, [], [], []
 
-    def _click(self, action: Callable[[], None], doing: str) -> None:
-        if self._outdated:
-            return self._say(f"Nothing happened. {self._outdated}")
+    def _click(self, action: Callable[[], None], doing: str, button: widgets.Button) -> None:
         if self._busy or time.monotonic() < self._settled_at.get(doing, 0):
-            return self._say("A second click was ignored: it came before the first had finished.", keep=True)
-        self._busy = True
-        self._say(doing)
-        progress = self.message.value
+            ignored = _aside("A second click was ignored: it came before the first had finished.")
+            self.message.value = self.message.value.removesuffix(ignored) + ignored
+            return
+        if not any(button in getattr(part, "children", ()) for part in self._parts):
+            self.message.value = _aside("Nothing happened: that click was for a button that has gone.")
+            return
+        self._busy, self.message.value = True, _aside(doing)
         try:
             action()
-        except Refused as refusal:
-            return self._say(f"Nothing happened. {refusal}")
         except KeyboardInterrupt:
-            self._say("Interrupted.")
+            self.message.value = _aside("Interrupted.")
         except Exception as error:  # a callback's traceback would go to a log that nobody sees
-            self._say(f"That failed. {type(error).__name__}: {error}")
+            self.message.value = _aside(f"That failed. {type(error).__name__}: {error}")
         finally:
             self._busy = False
-        self._settled_at[doing] = time.monotonic() + SETTLE_SECONDS
-        self.message.value = self.message.value.removeprefix(progress)
+        if self.message.value.startswith(_aside(doing)):
+            self._settled_at[doing] = time.monotonic() + SETTLE_SECONDS
+            self.message.value = self.message.value.removeprefix(_aside(doing))
 
-    def _apply(self) -> None:
-        if not self.choices:
-            raise Refused("No fix is waiting.")
-        chosen = [finding for finding, box in self.choices if box.value]
-        if not chosen:
-            raise Refused("Tick at least one fix.")
-        self._actions.apply(chosen)
-
-    def _undo(self) -> None:
-        if not self._report or not wording.ported_cells(self._report):
-            raise Refused("No fix is applied.")
-        self._actions.undo()
-
-    def _say(self, text: str, *, keep: bool = False) -> None:
-        line = _html(f'<div class="pn-aside" role="status">{prose(text)}</div>') if text else ""
-        if not keep:
-            self.message.value = line
-        elif line not in self.message.value:
-            self.message.value += line
-
-    def _build(self, report: Report | None) -> None:
-        old, self._parts = self._parts, []
-        declined = {finding.key for finding, box in self.choices if not box.value}
-        self._report, self.choices, self.graph_buttons = report, [], []
-        self.figure.value = ""
-        findings = list(enumerate(report.findings if report else (), 1))
-        rows = [self._choice(number, f) for number, f in findings if f.fix and not f.fix.applied]
-        for finding, box in self.choices:
-            box.value = finding.key not in declined
-        cells = wording.ported_cells(report) if report else []
-        buttons = [self.apply_button] if self.choices else []
-        if cells:
-            buttons += [self.undo_button, self._copy_buttons(cells)]
-        rows += [self._row(buttons), self.message, self._row(self._graph_switch(report)), self.figure]
-        self.widget.children = (self._look, *rows)
-        _close(old)
+    def _apply(self, run: bool) -> None:
+        if chosen := [finding for findings, box in self.choices if box.value for finding in findings]:
+            self._actions.apply(chosen, run)
+        else:
+            self.message.value = _aside("Nothing happened. Tick at least one fix.")
 
     def _own(self, widget: widgets.Widget) -> widgets.Widget:
         self._parts.append(widget)
@@ -153,32 +120,19 @@ class Panel:
     def _row(self, children: list[widgets.Widget], flow: str = "row wrap") -> widgets.Widget:
         return self._own(widgets.HBox(children, layout={"flex_flow": flow, "align_items": "baseline"}))
 
-    def _choice(self, number: int, finding: Finding) -> widgets.Widget:
-        assert finding.fix
+    def _choice(self, number: int, findings: list[Finding], declined: set[object]) -> widgets.Widget:
+        assert findings[0].fix
         # Front ends treat a description as HTML and as maths, so the user's words go beside it.
-        box = widgets.Checkbox(True, description=f"Fix {number}:", indent=False)
+        box = widgets.Checkbox(findings[0].key not in declined, description=f"Fix {number}:", indent=False)
         box.layout.width, box.layout.flex = "auto", "0 0 auto"
-        self.choices.append((finding, self._own(box)))
-        why = f'<span class="pn-muted">{prose(wording.why_waiting(finding.fix))}</span>'
-        label = widgets.HTML(_html(f"{prose(finding.fix.summary)} {why}"), layout={"flex": "1 1 0"})
+        self.choices.append((findings, self._own(box)))
+        label = widgets.HTML(_html(prose(findings[0].fix.summary)), layout={"flex": "1 1 0"})
         return self._row([box, self._own(label)], "row")
 
-    def _copy_buttons(self, cells: list[tuple[str, str]]) -> widgets.Widget:
-        buttons = []
-        for name, source in cells:
-            label = f"Copy {name}" if len(cells) > 1 else "Copy the ported code"
-            buttons.append(
-                f'<button type="button" class="jupyter-button" data-code="{escape(source)}" '
-                f'data-label="{label}" onclick="{escape(_COPY)}">{label}</button>'
-            )
-        return self._own(widgets.HTML(_html(f'<div class="pn-copy">{"".join(buttons)}</div>')))
-
-    def _graph_switch(self, report: Report | None) -> list[widgets.Widget]:
+    def _graph_switch(self, report: Report) -> list[widgets.Widget]:
         """A button for each graph. None is chosen at first, because the report already shows one."""
-        shared = wording.graphs(report) if report else []
-        if len(shared) < 2:
-            return []
-        for graphs, numbers in shared:
+        shared = wording.graphs(report)
+        for graphs, numbers in shared if len(shared) > 1 else ():
             button = widgets.Button(
                 description=f"Graph {', '.join(map(str, numbers))}", layout={"width": "auto"}
             )
@@ -191,6 +145,32 @@ class Panel:
         for button in self.graph_buttons:
             button.button_style = "info" if opening and button is clicked else ""
         self.figure.value = _html(images.comparison(graphs)) if opening else ""
+
+
+def _same(state: State, shown: State | None) -> bool:
+    """Reports are compared by identity, since a graph has thousands of nodes."""
+    return shown is not None and state.report is shown.report and state == shown
+
+
+def _advice(state: State) -> str:
+    """What a click would do, said before it."""
+    if state.outdated:
+        return f"{state.outdated} Run this cell under `%%port_tpu` to be offered its fixes anew."
+    if not state.can_run:
+        return "A button cannot run a cell that awaits. Apply the fixes, and then run it yourself."
+    if state.has_finished:
+        again = "This cell has already run to its end. Running it again repeats its work, and trains on top"
+    else:
+        again = "It starts from the top, and repeats what ran before the stop: any training goes on top"
+    return (
+        f"Apply and run uses the text that ran as In [{state.report.cell}], without any edit you have made since. "
+        f"{again} of the weights so far unless the cell makes its model anew. "
+        "Apply only keeps the fixes for your own next run, and for the export."
+    )
+
+
+def _aside(text: str) -> str:
+    return _html(f'<div class="pn-aside pn-muted" role="status">{prose(text)}</div>') if text else ""
 
 
 def _html(content: str) -> str:

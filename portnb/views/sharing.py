@@ -7,19 +7,18 @@ from dataclasses import replace
 
 from portnb.model import Finding, Report
 from portnb.source.secrets import masked
+from portnb.views import wording
 
 _HUNK = re.compile(r"@@ -(\d+),\d+ \+(\d+),\d+ @@")
 
 
 def shareable(report: Report) -> Report:
     findings = tuple(map(_finding, report.findings))
-    diffs = (finding.fix.diff for finding in report.findings if finding.fix and finding.fix.applied)
-    changed = {line[1:] for diff in diffs for line in diff.splitlines() if line.startswith("+")}
+    changed = {line[1:] for line in wording.net_diff(report).splitlines() if line.startswith("+")}
     source = "\n".join(line for line in report.source.splitlines() if line in changed and line.strip())
     notes = tuple(map(masked, report.notes))
-    return replace(
-        report, source=masked(source), findings=findings, error=masked(report.error), notes=notes, earlier=()
-    )
+    report = replace(report, findings=findings, diff=masked(_without_context(report.diff)), notes=notes)
+    return replace(report, source=masked(source), error=masked(report.error), earlier=(), files=())
 
 
 def _finding(finding: Finding) -> Finding:

@@ -6,24 +6,29 @@ import re
 from textwrap import indent
 
 from portnb.model import Finding, Report
-from portnb.views import wording
+from portnb.views import diff, wording
 
 # Control characters other than tab and newline would drive the terminal; lone surrogates cannot be printed.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def render(report: Report) -> str:
-    """One line for a cell with nothing to fix; otherwise each finding with its diff."""
+def render(report: Report, in_notebook: bool = False) -> str:
+    """One line for a cell with nothing to fix; otherwise each finding, and then what changed."""
     if report.status == "clean":
         lines = _clean(report)
     else:
-        lines = [f"portnb: {wording.headline(report)}. Device: {report.device}. {report.device_note}".strip()]
+        device = f" Device: {report.device}." if wording.names_device(report) else ""
+        lines = [f"portnb: {wording.headline(report)}.{device} {report.device_note}".strip()]
         if report.error:
             lines.append(f"Error: {report.error}")
-        for number, finding in enumerate(report.findings, 1):
-            lines += ["", *_finding(number, finding)]
+        said: set[str] = set()
+        for number, group in enumerate(wording.groups(report), 1):
+            lines += ["", *_finding(number, group, said)]
+        if changes := wording.net_diff(report):
+            lines += ["", "What changed:", _diff(changes)]
         rest = [f"{label}: {counts}." for label, counts in wording.step_counts(report.steps)]
         rest += _checks(report) + _notes(report)
+        rest += filter(None, [wording.next_step(report, buttons=False)] if in_notebook else [])
         if rest:
             lines += ["", *rest]
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], "\n".join(lines).replace("\r\n", "\n"))
@@ -36,18 +41,20 @@ def _clean(report: Report) -> list[str]:
     return [line, *_checks(report), *_notes(report)]
 
 
-def _finding(number: int, finding: Finding) -> list[str]:
-    place = f" ({finding.place})" if finding.place else ""
+def _finding(number: int, group: list[Finding], said: set[str]) -> list[str]:
+    finding = group[0]
+    place = f" ({wording.places(group)})" if finding.place else ""
     rule = f" [{finding.rule}]" if finding.rule else ""
-    body = [finding.cause]
+    body = [wording.cause(group)]
     if fix := finding.fix:
-        body.append(f"{'Applied' if fix.applied else 'Offered'}: {fix.summary}")
-        if not fix.applied:
-            body.append(f"Why it waits: {wording.why_waiting(fix)}")
-        if fix.risk:
-            body.append(f"Risk: {fix.risk}")
-        body.append(indent(fix.diff.rstrip("\n"), "  "))
+        body.append(f"{'Applied' if fix.applied else 'Offered'}: {wording.summary(group)}")
+        body += [f"{label}: {reason}" for label, reason in wording.reasons(group, said)]
+        body.append(_diff(wording.offered_diff(group)))
     return [f"{number}. {finding.title}{place}{rule}", *(indent(part, "   ") for part in body if part)]
+
+
+def _diff(text: str) -> str:
+    return indent(diff.abridged(text).rstrip("\n"), "  ")
 
 
 def _checks(report: Report) -> list[str]:

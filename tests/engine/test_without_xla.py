@@ -37,7 +37,7 @@ def test_without_torch_xla_the_other_rules_work(tmp_path):
     output = ipython(HIDE, "%load_ext portnb", CELL, folder=tmp_path)
     assert (
         "gradient 1.0" in output
-        and "No XLA device was used" in output
+        and "The cell ran on the CPU" in output
         and "pip install torch==2.9.0" in output
     )
 

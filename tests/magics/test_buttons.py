@@ -1,9 +1,16 @@
 """The panel in a real ipykernel, clicked through the widget protocol."""
 
+import re
+import time
+from pathlib import Path
+
 import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from shells import HAS_XLA
+from test_cases import read
+
+from portnb.views.panel import SETTLE_SECONDS
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 APPLY = "Apply and run"
@@ -14,6 +21,29 @@ STATE = """
         print(len(runs), place(torch.ones(1)).device.type)
     except Exception:
         print(len(runs), "fails")
+"""
+# A safe fix in the cell above, and an offer in this one.
+BOTH = """%%port_tpu
+runs.append(1)
+placed = place(torch.ones(1))
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [torch.nn.Linear(2, 2)]
+    def forward(self, x):
+        return self.layers[0](x)
+traced = torch.jit.trace(Net(), torch.ones(2))
+"""
+MODEL = """
+    import torch
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+TRAIN = """
+    %%port_tpu
+    for batch in torch.ones(2, 4, 2):
+        model(batch).sum().backward()
+        optimizer.step()
 """
 TRAINING = """
     %%port_tpu
@@ -47,18 +77,131 @@ def test_apply_runs_the_fixed_cell_and_undo_takes_the_fix_back(kernel):
     assert state(kernel) == "2 xla"
     for expected in ("total 42.0", "'shown'", "shell", "device(type='xla'", "Applied"):
         assert expected in cell.report
-    assert "&lt;b&gt;total" in cell.outputs[-3].data["text/html"]
+    assert "&lt;b&gt;total" in cell.html
     assert kernel.button(cell, APPLY) is None
     kernel.click(cell, "Undo")
     assert state(kernel) == "2 fails"
-    assert "taken back" in cell.report and "Applied" not in cell.report and "total 42.0" in cell.report
+    assert "took back" in cell.report and "Applied" not in cell.report and "total 42.0" in cell.report
+    assert kernel.button(cell, APPLY) and not kernel.button(cell, "Undo")
+
+
+def test_undo_brings_back_the_offer_and_the_true_device(kernel):
+    kernel.run(MODEL)
+    cell = kernel.run(TRAIN.replace("%%port_tpu", "%%port_tpu --fix none"), "train")
+    assert "already run to its end" in kernel.said(cell) and "without any edit" in kernel.said(cell)
+    for _ in range(2):
+        kernel.click(cell, APPLY)
+        assert "Device: xla:0" in cell.report and kernel.run("model.weight.is_xla").value == "True"
+        kernel.click(cell, "Undo")
+        assert "`model` is on the CPU" in cell.report and "Device: xla" not in cell.report
+        assert kernel.run("model.weight.is_xla").value == "False" and "Offered" in cell.report
+        time.sleep(SETTLE_SECONDS)
+    offers = cell.report.count("Offered")
+    assert kernel.run(cell.source, "train").report.count("Offered") == offers
+
+
+def test_a_fix_that_applied_itself_is_on_offer_after_undo(kernel):
+    kernel.run(SETUP)
+    cell = kernel.run("%%port_tpu\nruns.append(place(torch.ones(1)))")
+    kernel.click(cell, "Undo")
+    assert state(kernel) == "1 fails" and "taken back" in cell.report
+    kernel.click(cell, "Apply only")
+    assert state(kernel) == "1 xla" and "Applied" in cell.report
+
+
+def test_every_fix_stays_listed_and_each_undo_takes_back_one_step(kernel):
+    kernel.run(SETUP)
+    cell = kernel.attempt(BOTH, "both")
+    assert cell.report.count("Applied") == cell.report.count("Offered") == 1
+    kernel.click(cell, APPLY)
+    assert cell.report.count("Applied") == 2 and "Copy In [" in cell.html and "def place" in cell.html
+    kernel.click(cell, "Undo")
+    assert cell.report.count("Applied") == cell.report.count("Offered") == 1 and state(kernel) == "2 xla"
+    time.sleep(SETTLE_SECONDS)
+    kernel.click(cell, "Undo")
+    assert "Applied" not in cell.report and state(kernel) == "2 fails"
+
+
+@pytest.mark.parametrize("button", [APPLY, "Apply only"])
+def test_an_accepted_fix_stays_through_an_edit_of_another_line(kernel, button):
+    kernel.run(SETUP)
+    kernel.click(cell := kernel.attempt(BOTH, "both"), button)
+    assert state(kernel) == ("2 xla" if button == APPLY else "1 xla") and "Offered" not in cell.report
+    edited = BOTH.replace("runs.append(1)", "runs.append(1)\nruns.append(2)")
+    again = kernel.run(edited, "both")
+    assert "Applied" in again.report and "Offered" not in again.report
+    assert kernel.run("len(list(traced.parameters()))").value == "2"
+    assert "Offered" in kernel.attempt(edited + "# a copy", "another").report
+
+
+@pytest.mark.parametrize("case", ["ragged_last_batch", "pad_to_longest"])
+def test_a_measured_offer_outlasts_xlas_cache_of_compiles(nb, case):
+    *above, source = [text for _, text in read(Path(__file__).parent.parent / f"cases/speed/{case}.py")[1]]
+    for text in above:
+        nb.run(text)
+    nb._ask("evaluate", "setattr(shell, 'parent_header', {'metadata': {'cellId': 'train'}})")
+    (offer,) = [f["rule"] for f in nb.port(source).findings if f["fix"] and not f["fix"]["applied"]]
+    assert offer in (again := nb.port(source)).rules and again.status == "offered"
+    nb._ask("evaluate", "(s := magics.current().session).apply(s.latest, s.report.offers)")
+    ported = nb._ask("evaluate", "magics.last_report().source")
+    assert nb.port(f"{source}\ndone = True").source == f"{ported}done = True\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x = torch.ones(2, device='xla') * 2\nvalues = x.numpy()",
+        "x = torch.ones(2, device='xla', requires_grad=True)\n(x // 2 + x).sum().backward()",
+        "w = torch.ones(2, device='xla', requires_grad=True)\no = torch.optim.SGD([w], lr=0.1)\n"
+        "for _ in range(3):\n    w.sum().backward()\n    o.step()",
+    ],
+)
+def test_the_graph_under_applied_is_of_what_ran(kernel, source):
+    kernel.run("import torch, torch_xla")
+    cell = kernel.attempt(f"%%port_tpu --fix none\n{source}")
+    assert "has not been applied" in cell.html
+    kernel.click(cell, APPLY)
+    assert re.search(r'After: [^"]* added', cell.html) and "has not been applied" not in cell.html
+
+
+def test_a_widget_that_a_button_displays_is_live_in_the_panel(kernel):
+    cell = offered(kernel, "from tqdm.notebook import tqdm\nfor _ in tqdm(range(7)):\n    pass")
+    kernel.click(cell, APPLY)
+    assert "7/7" in kernel.said(cell)
+
+
+def test_a_slow_cell_shows_a_live_line_that_goes_when_it_ends(kernel):
+    lines = []
+
+    def hear(message):
+        lines.append(message["content"].get("data", {}).get("text/plain", ""))
+
+    source = "%%port_tpu\nimport time, torch\nx = torch.ones(1).cuda()\ntime.sleep(3)"
+    cell = kernel.attempt(source, hear=hear)
+    assert any(re.fullmatch(r"portnb: 1 fix applied, running, \d+ s so far.", line) for line in lines)
+    assert "so far" not in str(cell.outputs)
+
+
+def test_the_live_line_sees_a_compile_from_another_thread(nb):
+    nb.run("""
+        import torch, torch_xla
+        from portnb import magics
+        from portnb.magics import progress
+        x = torch.ones(8, 8, device="xla")
+        for _ in range(300):
+            x = (x @ x).tanh()
+        line, seen = progress.Progress(magics.current().session), []
+        with progress.repeating(lambda: seen.append(line.sentence()), 0, 0.001):
+            torch_xla.sync()
+        assert any("compiling step 1" in said for said in seen) and "running step 2" in line.sentence()
+    """)
 
 
 def test_an_error_and_a_figure_from_a_button_appear_in_the_cell(kernel):
     cell = offered(kernel, "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nraise KeyError('late')")
     assert kernel.click(cell, APPLY) == []
     assert "KeyError: 'late'" in cell.report and "controls.py" not in cell.report
-    assert "data:image/png" in cell.outputs[-3].data["text/html"]
+    assert "data:image/png" in cell.html
     assert kernel.run("print('still printing')").printed == "still printing\n"
 
 
@@ -66,7 +209,7 @@ def test_a_buttons_output_is_live_and_interrupt_stops_it(kernel):
     cell = offered(kernel, "import time\nprint('waiting')\ntime.sleep(120)")
 
     def interrupt(message):
-        if message["content"].get("data", {}).get("text/plain", "").endswith("…\nwaiting"):
+        if message["content"].get("data", {}).get("text/plain", "").endswith("far.\nwaiting"):
             kernel.manager.interrupt_kernel()
 
     kernel.click(cell, APPLY, hear=interrupt)
@@ -83,29 +226,26 @@ def test_a_double_click_runs_the_cell_once(kernel):
     ("later", "cell_id", "reason"),
     [("%%port_tpu\nx = 1", None, "has been ported since"), ("x = 1", "same", "run again since")],
 )
-def test_an_outdated_panel_does_nothing_and_says_why(kernel, later, cell_id, reason):
-    if cell_id and kernel.run("import IPython\nIPython.version_info < (8, 3)").value == "True":
-        pytest.skip("this IPython does not pass on the cell's id")
+def test_an_outdated_panel_offers_nothing_and_says_why(kernel, later, cell_id, reason):
     cell = offered(kernel, cell_id="same")
     kernel.run(later, cell_id)
-    kernel.click(cell, APPLY)
-    assert state(kernel) == "1 fails" and reason in kernel.said(cell)
+    assert not kernel.button(cell, APPLY) and reason in kernel.said(cell)
 
 
-def test_the_undo_command_outdates_the_panel(kernel):
-    kernel.run("%%port_tpu\nimport torch\nfirst = torch.device('cuda')")
+def test_the_panels_follow_the_undo_command(kernel):
+    first = kernel.run("%%port_tpu\nimport torch\nfirst = torch.device('cuda')")
     kernel.run(SETUP)
     cell = kernel.run("%%port_tpu\nplace(torch.ones(1))")
+    assert kernel.button(cell, "Undo") and not kernel.button(first, "Undo")
     kernel.run("%port_tpu undo")
-    kernel.click(cell, "Undo")
-    assert "Nothing happened" in kernel.said(cell) and "taken back" in cell.report
-    assert "took back" in kernel.run("%port_tpu undo").printed  # the first cell's fix was still there
+    assert kernel.button(first, "Undo") and not kernel.button(cell, "Undo") and "taken back" in cell.report
 
 
 def test_a_button_does_not_start_a_cell_that_awaits(kernel):
     cell = offered(kernel, "import asyncio\nawait asyncio.sleep(0)")
-    kernel.click(cell, APPLY)
-    assert state(kernel) == "1 fails" and "--fix all" in kernel.said(cell)
+    assert not kernel.button(cell, APPLY) and "cannot run a cell that awaits" in kernel.said(cell)
+    kernel.click(cell, "Apply only")
+    assert state(kernel) == "1 xla"
 
 
 def test_there_is_a_panel_only_where_there_is_something_to_click(kernel):
@@ -128,6 +268,17 @@ def test_write_replaces_the_running_cell_and_no_button_does(kernel):
     assert "Applied" in cell.report and cell.reply["payload"] == kernel.run("1").reply["payload"] == []
     kernel.run(SETUP)
     assert "cannot reach In [" in kernel.run("%%port_tpu --write\nplace(torch.ones(1))").report
+
+
+def test_write_warns_first_and_keeps_an_edit_that_was_saved_meanwhile(kernel, tmp_path):
+    typed = nbformat.v4.new_code_cell("typed = True")
+    saved, path, heard = nbformat.writes(nbformat.v4.new_notebook(cells=[typed])), tmp_path / "w.ipynb", []
+    kernel.run(f"%env JPY_SESSION_NAME={path}\nimport pathlib, time, torch")
+    source = f"%%port_tpu --write\ntime.sleep(0.1)\npathlib.Path('{path}').write_text({saved!r})\nx = torch.ones(1).cuda()"
+    cell = kernel.attempt(source, typed.id, heard.append)
+    kernel.run("%env JPY_SESSION_NAME=")
+    assert "Do not edit this cell" in str(heard) and "Do not edit" not in str(cell.outputs)
+    assert cell.reply["payload"] == [] and "you have edited the cell" in cell.report
 
 
 def test_the_report_and_its_graph_survive_saving_and_nbconvert(kernel):

@@ -22,3 +22,27 @@ def test_a_plain_cell_gets_one_line_and_no_change(nb, plain):
     nb.run("assert before == 1 and 'x' not in dir()")
     assert "portnb:" not in nb.attempt("1 / 0").output
     assert "Start the cell" not in nb.port(cell, "--fix none", fails=True).output
+
+
+def test_the_cause_of_an_error_leads_and_the_diff_is_net(nb):
+    nb.run("import torch\ndef early():\n    return torch.ones(1).cuda()")
+    nb.port("a = torch.ones(1).cuda()")
+    result = nb.port("b = early().cuda()\nc = torch.ones(2).cuda()\nb @ torch.ones(3, 3).cuda()", fails=True)
+    assert result.findings[0]["fix"] is None and len(result.findings) > 3
+    report = result.output.partition("portnb: ")[2].partition("-----")[0].strip()
+    lines = [line.strip() for line in report.splitlines()]
+    assert report.count("Applied:") == 1 and "%port_tpu export" in lines[-1]
+    added, removed = ({line[1:] for line in lines if line[:1] == sign} for sign in "+-")
+    assert added & removed <= {""} < added
+
+
+def test_a_cell_that_only_chooses_the_device_says_so(nb):
+    output = nb.port(f"import torch\n{CHOICE}").output
+    assert "The XLA device is chosen" in output and "Device: cpu" not in output
+
+
+def test_a_cell_that_failed_without_the_magic_is_not_ported_beside_itself(nb):
+    nb.run("import torch\nmodel = torch.nn.Linear(2, 2)")
+    source = "device = torch.device('cuda')\nmodel.to(device)"
+    assert nb.attempt(source).error
+    assert {finding["cell"] for finding in nb.port(source).findings} == {4}

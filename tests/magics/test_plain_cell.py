@@ -160,7 +160,7 @@ def test_a_rule_that_crashes_costs_one_line(kernel):
     try:
         healthy, failing = kernel.run(MAGIC + "6 * 7"), kernel.attempt(MAGIC + "1 / 0")
     finally:
-        kernel.run("del registry.all_rules()['faulty']")
+        kernel.run("del registry.all_rules()['faulty']\nregistry.stages.cache_clear()")
     assert healthy.value == "42" and healthy.report.count("`faulty` crashed") == 1
     assert failing.error.startswith("ZeroDivisionError") and "IndexError" not in failing.traceback
 
@@ -175,7 +175,7 @@ def test_unloading_and_reloading_leave_nothing_behind(kernel):
             [name for names in shell.magics_manager.magics.values() for name in names if "port_" in name],
         )
     """
-    loaded = kernel.run(hooks).printed
+    loaded, others = kernel.run(hooks).printed, set(kernel.widgets)
     kernel.run("%unload_ext portnb")
     unloaded = kernel.run(hooks).printed
     kernel.run("%load_ext portnb")
@@ -184,7 +184,7 @@ def test_unloading_and_reloading_leave_nothing_behind(kernel):
     kernel.run("%reload_ext portnb")
     after = kernel.run(hooks)
     assert after.printed == loaded and after.report is None
-    assert cell.panel is None and not kernel.widgets
+    assert cell.panel is None and set(kernel.widgets) == others
     kernel.run("%unload_ext portnb")
     assert kernel.run(hooks).printed == unloaded and unloaded.endswith("[]\n")
     assert "not found" in kernel.attempt(MAGIC + "1").printed

@@ -54,7 +54,17 @@ def test_the_ported_code_is_exact_and_earlier_cells_come_first():
     source = "if a < b:\n\tprint('&amp;')"
     soup = read(html.render(report(applied(), source=source, earlier=((2, "import torch_xla"),))))
     assert [block.text for block in soup.select(".pn-source")] == ["import torch_xla", source]
+    assert [button.text for button in soup("button")] == ["Copy In [2]", "Copy In [4]"]
     assert not read(html.render(report(offered()))).select(".pn-source")
+
+
+def test_a_page_holds_the_changed_lines_and_no_other():
+    source = f"password = 'open sesame'\nx = load(token='hf_{'a' * 30}').cuda()"
+    fix = Fix(
+        "safe", "Move.", applied=True, diff=unified("In [4]", source, source.replace("cuda()", "to(d)"))
+    )
+    page = html.page([report(Finding("t", "c", fix=fix), source=source)])
+    assert "sesame" not in page and "hf_a" not in page and ".to(d)" in read(page).get_text()
 
 
 def test_the_users_text_stays_text_everywhere():
@@ -69,7 +79,7 @@ def test_the_users_text_stays_text_everywhere():
     page = html.page([hostile]).encode().decode()
     soup = read(page)
     assert not soup("script")
-    assert soup.get_text().count(HOSTILE) == 17
+    assert soup.get_text().count(HOSTILE) == 14
     assert "mathjax_ignore" in soup.select_one(".portnb")["class"]
     assert len(figures(page)) == 1
 
@@ -92,7 +102,7 @@ def test_a_long_diff_is_folded_but_whole():
 
 
 def test_figures_are_bounded_and_only_the_first_is_open():
-    markup = html.render(report(*(applied(pair()) for _ in range(6))))
+    markup = html.render(report(*(replace(applied(pair()), title=str(n)) for n in range(6))))
     folds = [image.find_parent("details") for image in read(markup)("img")]
     assert [fold.has_attr("open") for fold in folds] == [True] + [False] * (html.MOST_FIGURES - 1)
     assert markup.count("left out") == 6 - html.MOST_FIGURES
@@ -101,7 +111,7 @@ def test_figures_are_bounded_and_only_the_first_is_open():
 def test_a_shared_graph_is_shown_once():
     graphs = pair()
     markup = html.render(report(applied(graphs), offered(graphs)))
-    assert len(figures(markup)) == 1 and "under finding 1" in markup
+    assert len(figures(markup)) == 1 and "of findings 1, 2" in markup
 
 
 def test_a_fault_in_drawing_costs_only_the_figure():

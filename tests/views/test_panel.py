@@ -7,30 +7,34 @@ from views.samples import HOSTILE, applied, chain, figures, labels, offered, rep
 
 from portnb.model import Comparison
 from portnb.views import panel as panel_module
-from portnb.views.panel import Panel, Refused
+from portnb.views.panel import Panel, State
 
 
 class Session:
-    """Actions that keep a report up to date and record what they were asked."""
+    """Actions that keep a stack of reports, and record what they were asked."""
 
     def __init__(self, *findings, **fields):
-        self.report = report(*findings, **fields)
-        self.panel = Panel(self.report, self)
+        self.reports = [report(*findings)]
+        self.fields = fields
+        self.panel = Panel(self.state(), self)
         self.calls = []
         self.during = lambda: None
 
-    def apply(self, chosen):
+    def state(self):
+        return State(self.reports[-1], can_undo=len(self.reports) > 1, **self.fields)
+
+    def apply(self, chosen, run):
         self.during()
-        self.calls.append([finding.title for finding in chosen])
-        findings = (
-            replace(f, fix=replace(f.fix, applied=True)) if f in chosen else f for f in self.report.findings
-        )
-        self.report = replace(self.report, findings=tuple(findings))
-        self.panel.show(self.report)
+        self.calls.append([finding.title for finding in chosen] + ["no run"] * (not run))
+        last = self.reports[-1]
+        findings = (replace(f, fix=replace(f.fix, applied=True)) if f in chosen else f for f in last.findings)
+        self.reports.append(replace(last, findings=tuple(findings)))
+        self.panel.show(self.state())
 
     def undo(self):
         self.calls.append("undo")
-        self.panel.show(None)
+        self.reports.pop()
+        self.panel.show(self.state())
 
 
 def shown(widget):
@@ -42,87 +46,87 @@ def markup(panel):
     return BeautifulSoup("".join(parts), "html.parser")
 
 
+def buttons(panel):
+    return [part.description for part in shown(panel.widget) if isinstance(part, ipywidgets.Button)]
+
+
 def test_apply_passes_only_the_ticked_fixes_and_the_rest_stay_unticked():
     session = Session(offered(title="a"), offered(title="b"))
     panel = session.panel
-    assert "It changes what the model sees." in markup(panel).text
-    assert panel.undo_button not in shown(panel.widget)
+    assert buttons(panel) == ["Apply and run", "Apply only"]
     panel.choices[0][1].value = False
-    panel.apply_button.click()
+    panel.run_button.click()
     assert session.calls == [["b"]] and panel.message.value == ""
-    assert [(finding.title, box.value) for finding, box in panel.choices] == [("a", False)]
-    assert panel.undo_button in shown(panel.widget)
+    assert [(group[0].title, box.value) for group, box in panel.choices] == [("a", False)]
+    assert "Undo" in buttons(panel)
 
 
 def test_apply_with_nothing_ticked_says_so_and_can_be_tried_again():
-    session = Session(offered())
+    session = Session(offered(title="a"))
     box = session.panel.choices[0][1]
     box.value = False
     session.panel.apply_button.click()
     assert not session.calls and "Tick at least one" in session.panel.message.value
     box.value = True
     session.panel.apply_button.click()
-    assert len(session.calls) == 1
+    assert session.calls == [["a", "no run"]]
 
 
-def test_undo_follows_apply_and_happens_once(monkeypatch):
+def test_undo_brings_the_offer_back_and_happens_once(monkeypatch):
     monkeypatch.setattr(panel_module, "SETTLE_SECONDS", 0)
     session = Session(offered(title="a"))
-    session.panel.apply_button.click()
+    session.panel.run_button.click()
+    assert buttons(session.panel) == ["Undo"]
     session.panel.undo_button.click()
-    assert "Undone" in session.panel.message.value
     session.panel.undo_button.click()
-    assert session.calls == [["a"], "undo"] and "No fix is applied" in session.panel.message.value
+    assert session.calls == [["a"], "undo"] and "Nothing happened" in session.panel.message.value
+    assert buttons(session.panel) == ["Apply and run", "Apply only"]
 
 
 def test_a_queued_click_does_not_apply_offers_that_the_user_has_not_seen(monkeypatch):
     monkeypatch.setattr(panel_module, "SETTLE_SECONDS", 3600)
     session = Session(offered(title="a"))
-    session.report = report(offered(title="a"), offered(title="found by the run"))
-    session.panel.apply_button.click()
-    session.panel.apply_button.click()
+    session.reports = [report(offered(title="a"), offered(title="found by the run"))]
+    session.panel.run_button.click()
+    session.panel.run_button.click()
     assert session.calls == [["a"]] and "second click was ignored" in session.panel.message.value
 
 
 def test_a_click_during_an_action_does_nothing():
     session = Session(applied(), offered(title="a"))
-    session.during = session.panel.undo_button.click
-    session.panel.apply_button.click()
+    session.during = session.panel.apply_button.click
+    session.panel.run_button.click()
     assert session.calls == [["a"]]
 
 
-def test_an_outdated_panel_says_why():
-    session = Session(applied(), offered())
-    session.panel.outdate("The cell ran again.")
-    for button in (session.panel.apply_button, session.panel.undo_button):
-        button.click()
-        assert not session.calls and "Nothing happened. The cell ran again." in session.panel.message.value
+def test_an_outdated_panel_says_why_and_offers_nothing():
+    session = Session(applied(), offered(), outdated="The cell ran again.")
+    session.panel.run_button.click()
+    assert not session.calls and not buttons(session.panel)
+    assert "The cell ran again." in markup(session.panel).text
 
 
 @pytest.mark.parametrize(
     ("error", "words"),
-    [
-        (Refused("The model is gone."), "Nothing happened. The model is gone."),
-        (ValueError(HOSTILE), f"ValueError: {HOSTILE}"),
-        (KeyboardInterrupt(), "Interrupted."),
-    ],
+    [(ValueError(HOSTILE), f"ValueError: {HOSTILE}"), (KeyboardInterrupt(), "Interrupted.")],
 )
 def test_an_action_that_raises_is_shown_and_the_panel_goes_on(error, words):
     def fail():
         raise error
 
-    session = Session(applied(), offered())
+    session = Session(offered(title="a"))
     session.during = fail
-    session.panel.apply_button.click()
+    session.panel.run_button.click()
     assert words in markup(session.panel).text
-    session.panel.undo_button.click()
-    assert session.calls == ["undo"]
+    session.during = lambda: None
+    session.panel.run_button.click()
+    assert session.calls == [["a"]]
 
 
 def test_graphs_switch_and_none_repeats_the_report_until_asked():
     first, second = (Comparison((chain(2, title=title),)) for title in ("first", "second"))
     assert not Session(applied(first), offered(first)).panel.graph_buttons
-    panel = Session(applied(first), offered(second), offered(first)).panel
+    panel = Session(applied(first), offered(second), offered(first, title="third")).panel
     assert [button.description for button in panel.graph_buttons] == ["Graph 1, 3", "Graph 2"]
     assert panel.figure.value == ""
     for button, title in zip(panel.graph_buttons, ("first", "second"), strict=True):
@@ -130,13 +134,6 @@ def test_graphs_switch_and_none_repeats_the_report_until_asked():
         assert title in labels(*figures(panel.figure.value))
     panel.graph_buttons[1].click()
     assert panel.figure.value == ""
-
-
-def test_each_ported_cell_can_be_copied_exactly():
-    soup = markup(Session(applied(), source=HOSTILE + "\n'x'", earlier=((2, "a = 1"),)).panel)
-    copies = {button.text: button["data-code"] for button in soup("button")}
-    assert copies == {"Copy In [2]": "a = 1", "Copy In [4]": HOSTILE + "\n'x'"}
-    assert not soup("script")
 
 
 def test_no_widget_outlives_its_panel():
@@ -147,5 +144,5 @@ def test_no_widget_outlives_its_panel():
     session.panel.apply_button.click()
     session.panel.close()
     session.panel.close()
-    session.panel.show(session.report)
+    session.panel.show(session.state())
     assert set(registry) == before

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from views import samples
 from views.samples import applied, offered, report
 
@@ -22,6 +24,20 @@ def test_an_offer_shows_its_place_reason_risk_and_diff():
         "     -loader = DataLoader(data, batch_size=64)",
         "     +loader = DataLoader(data, batch_size=64, drop_last=True)",
     ]
+
+
+def test_one_fault_in_several_places_is_one_finding_and_each_reason_is_given_once():
+    first = offered()
+    risky = replace(first, title="Other", fix=replace(first.fix, risk="It guesses.", waiting="It guesses."))
+    text = render(report(first, replace(first, line=7), replace(first, title="Third"), risky))
+    assert text.startswith("portnb: 3 fixes wait for you.") and "(In [3], lines 1, 7)" in text
+    assert text.count("It changes what the model sees.") == text.count("It guesses.") == 1
+
+
+def test_a_pasted_definition_takes_one_line_of_a_diff():
+    helper = 'def helper(x):\n    """What it does."""\n' + "    x += 1\n" * 9 + "    return x\n\n\n"
+    text = render(report(applied(), diff=samples.unified("In [4]", "y = f(x)", f"{helper}y = helper(x)")))
+    assert "14 lines that define helper" in text and "x += 1" not in text and "+y = helper(x)" in text
 
 
 def test_errors_checks_notes_and_steps_are_all_there():
