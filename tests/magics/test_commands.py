@@ -30,10 +30,12 @@ def test_the_cause_of_an_error_leads_and_the_diff_is_net(nb):
     result = nb.port("b = early().cuda()\nc = torch.ones(2).cuda()\nb @ torch.ones(3, 3).cuda()", fails=True)
     assert result.findings[0]["fix"] is None and len(result.findings) > 3
     report = result.output.partition("portnb: ")[2].partition("-----")[0].strip()
-    lines = [line.strip() for line in report.splitlines()]
-    assert report.count("Applied:") == 1 and "%port_tpu export" in lines[-1]
-    added, removed = ({line[1:] for line in lines if line[:1] == sign} for sign in "+-")
-    assert added & removed <= {""} < added
+    assert report.count("Applied:") == 1 and "%port_tpu export" in report.splitlines()[-1]
+    diffs = report.split("  --- ")[1:]
+    assert [diff.splitlines()[0] for diff in diffs] == ["In [2]", "In [3]", "In [4]"]
+    for diff in diffs:
+        added, removed = ({line[3:] for line in diff.splitlines() if line[2:3] == sign} for sign in "+-")
+        assert added & removed <= {""} < added | {""}
 
 
 def test_a_cell_that_only_chooses_the_device_says_so(nb):
