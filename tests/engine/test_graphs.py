@@ -98,7 +98,8 @@ def test_an_offer_shows_what_ran_and_no_after(nb):
 @pytest.mark.parametrize("inside_a_step", [False, True])
 def test_an_error_shows_the_failing_op_and_the_transfer_that_cured_it(nb, inside_a_step):
     nb.run(MODEL + "    def fetch(i): return batches[i]")
-    step = LOOP.replace("for batch in batches", "for i in range(4)").replace("batch.to(device)", "fetch(i)")
+    step = LOOP.replace("for batch in batches", "for i in range(4)")
+    step = step.replace("model(batch.to(device))", "model.forward(fetch(i))")  # a call would be fixed first
     result = nb.port(step if inside_a_step else "out = model(fetch(0))\nlater = out.cos()")
     before, after = sides(nb, result.rules.index("wrong-device"))
     assert not before[0] and [mark for _, mark in marked(before)] == ["failing"]
