@@ -274,7 +274,8 @@ def test_write_warns_first_and_keeps_an_edit_that_was_saved_meanwhile(kernel, tm
     typed = nbformat.v4.new_code_cell("typed = True")
     saved, path, heard = nbformat.writes(nbformat.v4.new_notebook(cells=[typed])), tmp_path / "w.ipynb", []
     kernel.run(f"%env JPY_SESSION_NAME={path}\nimport pathlib, time, torch")
-    source = f"%%port_tpu --write\ntime.sleep(0.1)\npathlib.Path('{path}').write_text({saved!r})\nx = torch.ones(1).cuda()"
+    save = f"pathlib.Path('{path}').write_text({saved!r})"
+    source = f"%%port_tpu --write\ntime.sleep(0.1)\n{save}\nx = torch.ones(1).cuda()"
     cell = kernel.attempt(source, typed.id, heard.append)
     kernel.run("%env JPY_SESSION_NAME=")
     assert "Do not edit this cell" in str(heard) and "Do not edit" not in str(cell.outputs)
