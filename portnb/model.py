@@ -144,7 +144,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Step:
-    """What one turn of a loop cost."""
+    """What one iteration of a loop cost."""
 
     index: int
     seconds: float

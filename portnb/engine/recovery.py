@@ -16,7 +16,7 @@ from portnb.engine.retry import Refusal
 from portnb.facts import stack
 from portnb.facts.evidence import Evidence, message_of
 from portnb.model import Finding
-from portnb.runtime import instrumentable
+from portnb.runtime import handlers, instrumentable
 from portnb.runtime.alignment import align
 from portnb.runtime.fragments import can_run
 from portnb.runtime.slots import Slot
@@ -24,6 +24,10 @@ from portnb.source import edits, tree
 
 if TYPE_CHECKING:
     from portnb.engine.run import Run
+
+
+class Uncatchable(BaseException):
+    """Takes an error that the port has caused past the user's `except Exception`, which would hide it."""
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Recovery:
         self.run = run
         self.causes: set[object] = set()  # the keys of the findings behind the error that ended the cell
         self.halt: Finding | None = None  # what the cell must not run into
+        self.hidden: Exception | None = None  # the port's own error, which a handler would have swallowed
         self._unwinding: _Unwinding | None = None
         self._examined: tuple[int, str] | None = None
         self._unapplied: list[tuple[Finding, str]] = []  # to report if the error ends the cell
@@ -56,7 +61,7 @@ class Recovery:
         if self._unwinding is None and self._examined != (id(error), message_of(error)):
             if instrumentable.is_tracing():
                 return None  # the rules see it once it has left the tracer
-            self._examine(frame, error)
+            self._consider(frame, error)
         if self._unwinding is None or self._unwinding.plan.retry.site.frame is not frame:
             return None
         unwinding, self._unwinding, self._examined = self._unwinding, None, None
@@ -107,13 +112,30 @@ class Recovery:
         changes = self.run.rules.preview(finding.fix)
         return changes is not None and self.run.apply(finding, changes)
 
-    def _examine(self, frame: FrameType, error: Exception) -> None:
+    def _consider(self, frame: FrameType, error: Exception) -> None:
+        """An error that the user catches is theirs, unless the port has caused it."""
+        run, callers = self.run, self.run.callers(frame)
+        places = callers + stack.inward(error.__traceback__)[:1]
+        handler = stack.handler_of(error, places, run.compiler, run.program)
+        if handler and handlers.is_meant_for(run.program, handler, error):
+            return
+        self._examine(callers, error)
+        if not handler:
+            return
+        if self._unwinding:
+            retried = [frame for frame, _ in places].index(self._unwinding.plan.retry.site.frame)
+            if not stack.handler_of(error, places[retried + 1 :], run.compiler, run.program):
+                return
+            reason = "The fix lies outside the `try` that catches the error."
+            self._unapplied, self._unwinding = [(f, reason) for f in self._unwinding.findings], None
+        self.hidden = self.hidden or error
+        run.note(f"The handler of line {tree.line_of(handler)} would hide this error, which only XLA raises.")
+        raise Uncatchable
+
+    def _examine(self, callers: list[stack.Place], error: Exception) -> None:
         run, message = self.run, message_of(error)
         stages = [[t for t in stage if t.matches(message)] for stage in run.rules.stages("error")]
         if not any(stages):
-            return
-        callers, below = run.callers(frame), stack.inward(error.__traceback__)
-        if stack.is_caught(error, callers + below[:1], run.compiler, run.evidence()):
             return
         self._examined, self._unapplied = (id(error), message), []
         evidence = self.evidence_of(error, callers)

@@ -74,6 +74,7 @@ class Run:
             with self.contained("look ahead"):
                 self.rules.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
             error = await self._run(activity)
+            error, self.recovery.hidden = self.recovery.hidden or error, None
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running

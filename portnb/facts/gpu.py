@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, training
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -74,6 +74,10 @@ def _outcome(program: Program, node: ast.expr, gpu: bool, depth: int) -> Any:
     if isinstance(node, ast.IfExp):
         return None if (test := of(node.test)) is None else of(node.body if test else node.orelse)
     if compared := _compared(node):
+        if compared[0] in (ast.In, ast.NotIn) and (names := _device_names(compared[2])):
+            return (
+                None if type(left := of(compared[1])) is not str else _COMPARISONS[compared[0]](left, names)
+            )
         return _comparison(program, node, compared[0], of(compared[1]), of(compared[2]), gpu)
     if is_question(program, node):
         return int(gpu) if called.endswith("count") else gpu
@@ -90,6 +94,12 @@ def _outcome(program: Program, node: ast.expr, gpu: bool, depth: int) -> Any:
         values = values[:1]  # the latest assignment is known to run
     results = {of(value) for value in values} if values else {program.constant_now(node)}
     return results.pop() if len(results) == 1 else None
+
+
+def _device_names(node: ast.expr) -> list[str]:
+    """The items of `("cuda", "mps")`."""
+    items = getattr(node, "elts", [])
+    return [item.value for item in items] if all(isinstance(i, ast.Constant) for i in items) else []
 
 
 def _compared(node: ast.expr) -> tuple[type, ast.expr, ast.expr] | None:
@@ -255,7 +265,12 @@ def never_runs(program: Program, node: ast.AST) -> bool:
 
 
 def is_caught(program: Program, node: ast.AST) -> bool:
-    return flow.is_guarded(program, node, "RuntimeError", "AssertionError", "AttributeError")
+    """Whether a `try` is there to find out if a node works. One around a loop or a training step is not."""
+    if not flow.is_guarded(program, node, "RuntimeError", "AssertionError", "AttributeError"):
+        return False
+    body = getattr(tree.enclosing(node, ast.Try), "body", [])
+    does_work = any(isinstance(s, tree.LOOPS) for s in body) or training.runs_backward(program, body)
+    return not (does_work or any(questions(program, test) for test, _ in conditions(node)))
 
 
 def is_reached(program: Program, node: ast.AST) -> bool:

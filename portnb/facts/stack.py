@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
-from portnb.facts.evidence import Evidence, Site
+from portnb.facts.evidence import Site
 from portnb.live import frames
 from portnb.live.peek import MISSING, builtin, peek
 from portnb.runtime import handlers, parts
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.instrument import begun_name, plain_name
 from portnb.source import edits, tree
+from portnb.source.program import Program
 
 Place = tuple[FrameType, int]  # a frame and its instruction
 
@@ -138,6 +139,9 @@ def body_has_begun(statement: ast.stmt, at: Site) -> bool:
     )
 
 
-def is_caught(error: BaseException, places: list[Place], compiler: Compiler, evidence: Evidence) -> bool:
-    """Whether a `try` of the user's, in any of these frames, will catch an error."""
-    return any(handlers.catches(evidence.program, node_of(p, compiler), p[0], error) for p in places)
+def handler_of(
+    error: BaseException, places: list[Place], compiler: Compiler, program: Program
+) -> ast.AST | None:
+    """The `try` of the user's, in any of these frames, that will catch an error."""
+    found = (handlers.handler_of(program, node_of(p, compiler), p[0], error) for p in reversed(places))
+    return next(filter(None, found), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,11 +13,16 @@ from portnb.live import objects
 
 _WIDTH, _MOST = 1000, 20_000  # items of one container; objects at one depth
 _ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, str, int, float)
-_OWN_SLOTS = ("_parameters", "_buffers", "_flat_weights")  # which `module.to` fills again
+_OWN_SLOTS = (
+    "_parameters",
+    "_buffers",
+    "_flat_weights",
+    "_flat_weight_refs",
+)  # which `module.to` fills again
 
 
 def held(value: Any, depth: int = 6) -> Iterator[Any]:
-    """The tensors and arrays that a value holds, also through closures, hooks and libraries' objects.
+    """The tensors and arrays that a value holds, also through closures, classes, hooks and libraries' objects.
 
     Those in a module's own slots or in an optimizer are left out.
     """
@@ -34,10 +40,14 @@ def _is_data(value: Any) -> bool:
 
 def _referents(value: Any) -> list[Any]:
     kind = type(value)
+    if issubclass(kind, type) and objects.is_users(value):
+        return list(vars(value).values())
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
     if issubclass(kind, _ENDS) or _is_data(value) or objects.is_optimizer(value):
         return []
     if kind is types.FunctionType:
-        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
     if objects.is_module(value):
         return [part for name, part in vars(value).items() if name not in _OWN_SLOTS]
     if str(kind.__module__).startswith(("portnb", "IPython", "ipykernel", "matplotlib", "logging")):

@@ -88,7 +88,7 @@ class Observer:
         return None
 
     def on_iteration(self, loop: ast.stmt, frame: FrameType) -> bool:
-        """A loop begins a turn. Return True to hear of its next."""
+        """A loop begins an iteration. Return True to hear of its next."""
         return False
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:

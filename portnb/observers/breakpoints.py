@@ -24,7 +24,6 @@ class RuleBreakpoints(Observer):
         self._next_sample = 0.0
 
     def starting(self) -> None:
-        self._asked.clear()
         cell = self.run.program.cell
         for first, _ in cell.too_deep:
             line = cell.original_line(cell.position(first))

@@ -28,7 +28,7 @@ from portnb.targets import xla
 
 _FAMILIES = ("devices", "sparse", "speed")  # their faults show in the ops; for the others, only errors do
 _MOST_TAKES = 6
-_TURNS_WATCHED = 4
+_ITERATIONS_WATCHED = 4
 # These read or replace the dispatcher's modes, or run the code in other processes.
 _SENSITIVE = {
     "compile",
@@ -76,7 +76,7 @@ class Graphs(Observer):
         self._current: list[_Subject] = []  # for the step under way
         self._frames: set[int] = set()
         self._top = 0
-        self._turns: dict[ast.stmt, list[tuple[int, ...]]] = {}  # XLA's counters as each turn began
+        self._iterations: dict[ast.stmt, list[tuple[int, ...]]] = {}  # XLA's counters as each iteration began
         self._takes: list[_Take] = []
         self._take: _Take | None = None
         self._nodes: dict[tuple[CodeType, int], ast.AST | None] = {}
@@ -131,12 +131,12 @@ class Graphs(Observer):
             self._stop()
             self._record(self._waiting, {id(frame)}, graph_sides.line_of(loop))
             self._waiting = []
-        turns = self._turns.setdefault(loop, [])
-        if len(turns) < _TURNS_WATCHED:
-            turns.append(tuple(map(xla.counter, ("MarkStep", "CachedCompile", "UncachedCompile"))))
-            if not self._takes and _is_wasteful(turns):
+        iterations = self._iterations.setdefault(loop, [])
+        if len(iterations) < _ITERATIONS_WATCHED:
+            iterations.append(tuple(map(xla.counter, ("MarkStep", "CachedCompile", "UncachedCompile"))))
+            if not self._takes and _is_wasteful(iterations):
                 self._record([], {id(frame)}, graph_sides.line_of(loop))
-        return len(turns) < _TURNS_WATCHED or bool(self._take and self._take.loop)
+        return len(iterations) < _ITERATIONS_WATCHED or bool(self._take and self._take.loop)
 
     def finish(self) -> None:
         for take in self._takes:
@@ -262,9 +262,9 @@ def _is_own_hook(frame: FrameType) -> bool:
     ) and stack.is_ours(frame)
 
 
-def _is_wasteful(turns: list[tuple[int, ...]]) -> bool:
-    """Whether the last turn was one step that ran several graphs, or the third in a row to compile."""
-    costs = [[new - old for old, new in zip(*pair, strict=True)] for pair in pairwise(turns)]
+def _is_wasteful(iterations: list[tuple[int, ...]]) -> bool:
+    """Whether the last iteration was one step that ran several graphs, or the third in a row to compile."""
+    costs = [[new - old for old, new in zip(*pair, strict=True)] for pair in pairwise(iterations)]
     if not costs or costs[-1][0] > 1:
         return False
     syncs, cached, compiled = costs[-1]

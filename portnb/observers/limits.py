@@ -40,15 +40,12 @@ class Limits(Observer):
     def starting(self) -> None:
         if self.run.options.target == "xla" or not importlib.util.find_spec("torch"):
             return
-        self.run.observations.forget(Violations)
-        self._seen.clear()
-        if self._table is None:
-            self._table = table.load(self.run.options.target)
-            for limit in self._table.limits:
-                for op in limit.ops:
-                    self._by_op[op].append(limit)
-            self._mode = _mode_class()(self)
-            sys.modules["torch"]._C._push_on_torch_function_stack(self._mode)
+        self._table = table.load(self.run.options.target)
+        for limit in self._table.limits:
+            for op in limit.ops:
+                self._by_op[op].append(limit)
+        self._mode = _mode_class()(self)
+        sys.modules["torch"]._C._push_on_torch_function_stack(self._mode)
 
     def finish(self) -> None:
         if self._mode:

@@ -86,11 +86,6 @@ class Loops(Observer):
         self._sampled: tuple[_Loop, Sampler] | None = None
         self._judged: tuple[_Loop, Profile] | None = None
 
-    def starting(self) -> None:
-        for loop in self._running:
-            loop.start = None
-        self._running, self._sampled = [], None
-
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool:
         if self._sampled:
             self._sampled[1].entering(statement, frame)

@@ -117,7 +117,7 @@ def on_error(
 
 
 def on_loop(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
-    """Call `rule(evidence, profile)` between two turns of a loop that has been measured."""
+    """Call `rule(evidence, profile)` between two iterations of a loop that has been measured."""
     return _register("loop", needs=needs, phase=phase, after=after)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -13,14 +14,41 @@ from portnb.runtime.compiler import Compiler
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
+_PLACEMENT = re.compile(
+    r"XLA tensor|XLA\w+Type|convert xla|from the '\w*XLA' backend|unallocated storage|the same device|xtensor"
+    r"|indices should be either on cpu|incompatible tensor type|but got.*xla|version_counter for inference"
+)
+_NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
 
-def catches(program: Program, node: ast.AST | None, frame: FrameType, error: BaseException) -> bool:
-    """Whether a handler around the node that a frame is running catches the error."""
+
+def handler_of(
+    program: Program, node: ast.AST | None, frame: FrameType, error: BaseException
+) -> ast.AST | None:
+    """The `try` or `with` around the node that a frame is running, which will catch the error."""
     while node and (around := tree.parent(node)) and not isinstance(around, tree.SCOPES):
         if any(kind is None or _matches(error, kind, frame) for kind in flow.catchers(program, around, node)):
-            return True
+            return around
         node = around
-    return False
+    return None
+
+
+def is_placement_error(error: BaseException) -> bool:
+    """Whether an error is raised only because a tensor is on XLA."""
+    return isinstance(error, (RuntimeError, TypeError)) and _PLACEMENT.search(str(error)) is not None
+
+
+def is_meant_for(program: Program, handler: ast.AST, error: BaseException) -> bool:
+    """Not if the port has caused the error: `except Exception: continue` would then skip every batch.
+
+    A notebook that knows of XLA, or a handler that moves tensors, is prepared for it.
+    """
+    if not is_placement_error(error):
+        return True
+    clauses = (node for clause in getattr(handler, "handlers", ()) for node in ast.walk(clause))
+    cells = (*program.cells, tree.cell_of(handler))
+    return any(tree.method_name(node) in ("to", "cpu", "cuda") for node in clauses) or any(
+        _NAMES_XLA.search(cell.original.text) for cell in cells
+    )
 
 
 def _matches(error: BaseException, kind: ast.expr, frame: FrameType) -> bool:
@@ -43,13 +71,15 @@ class Handlers:
         self, error: BaseException, statement: ast.stmt, running: FrameType, program: Callable[[], Program]
     ) -> bool:
         """Whether the frame in which a statement failed catches the error, or one of its callers does."""
+        if is_placement_error(error):
+            return False  # the listener looks closer
         frame: FrameType | None = running
         while frame:
             code = frame.f_code
             key = id(code), frame.f_lasti, type(error)
             if key not in self._known:
                 node = statement if frame is running else self._compiler.node_at(frame, frame.f_lasti)
-                self._known[key] = catches(program(), node, frame, error), code
+                self._known[key] = handler_of(program(), node, frame, error) is not None, code
             if self._known[key][0]:
                 return True
             frame = None if code.co_name == "<module>" else frame.f_back

@@ -14,7 +14,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE = 180_000  # milliseconds
+PATIENCE = int(os.getenv("LAB_PATIENCE", 90_000))  # milliseconds
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -29,7 +29,7 @@ class Lab:
         self.page.evaluate("async ([n, a]) => { await jupyterapp.commands.execute(n, a) }", [name, arguments])
 
     def cell(self, index):
-        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
     def select(self, index):
         self.page.evaluate("i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index)
@@ -39,6 +39,25 @@ class Lab:
         self.select(index)
         self.command("notebook:run-cell")
         return self.cell(index).locator(".jp-Cell-outputArea")
+
+    def _edit(self, call, *arguments):
+        self.page.evaluate(f"a => {{ jupyterapp.shell.currentWidget.model.sharedModel.{call} }}", arguments)
+
+    def insert(self, index, source, kind="code"):
+        self._edit("insertCell(...a)", index, {"cell_type": kind, "source": source})
+
+    def move(self, index, to):
+        self._edit("moveCell(...a)", index, to)
+
+    def delete(self, index):
+        self.select(index)
+        self.command("notebook:delete-cell")
+
+    def type(self, index, source):
+        """Replace a cell's text, at the keyboard."""
+        self.cell(index).locator(".cm-content").click()
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.insert_text(source)
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=name)

@@ -50,7 +50,7 @@ def test_apply_and_undo_change_the_kernel_and_the_report_outlives_it(tmp_path):
         assert "x.to(torch_xla.device())" in lab.page.evaluate("navigator.clipboard.readText()")
 
         output.get_by_role("button", name="Undo").click()
-        expect(output).to_contain_text("taken back")
+        expect(output).to_contain_text("took back")
         expect(lab.run(2)).to_have_text("2 runs; no device")
         expect(lab.cell(2).locator(".cm-content")).to_contain_text("except Exception")
 

@@ -160,8 +160,8 @@ def test_hot_loops_keep_their_control_flow(nb):
 def test_an_error_that_the_user_catches_is_looked_at_once(nb):
     nb.run("""
         from portnb.runtime import handlers
-        looks, catches = [], handlers.catches
-        handlers.catches = lambda *arguments: looks.append(1) or catches(*arguments)
+        looks, find = [], handlers.handler_of
+        handlers.handler_of = lambda *arguments: looks.append(1) or find(*arguments)
     """)
     result = nb.port("""
         for i in range(200):

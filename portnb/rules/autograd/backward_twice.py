@@ -1,7 +1,7 @@
 """A second backward pass goes through a graph that the first has freed.
 
 Where two losses share a trunk, the first pass must keep the graph. Where a loop carries a state such as an
-RNN's into its next turn, the state must be detached: `retain_graph=True` there only turns into an in-place
+RNN's into its next iteration, the state must be detached: `retain_graph=True` there only turns into an in-place
 error.
 
     -fit.backward()

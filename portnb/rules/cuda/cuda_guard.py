@@ -28,7 +28,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from portnb.facts import gpu, placement
+from portnb.facts import effects, gpu, placement
 from portnb.facts.branches import Branches
 from portnb.fixes import guards
 from portnb.fixes.editor import Live
@@ -103,6 +103,27 @@ def other_decisions(evidence: Evidence) -> Findings:
         cause = f"`{tree.brief(node)}` was {before} before the port, and decides more than where tensors are."
         fix = edit.fix("Keep what it decided.")
         yield evidence.finding(node, "A test of the device decides something else", cause, fix)
+
+
+@on_source(phase="device", after="map-location")
+def tables_by_device(evidence: Evidence) -> Findings:
+    """`{"cpu": 16, "cuda": 256}[device.type]` has no entry for the device that a fix has chosen."""
+    program = evidence.program
+    lookups = [(node.value, node.slice) for node in program.nodes(ast.Subscript)]
+    lookups += [(tree.receiver(call), call.args[0]) for call in program.methods("get") if call.args]
+    for owner, key in (
+        lookups if any("cpu" in map(tree.constant, t.keys) for t in program.nodes(ast.Dict)) else ()
+    ):
+        if not isinstance(table := program.value(owner), ast.Dict):
+            continue
+        entries = dict(zip(map(tree.constant, table.keys), table.values, strict=True))
+        if "cpu" in entries and "xla" not in entries and gpu.outcome(program, key, False) == "xla":
+            edit = Editor(evidence)
+            edit.append(table.values[-1], f', "xla": {tree.text(entries["cpu"])}')
+            edit.require(effects.can_repeat(effects.of(evidence, entries["cpu"])))
+            cause = f"`{tree.brief(key)}` is `xla` now, and `{tree.brief(owner, 40)}` has no entry for that."
+            fix = edit.fix("Keep what it decided.")
+            yield evidence.finding(table, "A test of the device decides something else", cause, fix)
 
 
 def _only_passes(evidence: Evidence, flag: ast.expr) -> bool:

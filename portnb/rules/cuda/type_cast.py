@@ -8,6 +8,8 @@ to it undoes the move that came just before.
     +ranks = ranks.to(logits)
     +labels = labels.to(device).to(torch.int64)
 
+`isinstance(x, torch.FloatTensor)` is false on XLA, so it gains a test of the dtype.
+
 A cast to a CPU type stays unless the tensor was just sent to the device, and it stays on the way to NumPy
 or beside another tensor that is on the CPU.
 
@@ -21,7 +23,7 @@ import ast
 import re
 
 from portnb.facts import effects, placement
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -63,6 +65,34 @@ def refused_type(evidence: Evidence) -> Findings:
         _cast(edit, call, f"{_moves.device(edit, call)}, {dtype}")
         fix = edit.offer("Name the device and the dtype.", f"It assumes that the type is always `{dtype}`.")
     yield evidence.finding(call, _TITLE, f"`{tree.brief(call)}` was given `torch.xla.{name}`.", fix)
+
+
+def _type_tests(program: Program) -> list[ast.Call]:
+    calls = (call for call in program.calls("isinstance") if len(call.args) == 2)
+    return [call for call in calls if any(_cpu_type(program, kind) for kind in _alternatives(call.args[1]))]
+
+
+def _alternatives(kinds: ast.expr) -> list[ast.expr]:
+    return kinds.elts if isinstance(kinds, ast.Tuple) else [kinds]
+
+
+@on_reach(_type_tests)
+def test_of_type(evidence: Evidence, call: ast.Call) -> Findings:
+    program, (tested, kinds) = evidence.program, call.args
+    if program.has_run(call) or not placement.on_device(evidence, tested).is_yes:
+        return
+    edit, text = Editor(evidence), tree.operand(tested)
+    edit.require(effects.can_repeat(effects.of(evidence, tested)))
+    names = filter(None, (_cpu_type(program, kind) for kind in _alternatives(kinds)))
+    dtypes = ", ".join(edit.name(f"torch.{_moves.DTYPES[name]}", call) for name in names)
+    if f"{text}.dtype in" not in tree.text(tree.statement_of(call)):
+        edit.wrap(
+            call, "(", f" or {edit.name('torch.is_tensor', call)}({text}) and {text}.dtype in [{dtypes}])"
+        )
+        cause = f"`{tree.brief(kinds)}` names a device too, so `{tree.brief(call)}` is false on XLA."
+        yield evidence.finding(
+            call, "A test of the tensor's type is always false", cause, edit.fix("Test the dtype.")
+        )
 
 
 def _cast(edit: Editor, call: ast.Call, arguments: str) -> None:

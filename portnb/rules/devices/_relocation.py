@@ -80,7 +80,7 @@ class Relocation:
     # Following the tensor back
 
     def _where_made(self, node: ast.expr, value: Any) -> bool:
-        if self._with_its_model(node):
+        if self._with_its_model(node) or self._added_layers(value):
             return True
         if not objects.is_module(value) and self._from_the_models_input(node):
             return True
@@ -98,7 +98,7 @@ class Relocation:
 
     def _name(self, node: ast.Name, value: Any) -> bool:
         bindings = self.program.bindings(node.id, node)
-        # In `x = x + model(x)`, the first turn's `x` does not come from that line.
+        # In `x = x + model(x)`, the first iteration's `x` does not come from that line.
         here = tree.span(node)[0]
         if loops := tree.loops_around(node):
             late = [b for b in bindings if tree.contains(loops[-1], b) and scopes.takes_effect(b) > here]
@@ -157,6 +157,23 @@ class Relocation:
                     is_outside = getattr(tree.root_name(part), "id", "") != "self"
                     return is_outside and self._where_made(part, holder)
         return False
+
+    def _added_layers(self, model: Any) -> bool:
+        """As `model.fc = nn.Linear(512, 2)` is, after the model has moved."""
+        if not objects.is_module(model) or objects.devices_of(model) != {"cpu", "xla"}:
+            return False
+        added = [
+            statement.value
+            for statement in self.program.nodes(ast.Assign)
+            if isinstance(target := statement.targets[0], (ast.Attribute, ast.Subscript))
+            and self.evidence.value(tree.root_name(target)) is model
+            and objects.is_module(layer := self.evidence.value(target))
+            and objects.devices_of(layer) == {"cpu"}
+        ]
+        if not (added and all(self._make_on_device(layer, model) for layer in added)):
+            return False
+        self._lives.append(partial(moves.in_place, model, "xla"))
+        return True
 
     def _from_the_models_input(self, node: ast.expr) -> bool:
         """What a module's method works out from an input on the CPU is mended by moving that input, in the caller."""

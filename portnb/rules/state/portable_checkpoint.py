@@ -9,7 +9,7 @@
 checkpoint with more than weights, tensors and numbers is wrapped in `to_cpu`, a short function pasted above it,
 which keeps those types. A whole module without tied weights is saved as `copy.deepcopy(model).cpu()`.
 
-A helper file that needs no other fix is only named, since editing one adds an import hook to the notebook.
+A helper file that needs no other fix is only named, since the notebook would then need a fixed copy of it.
 
 The fix is safe: the file holds the same values, and the model stays on the device.
 """

@@ -1,0 +1,151 @@
+"""Notebooks with habits that the generator lacks. Each is compared with its CPU run, as a generated one is."""
+
+import textwrap
+
+import pytest
+from shells import HAS_XLA
+
+from generated.generator import Cell, Notebook
+from generated.runner import judge
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+SETUP = """
+import contextlib, copy, weakref
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+batches = [(torch.randn(4, 3), torch.randn(4, 2)) for _ in range(3)]
+model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+"""
+PIECES = {
+    "CHOOSE": 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu"); model.to(device)',
+    "BUILD": "opt = torch.optim.SGD(model.parameters(), lr=0.1)",
+    "MOVE": "x, y = x.to(device), y.to(device)",
+    "STEP": "opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); opt.step()",
+}
+REPAIRED = {
+    "a try around the training": """
+        BUILD
+        try:
+            model.cuda()
+            for x, y in batches:
+                x, y = x.cuda(), y.cuda()
+                STEP
+        except Exception as error:
+            print("log: gave up")
+    """,
+    "a try that skips bad batches": """
+        CHOOSE
+        BUILD
+        skipped = 0
+        for x, y in [*batches, (torch.ones(4, 3), None)]:
+            try:
+                assert y is not None
+                STEP
+            except Exception:
+                skipped += 1
+    """,
+    "a read that a callee guards": """
+        def summary(t):
+            try:
+                return float(t.detach().numpy().mean())
+            except Exception:
+                return 0.0
+        CHOOSE
+        mean = summary(model(batches[0][0].to(device)))
+    """,
+    "no device, and a try in the loop": """
+        BUILD
+        for x, y in batches:
+            with contextlib.suppress(RuntimeError):
+                STEP
+    """,
+    "settings by the device's type": """
+        CHOOSE
+        rate = {"cpu": 0.1, "cuda": 0.5}.get(device.type, 0.0)
+        repeats = 5 if device.type in ("cuda", "mps") else 1
+        opt = torch.optim.SGD(model.parameters(), lr=rate)
+        for x, y in batches * repeats:
+            MOVE
+            STEP
+    """,
+    "a test of the tensor's type": """
+        CHOOSE
+        x = batches[0][0].to(device)
+        if isinstance(x, torch.FloatTensor):
+            x = x * 2
+        is_long = isinstance(x, torch.LongTensor)
+        out = model(x)
+    """,
+    "a new head after the move": """
+        CHOOSE
+        model[2] = nn.Linear(5, 2)
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
+    **{
+        f"a weight that {name} holds": f"""
+        {holder}
+        BUILD
+        for x, y in batches:
+            STEP
+        total = float({read}.sum())
+    """
+        for name, holder, read in [
+            ("a class", "class Watch: weight = model[0].weight", "Watch.weight"),
+            ("a weak reference", "watch = weakref.ref(model[0].weight)", "watch()"),
+            ("a function", "watch = lambda: 0; watch.weight = model[0].weight", "watch.weight"),
+        ]
+    },
+}
+UNCHANGED = {
+    "a try that asks for a GPU": """
+        try:
+            torch.zeros(1).to("cuda:0")
+            found = True
+        except Exception:
+            found = False
+    """,
+    "a type test and a table on the CPU": """
+        is_float = isinstance(batches[0][0], torch.FloatTensor)
+        size = {"cpu": 16, "cuda": 256}[batches[0][0].device.type]
+    """,
+}
+
+
+def notebook(body):
+    source = textwrap.dedent(body).strip()
+    for name, code in PIECES.items():
+        source = source.replace(name, code)
+    cells = Cell(SETUP.strip(), SETUP, False), Cell(source, source.replace(".cuda()", ".cpu()"), True)
+    return Notebook(cells, (), "model", ("device",), "")
+
+
+@pytest.mark.parametrize("name", REPAIRED)
+def test_the_port_computes_what_the_cpu_does(name):
+    verdict = judge(notebook(REPAIRED[name]))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_similar_code_is_left_alone(name):
+    verdict = judge(notebook(UNCHANGED[name]))
+    assert verdict.outcome == "unchanged", verdict.detail
+
+
+def test_a_handler_does_not_hide_an_error_of_the_port_that_has_no_fix(nb):
+    nb.run(SETUP + PIECES["CHOOSE"])
+    cell = "try:\n    model(batches[0][0])\nexcept Exception:\n    hidden = True"
+    result = nb.port("model.to(device)\n" + cell, "--ignore wrong-device", fails=True)
+    assert "would hide this error" in result.output and nb.run("'hidden' in dir()").value == "False"
+
+
+def test_a_handler_that_knows_of_xla_gets_the_error(nb):
+    nb.run(SETUP + "import torch_xla")
+    result = nb.port("try:\n    torch.ones(1, device='xla').numpy()\nexcept TypeError:\n    caught = True")
+    assert result.findings == [] and nb.run("caught").value == "True"
