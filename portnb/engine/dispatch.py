@@ -12,6 +12,7 @@ from portnb.observers.base import Observer, RunView
 from portnb.observers.breakpoints import RuleBreakpoints
 from portnb.observers.failed_sync import FailedSyncRecovery
 from portnb.observers.graphs import Graphs
+from portnb.observers.indices import Indices
 from portnb.observers.limits import Limits
 from portnb.observers.loops import Loops
 from portnb.observers.optimizer_steps import OptimizerSteps
@@ -25,6 +26,7 @@ _OBSERVERS: list[type[Observer]] = [
     AutogradTrail,
     AutogradGraphs,
     OptimizerSteps,
+    Indices,
     Verifier,
     FailedSyncRecovery,
     Graphs,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import time
 from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
@@ -12,7 +11,6 @@ from portnb.observers.base import Observer, RunView
 from portnb.rules.registry import Moment, Trigger
 from portnb.source import edits, pasting, tree
 
-SAMPLING_SHARE = 0.005  # of the run's time, for the rules that go on sampling
 _MOVES_SEEN = 20  # for each call that moves a module
 
 
@@ -20,8 +18,6 @@ class RuleBreakpoints(Observer):
     def __init__(self, run: RunView):
         super().__init__(run)
         self._asked: Counter[Any] = Counter()
-        self._sampled: dict[ast.stmt, set[Any]] = defaultdict(set)  # with the keys of `_asked` to allow again
-        self._next_sample = 0.0
 
     def starting(self) -> None:
         cell = self.run.program.cell
@@ -44,26 +40,6 @@ class RuleBreakpoints(Observer):
             if now and tree.method_name(now) == tree.method_name(call):
                 self.run.ask(trigger, now, module)
 
-    def on_iteration(self, loop: ast.stmt, frame: FrameType) -> bool:
-        if self._sampled and time.perf_counter() > self._next_sample:
-            self._asked.subtract(key for keys in self._sampled.values() for key in keys)
-            self.run.arm(self._sampled)
-            self._sampled.clear()
-        return loop in self._sampling_loops()
-
-    def _sampling_loops(self) -> set[ast.AST]:
-        """The loops whose iterations may lead to a statement that a rule samples."""
-        program = self.run.program
-        if "sampling loops" not in program.cache:
-            stops = self._selected("leave").values()
-            wanted = any(trigger.sampled for asked in stops for trigger, _ in asked)
-            loops = program.nodes(*tree.LOOPS) if wanted else []
-            calling = (
-                loop for loop in loops if any(tree.method_name(n) in _TORCH_WORK for n in ast.walk(loop))
-            )
-            program.cache["sampling loops"] = set(calling)
-        return program.cache["sampling loops"]
-
     def _selected(self, moment: Moment) -> dict[ast.stmt, list[tuple[Trigger, ast.AST]]]:
         program = self.run.program
         if moment not in program.cache:
@@ -84,15 +60,7 @@ class RuleBreakpoints(Observer):
                 continue
             self._asked[key] += 1
             again = again or self._asked[key] < trigger.times
-            start = time.perf_counter()
             # An earlier rule may have edited the statement.
             if now := edits.follow(node, self.run.latest(tree.cell_of(node))):
                 self.run.ask(trigger, now)
-            if trigger.sampled and self._asked[key] == trigger.times:
-                self._sampled[statement].add(key)
-                end = time.perf_counter()
-                self._next_sample = max(self._next_sample, end) + min((end - start) / SAMPLING_SHARE, 5)
         return again
-
-
-_TORCH_WORK = ("backward", "step", "to", "sync", "item")

@@ -39,7 +39,6 @@ class Trigger:
     pattern: str = ""
     select: Select | None = None
     times: int = 1
-    sampled: bool = False
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -87,21 +86,10 @@ def on_reach(
 
 
 def on_leave(
-    select: Select,
-    *,
-    needs: Needs = "xla",
-    times: int = 1,
-    sampled: bool = False,
-    phase: RunPhase = "specific",
-    after: After = (),
+    select: Select, *, needs: Needs = "xla", times: int = 1, phase: RunPhase = "specific", after: After = ()
 ) -> Callable[[F], F]:
-    """Call `rule(evidence, node)` just after that statement first ran, with the values of its parts.
-
-    With `sampled` it is called again from time to time, as often as a small share of the run's time allows.
-    """
-    return _register(
-        "leave", select=select, needs=needs, times=times, sampled=sampled, phase=phase, after=after
-    )
+    """Call `rule(evidence, node)` just after that statement first ran, with the values of its parts."""
+    return _register("leave", select=select, needs=needs, times=times, phase=phase, after=after)
 
 
 def on_move(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:

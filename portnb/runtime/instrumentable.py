@@ -22,12 +22,12 @@ def can_watch(program: Program, function: tree.Function) -> bool:
         calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)]
         introspects = any(program.called(call) in _READS_ITS_FRAME and not call.args for call in calls)
         program.cache["watchable"][function] = not introspects and (
-            not (_uses_dynamo(program) or program.references(*_NUMBA)) or _drives(program, function)
+            not (uses_dynamo(program) or program.references(*_NUMBA)) or _drives(program, function)
         )
     return program.cache["watchable"][function]
 
 
-def _uses_dynamo(program: Program) -> bool:
+def uses_dynamo(program: Program) -> bool:
     """Dynamo reads bytecode, so the functions that it may be given must be the user's own, to the letter."""
     if "dynamo" not in program.cache:
         flagged = any(word.arg == "torch_compile" for word in program.nodes(ast.keyword))
@@ -65,7 +65,7 @@ def _has_fake_mode(torch: object) -> bool:
 
 def may_hook_optimizers(program: Program) -> bool:
     """Not where a whole step may be compiled, since dynamo would then trace portnb's hooks too."""
-    if not _uses_dynamo(program):
+    if not uses_dynamo(program):
         return True
     functions = (tree.function_of(call) for call in program.methods("step"))
     return all(function is None or can_watch(program, function) for function in functions) and not any(

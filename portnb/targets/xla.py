@@ -120,6 +120,19 @@ def needs_graph(tensor: Any) -> bool:
         return True
 
 
+def executions() -> int:
+    return counter("CachedCompile") + counter("UncachedCompile")
+
+
+def graph_ops(tensor: Any) -> list[str]:
+    """The ops that wait to compute a tensor, such as `aten::view`."""
+    return re.findall(r" (\w+::\w+)\(", _native()._get_xla_tensors_text([tensor]))
+
+
+def graph_inputs(tensor: Any) -> list[Any]:
+    return _native()._get_tensors_xla_device_data_node([tensor])[1]
+
+
 def is_pending(tensor: Any) -> bool:
     """Whether reading a tensor would compile and run a graph, or fail."""
     return tensor.device.type == "xla" and (needs_graph(tensor) or _stays_empty(tensor))
@@ -158,7 +171,7 @@ def needs_destroyed(tensor: Any) -> bool:
     """Whether a tensor is destroyed, or is to be computed from one that is, which would abort the process."""
     if is_destroyed(tensor) or not (tensor.is_xla and needs_graph(tensor)):
         return is_destroyed(tensor)
-    return any(map(is_destroyed, _native()._get_tensors_xla_device_data_node([tensor])[1]))
+    return any(map(is_destroyed, graph_inputs(tensor)))
 
 
 def random_state() -> int | None:

@@ -23,16 +23,18 @@ SETUP = """
 """
 MODEL = """
     torch.manual_seed(0)
-    model = torch.nn.Linear(2, 1)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cpu")
+    model = torch.nn.Linear(2, 1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 """
 DATA = "batches = torch.arange(24.0).view(3, 4, 2) / 10"
 SCRATCH = "open('scratch.txt', 'w').close()"
 TRAIN = """
-    %%port_tpu --fix none
+    %%port_tpu
     for batch in tqdm(batches):
         optimizer.zero_grad()
-        model(batch).pow(2).mean().backward()
+        model(batch.to(device)).pow(2).mean().backward()
         optimizer.step()
 """
 # A safe fix in the first cell, and an offer in this one.
@@ -74,7 +76,7 @@ def test_the_export_of_an_edited_notebook_gives_the_sessions_result(tmp_path, pl
         expect(train).to_contain_text("has already run to its end")
         expect(train).to_contain_text("without any edit you have made since")
         click(train, "Apply and run")
-        expect(train).to_contain_text("Device: xla:0")
+        expect(train).to_contain_text("Device xla:0")
         expect(train.locator(".widget-vbox").first).to_contain_text("3/3")
         expect(train).not_to_contain_text("has not been applied")
         click(train, "Undo")
@@ -86,7 +88,7 @@ def test_the_export_of_an_edited_notebook_gives_the_sessions_result(tmp_path, pl
         lab.type(4, textwrap.dedent(TRAIN).strip().replace("pow(2)", "abs()"))
         for index in (1, 2, 3):
             lab.run(index)
-        expect(lab.run(4)).to_contain_text("Device: xla:0")
+        expect(lab.run(4)).to_contain_text("Device xla:0")
 
         trace = lab.run(5)
         click(trace, "Apply and run")

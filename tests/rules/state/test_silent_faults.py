@@ -205,8 +205,8 @@ def test_an_index_out_of_range_is_named(nb, call):
     nb.run("table, criterion = nn.Embedding(5, 2).to(device), nn.CrossEntropyLoss()")
     cell = f"for top in (3, 4, TOP):\n    ids = torch.tensor([0, 1, top])\n    got = {call}\n    torch_xla.sync()"
     fine = nb.port(cell.replace("TOP", "4"))
-    assert fine.status == "clean" and "3 batches" in fine.report["checks"][0]["detail"]
-    assert "holds 5, which is out of range" in nb.port(cell.replace("TOP", "5")).said
+    assert fine.status == "clean" and "3 of 3" in fine.report["checks"][0]["detail"]
+    assert "looks up 5, which is out of range" in nb.port(cell.replace("TOP", "5")).said
 
 
 def test_an_ignored_label_is_in_range(nb):

@@ -1,0 +1,1 @@
+"""Where XLA computes something else than the CPU, and raises nothing."""

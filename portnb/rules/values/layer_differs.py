@@ -1,0 +1,129 @@
+"""A layer computes something else on XLA than on the CPU, and nothing raises.
+
+| layer | on XLA |
+| --- | --- |
+| BatchNorm | its running variance is (n - 1) / n of torch's, for n values in a channel, so evaluation differs |
+| `ELU`, `SELU`, `CELU` | the gradient is wrong for every negative input, unless `inplace=True` |
+| `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
+| `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
+
+The live model is searched, so the layers of a library's model count too. They get a forward hook, which is pasted.
+
+    +hook_layers(model, torch.nn.modules.batchnorm._BatchNorm, unbiased_variance)
+     for images, labels in loader:
+
+The fix is safe: it gives the CPU's values, and does nothing off XLA. BatchNorm's hook also does nothing from
+n = 10,000, where the difference is under 0.01%. The checkpoint's keys stay as they are.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from portnb.facts import placement
+from portnb.fixes import layer_hooks
+from portnb.live import objects
+from portnb.live.moves import together
+from portnb.rules import Editor, Evidence, Findings, on_reach
+from portnb.source import pasting, tree
+from portnb.source.program import Program
+
+
+@dataclass(frozen=True)
+class _Kind:
+    classes: tuple[str, ...]  # in `torch.nn`
+    differs: Callable[[Evidence, Any], bool]
+    hook: str
+    how: str
+
+
+def _may_track(evidence: Evidence, layer: Any) -> bool:
+    codes = (getattr(hook, "__code__", None) for hook in layer._forward_hooks.values())
+    is_corrected = any(code and {"running_var", "var"} <= set(code.co_names) for code in codes)
+    may_train = layer.training or bool(evidence.program.methods("train", "fit"))
+    return layer.track_running_stats and may_train and not is_corrected
+
+
+def _has_odd_option(evidence: Evidence, layer: Any) -> bool:
+    if hasattr(layer, "divisor_override"):
+        return bool(layer.divisor_override and (layer.ceil_mode or layer.padding))
+    factor = layer.scale_factor
+    return any(each % 1 for each in (factor if isinstance(factor, tuple) else [factor or 1]))
+
+
+_KINDS = (
+    _Kind(
+        ("modules.batchnorm._BatchNorm",),
+        _may_track,
+        "unbiased_variance",
+        "which on XLA tracks the variance over n values and not n - 1. Evaluation would then differ from the CPU's",
+    ),
+    _Kind(
+        ("ELU", "SELU", "CELU"),
+        lambda evidence, layer: not layer.inplace,
+        "elu_gradient",
+        "whose gradient on XLA is wrong for every negative input",
+    ),
+    _Kind(
+        ("AvgPool2d", "AvgPool3d", "Upsample"),
+        _has_odd_option,
+        "computed_on_cpu",
+        "whose `divisor_override` or fractional `scale_factor` XLA applies in another way",
+    ),
+)
+_RUNS_A_MODEL = ("forward", "fit", "train", "fit_one_cycle", "fine_tune")
+
+
+def _calls(program: Program) -> list[ast.Call]:
+    """Those that may run a model, or hand one to code that does."""
+    calls = (
+        call
+        for call in program.nodes(ast.Call)
+        if not (pasting.is_pasted(call) or tree.last_name(call) == layer_hooks.RECIPE)
+    )
+    return [call for call in calls if not program.called(call) or program.member(program.called(call))]
+
+
+def _models(evidence: Evidence, call: ast.Call) -> dict[str, Any]:
+    """By expression, the models that a call may run on XLA."""
+    callee, owner = evidence.value(call.func), evidence.value(getattr(call.func, "value", None))
+    is_trainer = tree.method_name(call) in _RUNS_A_MODEL and not objects.is_module(owner)
+    if objects.is_module(callee):
+        found = {tree.text(call.func): callee}
+    elif tree.method_name(call) == "forward":
+        found = {tree.text(tree.receiver(call)): owner}
+    elif is_trainer or (callable(callee) and hasattr(callee, "__code__") and objects.is_users(callee)):
+        found = {tree.text(given): evidence.value(given) for given in tree.arguments(call)}
+        if is_trainer and "model" in getattr(owner, "__dict__", ()):
+            found[f"{tree.operand(tree.receiver(call))}.model"] = vars(owner)["model"]
+    else:
+        return {}
+    will_move = is_trainer and str(type(owner).__module__).startswith(("lightning", "pytorch_lightning"))
+    found = {text: model for text, model in found.items() if objects.is_module(model)}
+    on_xla = (placement.on_device(evidence, given).value for given in tree.arguments(call))
+    return (
+        found
+        if will_move or any("xla" in objects.devices_of(m) for m in found.values()) or any(on_xla)
+        else {}
+    )
+
+
+@on_reach(_calls, times=2, phase="general")
+def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
+    if not placement.uses_xla(evidence) and not evidence.program.methods("fit", "train"):
+        return
+    edit, lives, causes = Editor(evidence), [], []
+    for (text, model), kind in itertools.product(_models(evidence, call).items(), _KINDS):
+        classes = [f"torch.nn.{name}" for name in kind.classes]
+        layers = (layer for layer in model.modules() if objects.is_instance(layer, *classes))
+        found = [layer for layer in layers if not layer_hooks.has(layer, kind.hook)]
+        if layer := next((layer for layer in found if kind.differs(evidence, layer)), None):
+            lives.append(layer_hooks.add(edit, call, text, model, classes, f"cpu_values.{kind.hook}"))
+            causes.append(f"`{text}` holds `{type(layer).__name__}`, {kind.how}.")
+    if lives:
+        fix = edit.fix("Correct it in a hook.", live=lambda: together([live() for live in lives]))
+        yield evidence.finding(call, "A layer gives another result on XLA", " ".join(causes), fix)

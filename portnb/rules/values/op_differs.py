@@ -1,0 +1,298 @@
+"""An op gives another value, gradient or dtype on XLA than on the CPU, and nothing raises.
+
+    -positions = mask.cumsum(1)
+    +positions = widened(mask).cumsum(1)
+
+| op | on XLA | the fix |
+| --- | --- | --- |
+| `cumsum` of booleans or small integers | keeps their dtype | widen them first |
+| `elu`, `selu`, `celu` | wrong gradient | a formula |
+| `count_nonzero` | counts in the input's dtype | a sum |
+| `diagonal` of three or more axes | other elements | move the axes last |
+| `amax`, `amin` with no `dim` | reduces nothing | name every axis |
+| `avg_pool` with `divisor_override` | other values at a padded edge | call it on the CPU |
+| `interpolate` by a factor that gives no whole size | other pixels | the same |
+| the rest of [the survey](checks.md#ops-that-differ) | other values | the same |
+
+The fixes are safe: each gives the CPU's values. Where torch leaves the result open, as for the order of ties in
+`topk` and the signs of `svd`'s vectors, or where the op changes its arguments, there is only a finding.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from portnb.facts import dataflow, placement
+from portnb.live import objects
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
+from portnb.source import flow, pasting, tree
+from portnb.source.program import Program
+
+_FLOAT_RESULTS = ("float", "double", "half", "softmax", "sigmoid", "exp", "log", "rand", "randn", "linspace")
+_KEEP_DTYPE = (
+    "to",
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "flip",
+    "clone",
+    "detach",
+    "contiguous",
+)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call of an op as a function or as a method. Positions count the input as 0."""
+
+    evidence: Evidence
+    node: ast.Call
+
+    @property
+    def is_method(self) -> bool:
+        return not self.evidence.program.called(self.node)
+
+    def argument(self, index: int, name: str) -> ast.expr | None:
+        if self.is_method and not index:
+            return tree.receiver(self.node)
+        return tree.argument(self.node, index - self.is_method, name)
+
+    def value(self, index: int, name: str, default: Any = None) -> Any:
+        given = self.argument(index, name)
+        return default if given is None else self.evidence.known_value(given)
+
+    @property
+    def tensor(self) -> Any:
+        """The input, if it is known and no other caller may pass another kind. Else None."""
+        given, program = self.argument(0, "input"), self.evidence.program
+        function = tree.function_of(self.node)
+        if given is None or not objects.is_tensor(value := self.evidence.value(given)):
+            return None
+        is_shared = function and len(flow.callers(program, function)) > 1
+        return None if is_shared and dataflow.depends_on_caller(program, given) else value
+
+
+def _dtype(evidence: Evidence, node: ast.expr | None) -> str:
+    """`float`, `int64`, `narrow` for booleans and small integers, or "" if it is not known."""
+    if node is None:
+        return ""
+    if objects.is_tensor(value := evidence.value(node)):
+        is_float = value.is_floating_point() or value.is_complex()
+        return "float" if is_float else "int64" if value.element_size() == 8 else "narrow"
+    name = evidence.program.callee(node)
+    if isinstance(node, ast.Compare) or name in ("bool", "int", "byte", "eq", "ne"):
+        return "narrow"
+    if name in _FLOAT_RESULTS or name in ("long", "arange"):
+        return "float" if name in _FLOAT_RESULTS else "int64"
+    if isinstance(node, ast.BinOp):
+        sides = {_dtype(evidence, side) for side in (node.left, node.right)}
+        return "float" if "float" in sides or isinstance(node.op, ast.Div) else "int64" * ("int64" in sides)
+    if isinstance(node, ast.Constant):
+        return "float" * isinstance(node.value, float)
+    if (
+        isinstance(node, ast.Call)
+        and tree.method_name(node) in _KEEP_DTYPE
+        and "torch." not in tree.text(node)
+    ):
+        return _dtype(evidence, tree.receiver(node))
+    return _dtype(evidence, node.value) if isinstance(node, ast.Subscript) else ""
+
+
+def _may_be_narrow(call: _Call) -> bool:
+    given = call.argument(0, "input")
+    if given is None or tree.last_name(given) == "widened" or tree.keyword(call.node, "dtype"):
+        return False
+    is_uncertain = call.tensor is None and objects.is_tensor(call.evidence.value(given))
+    return is_uncertain or _dtype(call.evidence, given) in ("narrow", "")
+
+
+def _is_whole(call: _Call) -> bool:
+    return _dtype(call.evidence, call.argument(0, "input")) in ("narrow", "int64")
+
+
+def _is_bool(call: _Call) -> bool:
+    return _dtype(call.evidence, call.argument(0, "input")) == "narrow"
+
+
+def _is_not_last_two(call: _Call, dim1: int = 0, dim2: int = 1) -> bool:
+    axes, rank = (
+        (call.value(2, "dim1", dim1), call.value(3, "dim2", dim2)),
+        getattr(call.tensor, "ndim", None),
+    )
+    return axes != (-2, -1) and (rank is None or (rank > 2 and axes != (rank - 2, rank - 1)))
+
+
+def _gives_no_whole_size(call: _Call) -> bool:
+    factor = call.value(2, "scale_factor")
+    if (
+        factor is None
+        or factor is MISSING
+        or call.value(5, "recompute_scale_factor") is True
+        or call.value(4, "align_corners") is True
+    ):
+        return False
+    factors = list(factor) if isinstance(factor, (list, tuple)) else [factor] * 3
+    sizes = (1, 1, 1) if call.tensor is None else call.tensor.shape[2:]
+    return any(size * each % 1 for size, each in zip(sizes, factors, strict=False))
+
+
+def _has_several_factors(call: _Call) -> bool:
+    calls = call.evidence.program.calls("torch.nn.functional.pixel_shuffle", "torch.pixel_shuffle")
+    return len({tree.constant(tree.argument(other, 1, "upscale_factor")) for other in calls}) > 1
+
+
+def _widen(edit: Editor, call: _Call) -> None:
+    given = call.argument(0, "input")
+    assert given is not None
+    is_shared = dataflow.depends_on_caller(edit.program, given) and not isinstance(given, ast.Compare)
+    if _dtype(call.evidence, given) == "narrow" and not is_shared:
+        edit.append(given, ".long()")
+    else:
+        edit.wrap(given, f"{edit.recipe('cpu_values.widened', call.node)}(", ")")
+
+
+def _name_axes(edit: Editor, call: _Call) -> None:
+    given = call.argument(0, "input")
+    assert given is not None
+    edit.append(given, ".flatten()")
+    edit.add_argument(call.node, "dim=0")
+
+
+def _formula(name: str) -> Callable[[Editor, _Call], None]:
+    return lambda edit, call: edit.replace_callee(call.node, edit.recipe(f"cpu_values.{name}", call.node))
+
+
+def _on_cpu(edit: Editor, call: _Call) -> None:
+    node, recipe = call.node, edit.recipe("cpu_values.on_cpu", call.node)
+    start, opened = tree.span(node)[0], tree.cell_of(node).text.index("(", tree.span(node.func)[1]) + 1
+    if call.is_method:
+        first, last = tree.span(tree.receiver(node))
+        edit.splice(
+            node, start, first, f"{recipe}({edit.name('torch.Tensor', node)}.{tree.method_name(node)}, "
+        )
+        edit.splice(node, last, opened, ", " if node.args or node.keywords else "")
+    else:
+        edit.splice(node, start, opened, f"{recipe}({tree.text(node.func)}, ")
+
+
+@dataclass(frozen=True)
+class _Op:
+    names: str  # as in torch's operator database
+    how: str
+    repair: Callable[[Editor, _Call], None] | None
+    differs: Callable[[_Call], Any] = lambda call: True
+    needs_values: bool = False  # so it is asked as the call is reached, and not before the cell runs
+
+
+_OTHER = "gives other values"
+OPS = (
+    _Op("cumsum", "keeps the dtype of booleans and small integers", _widen, _may_be_narrow, True),
+    *(
+        _Op(
+            f"nn.functional.{name}",
+            "has a wrong gradient for every negative input",
+            _formula(f"{name}_by_where"),
+            lambda call: call.value(1 if "selu" in tree.text(call.node.func) else 2, "inplace") is not True,
+        )
+        for name in ("elu", "selu", "celu")
+    ),
+    _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
+    _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
+    _Op(
+        "amax amin",
+        "reduces nothing",
+        _name_axes,
+        lambda call: len(tree.arguments(call.node)) + call.is_method == 1,
+    ),
+    _Op(
+        "nn.functional.avg_pool2d nn.functional.avg_pool3d",
+        "divides by another number at the edges",
+        _on_cpu,
+        lambda call: (
+            call.value(6, "divisor_override") and (call.value(3, "padding") or call.value(4, "ceil_mode"))
+        ),
+    ),
+    _Op(
+        "nn.functional.interpolate nn.functional.upsample",
+        "reads other pixels",
+        _on_cpu,
+        _gives_no_whole_size,
+        True,
+    ),
+    _Op("nn.functional.upsample_nearest", "reads other pixels", _on_cpu, _gives_no_whole_size, True),
+    _Op("nn.functional.pixel_shuffle", "may take one factor for another", _on_cpu, _has_several_factors),
+    _Op(
+        "nn.functional.pdist",
+        _OTHER,
+        _on_cpu,
+        lambda call: call.argument(1, "p") and call.value(1, "p") not in (1, 2),
+    ),
+    _Op("norm", _OTHER, _on_cpu, lambda call: call.value(1, "p") == "nuc" and call.argument(2, "dim")),
+    _Op("diag_embed linalg.diagonal", _OTHER, _on_cpu, lambda call: _is_not_last_two(call, -2, -1)),
+    _Op("asin isneginf", _OTHER, _on_cpu, _is_bool, True),
+    _Op("linalg.inv_ex linalg.svdvals diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
+    _Op("masked.argmax masked.argmin masked.logsumexp native_dropout_backward", _OTHER, _on_cpu),
+    _Op("linalg.matrix_rank", _OTHER, _on_cpu, lambda call: getattr(call.tensor, "ndim", 3) > 2, True),
+    _Op("topk kthvalue cummax", "breaks ties in another way", None, _is_whole, True),
+    _Op("svd linalg.svd linalg.eigh", "may give its vectors the other sign", None),
+    _Op("__rpow__", "gives 0 for some negative integer powers", None),
+    _Op(
+        "nn.functional.batch_norm",
+        "tracks the variance over n values and not n - 1",
+        None,
+        lambda call: call.value(5, "training") and call.value(2, "running_var") is not None,
+    ),
+)
+_BY_NAME = {name: op for op in OPS for name in op.names.split()}
+
+
+def _found(program: Program) -> dict[ast.Call, _Op]:
+    if _found not in program.cache:
+        found = {call: op for name, op in _BY_NAME.items() for call in program.calls(f"torch.{name}")}
+        found |= {
+            c: _BY_NAME[f"nn.functional.{n}"] for n in ("selu", "celu") for c in program.calls(f"torch.{n}")
+        }
+        found |= {
+            c: op for name, op in _BY_NAME.items() for c in program.methods(name) if not program.called(c)
+        }
+        plain = (
+            c
+            for c in found
+            if not (tree.unpacks_arguments(c) or tree.keyword(c, "out") or pasting.is_pasted(c))
+        )
+        program.cache[_found] = {call: found[call] for call in plain}
+    return program.cache[_found]
+
+
+@on_source()
+def in_source(evidence: Evidence) -> Findings:
+    for node, op in _found(evidence.program).items():
+        is_plain = op.repair is _widen and isinstance(_Call(evidence, node).argument(0, "input"), ast.Compare)
+        if (is_plain or not op.needs_values) and not evidence.program.has_run(node):
+            yield from _finding(evidence, node, op)
+
+
+@on_reach(_found, times=3)
+def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
+    if op := _found(evidence.program).get(node):
+        yield from _finding(evidence, node, op)
+
+
+def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:
+    call = _Call(evidence, node)
+    if (given := call.argument(0, "input")) is None or not placement.uses_xla(evidence):
+        return
+    on_xla = placement.on_device(evidence, given)
+    if on_xla.is_no or (call.is_method and not on_xla.value) or not op.differs(call):
+        return
+    edit = Editor(evidence)
+    if op.repair:
+        op.repair(edit, call)
+    fix = edit.fix("Compute what the CPU computes.") if op.repair else None
+    cause = f"On XLA `{tree.brief(node, 50)}` {op.how}."
+    yield evidence.finding(node, "An op gives another result on XLA", cause, fix)

@@ -1,0 +1,129 @@
+"""Each line differs on XLA as it is written, and gives the CPU's values and gradients once it is ported."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import portnb
+from portnb.rules.values.op_differs import OPS
+
+SETUP = """
+import copy
+import torch, torch_xla
+import torch.nn.functional as F
+from torch import nn
+
+device = torch_xla.device()
+torch.manual_seed(0)
+start = torch.randn(2, 4, 5, 5)
+
+def seen(out, x, model=None):
+    if out.requires_grad:
+        (out * torch.linspace(1, 2, out.numel()).view(out.shape).to(out.device)).sum().backward()
+    state = [] if model is None else model.state_dict().values()
+    return [t.detach().cpu() for t in (out, x.grad, *state) if t is not None]
+"""
+OPS_THAT_DIFFER = [
+    "(x > 0).cumsum(1)",
+    "torch.cumsum(x.ne(0).byte().flatten(), dim=0)",
+    "(lambda *masks: torch.stack(masks))(x > 0, x > 1).cumsum(-1)",
+    "F.elu(x, 0.5)",
+    "torch.selu(x)",
+    "F.celu(x, alpha=2.0)",
+    "(x > 0).count_nonzero()",
+    "x.diagonal(1)",
+    "torch.amax(x)",
+    "F.avg_pool2d(x, 3, 1, 1, True, False, 2)",
+    "F.interpolate(x, scale_factor=0.5, mode='bilinear')",
+    "x[0].norm('nuc', (1, 2))",
+    "F.pdist(x[0, 0], p=float('inf'))",
+    "torch.linalg.svdvals(x[0])",
+    "(x > 0).asin()",
+]
+LAYERS_THAT_DIFFER = [
+    "nn.BatchNorm2d(4)",
+    "nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4, momentum=None), nn.ReLU(inplace=True))",
+    "nn.Sequential(nn.Conv2d(4, 2, 1), nn.ELU(0.5), nn.SELU(), nn.CELU(2.0))",
+    "nn.AvgPool2d(3, 1, 1, True, False, 2)",
+    "nn.Upsample(scale_factor=1.7)",
+]
+
+
+def agrees_only_once_ported(new_shell, setup, cell, rule):
+    setup = f"{SETUP}{setup}\n{cell.replace('WHERE', repr('cpu'))}\nwanted = got"
+    cell, check = (
+        cell.replace("WHERE", "device"),
+        "torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)",
+    )
+    nb, plain = new_shell(), new_shell(portnb=False)
+    for shell in (nb, plain):
+        shell.run(setup)
+    assert plain.attempt(f"{cell}\n{check}").error, "nothing was wrong"
+    result = nb.port(cell)
+    assert rule in result.rules
+    nb.run(check)
+    plain.run(f"{result.source}\n{check}")
+    assert nb.port(result.source).source == result.source
+
+
+@pytest.mark.parametrize("code", OPS_THAT_DIFFER)
+def test_an_op(new_shell, code):
+    cell = f"x = start.clone().to(WHERE).requires_grad_()\nout = {code}\ngot = seen(out, x)"
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
+
+
+@pytest.mark.parametrize("code", LAYERS_THAT_DIFFER)
+def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
+    cell = """for fold in range(3):
+    model = copy.deepcopy(made).to(WHERE)
+    for scale in (1, 2):
+        x = (start * scale).to(WHERE).requires_grad_()
+        out = model(x)
+        got = seen(out, x, model)"""
+    agrees_only_once_ported(new_shell, f"made = {code}", cell, "layer-differs")
+
+
+def test_a_helper_that_gets_floats_first_and_a_mask_later(new_shell):
+    cell = """def running(values):
+    return values.cumsum(0)
+got = [running(start.to(WHERE)).cpu(), running(start.to(WHERE) > 0).cpu()]"""
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
+
+
+def test_a_model_with_the_hooks_can_be_scripted_and_pickled(nb):
+    nb.run(
+        SETUP + "model = nn.Sequential(nn.BatchNorm2d(4), nn.ELU(), nn.Upsample(scale_factor=1.5)).to(device)"
+    )
+    assert nb.port("x = start.to(device)\nout = model(x)").rules == ["layer-differs"]
+    nb.run("""
+        import pickle
+        host = copy.deepcopy(model).cpu().eval()
+        torch.testing.assert_close(torch.jit.script(host)(start), host(start))
+        assert b"portnb" not in pickle.dumps(host)
+    """)
+
+
+def test_what_xla_gets_right_is_left_alone(nb):
+    nb.run(
+        SETUP + "x = start.to(device)\nnorm, host = nn.BatchNorm2d(4).eval().to(device), nn.BatchNorm2d(4)"
+    )
+    result = nb.port("""
+        sums = x.cumsum(0), (x > 0).long().cumsum(0), (start > 0).cumsum(0), start.numpy().cumsum()
+        others = F.elu(x * 1, inplace=True), F.elu(start), x[0, 0].diagonal(dim1=-2, dim2=-1), x.amax(1), x.topk(2)
+        sized = F.interpolate(x, scale_factor=2), F.interpolate(x, size=3), F.avg_pool2d(x, 2)
+        normed = norm(x), host(start)
+    """)
+    assert result.findings == []
+
+
+def test_a_result_that_torch_leaves_open_is_only_named(nb):
+    nb.run(SETUP + "votes = torch.tensor([1, 3, 3, 0]).to(device)")
+    result = nb.port("best = votes.topk(2)")
+    assert result.status == "warned" and "ties" in result.said
+
+
+@pytest.mark.no_device
+def test_every_op_of_the_survey_has_a_repair_or_a_finding():
+    survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
+    assert {row["op"] for row in survey["differences"]} <= {name for op in OPS for name in op.names.split()}
