@@ -107,7 +107,8 @@ class Shell:
         self._process = _context.Process(target=_serve, args=(theirs, str(folder)))
         self._process.start()
         theirs.close()
-        self.run("%load_ext portnb" if portnb else "import sys; sys.modules['portnb'] = None")
+        if portnb is not None:
+            self.run("%load_ext portnb" if portnb else "import sys; sys.modules['portnb'] = None")
 
     def _ask(self, kind, code):
         self._pipe.send((kind, code))

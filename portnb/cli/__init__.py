@@ -18,8 +18,9 @@ from portnb.notebook.files import FileError
 
 _EXITS = (
     "exit status: 0 the notebook runs (check: nothing to change); 1 a failure remains (check: there are "
-    "findings); 2 bad arguments or unreadable input"
+    "findings; verify: it differed or failed); 2 bad arguments or unreadable input"
 )
+_STEPS = 10  # of a long loop in a rehearsal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,6 +53,12 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps above 0")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "portnb", description="Port a PyTorch notebook to the TPU.", epilog=_EXITS
@@ -67,7 +74,22 @@ def _parser() -> argparse.ArgumentParser:
     port.add_argument("-o", "--output", type=Path, metavar="OUT", required=True, help="the ported notebook")
     port.add_argument("--report", type=Path, metavar="PATH", help=".html or .json; written on failure too")
     port.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one cell (no limit)")
+    port.add_argument(
+        "--rehearse",
+        type=_steps,
+        nargs="?",
+        const=_STEPS,
+        metavar="STEPS",
+        help=f"cut long loops after STEPS ({_STEPS}), change no file, and verify OUT",
+    )
     flags.add_to(port)
+
+    verify = command("verify", "rehearse a notebook on the CPU and its port on XLA, and compare them")
+    verify.add_argument("original", type=Path, metavar="ORIGINAL", help="the notebook as it was")
+    verify.add_argument("ported", type=Path, metavar="PORTED", help="its port, by portnb or by anyone")
+    verify.add_argument("--steps", type=_steps, default=_STEPS, help=f"of each long loop ({_STEPS})")
+    verify.add_argument("--report", type=Path, metavar="PATH", help=".html or .json")
+    verify.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one cell (no limit)")
 
     check = command("check", "show findings and a diff, without running anything")
     check.add_argument("inputs", type=Path, nargs="+", metavar="IN", help="notebooks, or folders of them")

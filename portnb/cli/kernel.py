@@ -9,10 +9,11 @@ import contextlib
 import logging
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -27,6 +28,7 @@ from portnb.model import Report
 from portnb.notebook.helper_files import Copy
 
 GRACE = 10  # seconds for an interrupted cell to stop, before its kernel is killed
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _STARTUP = 180  # seconds
 _LONGEST_SOCKET_FOLDER = 80  # bytes
 _BATCH = "__import__('importlib').import_module('portnb.magics.batch')"
@@ -48,8 +50,12 @@ class Ran:
 
 
 class _ThisInterpreter(KernelSpecManager):
+    def __init__(self, launcher: Sequence[str]):
+        super().__init__()
+        self._launcher = launcher
+
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [sys.executable, *self._launcher, "-f", "{connection_file}"]
         argv.append("--IPKernelApp.capture_fd_output=False")  # or a library's last words die with the kernel
         return KernelSpec(argv=argv, display_name="portnb", language="python")
 
@@ -63,7 +69,12 @@ class Kernel:
     def interrupt(self) -> None:
         self._signalled.set()
 
-    async def run(self, text: str, options: str, timeout: float | None) -> Ran:
+    @property
+    def is_interrupted(self) -> bool:
+        return self._signalled.is_set()
+
+    async def run(self, text: str, options: str | None, timeout: float | None) -> Ran:
+        """With no options, the cell runs as it is."""
         cells = self._client.nb.cells
         cells.append(cell := v4.new_code_cell(text))
         ran = Ran([])
@@ -76,13 +87,14 @@ class Kernel:
 
         self._client.on_cell_error = note_error
         try:
-            await self._call(f"prepare({options!r})")
+            if options is not None:
+                await self._call(f"prepare({options!r})")
             running = asyncio.ensure_future(self._client.async_execute_cell(cell, len(cells) - 1))
             ran.stopped = await self._wait(running, timeout)
             await running
-            ran.report, ran.edited, self.copies = pickle.loads(
-                base64.b64decode(await self._call("collect()"))
-            )
+            if options is not None:
+                collected = base64.b64decode(await self._call("collect()"))
+                ran.report, ran.edited, self.copies = pickle.loads(collected)
         except DeadKernelError:
             ran.stopped = ran.stopped or f"the kernel died{await self._cause_of_death()}"
         except KernelError as error:
@@ -136,17 +148,21 @@ def _stopping_signals() -> list[signal.Signals]:
 
 
 @contextlib.asynccontextmanager
-async def started(folder: Path) -> AsyncIterator[Kernel]:
+async def started(
+    folder: Path,
+    launcher: Sequence[str] = ("-m", "ipykernel_launcher"),
+    variables: Mapping[str, str] | None = None,
+) -> AsyncIterator[Kernel]:
     """A kernel whose working directory is `folder`. Ctrl-C, SIGTERM and SIGHUP stop its cell, not this process."""
     quiet = logging.Logger("portnb.kernel", logging.CRITICAL)
-    manager = AsyncKernelManager(kernel_spec_manager=_ThisInterpreter(), log=quiet)
+    manager = AsyncKernelManager(kernel_spec_manager=_ThisInterpreter(launcher), log=quiet)
     settings = {"allow_errors": True, "record_timing": False, "store_widget_state": False}
     client = NotebookClient(
         v4.new_notebook(), manager, log=quiet, startup_timeout=_STARTUP, shell_timeout_interval=1, **settings
     )
     # So that `!pip` and `!python` mean this interpreter, as they would in its activated environment.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    environment = {**os.environ, "PATH": path, "PYDEVD_DISABLE_FILE_VALIDATION": "1"}
+    environment = {**os.environ, "PATH": path, "PYDEVD_DISABLE_FILE_VALIDATION": "1", **(variables or {})}
     with tempfile.TemporaryDirectory() as private, Path(private, "log").open("a+b") as log:
         if os.name == "posix" and len(os.fsencode(private)) < _LONGEST_SOCKET_FOLDER:
             manager.transport, manager.ip = "ipc", f"{private}/kernel"  # no port is opened

@@ -12,24 +12,35 @@ from portnb.notebook import helper_files
 from portnb.notebook.export import Export
 from portnb.notebook.files import FileError
 from portnb.views import sharing
+from portnb.views.summary import Summary
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _REPORT_MARKS = (b"<title>portnb report</title>", b'"status": ')
 
 
-def require_sound_paths(source: Path, output: Path, report: Path | None) -> None:
-    if report and report.suffix.lower() not in (".html", ".json"):
+def _require_apart(source: Path, path: Path) -> None:
+    notebook.require_writable(path)
+    if os.path.exists(path) and path.samefile(source):
+        raise FileError(f"cannot write {path}: it is the input, which portnb never changes")
+
+
+def require_sound_report(source: Path, report: Path | None) -> None:
+    if report is None:
+        return
+    if report.suffix.lower() not in (".html", ".json"):
         raise FileError(f"cannot write {report}: a report's name ends in .html or .json")
-    for path in filter(None, (output, report)):
-        notebook.require_writable(path)
-        if os.path.exists(path) and path.samefile(source):
-            raise FileError(f"cannot write {path}: it is the input, which portnb never changes")
+    _require_apart(source, report)
+    if _holds_something(report) and not _is_report(report):
+        raise FileError(f"cannot write {report}: it exists, and is not one of portnb's reports")
+
+
+def require_sound_paths(source: Path, output: Path, report: Path | None) -> None:
+    _require_apart(source, output)
     if report and os.path.realpath(report) == os.path.realpath(output):
         raise FileError(f"cannot write both the notebook and the report to {output}")
     if _holds_something(output) and _existing(output) is None:
         raise FileError(f"cannot write {output}: it exists, and is not a Python notebook")
-    if report and _holds_something(report) and not _is_report(report):
-        raise FileError(f"cannot write {report}: it exists, and is not one of portnb's reports")
+    require_sound_report(source, report)
     helper_files.require_replaceable(helper_files.folder_beside(output))
 
 
@@ -75,11 +86,13 @@ def write_notebook(path: Path, ported: Export) -> None:
     ported.write(path)
 
 
-def write_report(path: Path, reports: list[Report]) -> None:
+def write_report(path: Path, reports: list[Report], summary: Summary) -> None:
     if path.suffix.lower() == ".json":
         data = [sharing.shareable(report).to_dict() for report in reports]
+        for last in data[-1:]:  # so that the file stays a list of reports
+            last["summary"] = summary.to_dict()
         notebook.write_text(path, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
     else:
-        from portnb.views import html  # it brings matplotlib
+        from portnb.views import html, table  # it brings matplotlib
 
-        notebook.write_text(path, html.page(reports))
+        notebook.write_text(path, html.page(reports, table.html(summary)))

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import contextlib
-import re
 import sys
 import time
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import indent
-from typing import TextIO
 
 from portnb import options as flags
 from portnb.cli import kernel as kernels
-from portnb.cli import outputs
-from portnb.cli.terminal import printable
+from portnb.cli import outputs, rehearse
+from portnb.cli.terminal import say
 from portnb.model import Finding, Options, Report
 from portnb.notebook import files as notebook
 from portnb.notebook.additions import Draft
 from portnb.notebook.export import Export
 from portnb.notebook.files import FileError, Json
 from portnb.notebook.helper_files import Copy
+from portnb.rehearsal.plan import Plan
 from portnb.source.cell import Cell
 from portnb.source.plain import Stripper, first_line, with_ending_of
-from portnb.views import text, wording
+from portnb.views import table, text, wording
+from portnb.views.summary import summarise
 
 _UNPARSED = ("SyntaxError", "IndentationError", "TabError")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @dataclass
@@ -42,33 +41,59 @@ class Job:
 
 
 def run(given: argparse.Namespace) -> int:
-    book = notebook.read(given.input)
+    book, folder = notebook.read(given.input), given.input.absolute().parent
     outputs.require_sound_paths(given.input, given.output, given.report)
-    options, ported = flags.from_arguments(given), Export(book)
-    porting = Porting(_plan(ported, options, given.input), given.timeout, options.quiet)
-    finished = False
-    try:
-        finished = asyncio.run(porting.run(given.input.absolute().parent))
-    except kernels.KernelError as error:
-        porting.failures.append(str(error))
-    finally:
-        path = given.output if finished else outputs.place_for_unfinished(given.output)
+    options, ported, original = flags.from_arguments(given), Export(book), rehearse.script(book, folder)
+    porting = Porting(_plan(ported, options, given.input), given.timeout, options.quiet, bool(given.rehearse))
+    verified, numbers, obstacles = None, list[int](), list[str]()
+    with rehearse.scratch() as scratch:
         try:
-            ported.copies = porting.copies
-            outputs.write_notebook(path, ported)
+            plan = Plan(scratch / "porting", given.rehearse, len(porting.jobs))
+            kernel = rehearse.started(folder, plan) if given.rehearse else kernels.started(folder)
+            path = _port(porting, kernel, ported, given.output)
+            if given.rehearse and porting.finished and porting.jobs:
+                numbers = _numbers(ported.book, porting.jobs)
+                # Fixed modules are imported from beside the output. Data lies beside the input.
+                script = rehearse.script(ported.book, path.absolute().parent if ported.copies else folder)
+                verified = rehearse.verify(
+                    original, script, given.rehearse, scratch, given.timeout, options.quiet
+                )
+        except kernels.KernelError as error:
+            porting.failures.append(str(error))
+            obstacles.append(str(error).partition("\n")[0].rstrip("."))
         finally:
+            may_fail = {job.count for job in porting.jobs if "raises-exception" in notebook.tags(job.cell)}
+            summary = summarise(porting.reports, verified, numbers, obstacles, may_fail)
             if given.report:
-                outputs.write_report(given.report, porting.reports)
-    kept = "" if path == given.output else f" {given.output} is left as it was."
-    _say(" ".join([f"Wrote {path}: {porting.summary()}.{kept}", *ported.notes]), sys.stdout)
-    for failure in porting.failures:
-        _say(f"portnb: {failure}", sys.stderr)
-    return 1 if porting.failures else 0
+                outputs.write_report(given.report, porting.reports, summary)
+    if verified is None:  # else the table tells the causes from their consequences
+        for failure in porting.failures:
+            say(f"portnb: {failure}", sys.stderr)
+    say(f"\n{table.text(summary)}", sys.stdout)
+    return int(not verified.matched if verified else bool(porting.failures))
 
 
-def _say(line: str, stream: TextIO, end: str = "\n") -> None:
-    with contextlib.suppress(OSError):  # the terminal has gone, and the work must still be saved
-        print(printable(line), end=end, file=stream, flush=True)
+def _port(
+    porting: Porting, kernel: AbstractAsyncContextManager[kernels.Kernel], ported: Export, output: Path
+) -> Path:
+    """Run the cells, and write the notebook however that ends. Returns where."""
+    try:
+        asyncio.run(porting.run(kernel))
+    finally:
+        path = output if porting.finished else outputs.place_for_unfinished(output)
+        ported.copies = porting.copies
+        outputs.write_notebook(path, ported)
+        kept = "" if path == output else f" {output} is left as it was."
+        say(" ".join([f"Wrote {path}: {porting.summary()}.{kept}", *ported.notes]), sys.stdout)
+    return path
+
+
+def _numbers(book: Json, jobs: list[Job]) -> list[int]:
+    """For each cell of the output, its number in the reports. An added cell has that of the next."""
+    counts, numbers = {id(job.cell): job.count for job in jobs}, [len(jobs)]
+    for cell, _ in reversed(rehearse.runnable(book)):
+        numbers.append(counts.get(id(cell), numbers[-1]))
+    return numbers[:0:-1]
 
 
 def _plan(ported: Export, options: Options, path: Path) -> list[Job]:
@@ -97,17 +122,17 @@ def _plan(ported: Export, options: Options, path: Path) -> list[Job]:
 class Porting:
     """Runs the cells in order, and keeps the notebook up to date after each."""
 
-    def __init__(self, jobs: list[Job], timeout: float | None, quiet: bool):
-        self.jobs, self.timeout, self.quiet = jobs, timeout, quiet
+    def __init__(self, jobs: list[Job], timeout: float | None, quiet: bool, rehearses: bool):
+        self.jobs, self.timeout, self.quiet, self.rehearses = jobs, timeout, quiet, rehearses
+        self.finished = not jobs  # the run has reached the notebook's end
         self.reports: list[Report] = []
         self.failures: list[str] = []
         self.copies: list[Copy] = []
 
-    async def run(self, folder: Path) -> bool:
-        """Returns whether the run reached the notebook's end."""
+    async def run(self, starting: AbstractAsyncContextManager[kernels.Kernel]) -> None:
         if not self.jobs:
-            return True
-        async with kernels.started(folder) as kernel:
+            return
+        async with starting as kernel:
             for job in self.jobs:
                 self._progress(f"In [{job.count}] of {len(self.jobs)}: {first_line(job.text)} ... ", end="")
                 start = time.monotonic()
@@ -115,22 +140,25 @@ class Porting:
                 report = self._keep(job, ran, kernel)
                 self._progress(f"{report.status} ({time.monotonic() - start:.1f} s)")
                 if self._is_worth_showing(report):
-                    _say(indent(text.render(report), "  "), sys.stdout, end="\n\n")
+                    say(indent(text.render(report), "  "), sys.stdout, end="\n\n")
                 if not self._may_go_on(job, ran):
-                    return False
-        return True
+                    return
+        self.finished = True
 
     def _progress(self, line: str, end: str = "\n") -> None:
         if not self.quiet:
-            _say(line, sys.stderr, end)
+            say(line, sys.stderr, end)
 
     def _is_worth_showing(self, report: Report) -> bool:
+        if self.rehearses:  # the closing table has what is open, and the report has the rest
+            return False
         settled = ("clean", "repaired") if self.quiet else ("clean",)
         checked = wording.differs(report) if self.quiet else bool(report.checks)
         return report.status not in settled or bool(report.notes) or checked
 
     def _keep(self, job: Job, ran: kernels.Ran, kernel: kernels.Kernel) -> Report:
-        job.cell.update(execution_count=job.count, outputs=ran.outputs)
+        if not self.rehearses:
+            job.cell.update(execution_count=job.count, outputs=ran.outputs)
         self.copies = kernel.copies
         for earlier in self.jobs[: job.count]:
             if earlier.count in ran.edited:
@@ -146,7 +174,7 @@ class Porting:
             )
             report = replace(report, findings=(*report.findings, finding), error=title, unfixed=True)
         elif ran.error and not report.error:
-            report = replace(report, error=_COLOUR.sub("", ran.error), unfixed=True)
+            report = replace(report, error=kernels.COLOUR.sub("", ran.error), unfixed=True)
         self.reports.append(report)
         return report
 
@@ -154,10 +182,13 @@ class Porting:
         if not ran.stopped and (not ran.error or "raises-exception" in notebook.tags(job.cell)):
             return True
         place = f"In [{job.count}] (`{first_line(job.text)}`)"
-        error = _COLOUR.sub("", ran.error).partition("\n")[0][:300]
+        error = kernels.COLOUR.sub("", ran.error).partition("\n")[0][:300]
         if not ran.stopped and ran.error.startswith(_UNPARSED) and not Cell(job.text).parses:
             self.failures.append(f"{place} does not parse, and is left as it is: {error}")
             return True  # none of it ran, so the cells after it are worth porting
+        if self.rehearses and not ran.stopped:
+            self.failures.append(f"{place} failed: {error}")
+            return True
         rest = len(self.jobs) - job.count
         after = f" {wording.count(rest, 'later cell')} did not run." if rest else ""
         self.failures.append(f"stopped at {place}: {(ran.stopped or error).rstrip('.')}.{after}")
@@ -171,8 +202,4 @@ class Porting:
             f"ran {len(self.reports)} of {wording.count(len(self.jobs), 'cell')}",
             f"applied {wording.count(applied, 'fix', 'fixes')} in {wording.count(changed, 'cell')}",
         ]
-        if waiting := len(fixes) - applied:
-            parts.append(f"{wording.count(waiting, 'fix waits', 'fixes wait')} for you")
-        if differed := sum(check.outcome == "differed" for report in self.reports for check in report.checks):
-            parts.append(f"{wording.count(differed, 'check')} differed")
         return ", ".join(parts)

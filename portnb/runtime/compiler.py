@@ -18,6 +18,9 @@ from portnb.source import tree
 from portnb.source.cell import Cell
 from portnb.source.ledger import Ledger
 
+# They are to helper files what the shell's tree transformers are to cells.
+FILE_TRANSFORMERS: list[ast.NodeTransformer] = []
+
 
 class Compiler:
     def __init__(self, host: Host, ledger: Ledger):
@@ -80,7 +83,9 @@ class Compiler:
         flags = sum({getattr(__future__, alias.name).compiler_flag for s in futures for alias in s.names})
         # IPython compiles statement by statement, and so allows a `__future__` import anywhere.
         module = ast.Module(sorted(body, key=lambda statement: not is_future(statement)), [])
-        if not cell.path:
+        if cell.path:
+            module = _transformed(module)
+        else:
             module, flags = self.host.transform(module), self.host.future_flags(flags)
         with warnings.catch_warnings():
             if cell.previous or runtime is None:  # the user has seen them for the first version
@@ -92,12 +97,18 @@ class Compiler:
         return self.compile(Copier(self.host.translate).block(statements), cell)
 
 
+def _transformed(module: ast.Module) -> ast.Module:
+    for transformer in FILE_TRANSFORMERS:
+        module = transformer.visit(module)
+    return module
+
+
 @tree.remembered
 def _code_in(module: ast.Module) -> set[CodeType]:
     """Every piece of code that importing a helper file makes."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            code = compile(tree.cell_of(module).text, "", "exec", dont_inherit=True)
+            code = compile(_transformed(ast.parse(tree.cell_of(module).text)), "", "exec", dont_inherit=True)
         except SyntaxError:
             return set()
     return {code, *inner_code(code)}

@@ -16,19 +16,20 @@ from portnb.runtime import instrumentable
 from portnb.runtime.taps import Tap
 from portnb.source import tree
 from portnb.targets import xla
-from portnb.verify import comparison, region
+from portnb.verify import checks, comparison, region
 from portnb.verify.capture import Capture, Search
 from portnb.verify.errors import Unverifiable, reason_of
 from portnb.verify.region import Line, Region
 from portnb.verify.tape import Recorder
 
 if TYPE_CHECKING:
-    from portnb.verify.trial import Record
+    from portnb.verify.trial import Trial
 
 _CALL: Line = (0, 0)  # stands for the first call of a model, in a cell that does not train
 _MOST_NAMED = 6
 _NUDGE = 1e-3  # of the tolerance: about the rounding of one layer
-_MOST_NUDGES = 4
+_COARSE_NUDGE = 0.15  # the same, where products are rounded to 16 bits
+_MOST_NUDGES = 8
 
 
 class Verifier(Observer):
@@ -142,7 +143,7 @@ class Verifier(Observer):
             searches = {line: search for line, search in searches.items() if search.ran or search.failure}
         if report.error or not searches:
             reason = "did not finish" if report.error else "ran no training step and called no model"
-            return replace(report, checks=(*report.checks, *comparison.unchecked(f"the cell {reason}")))
+            return replace(report, checks=(*report.checks, *checks.unchecked(f"the cell {reason}")))
         steps, findings = {}, list(report.findings)
         for (_, line), search in searches.items():
             try:
@@ -150,7 +151,7 @@ class Verifier(Observer):
                     raise Unverifiable(search.failure)
                 steps[line] = self._compare(search.best, search.ran)
             except Unverifiable as reason:
-                steps[line] = comparison.unchecked(str(reason))
+                steps[line] = checks.unchecked(str(reason))
             if search.best and (wrong := [check for check in steps[line] if check.outcome == "differed"]):
                 title, cause = (
                     "The ported step differs from the original",
@@ -158,13 +159,13 @@ class Verifier(Observer):
                 )
                 found = self.run.evidence().finding(search.best.region.block[0], title, cause)
                 findings.append(replace(found, rule="verify"))
-        return replace(report, checks=(*report.checks, *comparison.combine(steps)), findings=tuple(findings))
+        return replace(report, checks=(*report.checks, *checks.combine(steps)), findings=tuple(findings))
 
     def _compare(self, capture: Capture, ever_ran: set[Line]) -> list[Check]:
         from portnb.verify import trial  # these import torch
-        from portnb.verify.rehearsal import Rehearsal
+        from portnb.verify.replay import Replay
 
-        chosen, play = capture.region, Rehearsal(self.run, capture).play
+        chosen, play = capture.region, Replay(self.run, capture).play
         cell = self.run.latest(tree.cell_of(chosen.block[0]))
         ported_code = region.in_version(chosen, cell)
         try:  # on XLA first: a backward pass on the CPU before any there would break the device's
@@ -179,38 +180,39 @@ class Verifier(Observer):
                 f"{early}the step cannot run apart from the cell ({reason_of(error)})"
             ) from None
 
-        def as_written(nudge: Any = None) -> Record:
+        def as_written(leader: Any, nudge: Any = None) -> Trial:
             with self._original_functions():
-                return play(region.in_version(chosen, cell.original), True, nudge)
+                return play(region.in_version(chosen, cell.original), True, leader, nudge)
 
         against = "Compared with the original code on the CPU."
-        reference: Callable[..., Record] = as_written
+        reference: Callable[..., Trial] = as_written
         try:
-            original = reference()
+            original = reference(ported.records)
         except Exception as error:
             against = f"The original cannot run on the CPU ({reason_of(error)}), "
             against += "so this was compared with the ported code there."
             reference = partial(play, ported_code, True)
             try:
-                if "xla" not in ported.devices:
+                if not ported.on_xla:
                     raise error
-                original = reference()
+                original = reference(ported.records)
             except Exception:
                 raise Unverifiable(
                     f"there is nothing to compare with: the original fails on the CPU ({reason_of(error)})"
                 ) from None
-        on_tpu = xla.started() and "CPU backend" not in xla.describe()[1]
-        allowed = comparison.tolerance(ported, original, on_tpu)
-        checks = comparison.compare(ported, original, allowed)
-        # A ReLU that is just on or just off changes the gradients of a deep network by far more than rounding.
-        nudge, nudged = trial.nudger(allowed * _NUDGE), list[Any]()
+        on_tpu = ported.on_xla and "CPU backend" not in xla.describe()[1]
+        allowed = comparison.tolerance(ported.dtypes | original.dtypes, on_tpu)
+        found = checks.compare(ported.records, original.records, allowed)
+        # Outside a module, a ReLU that is just on or just off still changes gradients by far more than rounding.
+        share, leader = (_NUDGE, []) if allowed <= _NUDGE else (_COARSE_NUDGE, ported.records)
+        nudge, nudged = trial.nudger(allowed * share), list[Any]()
         with suppress(Exception):
-            while len(nudged) < _MOST_NUDGES and any(check.outcome == "differed" for check in checks):
-                nudged.append(reference(nudge))
-                checks = comparison.compare(ported, original, allowed, nudged)
+            while len(nudged) < _MOST_NUDGES and any(check.outcome == "differed" for check in found[:-1]):
+                nudged.append(reference(leader, nudge).records)
+                found = checks.compare(ported.records, original.records, allowed, nudged)
         allowances = _allowances(ported, capture, sorted(line for _, line in ever_ran - capture.ran))
         self.run.note(" ".join([f"--verify ran one step on copies. {against}", *allowances]))
-        return checks
+        return found
 
     @contextmanager
     def _original_functions(self) -> Iterator[None]:
@@ -229,7 +231,7 @@ def _marks(chosen: Region) -> set[ast.stmt]:
     return {chosen.block[0], chosen.block[-1], *chosen.steps, *chosen.passes}
 
 
-def _allowances(ported: Record, capture: Capture, missed: list[int]) -> list[str]:
+def _allowances(ported: Trial, capture: Capture, missed: list[int]) -> list[str]:
     replayed = ", ".join(f"`{name}`" for name in ported.replayed[:_MOST_NAMED])
     replayed += " and others" * (len(ported.replayed) > _MOST_NAMED)
     sentences = [
@@ -244,8 +246,8 @@ def _allowances(ported: Record, capture: Capture, missed: list[int]) -> list[str
         (ported.unscanned, "torch's own GRU stood in for torch-xla's, which is not itself checked."),
         (ported.silenced, "Dropout inside attention and recurrent layers was switched off."),
         (
-            ported.normalised,
-            "BatchNorm's running variance is left out: XLA's is biased, and the CPU's is not.",
+            any(record.slack for record in ported.records),
+            "BatchNorm's running variance may be off by one part in its batch's size: XLA's is biased.",
         ),
     ]
     return [sentence for applies, sentence in sentences if applies]

@@ -43,8 +43,8 @@ class ShareableReport(Report):
         return page([self])
 
 
-def page(reports: Iterable[Report]) -> str:
-    """One page that loads nothing from elsewhere."""
+def page(reports: Iterable[Report], closing: str = "") -> str:
+    """One page that loads nothing from elsewhere. `closing` is HTML for its end."""
     sections = "".join(
         (f"<h2>In [{report.cell}]</h2>" if report.cell is not None else "") + _report(report)
         for report in map(sharing.shareable, reports)
@@ -53,7 +53,7 @@ def page(reports: Iterable[Report]) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1"><title>portnb report</title>'
         f"<style>{_PAGE_STYLE}</style>{style()}</head>"
-        f"<body><h1>portnb report</h1>{sections or '<p>No cell was ported.</p>'}</body></html>\n"
+        f"<body><h1>portnb report</h1>{sections + closing or '<p>No cell was ported.</p>'}</body></html>\n"
     )
 
 

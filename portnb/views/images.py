@@ -44,6 +44,17 @@ def steps(measured: Sequence[Step]) -> str:
     return _embed(draw)
 
 
+def losses(curves_by_run: dict[str, list[float]]) -> str:
+    """The plot of two runs' losses."""
+
+    def draw() -> Picture:
+        from portnb.views import curves
+
+        return curves.draw(curves_by_run)
+
+    return _embed(draw)
+
+
 def _embed(draw: Callable[[], Picture]) -> str:
     try:
         picture = draw()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -17,11 +17,12 @@ from portnb.source import tree
 from portnb.verify import kinds, trial
 from portnb.verify.capture import Capture
 from portnb.verify.errors import Unverifiable
+from portnb.verify.record import Record
 from portnb.verify.shadow import Shadow
 from portnb.verify.tape import Player
 
 
-class Rehearsal:
+class Replay:
     """It is the runtime of the code that it compiles."""
 
     def __init__(self, run: RunView, capture: Capture):
@@ -30,8 +31,12 @@ class Rehearsal:
         self._swapped: dict[FunctionType, CodeType] = {}
 
     def play(
-        self, statements: list[ast.stmt], on_cpu: bool, nudge: Callable[[Any], Any] | None = None
-    ) -> trial.Record:
+        self,
+        statements: list[ast.stmt],
+        on_cpu: bool,
+        leader: Sequence[Record] = (),
+        nudge: Callable[[Any], Any] | None = None,
+    ) -> trial.Trial:
         capture, module = self.capture, self.capture.module
         # A later fix, or the original, may name what the captured code did not. That is copied as it is now.
         edited = [s for s in self.run.program.statements if tree.cell_of(s).previous]
@@ -56,14 +61,14 @@ class Rehearsal:
                 return {name: owner[name] for owner, name in helpers if name in owner} | mine
 
             try:
-                record = trial.run(
-                    self._step(statements, on_cpu), scope, variables, player, capture.region, nudge
+                result = trial.run(
+                    self._step(statements, on_cpu), scope, variables, player, capture.region, leader, nudge
                 )
             except Exception as error:
                 raise player.failure or error from None
         if player.failure:
             raise player.failure
-        return record
+        return result
 
     @contextlib.contextmanager
     def _tapping(self, player: Player) -> Iterator[None]:

@@ -5,7 +5,7 @@ import copy, torch
 import torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0)
-batches = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(3)]
+batches = [(torch.randn(16, 4), torch.randint(3, (16,))) for _ in range(3)]
 """
 TRAIN = """
 device = torch.device("cuda")
@@ -160,7 +160,7 @@ EVERYDAY = {
         rnn, head = nn.GRU(2, 4, batch_first=True).cuda(), nn.Linear(4, 3).cuda()
         optimizer = torch.optim.SGD([*rnn.parameters(), *head.parameters()], lr=0.1)
         for x, y in batches[:1]:
-            hidden = F.dropout(rnn(x.cuda().view(8, 2, 2))[0], 0.5)
+            hidden = F.dropout(rnn(x.cuda().view(16, 2, 2))[0], 0.5)
             hidden = F.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.5)
             F.cross_entropy(head(hidden[:, -1]), y.cuda()).backward()
             optimizer.step()
@@ -201,7 +201,7 @@ EVERYDAY = {
         rnn = nn.RNN(2, 3, nonlinearity="relu", batch_first=True).cuda()
         optimizer = torch.optim.RMSprop(rnn.parameters(), lr=0.001)
         for x, y in batches[:2]:
-            loss = F.cross_entropy(rnn(x.cuda().view(8, 2, 2))[0][:, -1], y.cuda())
+            loss = F.cross_entropy(rnn(x.cuda().view(16, 2, 2))[0][:, -1], y.cuda())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -211,7 +211,7 @@ EVERYDAY = {
         judge = nn.Linear(4, 1).cuda()
         for_maker, for_judge = torch.optim.Adam(maker.parameters()), torch.optim.Adam(judge.parameters())
         for x, _ in batches[:2]:
-            fake = maker(torch.randn(8, 2, device="cuda"))
+            fake = maker(torch.randn(16, 2, device="cuda"))
             for_judge.zero_grad()
             (F.softplus(-judge(x.cuda())) + F.softplus(judge(fake.detach()))).mean().backward()
             for_judge.step()

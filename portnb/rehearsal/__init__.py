@@ -1,0 +1,1 @@
+"""Runs a whole notebook with its long loops cut and its writes contained, and compares two such runs."""

@@ -1,0 +1,99 @@
+"""Rewrites code so that its loops can be cut and its statements skipped.
+
+    for x in loader: ...      for x in RT.items(loader): ...
+    while going: ...          chances = RT.chances()
+                              while next(chances, False) and going: ...
+    upload(model)             try: upload(model)
+                              except RT.refusal(): pass
+
+`RT` is a builtin that the rehearsal's kernel has. Every node keeps its position.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from portnb.live.objects import HIDDEN
+
+RUNTIME = "__portnb_rehearsal__"
+_CONSUMERS = ("sum", "list", "tuple", "min", "max")
+
+
+def _at(code: str, place: Any) -> Any:
+    statement = ast.parse(code).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
+
+
+def _cut(iterable: ast.expr) -> ast.expr:
+    call = _at(f"{RUNTIME}.items()", iterable).value
+    call.args = [iterable]
+    return call
+
+
+def _yields(loop: ast.AST) -> bool:
+    """What happens while a generator waits is its consumer's work, and the consumer's loop is the one to cut."""
+    return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in ast.walk(loop))
+
+
+class Rewriter(ast.NodeTransformer):
+    """Without `skips`, as in a library's code, only loops are changed."""
+
+    def __init__(self, skips: bool = True):
+        self._skips, self._in_function = skips, False
+
+    def visit_For(self, node: ast.For) -> ast.stmt:
+        self.generic_visit(node)
+        if not _yields(node):
+            node.iter = _cut(node.iter)
+        return node
+
+    def visit_While(self, node: ast.While) -> Any:
+        self.generic_visit(node)
+        if _yields(node):
+            return node
+        name = f"{HIDDEN}chances_{node.lineno}"
+        test = _at(f"{RUNTIME}.next({name}, False) and 0", node.test).value
+        test.values[1], node.test = node.test, test
+        return [_at(f"{name} = {RUNTIME}.chances()", test), node]
+
+    def visit_ListComp(self, node: Any) -> ast.expr:
+        self.generic_visit(node)
+        for clause in node.generators:
+            clause.iter = clause.iter if clause.is_async else _cut(clause.iter)
+        return node
+
+    visit_DictComp = visit_SetComp = visit_ListComp
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        consumed = getattr(node.func, "id", "") in _CONSUMERS and node.args
+        self.generic_visit(node)
+        if (
+            consumed
+            and isinstance(node.args[0], ast.GeneratorExp)
+            and not node.args[0].generators[0].is_async
+        ):
+            node.args[0].generators[0].iter = _cut(node.args[0].generators[0].iter)
+        return node
+
+    def visit_FunctionDef(self, node: Any) -> ast.stmt:
+        was, self._in_function = self._in_function, True
+        self.generic_visit(node)
+        self._in_function = was
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Expr(self, node: Any) -> ast.stmt:
+        self.generic_visit(node)
+        if not (self._skips and any(isinstance(part, ast.Call) for part in ast.walk(node))):
+            return node
+        guarded = _at(f"try: pass\nexcept {RUNTIME}.refusal(): pass", node)
+        guarded.body = [node]
+        return guarded
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        """A function cannot go on without its variable, so there the call of the function is what is skipped."""
+        return self.generic_visit(node) if self._in_function else self.visit_Expr(node)

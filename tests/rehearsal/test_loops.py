@@ -1,0 +1,92 @@
+"""Which loops a rehearsal of three steps cuts, and what it makes of the failures that follow."""
+
+import pytest
+import rehearsals
+
+SETUP = """
+import itertools, torch
+from torch import nn
+model, x = nn.Linear(2, 2), torch.ones(1, 2)
+optimizer, count = torch.optim.SGD(model.parameters(), lr=0.01), 0
+def step():
+    global count
+    count += 1
+    model(x).sum().backward()
+    optimizer.step()
+"""
+HELPER = "def fit(step):\n    for _ in range(10**9):\n        step()\n"
+# The code, and the count that it ends with.
+LOOPS = {
+    "training": ("for _ in range(10**9): step()", 3),
+    "epochs": ("for _ in range(10**9):\n    for _ in itertools.count(): step()", 6),
+    "short epochs": ("for _ in range(10**9):\n    for _ in range(2): step()", 6),
+    "while": ("while True: step()", 3),
+    "a comprehension": ("[step() for _ in range(10**9)]", 3),
+    "a helper file": (f"open('helper.py', 'w').write({HELPER!r})\nimport helper\nhelper.fit(step)", 3),
+    "a generator": ("def stream():\n    while True: yield 1\nfor _ in stream(): step()", 3),
+    "evaluation": ("with torch.no_grad():\n    for _ in range(10**9): model(x); count += 1", 3),
+    "bare tensors": (
+        "w = torch.ones(2, requires_grad=True)\n"
+        "for _ in range(10**9): (w * x).sum().backward(); w.data -= w.grad; count += 1",
+        3,
+    ),
+    "accumulation": (
+        "for i in range(10**9):\n    model(x).sum().backward(); count += 1\n    if i % 5 == 4: optimizer.step()",
+        15,
+    ),
+    "building data": ("for _ in range(500): torch.randn(2); count += 1", 500),
+    "building a model": ("layers = [nn.Linear(2, 2) for _ in range(20)]\ncount = len(layers)", 20),
+    "over layers": ("with torch.no_grad():\n    for layer in layers: layer(x); count += 1", 20),
+    "inside a model": (
+        "class Deep(nn.Module):\n    def forward(self, x):\n        return len([model(x) for _ in range(30)])\n"
+        "with torch.no_grad(): count = Deep()(x)",
+        30,
+    ),
+}
+
+
+def test_long_loops_are_cut_and_the_others_run_whole(tmp_path):
+    cells = [f"count = 0\n{code}\nassert count == {count}, count" for code, count in LOOPS.values()]
+    run = rehearsals.rehearse([SETUP, *cells], tmp_path)
+    assert not run.outcome.fault
+    assert not {list(LOOPS)[index - 1]: error for index, error in run.errors.items()}
+
+
+def test_a_cause_is_told_from_its_consequences_and_from_the_cut(tmp_path):
+    cells = [
+        SETUP,
+        "history = []\nfor _ in range(100):\n    step()\n    history.append(count)",
+        "last = history[99]",
+        "data = int('many')\nsize = 3",
+        "twice = size * 2",
+        "print(twice)",
+        "model.fly()",
+    ]
+    failures = rehearsals.rehearse(cells, tmp_path).failures()
+    assert {index: failure.kind for index, failure in failures.items()} == {
+        2: "cut",
+        3: "cause",
+        4: "consequence",
+        5: "consequence",
+        6: "cause",
+    }
+    assert [failures[index].origin for index in (2, 4, 5)] == [1, 3, 3]
+
+
+def test_a_library_loop_is_cut(tmp_path):
+    pytest.importorskip("lightning")
+    cell = """
+        import lightning
+        class Module(lightning.LightningModule):
+            def training_step(self, batch, index):
+                return self.model(batch).sum()
+            def configure_optimizers(self):
+                return optimizer
+        module = Module()
+        module.model = model
+        trainer = lightning.Trainer(max_epochs=10**6, logger=False)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.ones(10**5, 2)))
+        assert trainer.global_step == 6
+    """
+    run = rehearsals.rehearse([SETUP, cell], tmp_path)
+    assert not run.errors and len(run.outcome.losses) == 6

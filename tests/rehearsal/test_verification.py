@@ -1,0 +1,117 @@
+"""A port beside its original, in forked shells."""
+
+import pytest
+import rehearsals
+from shells import HAS_XLA
+
+from portnb.views import table
+from portnb.views.summary import summarise
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+
+GPU = "import time, torch\nfrom torch import nn\ndevice = torch.device('cuda')\ndef sync(): pass"
+XLA = (
+    "import time, torch, torch_xla\nfrom torch import nn\ndevice = torch_xla.device()\nsync = torch_xla.sync"
+)
+CALLBACK = """
+model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 1)).to(device)
+optimizer, total = torch.optim.Adam(model.parameters(), lr=0.1), 0
+def step():
+    loss = model(torch.randn(8, 4, device=device)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    sync()
+    return loss.item()
+def repeat(callback):
+    return sum(callback() for _ in range(10**6))
+"""
+TRAIN = "began = time.time()\ntotal += repeat(step)\nseconds = time.time() - began"
+BARE = """
+w, x = torch.ones(4, device=device, requires_grad=True), torch.randn(8, 4).to(device)
+for _ in range(10**6):
+    (x @ w).square().mean().backward()
+    with torch.no_grad():
+        w -= 0.1 * w.grad
+    w.grad = None
+    sync()
+"""
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def run(original, ported):
+        found = rehearsals.verify(original, ported, tmp_path)
+        return found, " ".join(table.text(summarise([], found, range(1, len(ported) + 1))).split())
+
+    return run
+
+
+def test_a_callback_with_dropout_matches_and_a_timer_is_left_out(verify):
+    found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK, TRAIN])
+    assert found.matched and "matched in 3 steps" in said and "other values each time: `seconds`" in said, (
+        said
+    )
+    assert said.count("Loss of the") == 2
+
+
+def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):
+    found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK.replace("optimizer.zero_grad()", "0"), TRAIN])
+    assert not found.matched and found.differences[0].cell == 2
+    assert "In step 2, the gradient of `model.2." in said and "Not ready for a TPU: 1 cell differs" in said, (
+        said
+    )
+
+
+@pytest.mark.parametrize(("rate", "matched"), [("0.1", True), ("0.11", False)])
+def test_bare_tensors(verify, rate, matched):
+    found, said = verify([GPU, BARE], [XLA, BARE.replace("0.1", rate)])
+    assert found.matched == matched and ("the update of `w`" in said) != matched, said
+
+
+def test_a_variable_differs_though_the_cells_are_split_otherwise(verify):
+    work = "x = torch.arange(4.0).to(device)\ntop = x.max().item()"
+    found, said = verify([f"{GPU}\n{work}"], [XLA, work.replace("max", "min")])
+    assert not found.matched and "At the cell's end, `top` differs" in said, said
+
+
+@pytest.mark.parametrize(
+    ("ported", "work", "reason"),
+    [
+        (XLA, "torch.ones(2).to(device).sum().item()", "nothing that the port computes could be compared"),
+        (GPU.replace("cuda", "cpu"), BARE, "the port ran nothing on XLA"),
+        (
+            XLA,
+            CALLBACK + "for frame in range(10**6):\n"
+            "    with torch.no_grad():\n        model(torch.ones(4, device=device))\n"
+            "    if frame > 1000:\n        step()",
+            "before the optimizer's first step",
+        ),
+    ],
+    ids=["no result", "no device", "no step"],
+)
+def test_nothing_compared_is_no_match(verify, ported, work, reason):
+    found, said = verify([GPU, work], [ported, work])
+    assert not found.matched and reason in said, said
+
+
+def test_the_port_stands_in_for_an_original_that_needs_a_gpu(verify):
+    found, said = verify([GPU, "torch.cuda.current_stream()\n" + BARE], [XLA, BARE])
+    assert found.matched and "the port itself, run on the CPU, stood in for it" in said, said
+
+
+def test_a_trainer(verify):
+    pytest.importorskip("accelerate")
+    cell = """
+        import transformers
+        class Net(nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": (super().forward(x) - labels).square().mean()}
+        rows = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(80)]
+        settings = transformers.TrainingArguments(
+            "out", num_train_epochs=10**4, optim="adamw_torch", learning_rate=0.1, report_to=[]
+        )
+        transformers.Trainer(Net(4, 1), settings, train_dataset=rows).train()
+    """
+    found, said = verify([GPU, cell], [XLA, cell])
+    assert found.matched and "in 6 training steps" in said, said
