@@ -1,11 +1,13 @@
 """The failures in tests/cases, each ported cell by cell ("magic") and as a whole notebook ("notebook")."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
 CASES = sorted(Path(__file__).parent.glob("cases/*/*.py"))
+LIBRARIES = ("transformers", "trl", "diffusers", "sentence_transformers", "safetensors", "lightning", "onnx")
 ROLE = re.compile(r"^# %% (setup|port|check|reference)[ \t]*\n", re.MULTILINE)
 
 
@@ -30,6 +32,9 @@ def run_cells(shell, cells, options, ported_roles, fails):
 @pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_case(path, mode, new_shell):
     header, cells, check = read(path)
+    imported = re.findall(r"(?m)^(?:import|from) (\w+)", path.read_text(encoding="utf-8"))
+    if missing := [name for name in LIBRARIES if name in imported and not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {missing[0]}")
     expect, options = header["expect"], header.get("options", "")
     roles = ("port",) if mode == "magic" else ("setup", "port")
     if expect == "offer":

@@ -13,6 +13,7 @@ from portnb.observers.breakpoints import RuleBreakpoints
 from portnb.observers.failed_sync import FailedSyncRecovery
 from portnb.observers.graphs import Graphs
 from portnb.observers.indices import Indices
+from portnb.observers.library_steps import LibraryLoops
 from portnb.observers.limits import Limits
 from portnb.observers.loops import Loops
 from portnb.observers.optimizer_steps import OptimizerSteps
@@ -32,6 +33,7 @@ _OBSERVERS: list[type[Observer]] = [
     Graphs,
     Limits,
     Loops,
+    LibraryLoops,
     Pickling,
 ]
 

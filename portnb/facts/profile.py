@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from portnb.model import Step
+
 WARM_UP = 2  # iterations that may compile: the first, and the first that finds the optimizer's state made
 LONG_GRAPH = 32  # iterations in which nothing runs, after which a loop is shown to the rules
 
@@ -100,3 +102,11 @@ class Profile:
     def statements(self) -> Iterator[tuple[ast.stmt, Cost]]:
         """The statements of the latest sample."""
         return iter(self.samples[-1].costs.items() if self.samples else ())
+
+
+@dataclass
+class LibrarySteps:
+    """The cell's optimizer steps, whoever wrote their loop. Of the later ones, only those that compiled are kept."""
+
+    count: int = 0
+    steps: list[Step] = field(default_factory=list)

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from types import FrameType
 
+from portnb.facts import placement
 from portnb.facts.evidence import Evidence
 from portnb.facts.profile import LONG_GRAPH, WARM_UP, Cost, Profile
 from portnb.live import frames, objects
@@ -24,6 +25,7 @@ MOST_STEADY_SAMPLES = 3  # of those, in iterations that follow no compile
 MOST_JUDGED = 40  # times that a loop is shown to the rules with no new sample
 IDLE_ITERATIONS = 8  # without any XLA work, after which a loop is no longer watched
 FIRST_STEPS, LATER_STEPS = 200, 100  # kept for the report: the first, and the latest that compiled
+_LIBRARY_STEPS = ("training_step", "compute_loss")
 SETTLED, STRIDE = 8, 32  # after so many iterations alike, the counters are read once in so many
 
 
@@ -87,13 +89,23 @@ class Loops(Observer):
         self._judged: tuple[_Loop, Profile] | None = None
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> bool:
+        step = self._step_begun_by(statement)
+        goes_on = step is not None and self.on_iteration(step, frame)
         if self._sampled:
             self._sampled[1].entering(statement, frame)
         if not (self._enabled and isinstance(statement, tree.LOOPS)):
-            return False
+            return goes_on
         loop = self._loop(statement)
         self._abandon(loop)
-        return loop.watched
+        return loop.watched or goes_on
+
+    def _step_begun_by(self, statement: ast.stmt) -> ast.stmt | None:
+        """A method that a library's loop calls once in each step stands for that loop."""
+        method = tree.parent(statement)
+        if not (isinstance(method, ast.FunctionDef) and method.name in _LIBRARY_STEPS):
+            return None
+        is_first = statement is method.body[min(ast.get_docstring(method) is not None, len(method.body) - 1)]
+        return method if is_first and placement.is_managed(self.run.program, method) else None
 
     def leaving(self, statement: ast.stmt, frame: FrameType) -> bool:
         if self._sampled:

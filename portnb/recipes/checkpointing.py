@@ -1,32 +1,58 @@
 """Activation checkpointing on the XLA device."""
 
+import sys
 import typing
 
 import torch.utils.checkpoint
-import torch_xla.utils.checkpoint
+import torch_xla.core.xla_model as xm
 
 
-def checkpoint_on_xla(function: typing.Callable, *args: typing.Any, **kwargs: typing.Any) -> typing.Any:
-    """`torch.utils.checkpoint.checkpoint` by torch-xla's own, which alone takes only flat tensors."""
+def checkpoint_on_xla(
+    function: typing.Callable,
+    *args: typing.Any,
+    stock: typing.Callable = torch.utils.checkpoint.checkpoint,
+    **kwargs: typing.Any,
+) -> typing.Any:
+    """torch's `checkpoint`, with XLA's random state and autocast, and a barrier that keeps the saving."""
     trees = torch.utils._pytree
-    own = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")
-    leaves, inputs = trees.tree_flatten((args, {k: v for k, v in kwargs.items() if k not in own}))
-    devices = [x.device for x in leaves if torch.is_tensor(x) and x.device.type == "xla"]
-    if not devices:
-        return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
-    layouts = []
+    own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+    options = {name: kwargs.pop(name) for name in own if name in kwargs}
+    inputs = [x for x in trees.tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.device.type == "xla"]
+    if not inputs:
+        return stock(function, *args, **options, **kwargs)
+    seed, hooks, gradients = xm.get_rng_state(), None, list[torch.Tensor]()
+    autocast = torch.autocast("xla", torch.get_autocast_dtype("xla"), torch.is_autocast_enabled("xla"))
 
-    def run(anchor: torch.Tensor, *flat: typing.Any) -> tuple:
-        positional, named = trees.tree_unflatten(flat, inputs)
-        results, layout = trees.tree_flatten(function(*positional, **named))
-        layouts.append(layout)
-        return anchor.clone(), *results
+    def run() -> typing.Any:
+        if hooks is None:
+            return function(*args, **kwargs)
+        # Without the barrier XLA would see the same work twice, and keep the first pass's activations.
+        copies = {id(x): x.detach().clone() for x in inputs}
+        xm.optimization_barrier_([*copies.values(), *gradients])
+        gradients.clear()
+        for hook in hooks:
+            hook.remove()
+        for x in inputs:
+            copies[id(x)].requires_grad_(x.requires_grad)
+        positional, named = trees.tree_map(lambda x: copies.get(id(x), x), (args, kwargs))
+        with xm.fork_rng(), autocast:
+            xm.set_rng_state(seed)
+            return function(*positional, **named)
 
-    # Without an input that needs a gradient, the weights inside `function` would get none.
-    anchor = torch.zeros((), device=devices[0], requires_grad=True)
-    keep = kwargs.get("preserve_rng_state", True)
-    _, *results = torch_xla.utils.checkpoint.checkpoint(run, anchor, *leaves, preserve_rng_state=keep)
-    return trees.tree_unflatten(results, layouts[0])
+    result = stock(run, **options | {"use_reentrant": False})
+    outputs = [
+        y for y in trees.tree_leaves(result) if torch.is_tensor(y) and y.device.type == "xla" and y.grad_fn
+    ]
+    hooks = [y.register_hook(lambda g: None if g is None else gradients.append(g)) for y in outputs]
+    return result
+
+
+def use_xla_checkpoints() -> None:
+    """Libraries call torch's `checkpoint`, which fails on XLA. From here on they call the one above."""
+    stock = torch.utils.checkpoint.checkpoint
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("checkpoint") is stock:
+            vars(module)["checkpoint"] = checkpoint_on_xla
 
 
 def checkpoint_sequential_on_xla(

@@ -6,8 +6,10 @@ bfloat16.
     -with torch.cuda.amp.autocast(dtype=torch.float16):
     +with torch.autocast("xla", dtype=torch.bfloat16):
 
-NumPy has no bfloat16, so a result that goes there gets `.float()` first. A decorator on a function from an
-earlier cell takes effect when that cell next runs; until then the function works in float32.
+Unlike CUDA's, it leaves attention's inputs in different dtypes, as a Llama's are. Where that fails, a pasted
+`autocast_attention()` adds the missing rule. NumPy has no bfloat16, so a result that goes there gets `.float()`
+first. A decorator on a function from an earlier cell takes effect when that cell next runs; until then the
+function works in float32.
 
 The fix is safe: weights stay float32, and results change only by the mixed-precision type.
 """
@@ -15,8 +17,10 @@ The fix is safe: weights stay float32, and results change only by the mixed-prec
 from __future__ import annotations
 
 import ast
+from functools import partial
 
 from portnb.facts import effects, gpu, placement
+from portnb.fixes import wrapping
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu
 from portnb.source import flow, tree
@@ -24,6 +28,7 @@ from portnb.source.program import Program
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
 _HALF = {"torch.float16", "torch.half"}
+_ATTENTION = "libraries.autocast_attention"
 _GENERAL = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
 
 
@@ -59,11 +64,29 @@ def gpu_autocast(evidence: Evidence) -> Findings:
 @on_error("Got unsupported ScalarType BFloat16")
 def bfloat16_to_numpy(evidence: Evidence) -> Findings:
     call = evidence.site.node
-    if tree.method_name(call) == "numpy" and evidence.program.calls(*_GENERAL):
+    if tree.method_name(call) == "numpy" and evidence.program.references(*_GENERAL):
         edit = Editor(evidence)
         edit.append(tree.receiver(call), ".float()")
         cause = f"Autocast made `{tree.brief(tree.receiver(call))}` bfloat16, which NumPy cannot hold."
         yield evidence.finding(call, "NumPy has no bfloat16", cause, edit.fix("Widen it to float32 first."))
+
+
+@on_error("Expected query, key, and value to have the same dtype")
+def attention_dtypes(evidence: Evidence) -> Findings:
+    contexts = evidence.program.references(*_GENERAL)
+    if (
+        contexts
+        and "BFloat16" in evidence.message
+        and "autocast_attention()" not in evidence.program.cell.text
+    ):
+        edit, place = Editor(evidence), tree.top_statement(min(contexts, key=evidence.program.order))
+        edit.before(place, f"{edit.recipe(_ATTENTION, place)}()")
+        cause = (
+            f"In `{tree.brief(evidence.site.node)}`, attention gets both float32 and bfloat16. CUDA's autocast "
+            "casts them to one dtype, and XLA's does not."
+        )
+        fix = edit.fix("Add that rule to XLA's autocast.", live=partial(wrapping.apply, evidence, _ATTENTION))
+        yield evidence.finding(evidence.site.node, "Attention's inputs differ in dtype", cause, fix)
 
 
 def _respell(edit: Editor, call: ast.Call, half: bool) -> None:

@@ -6,9 +6,17 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from portnb.model import Finding
+from portnb.facts import library_objects
 from portnb.rules import MISSING, Editor, Evidence
 from portnb.source import flow, tree
+from portnb.source.program import Program
+
+AUTOCAST = "libraries.with_xla_autocast"
+
+
+def calls(program: Program) -> list[ast.Call]:
+    """Every call, where one of these libraries is in use: only the live values tell what each makes."""
+    return program.nodes(ast.Call) if library_objects.are_used(program) else []
 
 
 def possible(evidence: Evidence, call: ast.Call, name: str) -> list[Any]:
@@ -35,11 +43,3 @@ def change(evidence: Evidence, call: ast.Call, settings: Mapping[str, str]) -> E
 
 def listed(settings: Mapping[str, str]) -> str:
     return ", ".join(f"`{name}={code}`" for name, code in settings.items())
-
-
-def left_to(evidence: Evidence, calls: list[ast.Call], library: str, cause: str) -> list[Finding]:
-    """The remark on what portnb did not touch, once, for a cell that is about to run one of these calls."""
-    here = [call for call in calls if tree.cell_of(call).key == evidence.program.cell.key]
-    if not here or evidence.namespace is None:
-        return []
-    return [evidence.finding(here[0], f"The device is left to {library}", cause)]

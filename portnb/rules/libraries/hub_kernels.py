@@ -12,18 +12,17 @@ The fix is safe: the model keeps the plain torch layers that those kernels stand
 from __future__ import annotations
 
 import ast
-import re
 import sys
 from functools import partial
 from typing import Any
 
+from portnb.facts import library_objects
 from portnb.live import objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
 from portnb.source import tree
 
 SOURCES = ("https://github.com/huggingface/kernels",)
-_NO_MODEL = re.compile(r"(?i)tokenizer|config|processor|extractor|scheduler|pipeline|embedding")
 
 
 @on_error(r"Unsupported device type 'xla'\. Supported device types")
@@ -60,8 +59,14 @@ def _refuses_xla() -> bool:
 
 def _finding(evidence: Evidence, at: ast.AST, retry: int | None = None) -> Finding:
     edit = Editor(evidence)
-    loads = evidence.program.methods("from_pretrained")
-    loads = [call for call in loads if not _NO_MODEL.search(tree.text(call.func))]
+    loads = [
+        call
+        for call in library_objects.constructions(evidence, "model")
+        if tree.method_name(call) == "from_pretrained"
+        and all(
+            name[:5] != "peft." for name in library_objects.lineage(evidence, library_objects.maker(call))
+        )
+    ]
     for call in loads:
         if tree.constant(tree.argument(call, None, "use_kernels")) is not False:
             edit.set_keyword(call, "use_kernels", "False")

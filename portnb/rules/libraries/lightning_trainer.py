@@ -3,11 +3,11 @@
 Lightning moves the model and the batches and ends each step itself, so portnb changes only its settings.
 
     -trainer = L.Trainer(accelerator="gpu", precision="16-mixed")
-    +trainer = L.Trainer(accelerator="auto", precision="32-true", devices=1)
+    +trainer = with_xla_autocast(L.Trainer(accelerator="auto", precision="32-true", devices=1), "16-mixed")
 
 `"auto"` takes the TPU where there is one. Lightning counts TPU chips and knows nothing of XLA's CPU backend,
-so without a TPU it trains on the plain CPU. It has no mixed precision on XLA, and `"bf16-true"` would narrow
-the weights too. `Fabric` takes the same settings, and `accelerator="cpu"` stays.
+so without a TPU it trains on the plain CPU. It has no mixed precision on XLA, so a pasted function puts
+its steps under XLA's autocast. `Fabric` takes the same settings, but runs in float32. `accelerator="cpu"` stays.
 
 The fix is safe for one device. Replacing several, or a strategy for them, changes the size of each step's
 batch, so that is only offered.
@@ -18,7 +18,9 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.rules import Evidence, Findings, on_source
+from portnb.facts import library_objects
+from portnb.fixes import wrapping
+from portnb.rules import Evidence, Findings, on_reach, on_source
 from portnb.rules.libraries import _settings
 from portnb.source import flow, tree
 
@@ -29,30 +31,26 @@ MESSAGES = (
     "unexpected keyword argument '(gpus|tpu_cores)'",
 )
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
-_BUILDERS = (
-    *("lightning.Trainer", "lightning.pytorch.Trainer", "lightning.pytorch.trainer.Trainer"),
-    *("pytorch_lightning.Trainer", "pytorch_lightning.trainer.Trainer"),
-    *("lightning.Fabric", "lightning.fabric.Fabric", "lightning_fabric.Fabric"),
-)
 _GPUS = ("gpu", "cuda", "mps")
 _MIXED = (16, "16", "16-mixed", "bf16", "bf16-mixed")
+_SET = {"accelerator", "precision", "strategy"}
 _REMOVED = ("gpus", "tpu_cores")
-_LEFT = (
-    "Lightning moves the model and the batches and ends each step, so portnb adds no move and no sync there. "
-    "It uses XLA only where it finds a TPU chip, and otherwise the plain CPU."
-)
 
 
 @on_source(phase="placement")
 def trainer_settings(evidence: Evidence) -> Findings:
-    program = evidence.program
-    calls = [
-        c for c in program.calls(*_BUILDERS) if _settings.possible(evidence, c, "accelerator") != ["cpu"]
-    ]
-    for call in calls:
-        if not flow.is_guarded(program, call, "MisconfigurationException", "RuntimeError"):
-            yield from _ported(evidence, call)
-    yield from _settings.left_to(evidence, calls, "Lightning", _LEFT)
+    for call in library_objects.constructions(evidence, "lightning"):
+        yield from live_settings(evidence, call)
+
+
+@on_reach(
+    lambda program: [call for call in _settings.calls(program) if {w.arg for w in call.keywords} & _SET]
+)
+def live_settings(evidence: Evidence, call: ast.Call) -> Findings:
+    is_guarded = flow.is_guarded(evidence.program, call, "MisconfigurationException", "RuntimeError")
+    on_cpu = _settings.possible(evidence, call, "accelerator") == ["cpu"]
+    if library_objects.made_by(evidence, call) == "lightning" and not (is_guarded or on_cpu):
+        yield from _ported(evidence, call)
 
 
 def _ported(evidence: Evidence, call: ast.Call) -> Findings:
@@ -80,6 +78,11 @@ def _ported(evidence: Evidence, call: ast.Call) -> Findings:
     if not settings:
         return
     summary = f"Set {_settings.listed(settings)}."
+    if "precision" in settings and any(
+        c.endswith(".Trainer") for c in library_objects.lineage(evidence, call.func)
+    ):
+        wrapping.wrap(edit, call, _settings.AUTOCAST, tree.argument(call, None, "precision"))
+        summary += " Use XLA's autocast, in bfloat16."
     if replaces_devices and any(map(_is_several, counts)):
         fix = edit.offer(
             summary, "One core takes the place of several devices, so each step sees a smaller batch."

@@ -1,16 +1,20 @@
 """The Hugging Face Trainer has settings, and a default optimizer, that only a GPU serves.
 
 The Trainer finds XLA, moves the model and the batches and ends each step itself, so portnb changes only its
-arguments. The default optimizer is fused, which torch refuses for XLA tensors.
+settings. The same holds for its subclasses: your own, and those of trl and sentence-transformers.
 
     -args = TrainingArguments("out", fp16=True)
-    +args = TrainingArguments("out", fp16=False, optim="adamw_torch")
+    -trainer = Trainer(model, args)
+    +args = with_float32_weights(TrainingArguments("out", fp16=True, optim="adamw_torch"))
+    +trainer = with_xla_autocast(Trainer(model, args))
 
-`tf32`, `torch_compile` with its default backend and `gradient_checkpointing` are switched off too. So is
-`bf16`, with which Accelerate narrows the weights on a TPU, so that most never move. `use_cpu=True` stays.
+The default optimizer is fused, which torch refuses for XLA tensors. On a TPU `fp16` is refused too, and `bf16`
+narrows the weights, so that most never move. Both become XLA's autocast. `tf32` and `torch_compile` with its
+default backend are switched off. A model that the Trainer's own move would part from its ties or its optimizer is
+moved first. `use_cpu=True` stays.
 
-The fix is safe: the same training in float32, which may take more memory. An 8-bit or paged optimizer has no
-equal on XLA, so AdamW in its place is only offered.
+The fix is safe: results change only by the mixed-precision type. An 8-bit or paged optimizer has no equal on XLA,
+so AdamW in its place is only offered.
 """
 
 from __future__ import annotations
@@ -20,77 +24,116 @@ import re
 from functools import partial
 from typing import Any
 
-from portnb.live import moves
-from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_source
+from portnb.facts import library_objects
+from portnb.fixes import module_move, wrapping
+from portnb.live import moves, objects
+from portnb.model import Finding, Undo
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.rules.libraries import _settings
 from portnb.source import flow, tree
 
 MESSAGES = ("--tf32 requires Ampere", "`fused=True` requires all the params")
 SIGN = "The error comes from inside `transformers`."
-_ARGUMENTS = ("transformers.TrainingArguments", "transformers.Seq2SeqTrainingArguments")
-_TRAINERS = ("transformers.Trainer", "transformers.Seq2SeqTrainer")
-_GPU_ONLY = ("fp16", "bf16", "fp16_full_eval", "tf32", "torch_compile", "gradient_checkpointing")
+_TITLE = "The Trainer is set up for a GPU"
+_GPU_ONLY = ("fp16_full_eval", "tf32", "torch_compile", "use_liger_kernel")
 _FUSED = ("adamw_torch_fused", "adamw_apex_fused", "adamw_torch_npu_fused")
 _QUANTIZED = re.compile(r"(?=.*adamw).*(bnb|[48]bit|paged)")
-_LEFT = (
-    "The Trainer moves the model and the batches to the XLA device and ends each step, so portnb adds no "
-    "move and no sync there. XLA compiles again for each new batch shape, so pad to a fixed length."
-)
+_FLOAT32 = "libraries.with_float32_weights"
+_STATE = "Plain AdamW takes other steps, and 8 bytes of state for each trained weight, not 2."
 
 
 @on_source(phase="placement")
 def training_arguments(evidence: Evidence) -> Findings:
-    program = evidence.program
-    calls = program.calls(*_ARGUMENTS)
-    on_xla = [c for c in calls if not any(_settings.possible(evidence, c, "use_cpu"))]
-    for call in on_xla:
-        if not flow.is_guarded(program, call, "ValueError"):
-            yield from _ported(evidence, call)
-    for trainer in program.calls(*_TRAINERS):
-        if not tree.argument(trainer, 1, "args") and not tree.unpacks_keywords(trainer):
-            yield from _with_arguments(evidence, trainer)
-    if on_xla or not calls:
-        yield from _settings.left_to(evidence, program.calls(*_TRAINERS), "the Trainer", _LEFT)
+    for call in library_objects.constructions(evidence, "arguments"):
+        if _is_for_xla(evidence, call):
+            yield from _settings_of(evidence, call)
+            if _is_mixed(evidence, call) and not wrapping.is_wrapped(call, _FLOAT32):
+                live = wrapping.wrap(edit := Editor(evidence), call, _FLOAT32)
+                yield _narrows(evidence, call, edit, live)
+    for call in library_objects.constructions(evidence, "trainer"):
+        given = _arguments(evidence, call)
+        made = library_objects.origins(evidence.program, given) if given else []
+        if any(isinstance(o, ast.Call) and wrapping.is_wrapped(o, _FLOAT32) for o in made):
+            yield from _autocast(evidence, call)
+        elif not (given or tree.unpacks_keywords(call) or tree.unpacks_arguments(call)):
+            yield from _with_arguments(evidence, call)
+
+
+def _is_for_xla(evidence: Evidence, call: ast.Call) -> bool:
+    on_cpu = any(_settings.possible(evidence, call, "use_cpu"))
+    return not on_cpu and not flow.is_guarded(evidence.program, call, "ValueError")
+
+
+def _is_mixed(evidence: Evidence, call: ast.Call) -> bool:
+    """trl turns `bf16` on by default. A flag that the source does not settle may be on."""
+    by_default = any(name.startswith("trl.") for name in library_objects.lineage(evidence, call.func))
+    flags = [tree.argument(call, None, name) for name in ("fp16", "bf16")]
+    is_on = any(flag and evidence.known_value(flag) not in (False, None) for flag in flags)
+    return is_on or (by_default and not flags[1])
+
+
+def _arguments(evidence: Evidence, trainer: ast.Call) -> ast.expr | None:
+    second = tree.argument(trainer, 1, "args")
+    named = (a for a in trainer.args if "arguments" in library_objects.of(evidence, a))
+    return tree.argument(trainer, None, "args") or next(named, second)
+
+
+def _narrows(evidence: Evidence, at: ast.expr, edit: Editor, live: Any = None) -> Finding:
+    cause = (
+        f"`{tree.brief(at)}` asks for mixed precision. On a TPU Accelerate refuses `fp16`, and for `bf16` it "
+        "narrows the weights, so that most never move."
+    )
+    fix = edit.fix("Keep the weights in float32.", live=live)
+    return evidence.finding(at, "Mixed precision is set up for a GPU", cause, fix)
+
+
+def _autocast(evidence: Evidence, trainer: ast.Call) -> Findings:
+    if not wrapping.is_wrapped(trainer, _settings.AUTOCAST):
+        live = wrapping.wrap(edit := Editor(evidence), trainer, _settings.AUTOCAST)
+        cause = f"`{tree.brief(trainer)}` would compute in float32, which takes more memory than on a GPU."
+        fix = edit.fix("Use XLA's autocast, in bfloat16.", live=live)
+        yield evidence.finding(trainer, "Mixed precision would be lost", cause, fix)
 
 
 def _with_arguments(evidence: Evidence, trainer: ast.Call) -> Findings:
     """Spells out the arguments that a Trainer makes for itself, so that they can be ported."""
-    if evidence.program.has_run(trainer) or tree.unpacks_arguments(trainer):
-        return
-    edit = Editor(evidence)
-    edit.add_argument(
-        trainer, f'args={edit.name(_ARGUMENTS[0], trainer)}("tmp_trainer", optim="adamw_torch")'
-    )
-    cause = f"`{tree.brief(trainer)}` takes the default optimizer, a fused one that XLA cannot serve."
-    yield evidence.finding(trainer, "The Trainer is set up for a GPU", cause, edit.fix("Use plain AdamW."))
+    edit, stock = Editor(evidence), evidence.program.called(trainer)
+    package, name = stock.partition(".")[0], stock.rpartition(".")[2].removesuffix("Trainer")
+    if package in ("transformers", "trl", "sentence_transformers") and not evidence.program.has_run(trainer):
+        kind = edit.name(f"{package}.{name}{'Config' if package == 'trl' else 'TrainingArguments'}", trainer)
+        folder = "" if package == "trl" else '"tmp_trainer", '
+        edit.add_argument(trainer, f'args={kind}({folder}optim="adamw_torch")')
+        cause = f"`{tree.brief(trainer)}` takes the default optimizer, a fused one that XLA cannot serve."
+        yield evidence.finding(trainer, _TITLE, cause, edit.fix("Use plain AdamW."))
 
 
-def _ported(evidence: Evidence, call: ast.Call) -> Findings:
+def _settings_of(evidence: Evidence, call: ast.Call) -> Findings:
     values: dict[str, Any] = {
         name: False for name in _GPU_ONLY if any(_settings.possible(evidence, call, name))
     }
     if tree.keyword(call, "torch_compile_backend"):
         values.pop("torch_compile", None)
     optimizers = _settings.possible(evidence, call, "optim")
-    by_default = not tree.keyword(call, "optim") and not tree.unpacks_keywords(call)
-    quantized = any(_QUANTIZED.match(str(name)) for name in optimizers)
-    if by_default or quantized or any(name in _FUSED for name in optimizers):
+    # A class of the user's may have a default of its own, which the live arguments will show.
+    is_open = tree.keyword(call, "optim") or tree.unpacks_keywords(call) or not evidence.program.called(call)
+    if not is_open or any(name in _FUSED for name in optimizers):
         values["optim"] = "adamw_torch"
-    if not values:
-        return
+    if any(_QUANTIZED.match(str(name)) for name in optimizers):
+        yield _changed(evidence, call, {"optim": "adamw_torch"}, _STATE)
+    if values:
+        yield _changed(evidence, call, values)
+
+
+def _changed(evidence: Evidence, call: ast.Call, values: dict[str, Any], risk: str = "") -> Finding:
     settings = {name: f'"{value}"' if value else "False" for name, value in values.items()}
     edit, summary = _settings.change(evidence, call, settings), f"Set {_settings.listed(settings)}."
-    made = evidence.made_by(call)
+    made = wrapping.made(evidence, call)
     live = None if made is MISSING else partial(_update, made, values)
-    if quantized:
-        fix = edit.offer(summary, "Plain AdamW keeps its state in float32, and takes other steps.", live=live)
-    else:
-        fix = edit.fix(summary, live=live)
+    fix = edit.offer(summary, risk, live=live) if risk else edit.fix(summary, live=live)
     faults = [f"`{name}`" if name != "optim" else "the optimizer" for name in values]
     cause = f"In `{tree.brief(call)}`, XLA cannot serve {', '.join(faults)}."
-    cause += " The default optimizer is a fused one." if by_default else ""
-    yield evidence.finding(call, "The Trainer is set up for a GPU", cause, fix)
+    cause += " The default one is fused." if "optim" in values and not tree.keyword(call, "optim") else ""
+    return evidence.finding(call, "The optimizer needs a GPU" if risk else _TITLE, cause, fix)
 
 
 def _update(arguments: Any, values: dict[str, Any]) -> Undo:
@@ -98,8 +141,50 @@ def _update(arguments: Any, values: dict[str, Any]) -> Undo:
     values = dict(values)
     if "optim" in values:
         values["optim"] = type(arguments.optim)(values["optim"])
-    if values.keys() & {"fp16", "bf16"} and hasattr(arguments, "mixed_precision"):
-        values["mixed_precision"] = "no"
     if "torch_compile" in values:
         values["torch_compile_backend"] = None
     return moves.together([moves.Variable.attribute(arguments, name).set(v) for name, v in values.items()])
+
+
+def _may_build(program: Any) -> list[ast.Call]:
+    return [call for call in _settings.calls(program) if len(tree.arguments(call)) > 1]
+
+
+@on_reach(_may_build)
+def live_arguments(evidence: Evidence, call: ast.Call) -> Findings:
+    """For settings that the source does not show: from a dict, a file, a parser or a subclass's defaults."""
+    given = _arguments(evidence, call) if library_objects.made_by(evidence, call) == "trainer" else None
+    arguments = evidence.value(given)
+    if given is None or library_objects.of_value(arguments) != "arguments" or arguments.device.type != "xla":
+        return
+    optimizer = str(getattr(arguments.optim, "value", arguments.optim))
+    is_quantized = _QUANTIZED.match(optimizer) and f"{optimizer}" not in "".join(
+        c.text for c in evidence.program.cells
+    )
+    if optimizer in _FUSED or is_quantized:
+        edit, summary = Editor(evidence), "Use plain AdamW."
+        edit.before(call, f'{tree.text(given)}.optim = "adamw_torch"')
+        cause = f"`{tree.brief(given)}` asks for the optimizer `{optimizer}`, which XLA cannot serve."
+        fix = edit.offer(summary, _STATE) if is_quantized else edit.fix(summary)
+        yield evidence.finding(call, _TITLE, cause, fix)
+    if (arguments.fp16 or arguments.bf16) and not wrapping.is_wrapped(call, _settings.AUTOCAST):
+        wrapping.wrap(edit := Editor(evidence), given, _FLOAT32)
+        wrapping.wrap(edit, call, _settings.AUTOCAST)
+        yield _narrows(evidence, given, edit)
+
+
+@on_reach(_may_build)
+def moved_by_the_trainer(evidence: Evidence, call: ast.Call) -> Findings:
+    given = tree.argument(call, 0, "model") if library_objects.made_by(evidence, call) == "trainer" else None
+    model = evidence.value(given)
+    if given is None or not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
+        return
+    is_untied = module_move.ties(model) and not hasattr(model, "tie_weights")
+    if (is_untied or tree.keyword(call, "optimizers")) and library_objects.reaches_xla(evidence):
+        edit = Editor(evidence)
+        edit.name("torch_xla.device", call)
+        edit.wrap(given, f"{edit.recipe('placement.move_in_place', call)}(", ', "xla")')
+        lost = "its tied weights come apart" if is_untied else "its optimizer holds the old ones"
+        cause = f"The Trainer's move makes new parameters for `{tree.brief(given)}`, so {lost}."
+        fix = edit.fix("Move the parameters in place first.")
+        yield evidence.finding(call, "The move leaves the old parameters in use", cause, fix)

@@ -6,7 +6,11 @@ XLA tensors keep a version counter for their views, which inference mode forbids
     -with torch.inference_mode():
     +with torch.no_grad():
 
-Functions that it decorated in earlier cells change too. Code that never meets XLA is left alone.
+Functions that it decorated in earlier cells change too. Code that never meets XLA is left alone. A library's
+model whose methods turn it on, such as a `SentenceTransformer`, gets them with `no_grad`:
+
+    -model = SentenceTransformer(name, device=device)
+    +model = without_inference_mode(SentenceTransformer(name, device=device))
 
 The fix is safe: `no_grad` gives the same values, and also records no gradients.
 """
@@ -16,16 +20,20 @@ from __future__ import annotations
 import ast
 from functools import partial
 
+from portnb.facts import library_objects
+from portnb.fixes import wrapping
 from portnb.live import objects
 from portnb.live.moves import Variable
 from portnb.model import Finding, Undo
 from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.refusals._shared import made_earlier, refused
-from portnb.source import tree
+from portnb.source import pasting, tree
 
 SOURCES = ("https://github.com/cambrian-mllm/cambrian/issues/76",)
 _NAMES = ("torch.inference_mode", "torch.autograd.inference_mode", "torch.autograd.grad_mode.inference_mode")
 _TITLE = "XLA cannot run in inference mode"
+_RECIPE = "libraries.without_inference_mode"
+_FORBIDS = "which forbids the version counter that views of XLA tensors keep."
 
 
 @on_source()
@@ -33,7 +41,16 @@ def inference_mode(evidence: Evidence) -> Findings:
     for node in refused(evidence, evidence.program.references(*_NAMES)):
         call = tree.call_of(node)
         if not call or tree.constant(tree.argument(call, 0, "mode")) is not False:
-            yield _finding(evidence, node)
+            yield from [] if pasting.is_pasted(node) else [_finding(evidence, node)]
+
+
+@on_source()
+def in_an_encoder(evidence: Evidence) -> Findings:
+    for call in library_objects.constructions(evidence, "encoder"):
+        if not wrapping.is_wrapped(call, _RECIPE) and library_objects.reaches_xla(evidence):
+            live = wrapping.wrap(edit := Editor(evidence), call, _RECIPE)
+            cause = f"`{tree.brief(call)}` predicts under `torch.inference_mode`, {_FORBIDS}"
+            yield evidence.finding(call, _TITLE, cause, edit.fix("Have it use `no_grad`.", live=live))
 
 
 def _finding(evidence: Evidence, node: ast.expr) -> Finding:
@@ -70,11 +87,20 @@ def _redecorate(variable: Variable) -> Undo | None:
 
 @on_error("Cannot set version_counter for inference tensor", phase="explanation")
 def set_elsewhere(evidence: Evidence) -> Findings:
-    node = evidence.site.node
-    cause = (
-        f"`{tree.brief(node)}` runs under `torch.inference_mode`, which forbids the version counter that "
-        "views of XLA tensors keep. If a library turns it on, look for its option, such as Lightning's "
-        "`inference_mode=False`."
-    )
-    if not evidence.program.references(*_NAMES):
-        yield evidence.finding(node, _TITLE, cause)
+    node, calls = evidence.site.node, evidence.library_calls()
+    cause = f"`{tree.brief(node)}` runs under `torch.inference_mode`, {_FORBIDS}"
+    model = tree.receiver(node) if tree.method_name(node) else getattr(node, "func", None)
+    context = getattr(calls[0][1].get("ctx_factory"), "__self__", None) if calls else None
+    if (
+        model
+        and objects.is_instance(context, _NAMES[0])
+        and objects.is_module(value := evidence.value(model))
+    ):
+        edit = Editor(evidence)
+        edit.before(node, f"{edit.recipe(_RECIPE, node)}({tree.text(model)})")
+        live = partial(wrapping.apply, evidence, _RECIPE, value)
+        fix = edit.fix("Have it use `no_grad`.", live=live, retry=len(evidence.stack) - 1)
+        yield evidence.finding(node, _TITLE, cause, fix)
+    elif all(map(pasting.is_pasted, evidence.program.references(*_NAMES))):
+        hint = "If a library turns it on, look for its option, such as Lightning's `inference_mode=False`."
+        yield evidence.finding(node, _TITLE, f"{cause} {hint}")

@@ -1,4 +1,5 @@
 import importlib.util
+import textwrap
 
 import pytest
 
@@ -34,14 +35,17 @@ def test_the_trainer_trains_on_xla(nb):
     nb.run(ARGUMENTS.format(""))
     assert "fused=True" in nb.attempt(TRAIN).error
     result = nb.port(TRAIN)  # the arguments are alive from an earlier cell
-    assert "left to the Trainer" in result.said and result.source.strip() == TRAIN
+    assert result.rules == ["transformers-trainer"] and result.source.strip() == TRAIN
     nb.run(TRAINED)
 
     cell = ARGUMENTS.format("fp16=True, tf32=True, gradient_checkpointing=True, torch_compile=True") + TRAIN
     assert "tf32" in nb.attempt(cell).error
     nb.run(BERT)
     result = nb.port(cell)
-    assert set(result.rules) == {"transformers-trainer"} and "True)" not in result.source
+    assert (
+        set(result.rules) == {"transformers-trainer", "activation-checkpoint"}
+        and "tf32=False" in result.source
+    )
     nb.run(TRAINED)
     assert nb.port(result.source).source == result.source
 
@@ -68,8 +72,8 @@ def test_accelerate_keeps_its_loop(nb):
             sgd.step()
     """
     result = nb.port(cell)
-    assert set(result.rules) == {"accelerate-setup"} and "left to Accelerate" in result.said, result.output
-    assert "sync" not in result.source and ".to(" not in result.source
+    assert set(result.rules) == {"accelerate-setup"}, result.output
+    assert result.source.partition("model = ")[2] == textwrap.dedent(cell).partition("model = ")[2]
     nb.run("assert accelerator.scaler is None and model.bias.device.type == 'xla'")
     nb.run("torch.testing.assert_close(model.bias.detach().cpu(), bias - 4)")
     assert nb.port("def later():\n    return Accelerator(cpu=True, mixed_precision='fp16')").findings == []

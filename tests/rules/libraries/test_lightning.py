@@ -47,7 +47,7 @@ assert model.bias.item() == -4
 def test_the_ported_trainer_trains(nb, tmp_path):
     cell = CELL.format(f"accelerator='gpu', precision='16-mixed', {QUIET}")
     result = nb.port(cell)
-    assert result.status == "repaired" and "left to Lightning" in result.said
+    assert result.status == "repaired"
     assert nb.port(result.source).source == result.source
     run = subprocess.run(
         [sys.executable, "-c", FIT, cell, result.source], cwd=tmp_path, capture_output=True, text=True
@@ -67,7 +67,7 @@ def test_the_precision_is_one_that_lightning_takes_on_xla(nb):
         ("gpus=1", "devices=1", "repaired"),
         ("accelerator='gpu' if fast else 'cpu', devices=1", 'accelerator="auto", devices=1', "repaired"),
         ("accelerator='cuda', devices=[0, 1], strategy='ddp'", None, "offered"),
-        ("accelerator='auto'", None, "warned"),
+        ("accelerator='auto'", None, "clean"),
         ("accelerator='cpu', precision='bf16-mixed'", None, "clean"),
     ],
 )
