@@ -27,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    given = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    end = words.index("--") if "--" in words and words[0] in ("port", "verify") else len(words)
+    given = _parser().parse_args(words[:end], argparse.Namespace(arguments=words[end + 1 :]))
     try:
         status = importlib.import_module(f"{__name__}.{given.command}").run(given)
         sys.stdout.flush()
@@ -70,8 +72,10 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     port = command("port", "run a notebook in a fresh kernel, port it, and write a plain notebook")
-    port.add_argument("input", type=Path, metavar="IN", help="the notebook, which is never changed")
-    port.add_argument("-o", "--output", type=Path, metavar="OUT", required=True, help="the ported notebook")
+    port.add_argument(
+        "input", type=Path, metavar="IN", help="a notebook, or a .py file with its arguments after `--`"
+    )
+    port.add_argument("-o", "--output", type=Path, metavar="OUT", required=True, help="the ported copy")
     port.add_argument("--report", type=Path, metavar="PATH", help=".html or .json; written on failure too")
     port.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one cell (no limit)")
     port.add_argument(
@@ -92,7 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one cell (no limit)")
 
     check = command("check", "show findings and a diff, without running anything")
-    check.add_argument("inputs", type=Path, nargs="+", metavar="IN", help="notebooks, or folders of them")
+    check.add_argument(
+        "inputs", type=Path, nargs="+", metavar="IN", help="notebooks, .py files, or folders of notebooks"
+    )
     check.add_argument("--format", choices=("text", "json"), default="text", help="how to print (text)")
     flags.add_to(check)
 

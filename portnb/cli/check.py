@@ -23,6 +23,7 @@ from portnb.cli.terminal import printable
 from portnb.engine import static
 from portnb.model import Finding, Options
 from portnb.notebook import files as notebook
+from portnb.notebook import scripts
 from portnb.notebook.files import FileError
 from portnb.rules import registry
 from portnb.source import edits
@@ -130,10 +131,10 @@ def _collecting_once() -> Iterator[None]:
 
 @_collecting_once()
 def check_file(path: Path, options: Options) -> Result:
-    cells = cells_of(notebook.read(path))
+    cells = [Cell(scripts.text_of(path))] if scripts.is_script(path) else cells_of(notebook.read(path))
     checked = static.check(cells, options, path.absolute().parent)
     unread = [
-        f"In [{cell.count}] does not parse as Python, so it was not checked."
+        f"{f'In [{cell.count}]' if cell.count else 'It'} does not parse as Python, so it was not checked."
         for cell in cells
         if not cell.parses and not cell.text.lstrip().startswith("%%")
     ]

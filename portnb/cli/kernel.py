@@ -29,6 +29,7 @@ from portnb.notebook.helper_files import Copy
 
 GRACE = 10  # seconds for an interrupted cell to stop, before its kernel is killed
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+CLEAN_EXITS = ("SystemExit: ", "SystemExit: 0", "SystemExit: None")  # as a script may end
 _STARTUP = 180  # seconds
 _LONGEST_SOCKET_FOLDER = 80  # bytes
 _BATCH = "__import__('importlib').import_module('portnb.magics.batch')"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from portnb.model import Report
 from portnb.notebook import files as notebook
-from portnb.notebook import helper_files
+from portnb.notebook import helper_files, scripts
 from portnb.notebook.export import Export
 from portnb.notebook.files import FileError
 from portnb.views import sharing
@@ -38,7 +38,14 @@ def require_sound_paths(source: Path, output: Path, report: Path | None) -> None
     _require_apart(source, output)
     if report and os.path.realpath(report) == os.path.realpath(output):
         raise FileError(f"cannot write both the notebook and the report to {output}")
-    if _holds_something(output) and _existing(output) is None:
+    if scripts.is_script(source) != scripts.is_script(output):
+        raise FileError(
+            f"cannot write {output}: a notebook is ported to a notebook, and a .py file to a .py file"
+        )
+    if _holds_something(output) and scripts.is_script(output):
+        if "torch_xla" not in scripts.text_of(output):
+            raise FileError(f"cannot write {output}: it exists, and is not an earlier port")
+    elif _holds_something(output) and _existing(output) is None:
         raise FileError(f"cannot write {output}: it exists, and is not a Python notebook")
     require_sound_report(source, report)
     helper_files.require_replaceable(helper_files.folder_beside(output))
@@ -64,6 +71,8 @@ def _is_report(path: Path) -> bool:
 def place_for_unfinished(output: Path) -> Path:
     """A run that stopped replaces only what another such run left."""
     path = output
+    if scripts.is_script(path):
+        return path.with_suffix(".partial.py") if _holds_something(path) else path
     while _holds_something(path) and not _has_stopped(path):
         if path != output and _existing(path) and path.stem.endswith(".partial"):
             break

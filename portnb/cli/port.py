@@ -17,6 +17,7 @@ from portnb.cli import outputs, rehearse
 from portnb.cli.terminal import say
 from portnb.model import Finding, Options, Report
 from portnb.notebook import files as notebook
+from portnb.notebook import scripts
 from portnb.notebook.additions import Draft
 from portnb.notebook.export import Export
 from portnb.notebook.files import FileError, Json
@@ -41,7 +42,7 @@ class Job:
 
 
 def run(given: argparse.Namespace) -> int:
-    book, folder = notebook.read(given.input), given.input.absolute().parent
+    book, folder = scripts.read(given.input, given.arguments), scripts.folder_of(given.input)
     outputs.require_sound_paths(given.input, given.output, given.report)
     options, ported, original = flags.from_arguments(given), Export(book), rehearse.script(book, folder)
     porting = Porting(_plan(ported, options, given.input), given.timeout, options.quiet, bool(given.rehearse))
@@ -82,7 +83,7 @@ def _port(
     finally:
         path = output if porting.finished else outputs.place_for_unfinished(output)
         ported.copies = porting.copies
-        outputs.write_notebook(path, ported)
+        (scripts.write if scripts.is_script(path) else outputs.write_notebook)(path, ported)
         kept = "" if path == output else f" {output} is left as it was."
         say(" ".join([f"Wrote {path}: {porting.summary()}.{kept}", *ported.notes]), sys.stdout)
     return path
@@ -137,6 +138,8 @@ class Porting:
                 self._progress(f"In [{job.count}] of {len(self.jobs)}: {first_line(job.text)} ... ", end="")
                 start = time.monotonic()
                 ran = await kernel.run(job.text, job.options, self.timeout)
+                if ran.error in kernels.CLEAN_EXITS and job is self.jobs[-1]:
+                    ran.error, ran.report = "", ran.report and replace(ran.report, error="", unfixed=False)
                 report = self._keep(job, ran, kernel)
                 self._progress(f"{report.status} ({time.monotonic() - start:.1f} s)")
                 if self._is_worth_showing(report):

@@ -76,6 +76,6 @@ async def _run_cells(code: Script, given: Plan, timeout: float | None) -> dict[i
             if ran.stopped:
                 errors[index] = f"{verification.STOPPED}: {ran.stopped}, and no later cell ran"
                 break
-            if ran.error and index not in code.may_fail:
+            if ran.error not in ("", *kernels.CLEAN_EXITS) and index not in code.may_fail:
                 errors[index] = kernels.COLOUR.sub("", ran.error)
     return errors

@@ -9,7 +9,7 @@ from portnb.cli import kernel as kernels
 from portnb.cli import outputs, rehearse
 from portnb.cli.terminal import say
 from portnb.model import Report
-from portnb.notebook import files as notebook
+from portnb.notebook import scripts
 from portnb.notebook.files import FileError
 from portnb.views import table
 from portnb.views.summary import summarise
@@ -17,7 +17,9 @@ from portnb.views.summary import summarise
 
 def run(given: argparse.Namespace) -> int:
     paths = given.original, given.ported
-    original, ported = (rehearse.script(notebook.read(path), path.absolute().parent) for path in paths)
+    original, ported = (
+        rehearse.script(scripts.read(path, given.arguments), scripts.folder_of(path)) for path in paths
+    )
     for path, script in zip(paths, (original, ported), strict=True):
         if not script.cells:
             raise FileError(f"cannot verify {path}: it has no code")

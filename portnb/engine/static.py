@@ -32,7 +32,9 @@ def check(
     cells: Sequence[Cell], options: Options, files: Path | Helpers, wanted: Callable[[Finding], bool] = bool
 ) -> Checked:
     """Port a whole notebook's cells at once. `files` are its helper files, or the folder that holds them."""
-    ledger = Ledger(cells, Helpers(files) if isinstance(files, Path) else files)
+    if isinstance(files, Path):
+        (files := Helpers(files)).follow(cells)
+    ledger = Ledger(cells, files)
     runner = _Static(ledger, options, wanted)
     if cells:
         runner.look_ahead(runner.evidence, runner.apply)

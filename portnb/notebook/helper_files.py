@@ -124,7 +124,12 @@ def write(folder: Path, copies: Sequence[Copy]) -> None:
     except OSError as error:
         raise FileError(f"cannot write {folder}: {error.strerror or error}") from None
     for copy in copies:
-        files.write_text(folder / copy.path, _CODING.sub(r"\1utf-8", copy.text))
+        files.write_text(folder / copy.path, in_utf8(copy.text))
+
+
+def in_utf8(text: str) -> str:
+    """Source whose coding line, if it has one, names the encoding that portnb writes."""
+    return _CODING.sub(r"\1utf-8", text)
 
 
 def _left_out(folder: str, names: list[str]) -> list[str]:

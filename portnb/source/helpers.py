@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 import sys
 import tokenize
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from portnb.model import Edit
@@ -13,6 +15,22 @@ from portnb.source import scopes
 from portnb.source.cell import Cell
 
 _LARGEST = 1_000_000  # bytes
+
+_WRITES = re.compile(r"""\s*%%(?:write)?file +(-a +)?["']?(\S+?\.py)["']? *\r?\n""")
+_GOES_TO = re.compile(r"""(?m)^\s*(?:%cd +(?:-q +)?["']?|os\.chdir\(["'])([^"'\r\n]+)""")
+_ADDS_TO_PATH = re.compile(r"""(?m)^\s*sys\.path\.(?:append\(|insert\(\d+, *)["']([^"']+)["']\)""")
+
+
+def written_files(cells: Iterable[Cell]) -> dict[Path, str]:
+    """What `%%writefile` cells put into `.py` files, by the path from where the notebook starts."""
+    folder, found = Path(), dict[Path, str]()
+    for cell in cells:
+        if match := _WRITES.match(cell.text):
+            path = folder / match[2]
+            found[path] = found.get(path, "") * bool(match[1]) + cell.text[match.end() :]
+        else:
+            folder = folder.joinpath(*map(str.strip, _GOES_TO.findall(cell.text)))
+    return found
 
 
 class Helpers:
@@ -24,6 +42,7 @@ class Helpers:
         self.known_edits: dict[str, list[tuple[str, str]]] = {}  # that the notebook imports a module with
         self.roots: dict[int, Path] = {}  # the folder that each is imported from
         self._preferred: list[Path] = []
+        self._written: dict[Path, str] = {}
         self._by_module: dict[str, int | None] = {}
         self._by_file: dict[tuple[Path, str], int] = {}
 
@@ -36,6 +55,23 @@ class Helpers:
     def prefer(self, folders: list[str]) -> None:
         """Look first in these folders, which a notebook puts at the front of `sys.path`."""
         self._preferred[:0] = [(self.folder or Path.cwd()) / folder for folder in folders]
+
+    def follow(self, cells: Sequence[Cell]) -> None:
+        """For cells that will not run: the files that they would write, and the folders that they would add."""
+        start = folder = self.folder or Path.cwd()
+        self._written = {start / path: text for path, text in written_files(cells).items()}
+        for cell in cells:
+            folder = folder.joinpath(*map(str.strip, _GOES_TO.findall(cell.text)))
+            added = [folder, *(folder / entry for entry in _ADDS_TO_PATH.findall(cell.text))]
+            self._preferred[:0] = [path for path in added if path not in (start, *self._preferred)]
+
+    def _text(self, path: Path) -> str:
+        if path in self._written:
+            return self._written[path]
+        if path.stat().st_size > _LARGEST:
+            raise OSError("too large")
+        with tokenize.open(path) as file:
+            return file.read()
 
     def refresh(self) -> None:
         """Look at the disk again, since a cell may have written a file or changed `sys.path`."""
@@ -78,10 +114,7 @@ class Helpers:
         for root in self._roots():
             for path in (root.joinpath(*parts[:-1], f"{parts[-1]}.py"), root.joinpath(*parts, "__init__.py")):
                 try:
-                    if path.stat().st_size > _LARGEST:
-                        return None
-                    with tokenize.open(path) as file:
-                        text = file.read()
+                    text = self._text(path)
                 except (OSError, SyntaxError, UnicodeError):
                     continue
                 if (path, text) not in self._by_file:
