@@ -103,3 +103,19 @@ class TokenBuffer:
 
     def tokens(self) -> torch.Tensor:
         return self.data if self.length == self.data.shape[1] else self.data[:, : self.length]
+
+
+def paste_box(target: typing.Any, box: tuple, source: typing.Any, source_box: tuple | None = None) -> None:
+    """`target[box] = source[source_box]`. The box reaches XLA as a mask, so moving it compiles nothing."""
+    whole = tuple(slice(None) if isinstance(part, slice) else part for part in source_box or ())
+    values = source if source_box is None else source[whole]
+    fits = isinstance(values, numbers.Real) if source_box is None else values.shape == target.shape
+    if not (fits and getattr(target, "is_xla", False)):
+        target[box] = source if source_box is None else source[source_box]
+        return
+    is_cut = [part != slice(None) for part in box] + [False] * (target.dim() - len(box))
+    sizes = [size if cut else 1 for size, cut in zip(target.shape, is_cut, strict=True)]
+    mask = torch.zeros(sizes, dtype=torch.bool, device="cpu")
+    mask[box] = True
+    values = torch.as_tensor(values, dtype=target.dtype).to(target.device)
+    target.copy_(torch.where(mask.to(target.device), values, target))

@@ -1,7 +1,11 @@
 """`torch.compile` uses Inductor unless told otherwise, and Inductor cannot compile for XLA.
 
     -fast = torch.compile(model, mode="reduce-overhead")
-    +fast = torch.compile(model, backend="openxla")
+    +fast = torch.compile(model, backend="eager")
+
+XLA compiles each step anyway. Its own backend, `openxla`, runs the forward pass, the backward pass and the update as
+separate graphs, so it is chosen only where nothing trains. `eager` leaves the step whole, and keeps the wrapper and
+its checkpoint keys.
 
 `mode` and `options` are Inductor's, so they go. Decorators, `model.compile()` and the backend names of older
 torch-xla releases are covered too, and what an earlier cell compiled is compiled again. Any other backend
@@ -15,7 +19,8 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from portnb.facts import placement
+from portnb.facts import placement, training
+from portnb.facts.models import is_model
 from portnb.live import objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
@@ -35,11 +40,12 @@ def default_backend(evidence: Evidence) -> Findings:
     methods = [call.func for call in program.methods("compile") if _compiles_module(evidence, call)]
     for node in refused(evidence, [*program.references("torch.compile"), *methods]):
         edit, call = Editor(evidence), tree.call_of(node)
+        backend = "eager" if _may_train(evidence, call) else "openxla"
         if call and _stays_on_host(evidence, call, tree.receiver(call) if node in methods else None):
             continue
         if call is None and isinstance(tree.parent(node), tree.FUNCTIONS):
-            edit.append(node, '(backend="openxla")')
-        elif call is None or not _set_backend(edit, call):
+            edit.append(node, f'(backend="{backend}")')
+        elif call is None or not _set_backend(edit, call, backend):
             continue
         kept = (
             {w.arg: evidence.value(w.value) for w in call.keywords if w.arg in ("fullgraph", "dynamic")}
@@ -48,12 +54,23 @@ def default_backend(evidence: Evidence) -> Findings:
         )
         live = None
         if call and node in methods and program.has_run(node):
-            live = partial(_compile_in_place, evidence.value(tree.receiver(call)), kept)
+            live = partial(_compile_in_place, evidence.value(tree.receiver(call)), backend, kept)
         elif variable := made_earlier(evidence, call or node):
-            live = partial(_compile_again, variable, kept)
+            live = partial(_compile_again, variable, backend, kept)
         cause = f"`{tree.brief(call or node)}` uses a backend that cannot make code for the XLA device."
-        fix = edit.fix("Compile with XLA's backend, `openxla`.", live=live)
+        fix = edit.fix(f"Use the backend `{backend}`.", live=live)
         yield evidence.finding(node, "This compiler does not know XLA", cause, fix)
+
+
+def _may_train(evidence: Evidence, call: ast.Call | None) -> bool:
+    """A model that is in training mode may be trained by a cell that is still to come."""
+    program = placement.of_every_cell(evidence).program
+    if training.backward_passes(program) or any(
+        training.builds_optimizer(program, c) for c in program.nodes(ast.Call)
+    ):
+        return True
+    model = tree.argument(call, 0, "model") if call else None
+    return model is not None and is_model(evidence, model) and not program.methods("eval")
 
 
 def _compiles_module(evidence: Evidence, call: ast.Call) -> bool:
@@ -86,7 +103,7 @@ def _stays_on_host(evidence: Evidence, call: ast.Call, owner: ast.expr | None) -
     return all(kept) and all(placement.on_device(evidence, run).is_no for run in runs)
 
 
-def _set_backend(edit: Editor, call: ast.Call) -> bool:
+def _set_backend(edit: Editor, call: ast.Call, name: str) -> bool:
     """Returns whether the call needs it."""
     backend = tree.argument(call, None, "backend")
     if tree.unpacks_keywords(call) or tree.constant(tree.argument(call, None, "disable")):
@@ -95,9 +112,9 @@ def _set_backend(edit: Editor, call: ast.Call) -> bool:
         return False
     inductors = [word for word in call.keywords if word.arg in ("mode", "options")]
     if inductors and not backend:
-        edit.replace(inductors.pop(0), 'backend="openxla"')
+        edit.replace(inductors.pop(0), f'backend="{name}"')
     else:
-        edit.set_keyword(call, "backend", '"openxla"')
+        edit.set_keyword(call, "backend", f'"{name}"')
     if inductors:
         edit.drop_arguments(call, *inductors)
     return True
@@ -107,19 +124,19 @@ def _known(options: dict) -> dict:
     return {name: value for name, value in options.items() if isinstance(value, bool)}
 
 
-def _compile_again(variable: Variable, options: dict) -> Undo | None:
+def _compile_again(variable: Variable, backend: str, options: dict) -> Undo | None:
     compiled = variable.read()
     inner = getattr(
         compiled, "_orig_mod" if objects.is_module(compiled) else "_torchdynamo_orig_callable", None
     )
     if inner is None:
         return None
-    return variable.set(objects.lookup("torch.compile")(inner, backend="openxla", **_known(options)))
+    return variable.set(objects.lookup("torch.compile")(inner, backend=backend, **_known(options)))
 
 
-def _compile_in_place(module: object, options: dict) -> Undo | None:
+def _compile_in_place(module: object, backend: str, options: dict) -> Undo | None:
     if not objects.is_module(module):
         return None
     undo = partial(setattr, module, "_compiled_call_impl", module._compiled_call_impl)  # type: ignore[attr-defined]
-    module.compile(backend="openxla", **_known(options))  # type: ignore[attr-defined]
+    module.compile(backend=backend, **_known(options))  # type: ignore[attr-defined]
     return undo

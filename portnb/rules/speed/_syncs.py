@@ -26,7 +26,9 @@ def inference_loops(evidence: Evidence) -> Iterator[tuple[Unit, ast.Call]]:
         if loop in units or in_forward(loop):
             continue
         named = _INFERENCE.search(getattr(tree.function_of(loop), "name", "")) or generation(evidence, loop)
-        if not (named or without_gradients(program, loop) or training.takes_batches(loop)):
+        inner = (tree.blocks(statement)[0][0] for statement in loop.body if isinstance(statement, ast.With))
+        infers = any(without_gradients(program, node) for node in (loop, *inner))
+        if not (named or infers or training.takes_batches(loop)):
             continue
         calls = [node for node in flow.each_iteration(program, loop.body) if isinstance(node, ast.Call)]
         own = tree.names_written(loop.target) if isinstance(loop, ast.For) else set()
@@ -63,7 +65,8 @@ def has_boundary(evidence: Evidence, unit: Unit) -> bool:
     for wrapper in program.references(*_STEP_WRAPPERS) if function else ():
         given = getattr(tree.parent(wrapper), "args", None)
         named = isinstance(given, list) and given and function in flow.definitions(program, given[0])
-        if named or tree.statement_of(wrapper) is function:
+        is_eager = 'backend="eager"' in tree.text(tree.call_of(wrapper) or wrapper)
+        if (named or tree.statement_of(wrapper) is function) and not is_eager:
             return True
     units: list[Unit] = [unit]
     if isinstance(unit, tree.FUNCTIONS):

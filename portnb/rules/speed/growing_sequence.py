@@ -11,7 +11,8 @@ With the tokens in a buffer of their final length, and the position given as dat
     +tokens = sequence.tokens()
 
 The fix is unsafe, and so only offered: the model sees padding after the newest token, which changes nothing
-only if it is causal. A loop that uses the sequence in other ways, or keeps a cache, is left to
+only if it is causal. A model that returns only its last position, as nanoGPT's does, is made to return them all.
+A loop that uses the sequence in other ways, or keeps a cache, is left to
 `keeps-compiling`.
 """
 
@@ -43,15 +44,23 @@ def growing_sequence(evidence: Evidence) -> Findings:
                 f"`{found.name}` is one token longer at each iteration, so `{tree.brief(found.model)}` never "
                 "has the same shape twice, and XLA compiles the model for every token."
             )
-            fix = edit.offer("Generate into a buffer of fixed length.", _RISK)
+            risk = _RISK + " It returns every position, to its other callers too." * bool(
+                _last_positions_in_the_model(evidence, found)
+            )
+            fix = edit.offer("Generate into a buffer of fixed length.", risk)
             yield evidence.finding(found.growth, "Each new token compiles anew", cause, fix)
 
 
 def buffered(evidence: Evidence, found: Generation) -> Editor | None:
     loop, edit = found.loop, Editor(evidence)
     buffer, room, last = edit.fresh("sequence", loop), _room(evidence, found), _last_position(found)
-    if not (room and last) or loop.orelse or _keeps_only_the_last(evidence, found):
+    picks = _last_positions_in_the_model(evidence, found)
+    if not (room and last) or loop.orelse or _carries_a_state(found):
         return None
+    for pick in picks:  # the newest token is no longer the last
+        if not isinstance(position := pick.slice.elts[1], ast.List):  # type: ignore[attr-defined]
+            return None
+        edit.replace(position, ":")
     covered: list[ast.AST] = [found.growth]
     nodes = [node for statement in loop.body for node in tree.walk(statement)]
     for node in (n for n in nodes if isinstance(n, ast.expr)):
@@ -132,13 +141,20 @@ def _last_position(found: Generation) -> ast.Subscript | None:
     return picks[0] if len(picks) == 1 else None
 
 
-def _keeps_only_the_last(evidence: Evidence, found: Generation) -> bool:
-    """Whether the model itself picks the last position, which padding would fill, or carries a state."""
-    if {word.arg for word in found.model.keywords} & {"past_key_values", "use_cache"}:
-        return True
-    if tree.names_written(tree.statement_of(found.model)) & tree.names_read(found.model):
-        return True
+def _carries_a_state(found: Generation) -> bool:
+    has_cache = {word.arg for word in found.model.keywords} & {"past_key_values", "use_cache"}
+    return bool(
+        has_cache or tree.names_written(tree.statement_of(found.model)) & tree.names_read(found.model)
+    )
+
+
+def _last_positions_in_the_model(evidence: Evidence, found: Generation) -> list[ast.Subscript]:
+    """Where the model itself picks the last position, which padding would fill."""
     owner = tree.enclosing(found.model, ast.ClassDef) if tree.text(found.model.func) == "self" else None
     forwards = [f for f in flow.methods_named(evidence.program, "forward") if tree.parent(f) is owner]
-    functions = forwards or flow.callees(evidence.program, found.model)
-    return any(re.search(r"\[:, \[?-1\b", ast.unparse(function)) for function in functions)
+    nodes = (
+        n for function in forwards or flow.callees(evidence.program, found.model) for n in ast.walk(function)
+    )
+    return [
+        n for n in nodes if isinstance(n, ast.Subscript) and re.match(r"\(?:, \[?-1\b", ast.unparse(n.slice))
+    ]

@@ -2,7 +2,8 @@
 
 XLA compiles once for each distinct graph, and a compile takes far longer than a step. portnb compares the
 work that is pending after each statement in two iterations that compiled. It names the first statement where they
-differ, with the shape or the Python number that changed.
+differ, with the shape or the Python number that changed. For a loop inside a library, such as a Trainer's or a
+pipeline's, it names the call.
 
 There is no fix. Give the tensor the same shape at every step, or pass the number as a tensor. The first two
 steps, a learning-rate schedule and a short last batch that recurs are not reported.
@@ -12,11 +13,14 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts.profile import Profile, Sample, TensorFact
-from portnb.rules import Evidence, Findings, on_loop
+from portnb.facts import library_objects
+from portnb.facts.profile import WARM_UP, LibrarySteps, Profile, Sample, TensorFact
+from portnb.rules import Evidence, Findings, on_leave, on_loop, on_reach
 from portnb.rules.speed._generation import generation
 from portnb.rules.speed.growing_sequence import buffered
 from portnb.source import tree
+from portnb.source.program import Program
+from portnb.targets import xla_metrics
 
 _IN_A_ROW, _OF_RECENT = 4, 8  # iterations that compiled after the warm-up
 _OTHER_CAUSES = {"cpu-fallback", "host-read", "tensor-branch"}
@@ -47,6 +51,38 @@ def keeps_compiling(evidence: Evidence, profile: Profile) -> Findings:
         )
     cause = f"{count} of the last {len(settled)} iterations compiled a new graph. {change}"
     yield evidence.finding(node or statement or profile.loop, "The loop keeps compiling", cause)
+
+
+class _Starts(dict[int, tuple[int, int]]):
+    """By the line of a library's call, the compiles and the optimizer steps before it."""
+
+
+def _library_calls(program: Program) -> list[ast.Call]:
+    calls = program.nodes(ast.Call) if library_objects.are_used(program) else []
+    return [call for call in calls if not (program.called(call) or tree.loops_around(call))]
+
+
+@on_reach(_library_calls, phase="explanation")
+def library_call_begins(evidence: Evidence, call: ast.Call) -> Findings:
+    steps = evidence.observations.of(LibrarySteps).count
+    evidence.observations.of(_Starts)[tree.line_of(call)] = xla_metrics.read().compiles, steps
+    yield from ()
+
+
+@on_leave(_library_calls, phase="explanation")
+def library_call_ended(evidence: Evidence, call: ast.Call) -> Findings:
+    owner = evidence.value(tree.receiver(call) if tree.method_name(call) else call.func)
+    start = evidence.observations.of(_Starts).get(tree.line_of(call))
+    if start is None or not library_objects.of_value(owner):
+        return
+    compiles, record = xla_metrics.read().compiles - start[0], evidence.observations.of(LibrarySteps)
+    late = sum(step.compiles > 0 for step in record.steps if step.index > start[1] + WARM_UP + 1)
+    if compiles >= _OF_RECENT and (late >= _IN_A_ROW or record.count == start[1]):
+        steps = f", in {record.count - start[1]} steps" * (record.count > start[1])
+        cause = (
+            f"`{tree.brief(call)}` compiled {compiles} graphs{steps}. Each new shape of batch is a new graph."
+        )
+        yield evidence.finding(call, "The loop keeps compiling", cause)
 
 
 def _shape_change(before: Sample, after: Sample, statement: ast.stmt | None) -> tuple[ast.AST, str] | None:

@@ -11,6 +11,7 @@ Training, gradient accumulation, manual updates, evaluation and generation each 
 many optimizers step in it. None is added where a device loader, Lightning, the Hugging Face Trainer or
 Accelerate makes one, to a loop that works on the CPU, or to an evaluation that reads all it computes. A
 `continue`, `break` or `return` that would skip the sync gets its own.
+A loop that reads each parameter's gradient gets a sync above it.
 
 The fix is safe: it changes when the work is done, and not what is computed.
 """
@@ -73,11 +74,48 @@ def unsynced_step(evidence: Evidence) -> Findings:
             yield evidence.finding(at, title, cause, edit.fix(_SUMMARY))
 
 
+@on_source(phase="syncs")
+def gradients_read_one_by_one(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for call in training.backward_passes(program):
+        statement = tree.statement_of(call)
+        if not isinstance(statement, ast.Expr) or program.has_run(call) or not placement.uses_xla(evidence):
+            continue
+        block = tree.block_of(statement)
+        for later in block[block.index(statement) + 1 :]:
+            if any(training.is_sync(program, node) for node in flow.runs(program, [later])):
+                break
+            if (read := _read_of_each_gradient(later)) and placement.on_device(
+                evidence, tree.receiver(call)
+            ).value:
+                (edit := Editor(evidence)).before(later, f"{edit.name('torch_xla.sync', later)}()")
+                cause = (
+                    f"`{tree.brief(read)}` compiles the backward pass again for each parameter that it reads."
+                )
+                fix = edit.fix("Compute all the gradients first, with a sync.")
+                yield evidence.finding(read, "Each gradient compiles anew", cause, fix)
+                break
+
+
+def _read_of_each_gradient(statement: ast.stmt) -> ast.AST | None:
+    """In a statement that is a loop or a comprehension over parameters, and runs whenever it is reached."""
+    loops = (node for node in tree.header(statement) if isinstance(node, (ast.For, ast.comprehension)))
+    if not any("parameters()" in tree.text(loop.iter) for loop in loops):
+        return None
+    reads = (
+        n for n in tree.walk(statement) if tree.last_name(n) in ("item", "cpu", "tolist", "float", "print")
+    )
+    return next(
+        (read for read in reads if any(getattr(n, "attr", "") == "grad" for n in ast.walk(read))), None
+    )
+
+
 @on_loop(phase="general", after="varying-rows")
 def measured_without_sync(evidence: Evidence, profile: Profile) -> Findings:
     """For the loops that the source does not show to be steps."""
     loop = profile.loop
-    assert isinstance(loop, tree.LOOPS)
+    if not isinstance(loop, tree.LOOPS):
+        return
     if profile.explained - {"cpu-fallback"} or any(iteration.syncs for iteration in profile.recent):
         return
     sizes = [sample.nodes for sample in profile.samples if sample.cost.compiles][-3:]
