@@ -50,3 +50,23 @@ class TensorsOnly(torch.nn.Module):
         results = torch.utils._pytree.tree_leaves(self.model(*args, **kwargs))
         kept = tuple(value for value in results if torch.is_tensor(value))
         return kept[0] if len(kept) == 1 else kept
+
+
+def two_along_dynamic_axes(example: tuple, shapes: typing.Any) -> tuple:
+    """`torch.export` takes a size of 1 for a constant, so each such axis that should vary is doubled."""
+    wider = []
+    for value, axes in zip(example, shapes.values() if isinstance(shapes, dict) else shapes, strict=False):
+        for axis, size in axes.items() if isinstance(axes, dict) else enumerate(axes or ()):
+            if isinstance(size, torch.export.Dim) and value.shape[axis] == 1:
+                value = torch.cat([value, value], axis)
+        wider.append(value)
+    return (*wider, *example[len(wider) :])
+
+
+class NoContext:
+    """Stands for an autograd function's `ctx` where only its `forward` runs."""
+
+    needs_input_grad = (False,) * 32
+
+    def __getattr__(self, name: str) -> typing.Callable:
+        return lambda *arguments: None

@@ -150,8 +150,8 @@ def comparison(before: Sequence[Graph], trial: Trial | None = None) -> Compariso
 
 def _lacking(graph: Graph, other: Graph) -> list[Node]:
     """The nodes of `other` that have no counterpart in `graph`."""
-    ops = ([node.op for node in side.nodes] for side in (graph, other))
-    changes = SequenceMatcher(None, *ops, autojunk=False).get_opcodes()
+    ours, theirs = ([node.op for node in side.nodes] for side in (graph, other))
+    changes = SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
     return [node for tag, _, _, start, end in changes if tag != "equal" for node in other.nodes[start:end]]
 
 
