@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from portnb import targets
 from portnb.model import Options
-from portnb.rules import registry
 
 USAGE = (
     "--fix safe|all|none, --ignore RULE[,RULE], --verify, --write, --quiet, --target NAME, --cores one|all"
@@ -26,6 +25,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _rule_names(text: str) -> list[str]:
+    from portnb.rules import registry
+
     names, known = [name.strip() for name in text.split(",") if name.strip()], registry.all_rules()
     for name in names:
         if name not in known:

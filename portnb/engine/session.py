@@ -6,17 +6,21 @@ import ast
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from portnb.engine import accepting, revision
-from portnb.engine.accepting import Accepted
-from portnb.engine.patcher import Patcher
-from portnb.engine.run import Outcome, Run
 from portnb.model import Finding, Options, Report
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.host import Host
 from portnb.source import edits, pasting, scopes, tree
 from portnb.source.cell import Cell
 from portnb.source.ledger import Ledger
+
+if (
+    TYPE_CHECKING
+):  # the rest of the engine is imported by the first ported cell, which keeps `%load_ext` quick
+    from portnb.engine.accepting import Accepted
+    from portnb.engine.patcher import Patcher
+    from portnb.engine.run import Outcome, Run
 
 _UNDO_DEPTH = 20
 
@@ -91,6 +95,8 @@ class Session:
 
     async def run(self, cell: Cell, options: Options, previous: int | None = None) -> Outcome:
         """Port and run a cell of the ledger. `previous` is the key of the same cell's last run, in any text."""
+        from portnb.engine import accepting
+
         self._options[cell.key] = options
         if previous in self._accepted:
             self._accepted[cell.key] = accepting.carried(
@@ -113,6 +119,8 @@ class Session:
 
     async def apply_and_run(self, port: Port, chosen: Sequence[Finding]) -> Outcome:
         """`chosen` are offers of the port's report."""
+        from portnb.engine import accepting
+
         run, action = self._begin(port, chosen)
         for finding in chosen:
             if finding.fix and not finding.fix.live:  # the others are found again as the cell runs
@@ -121,11 +129,16 @@ class Session:
 
     def apply(self, port: Port, chosen: Sequence[Finding]) -> None:
         """Put offers into effect, and leave the cell for the user to run."""
+        from portnb.engine import accepting, revision
+
         run, action = self._begin(port, chosen)
         accepting.apply_without_running(run, chosen)
         self._conclude(run, action, revision.without_running(port.report, run.rules.findings, chosen))
 
     def _begin(self, port: Port, chosen: Sequence[Finding] = ()) -> tuple[Run, _Action]:
+        from portnb.engine import accepting
+        from portnb.engine.run import Run
+
         self.ledger.helpers.refresh()
         run = Run(self.compiler, self.ledger[port.key], port.options)
         action = _Action(port, run.patcher, before=port.report if chosen else None)
@@ -162,6 +175,8 @@ class Session:
         self._publish(port, made)
 
     def _publish(self, port: Port, made: Report) -> None:
+        from portnb.engine import accepting, revision
+
         port.report = revision.with_changes(made, self.ledger, port.key)
         self._measured[port.key] = [replace(f, graphs=None) for f in made.offers if accepting.is_measured(f)]
         if port is self.latest:
@@ -174,6 +189,8 @@ class Session:
 
     def undo(self) -> list[str]:
         """Take back the latest run's fixes, or the latest Apply. Returns the places that are as they were."""
+        from portnb.engine import revision
+
         if not self._actions:
             return []
         action = self._actions.pop()

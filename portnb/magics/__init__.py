@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from portnb.engine.session import Session
 from portnb.magics.extension import PortMagics
 from portnb.magics.history import History
 from portnb.magics.host import ShellHost
-from portnb.views.html import ShareableReport
+
+if TYPE_CHECKING:
+    from portnb.views.html import ShareableReport
 
 _loaded: list[PortMagics] = []
 histories: dict[Any, History] = {}  # by shell. The fixes outlast `%reload_ext`, so their record does too
@@ -19,6 +21,8 @@ def current() -> PortMagics | None:
 
 
 def last_report() -> ShareableReport | None:
+    from portnb.views.html import ShareableReport
+
     report = _loaded[-1].session.report if _loaded else None
     if report is not None and not isinstance(
         report, ShareableReport

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
-from portnb.engine.run import Outcome
 from portnb.engine.session import Port
 from portnb.magics import display as reports
 from portnb.magics.capture import WIDGET_VIEW, Capture
@@ -21,6 +20,7 @@ from portnb.views import transcript, wording
 from portnb.views.transcript import Item
 
 if TYPE_CHECKING:
+    from portnb.engine.run import Outcome
     from portnb.magics.extension import PortMagics
     from portnb.views.panel import State
 

@@ -7,12 +7,14 @@ from typing import Any
 from IPython.display import display
 
 from portnb.model import Report
-from portnb.views import html, text, wording
+from portnb.views import text, wording
 
 Bundle = dict[str, Any]
 
 
 def bundle(report: Report, rich: bool) -> Bundle:
+    from portnb.views import html  # only now, to keep `%load_ext` quick
+
     data = {"text/plain": text.render(report, in_notebook=True)}
     return {**data, "text/html": html.render(report)} if rich else data
 

@@ -20,7 +20,6 @@ from portnb.magics.host import ShellHost
 from portnb.magics.transform import Transformer, finish
 from portnb.model import Options
 from portnb.notebook.executions import Execution
-from portnb.rules import registry
 from portnb.source.cell import Cell
 
 
@@ -34,7 +33,6 @@ class PortMagics(Magics):
         self.shows_reports = True  # `portnb port` collects them instead
         self._substituted = False
         self.panels = Panels(self)
-        registry.all_rules()
 
     def install(self) -> None:
         shell = self.host.shell

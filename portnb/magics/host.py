@@ -7,8 +7,6 @@ import itertools
 import sys
 from typing import Any
 
-from portnb.facts import stack
-
 _numbers = itertools.count()
 
 
@@ -43,6 +41,8 @@ class ShellHost:
 
     def hide_own_frames(self, error: BaseException) -> None:
         """Have IPython show an error with the traceback that it has now, and not the frames that it gains."""
+        from portnb.facts import stack
+
         shell, traceback = self.shell, stack.users_traceback(error.__traceback__)
         if hasattr(error, "_render_traceback_") or traceback is None:
             return
