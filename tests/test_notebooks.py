@@ -36,6 +36,8 @@ def test_a_notebook_opens_on_a_tpu_runtime_and_installs_from_the_repository(path
 @pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 @each_notebook
 def test_a_notebook_shows_its_failure_and_then_the_repair(path, tmp_path_factory):
+    if path.stem == "lora":
+        pytest.skip("it downloads a model; tests/rules/libraries has the same path with a tiny one")
     kernel, errors = Kernel(tmp_path_factory.mktemp("k"), PIP_NO_INDEX="1"), []
     try:
         for source in (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"):
@@ -54,8 +56,8 @@ def test_a_notebook_shows_its_failure_and_then_the_repair(path, tmp_path_factory
     for pattern, error in zip(FAILURES.get(path.stem, errors), errors, strict=True):
         assert pattern == error or re.search(pattern, error)
     if path.stem == "self_check":
-        assert "CPU (not a TPU)" in cell.printed and "5 of 5 cells ported; problems: none" in cell.printed
-        assert "matched" in cell.printed.rpartition("In [")[2], cell.printed  # from `--verify`
+        assert "CPU (not a TPU)" in cell.printed and "6 of 6 cells ported; problems: none" in cell.printed
+        assert "matched: gradients" in cell.printed and cell.printed.count("not tried") == 10, cell.printed
 
 
 def test_one_command_rewrites_every_link(tmp_path):
