@@ -49,9 +49,8 @@ MUTATIONS = {
 
 def cases(paths):
     """The name, setup, original, reference and check of each."""
-    for path in (
-        file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])
-    ):
+    files = [file for given in paths for file in (sorted(given.rglob("*.py")) if given.is_dir() else [given])]
+    for path in files:
         head, *parts = re.split(r"(?m)^# %% (\w+)[ \t]*\n", path.read_text(encoding="utf-8"))
         cells = list(zip(parts[::2], parts[1::2], strict=True))
         if "# expect: repair" in head and "reference" in dict(cells):

@@ -1,4 +1,4 @@
-"""Rehearsals in forked shells, which start in a fraction of a kernel's time. Each has a folder, and is not contained."""
+"""Rehearsals in forked shells, which start in a fraction of a kernel's time. They are not contained."""
 
 import textwrap
 from pathlib import Path

@@ -10,7 +10,7 @@ from portnb.engine import helper_imports
 from portnb.model import Fix, Undo
 from portnb.runtime import instrumentable
 from portnb.runtime.functions import Functions, module_of
-from portnb.source import tree
+from portnb.source import pasting, tree
 from portnb.source.ledger import Change
 
 
@@ -36,6 +36,8 @@ class Patcher:
                 else []
             )
             if needed and module is not None and (new.key != waits_for or fix.live):
+                for statement in filter(pasting.is_pasted, needed):  # the cell's own imports may not have run
+                    exec("\n".join(pasting.imports_of(tree.text(statement).replace("\r", ""))), module)
                 exec(compiler.plain(needed, new), module)
         # The live action goes first. If it fails, the source is as it was and the error is still the user's.
         with instrumentable.unrecorded():

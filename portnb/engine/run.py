@@ -249,14 +249,16 @@ class Run:
     def entering(self, slot: Slot, frame: FrameType) -> None:
         if not instrumentable.is_tracing():
             slot.visits -= 1
-            slot.visits += self._at(slot, frame, "entering") and not slot.visits
+            again = self._at(slot, frame, "entering")
+            slot.visits = max(slot.visits, again)
             slot.entered = True
 
     def leaving(self, slot: Slot, frame: FrameType) -> None:
         slot.entered = False
         if isinstance(slot.compiled, (ast.Import, ast.ImportFrom)) and self.ledger.helpers.cells:
             self._watch_functions()
-        slot.visits += self._at(slot, frame, "leaving") and not slot.visits
+        again = self._at(slot, frame, "leaving")
+        slot.visits = max(slot.visits, again)
 
     def on_iteration(self, slot: Slot, frame: FrameType) -> bool:
         return instrumentable.is_tracing() or self._at(slot, frame, "on_iteration")

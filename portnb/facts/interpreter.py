@@ -20,7 +20,7 @@ from portnb.facts.library import Behaviour
 from portnb.facts.values import CONSTANT, UNKNOWN, Memory, Value, Values, fresh, merged, observed
 from portnb.live import objects
 from portnb.live.peek import MISSING
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, pasting, scopes, tree
 
 EffectKind = Literal[
     "read",  # of a variable outside the code's own functions, or of memory
@@ -365,12 +365,10 @@ class Interpreter(Evaluator):
         if self._effects is None:
             return ()
         if module.live is MISSING:
-            return self.all_of(
-                (tree.argument(call, 0, "hook") for call in self.program.methods(*_HOOKS)), HERE
-            )
-        hooks = map(
-            observed, [*module.live._forward_pre_hooks.values(), *module.live._forward_hooks.values()]
-        )
+            own = (call for call in self.program.methods(*_HOOKS) if not pasting.is_pasted(call))
+            return self.all_of((tree.argument(call, 0, "hook") for call in own), HERE)
+        live = [*module.live._forward_pre_hooks.values(), *module.live._forward_hooks.values()]
+        hooks = map(observed, (hook for hook in live if not pasting.is_pasted_function(hook)))
         return tuple(hook for hook in hooks if not hook.name.startswith(_TORCH_KEEPS))
 
     def _training_hooks(self, call: ast.AST, owners: Values) -> Values:

@@ -284,7 +284,7 @@ def _bound(evidence: Evidence, binding: ast.AST) -> Answer:
 def _result(evidence: Evidence, call: ast.Call) -> Answer:
     program = evidence.program
     name, method = program.called(call), tree.method_name(call)
-    device = device_argument(program, call)
+    device = device_argument(program, call) or tree.argument(call, None, "device_map")
     if device is not None and not program.qualified(device).startswith("torch."):  # that would be a dtype
         if isinstance(device, ast.Attribute) and device.attr == "device" and not program.values(device):
             return on_device(evidence, device.value)

@@ -78,7 +78,7 @@ class StepReads:
             return False
         computed = (
             place in self._step and tree.method_name(place) not in ("to", "detach") for place in places
-        )  # type: ignore[arg-type]
+        )
         is_weight = any(getattr(part, "attr", "") in _WEIGHTS for part in ast.walk(node))
         return not where.is_no and (is_weight or values.ANYWHERE in places or any(computed))
 

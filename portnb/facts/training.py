@@ -14,6 +14,7 @@ from portnb.source.program import Program
 Unit = ast.For | ast.AsyncFor | ast.While | tree.Function
 GRAD = "torch.autograd.grad"
 OPTIMIZER_STEP = "torch_xla.core.xla_model.optimizer_step"
+TRAINER_METHODS = ("fit", "train", "fit_one_cycle", "fine_tune")
 _SYNCS = (
     "torch_xla.sync",
     "torch_xla.core.xla_model.mark_step",
@@ -82,6 +83,11 @@ def backward_passes(program: Program) -> list[ast.Call]:
     return [
         call for call in (*program.methods("backward"), *program.calls(GRAD)) if is_backward(program, call)
     ]
+
+
+def may_train(program: Program) -> bool:
+    """Whether code that is still to run makes a backward pass, or may have a library make one."""
+    return not all(map(program.has_run, [*program.methods(*TRAINER_METHODS), *backward_passes(program)]))
 
 
 def runs_backward(program: Program, code: Iterable[ast.AST]) -> bool:

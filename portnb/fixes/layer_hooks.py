@@ -11,12 +11,21 @@ from portnb.fixes.reclassing import recipe_object
 from portnb.live import objects
 from portnb.model import Undo
 from portnb.source import tree
+from portnb.source.program import Program
 
 RECIPE = "hook_layers"
 
 
 def has(layer: Any, hook: str) -> bool:
     return any(getattr(other, "__name__", "") == hook for other in layer._forward_hooks.values())
+
+
+def is_written(program: Program, hook: str) -> bool:
+    """Whether the cell, or a function within its reach, adds this hook."""
+    if RECIPE not in program.cache:
+        calls = (c for c in program.nodes(ast.Call) if tree.last_name(c) == RECIPE and not program.has_run(c))
+        program.cache[RECIPE] = {tree.text(given) for call in calls for given in call.args}
+    return hook in program.cache[RECIPE]
 
 
 def add(
@@ -30,7 +39,7 @@ def add(
     variables = edit.evidence.globals_of(tree.cell_of(at))
 
     def live() -> Undo:
-        function = recipe_object(hook, variables)
+        vars(function := recipe_object(hook, variables))["only_for_xla"] = True
         layers = [
             m for m in model.modules() if objects.is_instance(m, *classes) and not has(m, function.__name__)
         ]

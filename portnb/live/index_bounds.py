@@ -89,10 +89,10 @@ class IndexBounds:
 
         def kernel(op: Any, lookups: Any, keys: Any, *arguments: Any, **keywords: Any) -> Any:
             if self._busy or not arguments[0].is_xla or threading.get_ident() != thread:
-                return op.redispatch(keys & below, *arguments, **keywords)
+                return op._handle.redispatch_boxed(keys & below, *arguments, **keywords)
             self._busy = True  # one op may be made of another
             try:
-                result = op.redispatch(keys & below, *arguments, **keywords)
+                result = op._handle.redispatch_boxed(keys & below, *arguments, **keywords)
                 try:
                     for lookup in lookups(*arguments):
                         self._keep(replace(lookup, indices=lookup.indices.clone(), place=place()))

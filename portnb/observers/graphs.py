@@ -88,7 +88,7 @@ class Graphs(Observer):
         offered = (
             finding.graphs if finding.graphs and finding.graphs.after_note == graph_sides.OFFERED else None
         )
-        shows = offered or (shows and not finding.graphs)
+        shows = bool(offered) or (shows and not finding.graphs)
         if finding.key in self._subjects or not shows or self.run.options.target != "xla":
             return
         subject = self._subjects[finding.key] = _Subject((finding.unit, finding.line or 0))

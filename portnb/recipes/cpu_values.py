@@ -11,23 +11,37 @@ def widened(input: typing.Any) -> typing.Any:
     return input.long() if is_whole else input
 
 
-def elu_by_where(input: torch.Tensor, alpha: float = 1.0, inplace: bool = False) -> torch.Tensor:
-    """`F.elu`, whose gradient is wrong on XLA unless it works in place."""
-    if inplace:
-        return torch.nn.functional.elu(input, alpha, True)
-    return torch.where(input > 0, input, alpha * input.clamp(max=0).expm1())
+def correct_elu_gradient() -> None:
+    """XLA's gradient of ELU, SELU and CELU is wrong for negative inputs. This registers torch's formula."""
+
+    def backward(
+        grad: typing.Any, alpha: float, scale: float, rate: float, is_result: bool, x: typing.Any
+    ) -> typing.Any:
+        below = x + alpha * scale if is_result else alpha * scale * (x.clamp(max=0) * rate).exp()
+        return torch.where(x > 0, grad * scale, grad * rate * below)
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::elu_backward", "AutogradXLA"):
+        torch.library.impl("aten::elu_backward", "AutogradXLA", backward)
 
 
-def celu_by_where(input: torch.Tensor, alpha: float = 1.0, inplace: bool = False) -> torch.Tensor:
-    """`F.celu`, whose gradient is wrong on XLA unless it works in place."""
-    if inplace:
-        return torch.celu_(input, alpha)
-    return torch.where(input > 0, input, alpha * (input.clamp(max=0) / alpha).expm1())
-
-
-def selu_by_where(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """`F.selu`, whose gradient is wrong on XLA unless it works in place."""
-    return torch.selu_(input) if inplace else 1.0507009873554805 * elu_by_where(input, 1.6732632423543772)
+def unbiased_batch_norm(
+    input: torch.Tensor,
+    running_mean: typing.Any,
+    running_var: typing.Any,
+    weight: typing.Any = None,
+    bias: typing.Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """`F.batch_norm`, which on XLA tracks the variance over n values and not n - 1."""
+    output = torch.nn.functional.batch_norm(
+        input, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+    if training and running_var is not None and input.device.type == "xla":
+        values = input.detach().transpose(0, 1).flatten(1).float()
+        running_var.data.add_(momentum * values.var(1) / values.shape[1])
+    return output
 
 
 def count_nonzero_by_sum(input: torch.Tensor, dim: typing.Any = None) -> torch.Tensor:
@@ -51,31 +65,26 @@ def on_cpu(
 
 def hook_layers(model: torch.nn.Module, kinds: typing.Any, hook: typing.Callable) -> None:
     """Give each layer of these classes a forward hook, once."""
-    for layer in model.modules():
-        names = [getattr(other, "__name__", "") for other in layer._forward_hooks.values()]
-        if isinstance(layer, kinds) and hook.__name__ not in names:
-            layer.register_forward_hook(hook, prepend=True)
+    vars(hook)["only_for_xla"] = True
+    for layer in (layer for layer in model.modules() if isinstance(layer, kinds)):
+        for key, other in list(layer._forward_hooks.items()):
+            if getattr(other, "__name__", "") == hook.__name__:
+                del layer._forward_hooks[key]
+        layer.register_forward_hook(hook, prepend=True)
 
 
 def unbiased_variance(layer: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
     """XLA's BatchNorm tracks the variance over n values, and torch's over n - 1. This adds the difference."""
     if not torch.jit.is_scripting():
         x, norm = inputs[0].detach(), typing.cast(typing.Any, layer)
-        n = x.numel() // x.shape[1]
-        if x.is_xla and norm.training and norm.track_running_stats and 1 < n < 10_000:
+        if isinstance(layer, torch.nn.modules.instancenorm._InstanceNorm):
+            values = x.flatten(1 - norm._get_no_batch_dim())
+            values = values.reshape(-1, norm.num_features, values.shape[-1])
+        else:
+            values = x.transpose(0, 1).flatten(1)[None]
+        if x.device.type == "xla" and norm.training and norm.track_running_stats and values.shape[2] < 10_000:
             rate = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
-            variance = x.transpose(0, 1).flatten(1).float().var(1, correction=0)
-            norm.running_var.data.add_(rate * variance / (n - 1))
-
-
-def elu_gradient(layer: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-    """On XLA the gradient of ELU, SELU and CELU is right only if they work in place, so they do, on a copy."""
-    if not torch.jit.is_scripting():
-        name = type(layer).forward.__qualname__.partition(".")[0].lower()  # a subclass may have its own
-        if output.is_xla and not layer.inplace and name in ("elu", "selu", "celu"):
-            alpha = [layer.alpha] if hasattr(layer, "alpha") else []
-            output = getattr(torch.nn.functional, name)(inputs[0].clone(), *alpha, inplace=True).clone()
-    return output
+            norm.running_var.data.add_(rate * values.float().var(2).mean(0) / values.shape[2])
 
 
 def computed_on_cpu(
@@ -85,6 +94,6 @@ def computed_on_cpu(
     if not torch.jit.is_scripting():
         factors = torch.tensor(getattr(layer, "scale_factor", None) or 1.0, dtype=torch.float64, device="cpu")
         sizes = torch.tensor(inputs[0].shape[2:], device="cpu") * factors
-        if output.is_xla and (getattr(layer, "divisor_override", None) or sizes.frac().any()):
+        if output.device.type == "xla" and (getattr(layer, "divisor_override", None) or sizes.frac().any()):
             output = layer.forward(inputs[0].cpu()).to(output.device)
     return output

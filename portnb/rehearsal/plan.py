@@ -1,4 +1,4 @@
-"""What a rehearsal's kernel is told, and what it tells back. Both pass through files, so a dead kernel loses nothing."""
+"""What a rehearsal's kernel is told, and tells back. Both pass through files, so a dead kernel loses nothing."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class Recording:
         return found | self._namespace
 
     def _leader(self, index: int) -> Record | None:
-        self._leaders[index] = self._plan.leader and plan.load(self._plan.leader / f"step-{index}")
+        self._leaders[index] = plan.load(self._plan.leader / f"step-{index}") if self._plan.leader else None
         return self._leaders[index]
 
     def _finished(self, record: Record) -> None:

@@ -75,7 +75,7 @@ class _Verifier:
     def verify(self, original: Script, ported: Script) -> Verification:
         reference = first = self._run("original", original, None, on_cpu=True, leads=True)
         broken = [index for index, failure in first.failures().items() if failure.kind == "cause"]
-        differences = []
+        differences, lacks_reference = [], []
         if broken:
             stand_in = self._run("port on the CPU", ported, first, on_cpu=True, leads=True)
             why = f"fails on the CPU in its In [{broken[0] + 1}] ({brief(first.errors[broken[0]])})"
@@ -90,13 +90,13 @@ class _Verifier:
                     "that checks the device, and not the edits."
                 )
             else:
-                self._obstacles.append(f"the original {why}, and the port cannot stand in for it there")
+                lacks_reference.append(f"the original {why}, and the port cannot stand in for it there")
         port = self._run("port", ported, reference, on_cpu=False)
         differences += self._repeatable(port.outcome.differences, reference)
         differences.sort(key=lambda d: (d.cell, d.step is None, d.step or 0))
         failures = port.failures({triage.error_type(error) for error in reference.errors.values()})
         if not any(failure.kind == "cause" for failure in failures.values()):
-            self._obstacles += _gaps_in_evidence(port.outcome, reference.outcome)
+            self._obstacles += lacks_reference or _gaps_in_evidence(port.outcome, reference.outcome)
         notes = [*self._notes, *port.outcome.notes]
         return Verification(
             port, reference, failures, differences, self._obstacles, notes, reference is not first

@@ -21,7 +21,7 @@ Findings = Iterator[Finding]
 Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end", "failed step"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
 SourcePhase = Literal["versions", "device", "placement", "state", "syncs", "reads"]
-RunPhase = Literal["specific", "general", "explanation"]  # for every moment of a running cell
+RunPhase = Literal["specific", "general", "explanation", "fallback"]  # for every moment of a running cell
 After = str | tuple[str, ...]  # the rules of the same phase that must be asked first
 _PHASES = (*get_args(SourcePhase), *get_args(RunPhase))
 Select = Callable[[Program], Iterable[ast.AST]]
@@ -39,6 +39,7 @@ class Trigger:
     pattern: str = ""
     select: Select | None = None
     times: int = 1
+    for_each_model: bool = False
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -79,10 +80,20 @@ def on_source(*, needs: Needs = "xla", phase: SourcePhase = "state", after: Afte
 
 
 def on_reach(
-    select: Select, *, needs: Needs = "xla", times: int = 1, phase: RunPhase = "specific", after: After = ()
+    select: Select,
+    *,
+    needs: Needs = "xla",
+    times: int = 1,
+    for_each_model: bool = False,
+    phase: RunPhase = "specific",
+    after: After = (),
 ) -> Callable[[F], F]:
-    """Call `rule(evidence, node)` just before the statement of each selected node first runs."""
-    return _register("reach", select=select, needs=needs, times=times, phase=phase, after=after)
+    """Call `rule(evidence, node)` just before the statement of each selected node first runs.
+
+    With `for_each_model` the count starts again whenever a module is moved, as in a sweep over models.
+    """
+    settings = {"select": select, "times": times, "for_each_model": for_each_model}
+    return _register("reach", needs=needs, phase=phase, after=after, **settings)
 
 
 def on_leave(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 
 from portnb.source import scopes, tree
 from portnb.source.cell import Cell
@@ -46,6 +47,17 @@ def imports_of(definition: str) -> list[str]:
 @cache
 def _all_text() -> str:
     return "".join(path.read_text(encoding="utf-8") for path in _FOLDER.glob("*.py"))
+
+
+def is_pasted_function(live: object) -> bool:
+    """The same for a live function. As a hook, it does no more than its layer does on the CPU."""
+    name, doc = getattr(live, "__name__", ""), getattr(live, "__doc__", None)
+    return (
+        type(live) is FunctionType
+        and bool(doc)
+        and f"\ndef {name}(" in _all_text()
+        and str(doc) in _all_text()
+    )
 
 
 def is_pasted(node: ast.AST) -> bool:

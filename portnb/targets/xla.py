@@ -175,7 +175,9 @@ def needs_destroyed(tensor: Any) -> bool:
 
 
 def random_state() -> int | None:
-    return _native()._xla_get_rng_seed("") if started() else None
+    """None until the device is in use, since asking would rule SPMD out."""
+    in_use = started() and _native()._xla_get_spmd_config_is_locked()
+    return _native()._xla_get_rng_seed("") if in_use else None
 
 
 def set_random_state(state: int | None) -> None:

@@ -6,7 +6,7 @@ The report is a separate output, because it has to outlive the kernel and a widg
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -120,7 +120,7 @@ class Panel:
     def _row(self, children: list[widgets.Widget], flow: str = "row wrap") -> widgets.Widget:
         return self._own(widgets.HBox(children, layout={"flex_flow": flow, "align_items": "baseline"}))
 
-    def _choice(self, number: int, findings: list[Finding], declined: set[object]) -> widgets.Widget:
+    def _choice(self, number: int, findings: list[Finding], declined: Container[object]) -> widgets.Widget:
         assert findings[0].fix
         # Front ends treat a description as HTML and as maths, so the user's words go beside it.
         box = widgets.Checkbox(findings[0].key not in declined, description=f"Fix {number}:", indent=False)

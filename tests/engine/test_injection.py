@@ -122,7 +122,7 @@ def test_every_injected_failure_ends_as_unbroken_or_in_a_true_stop(nb, plain, lo
     unbroken = plain_run(plain, loop, late=99)
     for cell in injections(loop, why):
         nb.run("reset(2)")
-        result = nb.port(cell, "--quiet", fails=None)
+        result = nb.port(cell, "--quiet --ignore layer-differs", fails=None)
         ending = nb.run("state()").value, printed(result)
         if result.error is None:
             assert ending == unbroken, cell

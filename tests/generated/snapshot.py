@@ -39,7 +39,7 @@ def _read(path):
 
 def _walk(path, value, parents):
     """Yields (path, [description, numbers]). Devices are left out, and so are the insides of library objects."""
-    if id(value) in parents or "running_var" in path:  # XLA's BatchNorm keeps the biased variance
+    if id(value) in parents:
         return
     description, numbers, children = _describe(value)
     if description is not None:

@@ -88,6 +88,28 @@ REPAIRED = {
             MOVE
             STEP
     """,
+    "leaves that are moved after they are made": """
+        CHOOSE
+        model.gain = nn.Parameter(torch.ones(2)).to(device)
+        shift = torch.zeros(2, requires_grad=True).to(device)
+        opt = torch.optim.SGD([*model.parameters(), shift], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x) * model.gain + shift, y).backward(); opt.step()
+    """,
+    "BatchNorm in an ensemble": """
+        CHOOSE
+        nets = {key: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).to(device) for key in "ab"}
+        outs = [net(batches[0][0].to(device)) for net in nets.values()]
+    """,
+    "the gradient of a moved input": """
+        CHOOSE
+        x, y = batches[0][0].clone(), batches[0][1]
+        x.requires_grad = True
+        x = x.to(device)
+        F.mse_loss(model(x), y.to(device)).backward()
+        adversarial = x + 0.1 * x.grad.sign()
+    """,
     **{
         f"a weight that {name} holds": f"""
         {holder}
@@ -104,6 +126,7 @@ REPAIRED = {
     },
 }
 UNCHANGED = {
+    "a leaf that is cast": "leaf = torch.ones(2, requires_grad=True).to(torch.float32)",
     "a try that asks for a GPU": """
         try:
             torch.zeros(1).to("cuda:0")

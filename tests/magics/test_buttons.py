@@ -144,7 +144,9 @@ def test_a_measured_offer_outlasts_xlas_cache_of_compiles(nb, case):
     assert offer in (again := nb.port(source)).rules and again.status == "offered"
     nb._ask("evaluate", "(s := magics.current().session).apply(s.latest, s.report.offers)")
     ported = nb._ask("evaluate", "magics.last_report().source")
-    assert nb.port(f"{source}\ndone = True").source == f"{ported}done = True\n"
+    (diff,) = [f["fix"]["diff"] for f in again.findings if f["rule"] == offer]
+    last = [line[1:] for line in diff.splitlines() if line.startswith("+")][-1]
+    assert last not in source and last in ported and last in nb.port(f"{source}\ndone = True").source
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,13 @@ def _is_a_parameter(evidence: Evidence, name: Any) -> bool:
 
 
 def _model_calls(program: Program) -> list[ast.Call]:
-    """The calls of a variable, which may hold a model."""
+    """The calls of a variable, which may hold a model, that their statement is sure to make."""
     calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, ast.Name))
+    certain = (c for c in calls if isinstance(tree.enclosing(c, (ast.stmt, ast.IfExp, ast.BoolOp)), ast.stmt))
     return [
-        c for c in calls if not (program.called(c) or flow.definitions(program, c.func) or program.has_run(c))
+        c
+        for c in certain
+        if not (program.called(c) or flow.definitions(program, c.func) or program.has_run(c))
     ]
 
 

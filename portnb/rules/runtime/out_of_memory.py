@@ -61,7 +61,7 @@ def out_of_memory(evidence: Evidence, failure: FailedStep) -> Findings:
         sentences.append(f"Lost, and to be made or loaded again: {', '.join(f'`{n}`' for n in lost[:6])}.")
     remedies = [*([f"shrink `{culprit.path}`"] if culprit else []), *_FOR_ACTIVATIONS, _FOR_WEIGHTS]
     sentences.append(f"In this order: {'; '.join(remedies)}.")
-    places = [culprit and _made_at(evidence, culprit), *training.steps(evidence).values()]
+    places = [_made_at(evidence, culprit) if culprit else None, *training.steps(evidence).values()]
     at = next(filter(None, places), program.cell.tree.body[-1])
     yield evidence.finding(
         at, "The device ran out of memory", " ".join(sentences), _smaller_batches(evidence)

@@ -17,7 +17,7 @@ import re
 from portnb.facts import placement
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.source import tree
+from portnb.source import pasting, tree
 from portnb.targets import xla
 
 SOURCES = ("https://github.com/pytorch/xla/issues/2092",)
@@ -102,7 +102,7 @@ def _draw_on_device(evidence: Evidence) -> str:
             draws = bool(_DROPOUT.fullmatch(name)) and 0 not in map(
                 tree.constant, [*call.args, *(w.value for w in call.keywords if w.arg == "p")]
             )
-        if draws:
+        if draws and not pasting.is_pasted(call):
             return f"`{tree.brief(call, 40)}`"
     for node in {node.id: node for node in program.nodes(ast.Name)}.values():
         model = evidence.value(node)

@@ -2,8 +2,7 @@
 
 | layer | on XLA |
 | --- | --- |
-| BatchNorm | its running variance is (n - 1) / n of torch's, for n values in a channel, so evaluation differs |
-| `ELU`, `SELU`, `CELU` | the gradient is wrong for every negative input, unless `inplace=True` |
+| BatchNorm, and InstanceNorm that tracks | for n values in a channel, its running variance is (n - 1) / n of torch's |
 | `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 
@@ -24,7 +23,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, training
 from portnb.fixes import layer_hooks
 from portnb.live import objects
 from portnb.live.moves import together
@@ -42,10 +41,14 @@ class _Kind:
 
 
 def _may_track(evidence: Evidence, layer: Any) -> bool:
-    codes = (getattr(hook, "__code__", None) for hook in layer._forward_hooks.values())
+    own = (hook for hook in layer._forward_hooks.values() if not pasting.is_pasted_function(hook))
+    codes = (getattr(hook, "__code__", None) for hook in own)
     is_corrected = any(code and {"running_var", "var"} <= set(code.co_names) for code in codes)
-    may_train = layer.training or bool(evidence.program.methods("train", "fit"))
-    return layer.track_running_stats and may_train and not is_corrected
+    return (
+        layer.track_running_stats
+        and (layer.training or training.may_train(evidence.program))
+        and not is_corrected
+    )
 
 
 def _has_odd_option(evidence: Evidence, layer: Any) -> bool:
@@ -55,19 +58,10 @@ def _has_odd_option(evidence: Evidence, layer: Any) -> bool:
     return any(each % 1 for each in (factor if isinstance(factor, tuple) else [factor or 1]))
 
 
+_BIASED = "which on XLA tracks the variance over n values and not n - 1. Evaluation would then differ from the CPU's"
 _KINDS = (
-    _Kind(
-        ("modules.batchnorm._BatchNorm",),
-        _may_track,
-        "unbiased_variance",
-        "which on XLA tracks the variance over n values and not n - 1. Evaluation would then differ from the CPU's",
-    ),
-    _Kind(
-        ("ELU", "SELU", "CELU"),
-        lambda evidence, layer: not layer.inplace,
-        "elu_gradient",
-        "whose gradient on XLA is wrong for every negative input",
-    ),
+    _Kind(("modules.batchnorm._BatchNorm",), _may_track, "unbiased_variance", _BIASED),
+    _Kind(("modules.instancenorm._InstanceNorm",), _may_track, "unbiased_variance", _BIASED),
     _Kind(
         ("AvgPool2d", "AvgPool3d", "Upsample"),
         _has_odd_option,
@@ -75,7 +69,6 @@ _KINDS = (
         "whose `divisor_override` or fractional `scale_factor` XLA applies in another way",
     ),
 )
-_RUNS_A_MODEL = ("forward", "fit", "train", "fit_one_cycle", "fine_tune")
 
 
 def _calls(program: Program) -> list[ast.Call]:
@@ -88,12 +81,21 @@ def _calls(program: Program) -> list[ast.Call]:
     return [call for call in calls if not program.called(call) or program.member(program.called(call))]
 
 
+def _comprehended(program: Program, node: ast.expr) -> list[ast.Name]:
+    """`nets` for the `net` of `[net(x) for net in nets]`, which has no value before its statement runs."""
+    bindings = program.bindings(node.id, node) if isinstance(node, ast.Name) else []
+    clauses = filter(None, (tree.enclosing(binding, ast.comprehension) for binding in bindings))
+    return [name for clause in clauses for name in ast.walk(clause.iter) if isinstance(name, ast.Name)]
+
+
 def _models(evidence: Evidence, call: ast.Call) -> dict[str, Any]:
     """By expression, the models that a call may run on XLA."""
     callee, owner = evidence.value(call.func), evidence.value(getattr(call.func, "value", None))
-    is_trainer = tree.method_name(call) in _RUNS_A_MODEL and not objects.is_module(owner)
+    is_trainer = tree.method_name(call) in training.TRAINER_METHODS and not objects.is_module(owner)
     if objects.is_module(callee):
         found = {tree.text(call.func): callee}
+    elif sources := _comprehended(evidence.program, call.func):
+        found = objects.modules({name.id: evidence.value(name) for name in sources})
     elif tree.method_name(call) == "forward":
         found = {tree.text(tree.receiver(call)): owner}
     elif is_trainer or (callable(callee) and hasattr(callee, "__code__") and objects.is_users(callee)):
@@ -112,7 +114,7 @@ def _models(evidence: Evidence, call: ast.Call) -> dict[str, Any]:
     )
 
 
-@on_reach(_calls, times=2, phase="general")
+@on_reach(_calls, times=2, for_each_model=True, phase="general")
 def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
     if not placement.uses_xla(evidence) and not evidence.program.methods("fit", "train"):
         return
@@ -120,7 +122,9 @@ def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
     for (text, model), kind in itertools.product(_models(evidence, call).items(), _KINDS):
         classes = [f"torch.nn.{name}" for name in kind.classes]
         layers = (layer for layer in model.modules() if objects.is_instance(layer, *classes))
-        found = [layer for layer in layers if not layer_hooks.has(layer, kind.hook)]
+        # A hook from an earlier run does not count: that text may not be in the notebook any more.
+        is_written = layer_hooks.is_written(evidence.program, kind.hook)
+        found = [layer for layer in layers if not (is_written and layer_hooks.has(layer, kind.hook))]
         if layer := next((layer for layer in found if kind.differs(evidence, layer)), None):
             lives.append(layer_hooks.add(edit, call, text, model, classes, f"cpu_values.{kind.hook}"))
             causes.append(f"`{text}` holds `{type(layer).__name__}`, {kind.how}.")

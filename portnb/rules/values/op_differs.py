@@ -6,7 +6,7 @@
 | op | on XLA | the fix |
 | --- | --- | --- |
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first |
-| `elu`, `selu`, `celu` | wrong gradient | a formula |
+| `batch_norm` | tracks a smaller variance | add the difference |
 | `count_nonzero` | counts in the input's dtype | a sum |
 | `diagonal` of three or more axes | other elements | move the axes last |
 | `amax`, `amin` with no `dim` | reduces nothing | name every axis |
@@ -15,7 +15,7 @@
 | the rest of [the survey](checks.md#ops-that-differ) | other values | the same |
 
 The fixes are safe: each gives the CPU's values. Where torch leaves the result open, as for the order of ties in
-`topk` and the signs of `svd`'s vectors, or where the op changes its arguments, there is only a finding.
+`topk` and the signs of `svd`'s vectors, there is only a finding.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import dataflow, placement
+from portnb.fixes import host_call
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.source import flow, pasting, tree
@@ -84,6 +85,8 @@ def _dtype(evidence: Evidence, node: ast.expr | None) -> str:
     if objects.is_tensor(value := evidence.value(node)):
         is_float = value.is_floating_point() or value.is_complex()
         return "float" if is_float else "int64" if value.element_size() == 8 else "narrow"
+    if isinstance(node, ast.Call) and objects.is_instance(evidence.value(node.func), "torch.nn.Module"):
+        return "float" * any(p.is_floating_point() for p in evidence.value(node.func).parameters())
     name = evidence.program.callee(node)
     if isinstance(node, ast.Compare) or name in ("bool", "int", "byte", "eq", "ne"):
         return "narrow"
@@ -92,6 +95,8 @@ def _dtype(evidence: Evidence, node: ast.expr | None) -> str:
     if isinstance(node, ast.BinOp):
         sides = {_dtype(evidence, side) for side in (node.left, node.right)}
         return "float" if "float" in sides or isinstance(node.op, ast.Div) else "int64" * ("int64" in sides)
+    if isinstance(node, ast.UnaryOp):
+        return _dtype(evidence, node.operand)
     if isinstance(node, ast.Constant):
         return "float" * isinstance(node.value, float)
     if (
@@ -168,16 +173,7 @@ def _formula(name: str) -> Callable[[Editor, _Call], None]:
 
 
 def _on_cpu(edit: Editor, call: _Call) -> None:
-    node, recipe = call.node, edit.recipe("cpu_values.on_cpu", call.node)
-    start, opened = tree.span(node)[0], tree.cell_of(node).text.index("(", tree.span(node.func)[1]) + 1
-    if call.is_method:
-        first, last = tree.span(tree.receiver(node))
-        edit.splice(
-            node, start, first, f"{recipe}({edit.name('torch.Tensor', node)}.{tree.method_name(node)}, "
-        )
-        edit.splice(node, last, opened, ", " if node.args or node.keywords else "")
-    else:
-        edit.splice(node, start, opened, f"{recipe}({tree.text(node.func)}, ")
+    host_call.on_cpu(edit, call.node)
 
 
 @dataclass(frozen=True)
@@ -192,15 +188,6 @@ class _Op:
 _OTHER = "gives other values"
 OPS = (
     _Op("cumsum", "keeps the dtype of booleans and small integers", _widen, _may_be_narrow, True),
-    *(
-        _Op(
-            f"nn.functional.{name}",
-            "has a wrong gradient for every negative input",
-            _formula(f"{name}_by_where"),
-            lambda call: call.value(1 if "selu" in tree.text(call.node.func) else 2, "inplace") is not True,
-        )
-        for name in ("elu", "selu", "celu")
-    ),
     _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
     _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
     _Op(
@@ -244,7 +231,7 @@ OPS = (
     _Op(
         "nn.functional.batch_norm",
         "tracks the variance over n values and not n - 1",
-        None,
+        _formula("unbiased_batch_norm"),
         lambda call: call.value(5, "training") and call.value(2, "running_var") is not None,
     ),
 )
@@ -254,9 +241,6 @@ _BY_NAME = {name: op for op in OPS for name in op.names.split()}
 def _found(program: Program) -> dict[ast.Call, _Op]:
     if _found not in program.cache:
         found = {call: op for name, op in _BY_NAME.items() for call in program.calls(f"torch.{name}")}
-        found |= {
-            c: _BY_NAME[f"nn.functional.{n}"] for n in ("selu", "celu") for c in program.calls(f"torch.{n}")
-        }
         found |= {
             c: op for name, op in _BY_NAME.items() for c in program.methods(name) if not program.called(c)
         }

@@ -32,7 +32,7 @@ def test_second_derivatives_match_the_cpu(critic, repair):
     result = repair(PENALTY, on_cpu(PENALTY), "v.grad", setup=XLA + critic, error=None)
     assert result.rules == ["lost-second-derivative"]
     result.shell.run("import portnb; assert portnb.last_report().findings[0].graphs.after")
-    assert result.shell.port(PENALTY).rules == []
+    assert result.shell.port(result.source).source == result.source
 
 
 def test_ops_outside_the_second_derivative_are_left_alone(started):

@@ -33,7 +33,7 @@ def test_gradients_through_frozen_statistics_are_the_cpus(nb, new_shell):
 
 def test_training_mode_is_left_alone(nb):
     nb.run(SETUP)
-    assert nb.port(CELL.replace("net.eval()", "net.train()")).status == "clean"
+    assert nb.port(CELL.replace("net.eval()", "net.train()")).rules == ["layer-differs"]
 
 
 def test_a_model_that_the_failing_statement_assigns_again(nb):

@@ -55,13 +55,15 @@ def test_checkpoints_keep_every_gradient(ported, call):
     ]
 
 
-def test_a_checkpoint_under_autograd_grad_is_an_offer(nb):
+def test_a_checkpoint_under_autograd_grad(nb):
     nb.run(START)
     cell = """
         from torch.utils.checkpoint import checkpoint
-        torch.autograd.grad(checkpoint(model, x.to(device), use_reentrant=False).sum(), model[0].weight)
+        model.eval()
+        got = torch.autograd.grad(checkpoint(model, x.to(device), use_reentrant=False).sum(), model[0].weight)
     """
-    assert nb.port(cell, fails=True).status == "offered"
+    assert nb.port(cell).status == "repaired"
+    nb.run("torch.testing.assert_close(got, torch.autograd.grad(model(x.to(device)).sum(), model[0].weight))")
 
 
 def test_what_an_earlier_cell_compiled(ported):

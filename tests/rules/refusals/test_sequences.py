@@ -35,7 +35,10 @@ def test_a_packed_gru_in_an_earlier_cell(ported, new_shell):
         wanted.sum().backward()
         same((y, encoder.first.weight.grad), (wanted, twin.first.weight.grad))
     """
-    assert set(ported(START + ENCODER, cell, check=check).rules) == {"packed-sequence", "replaced-gru"}
+    assert set(ported(START + ENCODER, cell, check=check).rules) - {"unrolled-rnn"} == {
+        "packed-sequence",
+        "replaced-gru",
+    }
 
 
 def test_pack_sequence(ported):

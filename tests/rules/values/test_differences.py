@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import portnb
+from portnb.rules.values.elu_gradient import ELUS
 from portnb.rules.values.op_differs import OPS
 
 SETUP = """
@@ -28,9 +29,7 @@ OPS_THAT_DIFFER = [
     "(x > 0).cumsum(1)",
     "torch.cumsum(x.ne(0).byte().flatten(), dim=0)",
     "(lambda *masks: torch.stack(masks))(x > 0, x > 1).cumsum(-1)",
-    "F.elu(x, 0.5)",
-    "torch.selu(x)",
-    "F.celu(x, alpha=2.0)",
+    "(lambda var: (F.batch_norm(x, var * 0, var, training=True), var)[1])(torch.ones(4).to(x.device))",
     "(x > 0).count_nonzero()",
     "x.diagonal(1)",
     "torch.amax(x)",
@@ -44,7 +43,7 @@ OPS_THAT_DIFFER = [
 LAYERS_THAT_DIFFER = [
     "nn.BatchNorm2d(4)",
     "nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4, momentum=None), nn.ReLU(inplace=True))",
-    "nn.Sequential(nn.Conv2d(4, 2, 1), nn.ELU(0.5), nn.SELU(), nn.CELU(2.0))",
+    "nn.InstanceNorm2d(4, track_running_stats=True)",
     "nn.AvgPool2d(3, 1, 1, True, False, 2)",
     "nn.Upsample(scale_factor=1.7)",
 ]
@@ -84,6 +83,29 @@ def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
     agrees_only_once_ported(new_shell, f"made = {code}", cell, "layer-differs")
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "F.elu(x, 0.5)",
+        "torch.selu(x)",
+        "nn.CELU(2.0)(x)",
+        "F.elu(F.elu(x) * 2, inplace=True)",
+        "getattr(F, 'el' + 'u')(x)",
+    ],
+)
+def test_the_gradient_of_elu(new_shell, code):
+    cell = f"x = start.clone().to(WHERE).requires_grad_()\nout = {code}\ngot = seen(out, x)"
+    agrees_only_once_ported(new_shell, "", cell, "elu-gradient")
+
+
+def test_a_model_that_comes_late_in_a_sweep(new_shell):
+    cell = """for kind in (nn.Identity, nn.Identity, nn.Identity, nn.BatchNorm2d):
+    model = nn.Sequential(nn.PReLU(), kind(4)).to(WHERE)
+    x = start.to(WHERE)
+    got = seen(model(x), x, model)"""
+    agrees_only_once_ported(new_shell, "", cell, "layer-differs")
+
+
 def test_a_helper_that_gets_floats_first_and_a_mask_later(new_shell):
     cell = """def running(values):
     return values.cumsum(0)
@@ -92,9 +114,7 @@ got = [running(start.to(WHERE)).cpu(), running(start.to(WHERE) > 0).cpu()]"""
 
 
 def test_a_model_with_the_hooks_can_be_scripted_and_pickled(nb):
-    nb.run(
-        SETUP + "model = nn.Sequential(nn.BatchNorm2d(4), nn.ELU(), nn.Upsample(scale_factor=1.5)).to(device)"
-    )
+    nb.run(SETUP + "model = nn.Sequential(nn.BatchNorm2d(4), nn.Upsample(scale_factor=1.5)).to(device)")
     assert nb.port("x = start.to(device)\nout = model(x)").rules == ["layer-differs"]
     nb.run("""
         import pickle
@@ -126,4 +146,20 @@ def test_a_result_that_torch_leaves_open_is_only_named(nb):
 @pytest.mark.no_device
 def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
-    assert {row["op"] for row in survey["differences"]} <= {name for op in OPS for name in op.names.split()}
+    assert {row["op"] for row in survey["differences"]} <= {
+        *(name for op in OPS for name in op.names.split()),
+        *ELUS,
+    }
+
+
+def test_an_edited_cell_keeps_its_hook_in_the_source(nb):
+    nb.run(SETUP + "model = nn.BatchNorm2d(4).to(device)")
+    for cell in ("out = model(start.to(device))", "out = model(start.to(device) * 2)"):
+        assert nb.port(cell).source.count("hook_layers(model,") == 1
+    nb.run("assert len(model._forward_hooks) == 1")
+
+
+def test_a_saved_model_opens_without_the_hooks(nb, plain):
+    nb.run(SETUP + "model = nn.BatchNorm2d(4).to(device)")
+    nb.port(f"out = model(start.to(device))\ntorch.save(model, {str(plain.folder / 'model.pt')!r})")
+    plain.run("import torch\nassert torch.load('model.pt', weights_only=False).running_var.is_cpu")
