@@ -51,6 +51,7 @@ class Session:
         self.ledger = Ledger()
         self.compiler = Compiler(host, self.ledger)
         self.report: Report | None = None
+        self.reports: dict[int, Report] = {}  # of each ported cell, without its graphs
         self.latest: Port | None = None
         self.running: Run | None = None
         self.added: dict[str, str] = {}  # by name, the imports and definitions that fixes have ever added
@@ -179,6 +180,8 @@ class Session:
 
         port.report = revision.with_changes(made, self.ledger, port.key)
         self._measured[port.key] = [replace(f, graphs=None) for f in made.offers if accepting.is_measured(f)]
+        light = tuple(replace(finding, graphs=None) for finding in port.report.findings)
+        self.reports[port.key] = replace(port.report, findings=light)
         if port is self.latest:
             self.report = port.report
 

@@ -14,6 +14,8 @@ from portnb.notebook import export as exporting
 from portnb.notebook import files as notebook
 from portnb.notebook import helper_files, locate
 from portnb.source import edits
+from portnb.views import table
+from portnb.views.summary import summarise
 from portnb.views.wording import count
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ def undo(extension: PortMagics) -> str:
 
 
 def status(extension: PortMagics) -> str:
-    ledger, report = extension.session.ledger, extension.session.report
+    ledger, reports = extension.session.ledger, extension.session.reports
     if extension.every_cell is None:
         lines = ["portnb: off. Only cells that start with `%%port_tpu` are ported."]
     else:
@@ -70,12 +72,11 @@ def status(extension: PortMagics) -> str:
         own = (finding for finding in extension.session.fixes(cell.key) if finding.unit == cell.key)
         rules = ", ".join(dict.fromkeys(finding.rule for finding in own))
         lines.append(f"  {edits.label(cell)}: fixed{rules and f' by {rules}'}")
-    if report:
-        lines.append(f"The latest ported cell, In [{report.cell}]: {report.status}, on {report.device}.")
-        lines += [f"  Waiting for you: {offer.title} ({offer.place})" for offer in report.offers]
     lines.append(
         "`%port_tpu export PATH` writes a notebook with these fixes." if edited else "No fixes so far."
     )
+    if latest := [reports[cell.key] for cell in current if cell.key in reports]:
+        lines += ["", table.text(summarise(latest))]
     return "\n".join(lines)
 
 

@@ -38,6 +38,7 @@ _SENSITIVE = {
     "export",
     "add_graph",
     "make_fx",
+    "scan",
     "FlopCounterMode",
 }
 _SENSITIVE |= {"profile", "vmap", "jacrev", "jacfwd", "hessian", "spawn", "launch"}

@@ -89,6 +89,7 @@ def _read_cuda_as_cpu(module: Any) -> None:
         setattr(torch.cuda, name, lambda *args, **kwargs: None)
     for name in ("FloatTensor", "DoubleTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor"):
         setattr(torch.cuda, name, getattr(torch, name))
+    torch.amp.GradScaler._enabled = property(lambda scaler: False, lambda scaler, value: None)  # type: ignore[assignment]
     torch.cuda.get_device_name = lambda *args, **kwargs: "CPU"
     torch.cuda.device = contextlib.nullcontext  # type: ignore[assignment, misc]
     torch.serialization.register_package(0, lambda storage: None, lambda storage, location: storage)

@@ -16,6 +16,7 @@ import torch
 from portnb.rehearsal import plan, variables
 from portnb.rehearsal.imports import is_users_file
 from portnb.rehearsal.plan import Difference, Outcome, Plan
+from portnb.targets import xla
 from portnb.verify import comparison
 from portnb.verify.comparable import Comparable
 from portnb.verify.record import Record, Tensors
@@ -78,6 +79,9 @@ class Recording:
     def _compare(self, index: int, ours: Record, theirs: Record) -> None:
         allowed = comparison.tolerance(ours.dtypes | theirs.dtypes)
         gaps, unlike = comparison.gaps(ours, theirs, allowed), comparison.unlike_outputs(ours, theirs)
+        decisive = [gap for item in comparison.ITEMS[1:] for gap in gaps[item].values()]
+        if gaps[comparison.GRADIENTS] and max(decisive) <= allowed:  # what the loss masks out may differ
+            unlike |= {name for name in ours.learning if gaps[comparison.OUTPUTS].get(name, 0) > allowed}
         gaps[comparison.OUTPUTS] = {n: gap for n, gap in gaps[comparison.OUTPUTS].items() if n not in unlike}
         for item, named in gaps.items():
             for name, gap in named.items():
@@ -119,6 +123,8 @@ class Recording:
                     {*self._dtypes, str(ours[name].dtype), str(theirs[name].dtype)}
                 )
                 cell.variables += 1
-                cell.results += used_xla and variables.is_result(ours[name], self._earlier.get(name), text)
+                cell.results += (used_xla or not xla.started()) and variables.is_result(
+                    ours[name], self._earlier.get(name), text
+                )
                 self._note(Difference(index, VARIABLES, name, gap, None, given.same_cells[index]), allowed)
             self._earlier, self._since = ours, index + 1

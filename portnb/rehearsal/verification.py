@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from portnb.rehearsal import alignment, triage
 from portnb.rehearsal.plan import Difference, Outcome, Plan
 from portnb.rehearsal.triage import Failure
 
+_ACCELERATOR = re.compile(r"\bcuda\b|xla")
 STOPPED = "Stopped"  # the type of the error of a cell that the kernel did not live to finish
 
 
@@ -96,7 +98,9 @@ class _Verifier:
         differences.sort(key=lambda d: (d.cell, d.step is None, d.step or 0))
         failures = port.failures({triage.error_type(error) for error in reference.errors.values()})
         if not any(failure.kind == "cause" for failure in failures.values()):
-            self._obstacles += lacks_reference or _gaps_in_evidence(port.outcome, reference.outcome)
+            self._obstacles += lacks_reference or _gaps_in_evidence(port.outcome, reference)
+        if not any(cell.used_xla for cell in port.outcome.cells):
+            self._notes.append("The port gave XLA no work.")
         notes = [*self._notes, *port.outcome.notes]
         return Verification(
             port, reference, failures, differences, self._obstacles, notes, reference is not first
@@ -119,10 +123,12 @@ class _Verifier:
         return [difference for difference in differences if difference.key not in by_chance]
 
 
-def _gaps_in_evidence(ours: Outcome, theirs: Outcome) -> list[str]:
+def _gaps_in_evidence(ours: Outcome, reference: Run) -> list[str]:
+    theirs = reference.outcome
+    wants_a_device = theirs.losses or any(_ACCELERATOR.search(text) for text in reference.script.cells)
     if len(ours.losses) != len(theirs.losses):
         return [f"the port took {len(ours.losses)} training steps, and the original {len(theirs.losses)}"]
-    if not any(cell.used_xla for cell in ours.cells):
+    if wants_a_device and not any(cell.used_xla for cell in ours.cells):
         return ["the port ran nothing on XLA"]
     if ours.untrained:
         return ["the loops were cut before the optimizer's first step, so give more steps"]

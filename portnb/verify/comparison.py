@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from portnb.verify.names import UNNAMED
 from portnb.verify.record import Record, Tensors
 
 OUTPUTS, LOSS, GRADIENTS, UPDATES = ITEMS = ("outputs", "loss", "gradients", "weights after a step")
@@ -36,7 +37,8 @@ def gaps(ours: Record, theirs: Record, allowed: float) -> Gaps:
     floors = _gradient_floors(theirs.gradients)
     gradients = {name: gap(ours.gradients.get(name), g, floors[name]) for name, g in theirs.gradients.items()}
     # A weight that learns only in the port.
-    gradients |= {n: math.inf for n, g in ours.gradients.items() if n not in gradients and largest(g)}
+    extra = (name for name, g in ours.gradients.items() if name not in gradients and largest(g))
+    gradients |= {name: math.inf for name in extra if not name.startswith(UNNAMED)}
     return {
         OUTPUTS: {
             name: gap(ours.outputs[name], tensor)

@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from portnb.live import objects
 
+UNNAMED = "weight "
+
 
 class Names:
     def __init__(self, variables: Callable[[], Mapping[str, Any]]):
@@ -44,7 +46,7 @@ class Names:
         named: dict[str, Any] = {}
         for index, weight in enumerate(weights):
             name = names.get(id(weight))
-            named[f"weight {index + 1}" if name is None or name in named else name] = weight
+            named[f"{UNNAMED}{index + 1}" if name is None or name in named else name] = weight
         return named
 
 

@@ -13,6 +13,7 @@ class Record:
     """Everything from the end of the last update to the end of this one. A run's last record may have no update."""
 
     outputs: Tensors = field(default_factory=dict)  # by module and call, in the order that they finished
+    learning: set[str] = field(default_factory=set)  # those of them on the way to a backward pass
     losses: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
     before: Tensors = field(default_factory=dict)  # the weights, in their optimizer's order

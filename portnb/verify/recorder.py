@@ -100,6 +100,7 @@ class Recorder:
             if self._room >= 0:
                 record.outputs[name + part + call] = tensor.detach().clone()
                 record.cells[name + part + call] = self.cell
+                record.learning |= {name + part + call} if module.training and tensor.requires_grad else set()
         theirs = self._leader and self._leader.outputs.get(name + call)
         is_layer = any(p is not None for p in getattr(module, "_parameters", {}).values())
         if theirs is None or not is_layer or name + call not in record.outputs:
@@ -115,6 +116,9 @@ class Recorder:
             self._record.losses[name], self._record.cells[name] = root.detach().clone(), self.cell
             self._note(root)
         leaves = [tensor for tensor in given if tensor.is_leaf] if given else backward.leaves(roots)
+        if not given and any("Checkpoint" in node.name() for node in backward.nodes(roots)):
+            called = (weight for layer in self._layers for weight in layer.parameters(recurse=False))
+            leaves += [weight for weight in called if weight.grad is not None]  # the graph hides them
         self._leaves = list(dict.fromkeys([*self._leaves, *leaves]))
         if leaves and not builds_graph and self._stepping is None and self._by_hand(leaves):
             self._take_gradients(self._leaves, given)
@@ -211,7 +215,10 @@ class Recorder:
 def _is_plain_call() -> bool:
     """Not while code is traced or transformed, nor when a backward pass runs a checkpointed layer again."""
     return not (
-        torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or backward.is_running()
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or backward.is_running()
+        or backward.is_scanning()
     )
 
 

@@ -298,7 +298,7 @@ def test_memory_is_flat_over_200_ported_cells(kernel):
         while gc.collect():  # code objects hide their constants from the collector, so freeing takes passes
             pass
         kinds = collections.Counter(type(thing).__name__ for thing in gc.get_objects())
-        watched = "Tensor Run Runtime Panel Report Figure Comparison OpRecorder Button".split()
+        watched = "Tensor Run Runtime Panel Figure Comparison OpRecorder Button".split()
         [kinds[name] for name in watched]
     """
     kernel.run("import torch")

@@ -10,7 +10,7 @@ def test_status(nb):
     nb.run("x = torch.ones(2).to(device)")
     said = nb.run("%port_tpu status").output
     assert "on, with --fix all" in said and "In [3]: fixed by device-choice" in said
-    assert "In [5]: repaired, on xla:0" in said
+    assert said.splitlines()[-1].startswith("Ready for a TPU") and "In [5]  xla" in said
 
 
 def test_a_plain_cell_gets_one_line_and_no_change(nb, plain):

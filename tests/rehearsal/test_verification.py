@@ -115,3 +115,16 @@ def test_a_trainer(verify):
     """
     found, said = verify([GPU, cell], [XLA, cell])
     assert found.matched and "in 6 training steps" in said, said
+
+
+def test_a_gradient_scaler_and_a_scanned_layer_are_no_difference(tmp_path):
+    start = "import torch\nlstm = torch.nn.LSTM(2, 3)\nsgd = torch.optim.SGD(lstm.parameters(), lr=0.1)\n"
+    loop = "for x in torch.randn(4, 12, 2, 2):\n    sgd.zero_grad()\n    "
+    original = f"{start}scaler = torch.cuda.amp.GradScaler()\n{loop}"
+    original += "scaler.scale(lstm(x.cuda())[0].sum()).backward()\n    scaler.step(sgd)\n    scaler.update()"
+    ported = "import torch_xla\nfrom portnb.recipes.recurrent import scanned\n" + start.replace(
+        "3)", "3).to('xla')"
+    )
+    ported += f"{loop}scanned(lstm, x.to('xla'))[0].sum().backward()\n    sgd.step()\n    torch_xla.sync()"
+    found = rehearsals.verify([original], [ported], tmp_path)
+    assert found.matched, (found.differences, found.obstacles, found.failures)
