@@ -1,4 +1,4 @@
-"""Five GPU notebooks, each in five versions on XLA. Prints a Markdown table. docs/speed.md has the method."""
+"""Eight GPU notebooks, each in several versions on XLA. Prints Markdown tables. docs/speed.md has the method."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ from time_slices import Clock, Runner, alone, race
 
 NOTEBOOKS = Path(__file__).parent / "notebooks"
 STEPS = {"mlp": 300, "cnn": 300, "transformer": 80, "lstm": 80, "generation": 200}
+STEPS |= {"long_lstm": 40, "trainer": 80, "hub_generate": 64}
 QUICK_STEPS = 20
 LEAST_LIMIT = 4.0  # seconds that a slow version may take, or 1.25 times the reference's if more
-RIVALS = ("device only", "eager mode", "Accelerate")
+CAREFUL, CAREFUL_LIMIT = "careful port", 5.5  # times the reference's time
+RIVALS = ("device only", "eager mode", "Accelerate", CAREFUL)
 WATCHED = "portnb, watched"
 _GPU_CHOICE = re.compile(r"^device = torch\.device\(.*$", re.MULTILINE)
 _XLA_CHOICE = "import torch_xla\ndevice = torch_xla.device()"
@@ -130,10 +132,12 @@ def versions(name: str, steps: int, cache: str | None) -> tuple[dict[str, list[s
         "reference": [setup, reference],
         "portnb": ported,
         WATCHED: ["%load_ext portnb", *ported[:-1], f"%%port_tpu --quiet\n{ported[-1]}"],
-        "device only": [setup, _GPU_CHOICE.sub(_XLA_CHOICE, cell["gpu"])],
-        "eager mode": [setup, _GPU_CHOICE.sub(eager, cell["gpu"])],
-        "Accelerate": [setup, cell["accelerate"]],
+        "device only": [setup, cell.get("unpadded") or _GPU_CHOICE.sub(_XLA_CHOICE, cell["gpu"])],
     }
+    if _GPU_CHOICE.search(cell["gpu"]):
+        found["eager mode"] = [setup, _GPU_CHOICE.sub(eager, cell["gpu"])]
+    others = {"Accelerate": "accelerate", CAREFUL: "careful"}
+    found |= {label: [setup, cell[role]] for label, role in others.items() if role in cell}
     if cache:
         found["reference, again"] = found["reference"]
         variants = {label: text for label, text in _variants(reference, cache).items() if text != reference}
@@ -168,7 +172,9 @@ def compare(cells: dict[str, list[str]], steps: int, repeats: int, unhurried: bo
 def _limit_rivals(runners: dict[str, Runner], ended: Runner) -> None:
     if ended is runners.get("reference"):
         for label in runners.keys() & RIVALS:
-            runners[label].clock.limit.value = max(LEAST_LIMIT, 1.25 * ended.seconds)
+            runners[label].clock.limit.value = max(
+                LEAST_LIMIT, (CAREFUL_LIMIT if label == CAREFUL else 1.25) * ended.seconds
+            )
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -212,11 +218,50 @@ def verdict(runs: dict[str, list[Run]]) -> str:
     faults = [f"it takes {ratio:.2f} times the reference's time"] * (ratio > 1.05)
     faults += ["it compiles more often"] * (ours[0].compiles > theirs[0].compiles)
     faults += ["its results differ"] * (agreement(ours, theirs[0]) != "agree")
-    rivals = (label for label in RIVALS if runs[label][0].finished)
+    rivals = (label for label in RIVALS if label in runs and runs[label][0].finished)
     faults += [f"{label} is faster" for label in rivals if statistics.median(relative(ours, runs[label])) > 1]
     watching = [100 * (ratio - 1) for ratio in relative(runs[WATCHED], ours, "step")]
     outcome = f"misses the bar: {'; '.join(faults)}" if faults else "meets the bar"
     return f"{outcome}. Watching adds {spread(watching, 1)}% to a steady step"
+
+
+def summary(results: dict[str, dict[str, list[Run]]]) -> str:
+    lines = [
+        "| workload | portnb s | × reference | compiles | best rival | its × portnb |",
+        "|" + " --- |" * 6,
+    ]
+    for name, runs in results.items():
+        ours, (label, ratio, stopped) = runs["portnb"], best_rival(runs)
+        seconds = statistics.median(run.seconds for run in ours)
+        own = statistics.median(relative(ours, runs["reference"]))
+        lines.append(
+            f"| {name} | {seconds:.1f} | {own:.2f} | {ours[0].compiles} | {label} | {'> ' * stopped}{ratio:.2f} |"
+        )
+    return "\n".join(lines)
+
+
+def best_rival(runs: dict[str, list[Run]]) -> tuple[str, float, bool]:
+    """Its time over portnb's, and whether it was stopped. Of stopped ones, the careful port has had the longest."""
+    times = {r: statistics.median(relative(runs[r], runs["portnb"])) for r in RIVALS if r in runs}
+    stopped = {label: not all(run.finished for run in runs[label]) for label in times}
+    label = min(times, key=lambda label: (stopped[label], stopped[label] and label != CAREFUL, times[label]))
+    return label, times[label], stopped[label]
+
+
+def chart(results: dict[str, dict[str, list[Run]]], backend: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7.5, 3.6), layout="constrained").subplots()
+    rivals = [best_rival(runs) for runs in results.values()]
+    bars = axes.barh(list(results), [ratio for _, ratio, _ in rivals], color="#7f9cc4", height=0.6)
+    labels = [f"{'over ' * stopped}{ratio:.1f}: {label}" for label, ratio, stopped in rivals]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.axvline(1, color="#222222")
+    axes.set(xlabel="the best rival's total time, where portnb's is 1", xmargin=0.4)
+    axes.set_title(f"XLA's {backend} backend" + ", not a TPU" * (backend != "TPU"), loc="left")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.savefig(path, dpi=120)
 
 
 def main() -> None:
@@ -227,6 +272,7 @@ def main() -> None:
     parser.add_argument("--variants", action="store_true", help="also try to beat the reference")
     parser.add_argument("--unhurried", action="store_true", help="let the slow versions finish")
     parser.add_argument("--show", action="store_true", help="print portnb's output to stderr")
+    parser.add_argument("--chart", type=Path, metavar="PATH", help="draw the summary")
     options = parser.parse_args()
     if unknown := set(options.names) - set(STEPS):
         parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(STEPS)}")
@@ -236,7 +282,7 @@ def main() -> None:
     print(f"XLA's {backend} backend, {os.cpu_count()} host cores. Median (least–most).\n")
     heads = "workload, version, total s, × reference, steady ms a step, compiles, executions, fallbacks"
     print(f"| {heads.replace(',', ' |')} | peak MB | losses |\n|{' --- |' * 10}")
-    notes = []
+    notes, results = [], {}
     for name in options.names or STEPS:
         steps = QUICK_STEPS if options.quick else STEPS[name]
         with tempfile.TemporaryDirectory() as cache:
@@ -244,10 +290,13 @@ def main() -> None:
             if options.show:
                 print(*cells["portnb"], sep="\n", file=sys.stderr)
             runs = compare(cells, steps, 1 if options.quick else options.repeats, options.unhurried)
+        results[name] = runs
         for label in cells:
             print(row(name, label, runs[label], runs["reference"]), flush=True)
         notes.append(f"- {name}, {steps} steps, {verdict(runs)}. Fixes: {', '.join(rules)}.")
-    print("", *notes, sep="\n")
+    print("", *notes, "", summary(results), sep="\n")
+    if options.chart:
+        chart(results, backend, options.chart)
 
 
 if __name__ == "__main__":
