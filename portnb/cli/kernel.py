@@ -161,6 +161,7 @@ async def started(
     client = NotebookClient(
         v4.new_notebook(), manager, log=quiet, startup_timeout=_STARTUP, shell_timeout_interval=1, **settings
     )
+    client.comm_open_handlers.clear()  # no widget's state is kept, so an `Output` widget's text goes to its cell
     # So that `!pip` and `!python` mean this interpreter, as they would in its activated environment.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     environment = {**os.environ, "PATH": path, "PYDEVD_DISABLE_FILE_VALIDATION": "1", **(variables or {})}

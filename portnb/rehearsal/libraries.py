@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -83,6 +84,22 @@ def _load_in_order(on_cpu: bool, module: Any) -> None:
     module.MpDeviceLoader.__iter__ = batches
 
 
+class _Event:
+    """A CUDA timer, on the host's clock."""
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        self.seconds = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: _Event) -> float:
+        return 1000 * (end.seconds - self.seconds)
+
+
 def _read_cuda_as_cpu(module: Any) -> None:
     """The calls that no torch function mode sees."""
     for name in _CUDA_NO_OPS:
@@ -91,5 +108,6 @@ def _read_cuda_as_cpu(module: Any) -> None:
         setattr(torch.cuda, name, getattr(torch, name))
     torch.amp.GradScaler._enabled = property(lambda scaler: False, lambda scaler, value: None)  # type: ignore[assignment]
     torch.cuda.get_device_name = lambda *args, **kwargs: "CPU"
+    torch.cuda.Event = _Event  # type: ignore[assignment, misc]
     torch.cuda.device = contextlib.nullcontext  # type: ignore[assignment, misc]
     torch.serialization.register_package(0, lambda storage: None, lambda storage, location: storage)

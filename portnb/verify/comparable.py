@@ -96,11 +96,23 @@ class Comparable(TorchFunctionMode):
     def _mask(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Only the mask is made on the CPU, so the device's graph stays whole."""
         tensor, in_place = args[0], kwargs.pop("inplace", False)
-        ones = torch.ones(tensor.shape, device="cpu")
+        ones, state = torch.ones(tensor.shape, device="cpu"), torch.get_rng_state()
         if (mask := function(ones, *args[1:], **kwargs)) is ones:
             return tensor
+        if function.__name__ == "dropout":
+            torch.set_rng_state(state)
+            mask = _mask_by_position(mask.shape, args[1] if args[1:] else kwargs.get("p", 0.5))
         self.drew, mask = True, mask.to(tensor.dtype).to(tensor.device)
         return tensor.mul_(mask) if in_place else tensor * mask
+
+
+def _mask_by_position(shape: Any, rate: float) -> Any:
+    """A dropout mask that a port which pads its batches gets too, and that takes as much of the random stream."""
+    seed, total = int(torch.randint(2**31, (), device="cpu")), torch.zeros(shape, device="cpu")
+    for axis, size in enumerate(shape):
+        shifts = torch.rand(size, generator=torch.Generator().manual_seed(seed + axis), device="cpu")
+        total += shifts.view(-1, *[1] * (len(shape) - 1 - axis))
+    return (total.frac() >= rate) / max(1 - rate, 1e-30)
 
 
 def _drawable(value: Any) -> Any:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from portnb.rehearsal.triage import Failure
 
 _SETTLED = 2  # steps at a loop's end that compile nothing
+_ONLY_SLOWER = ("host-read", "cpu-fallback", "one-core")  # listed, but no reason to stay off a TPU
 _BLOCKERS = {
     "failure": ("cell fails", "cells fail"),
     "difference": ("cell differs from the CPU", "cells differ from the CPU"),
@@ -110,7 +111,13 @@ class _Table:
             if finding.fix and not finding.fix.applied:
                 self._item(cell, "offer", f"Fix waits: {finding.title}{place}")
             elif not finding.fix:
-                kind = "cause" if cell in self._failed else "finding"
+                kind = (
+                    "cause"
+                    if cell in self._failed
+                    else "remark"
+                    if finding.rule in _ONLY_SLOWER
+                    else "finding"
+                )
                 self._item(cell, "difference" if finding.rule == "verify" else kind, finding.title + place)
         if is_verified:
             return

@@ -187,3 +187,9 @@ def test_a_fixed_file_goes_beside_the_output_and_the_report_holds_only_changes(s
     shutil.copytree(tmp_path / "out_modules", plain.folder / "out_modules")
     for source in [*sources(book), "assert x.is_xla and tools.make().is_xla"]:
         plain.run(source)
+
+
+def test_an_output_widget_writes_to_its_cell(save, portnb, tmp_path):
+    path = save("import ipywidgets\nwith ipywidgets.Output():\n    print('inside')")
+    assert portnb("port", path, "-o", tmp_path / "out.ipynb")[0] == 0
+    assert "inside" in nbformat.read(tmp_path / "out.ipynb", 4).cells[0].outputs[0].text

@@ -128,3 +128,18 @@ def test_a_gradient_scaler_and_a_scanned_layer_are_no_difference(tmp_path):
     ported += f"{loop}scanned(lstm, x.to('xla'))[0].sum().backward()\n    sgd.step()\n    torch_xla.sync()"
     found = rehearsals.verify([original], [ported], tmp_path)
     assert found.matched, (found.differences, found.obstacles, found.failures)
+
+
+def test_a_port_that_pads_gets_the_same_dropout(tmp_path):
+    cell = """
+        import torch, torch_xla
+        net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Dropout(0.5)).to(DEVICE)
+        sgd = torch.optim.SGD(net.parameters(), lr=0.1)
+        for x in torch.randn(3, 4, 3, 2):
+            net(torch.nn.functional.pad(x, (0, 0, 0, EXTRA)).to(DEVICE))[:, :3].sum().backward()
+            sgd.step()
+    """
+    original, ported = (
+        cell.replace("DEVICE", repr(d)).replace("EXTRA", n) for d, n in [("cpu", "0"), ("xla", "5")]
+    )
+    assert rehearsals.verify([original], [ported], tmp_path).matched

@@ -8,6 +8,7 @@ Lightning moves the model and the batches and ends each step itself, so portnb c
 `"auto"` takes the TPU where there is one. Lightning counts TPU chips and knows nothing of XLA's CPU backend,
 so without a TPU it trains on the plain CPU. It has no mixed precision on XLA, so a pasted function puts
 its steps under XLA's autocast. `Fabric` takes the same settings, but runs in float32. `accelerator="cpu"` stays.
+The logger's `log_graph` is switched off, since tracing fails on XLA.
 
 The fix is safe for one device. Replacing several, or a strategy for them, changes the size of each step's
 batch, so that is only offered.
@@ -51,6 +52,19 @@ def live_settings(evidence: Evidence, call: ast.Call) -> Findings:
     on_cpu = _settings.possible(evidence, call, "accelerator") == ["cpu"]
     if library_objects.made_by(evidence, call) == "lightning" and not (is_guarded or on_cpu):
         yield from _ported(evidence, call)
+
+
+@on_source(phase="reads")
+def logged_graph(evidence: Evidence) -> Findings:
+    program = evidence.program
+    if not (library_objects.constructions(evidence, "lightning") and library_objects.reaches_xla(evidence)):
+        return
+    flags = [word.value for word in program.nodes(ast.keyword) if word.arg == "log_graph"]
+    flags += [s.value for s in program.nodes(ast.Assign) if getattr(s.targets[0], "attr", "") == "_log_graph"]
+    for flag in (flag for flag in flags if tree.constant(flag) is True and not program.has_run(flag)):
+        (edit := Editor(evidence)).replace(flag, "False")
+        cause = "The logger traces the model for TensorBoard. On XLA that fails, or freezes each convolution."
+        yield evidence.finding(flag, "Lightning cannot draw the graph on XLA", cause, edit.fix("Do not log it."))
 
 
 def _ported(evidence: Evidence, call: ast.Call) -> Findings:

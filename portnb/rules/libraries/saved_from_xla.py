@@ -73,7 +73,8 @@ def before_training(evidence: Evidence) -> Findings:
             continue
         kinds = library_objects.of(evidence, saved)
         if not (program.called(call) or is_tensors or kinds & _WITH_WEIGHTS):
-            is_known = kinds or evidence.value(saved) is not MISSING
+            is_made = any(map(program.called, library_objects.origins(program, saved)))  # by another library
+            is_known = kinds or is_made or evidence.value(saved) is not MISSING
             if is_known or tree.method_name(call) == "save" or _NO_WEIGHTS.search(tree.last_name(saved)):
                 continue
         managers = library_objects.constructions(evidence, "trainer", "accelerator")

@@ -11,7 +11,7 @@ settings. The same holds for its subclasses: your own, and those of trl and sent
 The default optimizer is fused, which torch refuses for XLA tensors. On a TPU `fp16` is refused too, and `bf16`
 narrows the weights, so that most never move. Both become XLA's autocast. `tf32` and `torch_compile` with its
 default backend are switched off. A model that the Trainer's own move would part from its ties or its optimizer is
-moved first. `use_cpu=True` stays.
+moved first, and evaluation gathers its results on the CPU. `use_cpu=True` stays.
 
 The fix is safe: results change only by the mixed-precision type. An 8-bit or paged optimizer has no equal on XLA,
 so AdamW in its place is only offered.
@@ -38,6 +38,7 @@ _TITLE = "The Trainer is set up for a GPU"
 _GPU_ONLY = ("fp16_full_eval", "tf32", "torch_compile", "use_liger_kernel")
 _FUSED = ("adamw_torch_fused", "adamw_apex_fused", "adamw_torch_npu_fused")
 _QUANTIZED = re.compile(r"(?=.*adamw).*(bnb|[48]bit|paged)")
+_GATHERING = "eval_accumulation_steps"
 _FLOAT32 = "libraries.with_float32_weights"
 _STATE = "Plain AdamW takes other steps, and 8 bytes of state for each trained weight, not 2."
 
@@ -57,6 +58,22 @@ def training_arguments(evidence: Evidence) -> Findings:
             yield from _autocast(evidence, call)
         elif not (given or tree.unpacks_keywords(call) or tree.unpacks_arguments(call)):
             yield from _with_arguments(evidence, call)
+
+
+@on_source(phase="reads")
+def gathered_predictions(evidence: Evidence) -> Findings:
+    program, trainers = evidence.program, library_objects.constructions(evidence, "trainer")
+    if not (program.methods("predict", "evaluate") or any(tree.keyword(c, "eval_dataset") for c in trainers)):
+        return
+    for call in library_objects.constructions(evidence, "arguments"):
+        if not (tree.keyword(call, _GATHERING) or tree.unpacks_keywords(call)) and _is_for_xla(
+            evidence, call
+        ):
+            made = wrapping.made(evidence, call)
+            live = None if made is MISSING else partial(_update, made, {_GATHERING: 1})
+            fix = _settings.change(evidence, call, {_GATHERING: "1"}).fix("Join them on the CPU.", live=live)
+            cause = "The Trainer joins the batches' results on the device, and each new length is a new graph."
+            yield evidence.finding(call, "Evaluation would compile for each batch", cause, fix)
 
 
 def _is_for_xla(evidence: Evidence, call: ast.Call) -> bool:

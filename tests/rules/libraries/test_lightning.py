@@ -64,6 +64,7 @@ def test_the_precision_is_one_that_lightning_takes_on_xla(nb):
 @pytest.mark.parametrize(
     ("settings", "ported", "status"),
     [
+        ("logger=Board(log_graph=True)", "logger=Board(log_graph=False)", "repaired"),
         ("gpus=1", "devices=1", "repaired"),
         ("accelerator='gpu' if fast else 'cpu', devices=1", 'accelerator="auto", devices=1', "repaired"),
         ("accelerator='cuda', devices=[0, 1], strategy='ddp'", None, "offered"),

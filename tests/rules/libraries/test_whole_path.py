@@ -172,3 +172,12 @@ def test_work_that_stays_on_the_cpu_is_left_alone(nb):
         words.save_pretrained("copy")
     """)
     assert result.findings == []
+
+
+def test_predictions_are_joined_on_the_cpu(holds):
+    cell = """
+        args = hf.TrainingArguments("out", per_device_eval_batch_size=1, report_to=[])
+        got = hf.Trainer(copy.deepcopy(bert), args).predict([{"input_ids": row} for row in ids.repeat(8, 1)])
+    """
+    check = COMPILES.format(7) + "same(torch.tensor(got.predictions), bert(ids.repeat(8, 1)).logits)"
+    holds(cell, check, "bert = hf.BertForSequenceClassification(hf.BertConfig(**sizes)).eval()")
