@@ -80,8 +80,13 @@ class Recorder:
             self._finished(self._end())
 
     def _calling(self, module: Any, inputs: Any) -> None:
-        if _is_plain_call():
-            self._layers.setdefault(module, self._names.of_module(module))
+        if not _is_plain_call():
+            return
+        if not self._layers:  # a loader may take more of the random stream on one device than on the other
+            if self._leader and self._leader.random_state is not None:
+                torch.set_rng_state(self._leader.random_state)
+            self._record.random_state = torch.get_rng_state()
+        self._layers.setdefault(module, self._names.of_module(module))
 
     def _called(self, module: Any, inputs: Any, output: Any) -> Any:
         if not _is_plain_call() or module not in self._layers:

@@ -143,3 +143,19 @@ def test_a_port_that_pads_gets_the_same_dropout(tmp_path):
         cell.replace("DEVICE", repr(d)).replace("EXTRA", n) for d, n in [("cpu", "0"), ("xla", "5")]
     )
     assert rehearsals.verify([original], [ported], tmp_path).matched
+
+
+def test_a_loader_that_draws_more_in_the_port_does_not_shift_its_dropout(tmp_path):
+    cell = """
+        import torch, torch_xla
+        net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Dropout(0.5)).to(DEVICE)
+        sgd = torch.optim.SGD(net.parameters(), lr=0.1)
+        for x in torch.randn(3, 4, 2):
+            torch.rand(DRAWS)
+            net(x.to(DEVICE)).sum().backward()
+            sgd.step()
+    """
+    original, ported = (
+        cell.replace("DEVICE", repr(d)).replace("DRAWS", n) for d, n in [("cpu", "1"), ("xla", "2")]
+    )
+    assert rehearsals.verify([original], [ported], tmp_path).matched
