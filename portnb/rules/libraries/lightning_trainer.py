@@ -21,7 +21,7 @@ from typing import Any
 
 from portnb.facts import library_objects
 from portnb.fixes import wrapping
-from portnb.rules import Evidence, Findings, on_reach, on_source
+from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
 from portnb.rules.libraries import _settings
 from portnb.source import flow, tree
 
@@ -64,7 +64,9 @@ def logged_graph(evidence: Evidence) -> Findings:
     for flag in (flag for flag in flags if tree.constant(flag) is True and not program.has_run(flag)):
         (edit := Editor(evidence)).replace(flag, "False")
         cause = "The logger traces the model for TensorBoard. On XLA that fails, or freezes each convolution."
-        yield evidence.finding(flag, "Lightning cannot draw the graph on XLA", cause, edit.fix("Do not log it."))
+        yield evidence.finding(
+            flag, "Lightning cannot draw the graph on XLA", cause, edit.fix("Do not log it.")
+        )
 
 
 def _ported(evidence: Evidence, call: ast.Call) -> Findings:

@@ -72,7 +72,9 @@ def gathered_predictions(evidence: Evidence) -> Findings:
             made = wrapping.made(evidence, call)
             live = None if made is MISSING else partial(_update, made, {_GATHERING: 1})
             fix = _settings.change(evidence, call, {_GATHERING: "1"}).fix("Join them on the CPU.", live=live)
-            cause = "The Trainer joins the batches' results on the device, and each new length is a new graph."
+            cause = (
+                "The Trainer joins the batches' results on the device, and each new length is a new graph."
+            )
             yield evidence.finding(call, "Evaluation would compile for each batch", cause, fix)
 
 
