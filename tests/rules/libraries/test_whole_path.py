@@ -181,3 +181,84 @@ def test_predictions_are_joined_on_the_cpu(holds):
     """
     check = COMPILES.format(7) + "same(torch.tensor(got.predictions), bert(ids.repeat(8, 1)).logits)"
     holds(cell, check, "bert = hf.BertForSequenceClassification(hf.BertConfig(**sizes)).eval()")
+
+
+UNET = """
+from diffusers import UNet2DModel
+blocks = dict(down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], block_out_channels=[4])
+first = UNet2DModel(4, 1, 1, **blocks, layers_per_block=1, norm_num_groups=2, add_attention=False)
+x = torch.randn(2, 1, 4, 4)
+"""
+TIMM = """
+import timm
+first = timm.models.VisionTransformer(4, 2, 1, num_classes=2, embed_dim=4, depth=1, num_heads=1)
+x = torch.randn(2, 1, 4, 4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "switch", "output", "save", "load"),
+    [
+        (
+            UNET,
+            "enable_gradient_checkpointing",
+            "(x, 1).sample",
+            "model.save_pretrained('out')",
+            "UNet2DModel.from_pretrained('out').state_dict()",
+        ),
+        (TIMM, "set_grad_checkpointing", "(x)", "torch.save(model.state_dict(), 'out')", "torch.load('out')"),
+    ],
+    ids=["diffusers", "timm"],
+)
+def test_a_checkpointed_vision_model_trains_and_saves(holds, setup, switch, output, save, load):
+    cell = f"""
+        model, x = copy.deepcopy(first).cuda(), x.cuda()
+        model.{switch}()
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        model{output}.square().mean().backward()
+        sgd.step()
+        {save}
+    """
+    check = f"""
+assert x.is_xla
+x = x.cpu()
+first{output}.square().mean().backward()
+torch.optim.SGD(first.parameters(), lr=0.1).step()
+saved = dict({load})
+assert not any(tensor.is_xla for tensor in saved.values())
+same(saved, dict(first.state_dict()))
+"""
+    holds(cell, check, setup)
+
+
+def test_a_sentence_transformer_saves_and_loads(holds):
+    cell = """
+        from sentence_transformers import SentenceTransformer
+        model = SentenceTransformer("base", device="cuda")
+        model.save("out")
+        found = model.encode(["a b c"])
+    """
+    check = "assert model.device.type == 'xla'\n"
+    holds(cell, check + "same(found, SentenceTransformer('out', device='cpu').encode(['a b c']))")
+
+
+def test_a_seq2seq_trainer_predicts_the_cpus_tokens(holds):
+    cell = """
+        args = hf.Seq2SeqTrainingArguments("out", predict_with_generate=True, generation_max_length=12, report_to=[])
+        trainer = hf.Seq2SeqTrainer(copy.deepcopy(writer), args, processing_class=words)
+        found = trainer.predict([{"input_ids": row, "labels": row} for row in ids]).predictions
+    """
+    check = "wanted = writer.generate(ids, max_length=12)\nassert trainer.model.device.type == 'xla'\n"
+    check += "same(torch.tensor(found)[:, : wanted.shape[1]], wanted)\n"
+    holds(cell, check + COMPILES.format(15), T5 + "writer.generation_config.pad_token_id = 0\n")
+
+
+def test_quantized_weights_are_offered_unquantized(holds):
+    cell = """
+        small = hf.BitsAndBytesConfig(load_in_4bit=True)
+        model = hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=small, device_map="auto")
+    """
+    check = (
+        "assert model.device.type == 'xla'\nsame(model(ids.to('xla')).logits.float(), twin(ids).logits, 0.2)"
+    )
+    holds(cell, check, options="--fix all")
