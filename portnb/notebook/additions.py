@@ -121,10 +121,11 @@ def _gather_helpers(book: Json, drafts: list[Draft]) -> None:
     holders = [draft for draft in drafts if draft in pasted.values()]
     for draft in holders:
         _remove(draft, [statement for statement, holder in pasted.items() if holder is draft])
-    used = {word for draft in drafts for word in re.findall(r"\w+", draft.code.text)}
-    for text in reversed(texts.values()):  # a definition stands below those that it calls
-        definition = Cell(text).tree.body[0]
-        used |= tree.names_read(definition) if definition.name in used else set()  # type: ignore[attr-defined]
+    used: set[str] = set()
+    pending = {word for draft in drafts for word in re.findall(r"\w+", draft.code.text)}
+    while pending := (pending & texts.keys()) - used:
+        used |= pending
+        pending = {read for name in pending for read in tree.names_read(Cell(texts[name]).tree.body[0])}
     if wanted := [text for name, text in texts.items() if name in used]:
         _add_helpers(book, drafts, holders[0], wanted)
 

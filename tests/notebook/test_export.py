@@ -181,6 +181,14 @@ def test_only_helpers_that_are_used_are_written(lab):
     assert lab.export() == ["import torch", "x = 2"]
 
 
+def test_a_helper_that_only_helpers_call_is_written(lab, plain):
+    lab.add("import torch\nx, grid = torch.ones(1, 1, 2, 2, requires_grad=True), torch.zeros(1, 1, 1, 2)")
+    sample = "y = torch.nn.functional.grid_sample(x, grid, align_corners=True).square().sum()"
+    lab.add(f"%%port_tpu\n{sample}\ntorch.autograd.grad(y, x, create_graph=True)[0].sum().backward()")
+    assert "def grid_sample_by_gather" in lab.export()[1]
+    run_book(plain, lab.book, "assert x.grad.eq(0.5).all()")
+
+
 def test_a_cell_that_was_edited_after_it_ran_keeps_its_fixes(lab, plain):
     lab.add("import torch, torch_xla")
     cell = lab.add("%%port_tpu\nsize = 2\n\nvalues = torch.ones(size, device='xla').numpy()")
