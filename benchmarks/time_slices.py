@@ -12,10 +12,12 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 SLICE = 0.04  # seconds
 GRACE = 3.0  # seconds past its limit in which a process may still answer
+MEMORY_SHARE = 0.5  # of the machine's, at which a process is stopped: compiling an unrolled LSTM can fill it
 
 _wall_clock = time.perf_counter
 _context = multiprocessing.get_context("forkserver")
@@ -71,7 +73,11 @@ class Runner:
         else:
             self._signal(signal.SIGSTOP)
         self.seconds += time.perf_counter() - began
-        return self.answer is None and self.seconds < self.clock.limit.value + GRACE
+        return self.answer is None and self.seconds < self.clock.limit.value + GRACE and self._fits()
+
+    def _fits(self) -> bool:
+        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        return pages < MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES")
 
     def close(self) -> None:
         self.process.kill()
@@ -88,7 +94,7 @@ def _answer(pipe: Any, function: Callable[..., Any], arguments: tuple[Any, ...])
 
 
 def race(runners: list[Runner], ended: Callable[[Runner], None] = lambda runner: None) -> list[Any]:
-    """Each runner's answer, or None for one that ran out of time. Each must call `clock.start()`."""
+    """Each runner's answer, or None for one that ran out of time or memory. Each must call `clock.start()`."""
     waiting = list(runners)
     try:
         for runner in runners:
