@@ -78,8 +78,8 @@ def port(_: Clock, cells: list[str], steps: int) -> tuple[list[str], list[str]]:
     return list(ported.values()), list(dict.fromkeys(rules))
 
 
-def measure(clock: Clock, cells: list[str], steps: int) -> Run:
-    """Time the last cell, from choosing the device until the device is idle."""
+def measure(clock: Clock, cells: list[str], steps: int) -> dict[str, Any]:
+    """Time the last cell, from choosing the device until the device is idle. Returns the fields of a `Run`."""
     import torch_xla
     import torch_xla.core.xla_model as xm
     import torch_xla.debug.metrics as met
@@ -118,7 +118,7 @@ def measure(clock: Clock, cells: list[str], steps: int) -> Run:
     run.fallbacks = sum(map(met.counter_value, fallen))
     run.megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     run.results = tuple(map(float, shell.user_ns.get("results", ())))
-    return run
+    return vars(run)  # the shell has replaced `__main__`, where pickle would look for the class
 
 
 def versions(name: str, steps: int, cache: str | None) -> tuple[dict[str, list[str]], list[str]]:
@@ -165,7 +165,8 @@ def compare(cells: dict[str, list[str]], steps: int, repeats: int, unhurried: bo
         runners = {label: Runner(measure, cells[label], steps) for label in labels}
         race(list(runners.values()), partial(_limit_rivals, {} if unhurried else runners))
         for label, runner in runners.items():
-            runs[label].append(runner.answer or Run(runner.seconds, problem="stopped inside a step"))
+            stopped = {"seconds": runner.seconds, "problem": "stopped inside a step"}
+            runs[label].append(Run(**(runner.answer or stopped)))
     return runs
 
 

@@ -24,7 +24,7 @@ def hint(message: str) -> str | None:
         return None
     if not matches:
         return None
-    first, *others = matches[0].causes
+    first, *others = sorted(matches[0].causes, key=lambda cause: len(cause.messages))  # the most particular
     if others:
         return f"This message has {len(others) + 1} known causes. One of them: {first.summary}"
     return first.summary

@@ -84,8 +84,13 @@ def _kinds(program: Program, node: ast.expr | None) -> set[str]:
         and (kind := tree.argument(node, 0, "type"))
     ):
         return {"cuda"} if type(tree.constant(kind)) is int else _kinds(program, kind)
+    return {"cuda" if _is_current_accelerator(program, node) else device_text(node)}
+
+
+def _is_current_accelerator(program: Program, node: ast.AST | None) -> bool:
+    """It is CUDA or None, by how torch was built, and never XLA."""
     inner = node.value if isinstance(node, ast.Attribute) and node.attr == "type" else node
-    return {"cuda" if program.called(inner) == "torch.accelerator.current_accelerator" else device_text(node)}
+    return program.called(inner) == "torch.accelerator.current_accelerator"
 
 
 def _branch_kinds(program: Program, node: ast.expr) -> set[str]:
@@ -117,7 +122,9 @@ def _outermost(program: Program, node: ast.expr) -> ast.expr:
 def _conditional_expressions(program: Program) -> Iterator[Choice]:
     for node in program.nodes(ast.IfExp):
         kinds = _kinds(program, node)
-        if (
+        if kinds <= {*ACCELERATORS} and program.called(node.test) == "hasattr":  # which torch has which call
+            yield Choice(whole := _outermost(program, node), whole)
+        elif (
             kinds & {*ACCELERATORS}
             and kinds <= {*ACCELERATORS, "cpu"}
             and gpu.questions(program, node.test)
@@ -225,6 +232,11 @@ def _literals(program: Program) -> Iterator[Choice]:
         given = tree.argument(call, 0, "type") if program.called(call) == "torch.device" else None
         if given := given or placement.device_argument(program, call):
             used.update(placement.device_origins(program, given))
+    for call in program.calls("torch.accelerator.current_accelerator"):
+        around = tree.parent(call)
+        asked = around if isinstance(around, ast.Attribute) and around.attr == "type" else call
+        if asked in used or _is_named_device(asked):
+            yield Choice(whole := _outermost(program, asked), whole)
     for node in program.nodes(ast.Constant, ast.JoinedStr, ast.BinOp, ast.Call):
         first = tree.argument(node, 0) if isinstance(node, ast.Call) else None
         indexed = program.called(node) == "torch.device" and type(tree.constant(first)) is int

@@ -99,6 +99,11 @@ def origins(program: Program, node: ast.expr) -> list[ast.expr]:
     return found
 
 
+def is_from(value: object, name: str) -> bool:
+    """Whether a value's class is `package.Name`, or derives from it."""
+    return name in _classes(type(value))
+
+
 def of_value(value: object) -> Kind | None:
     return _kind(_classes(type(value)))
 

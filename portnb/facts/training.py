@@ -15,6 +15,7 @@ Unit = ast.For | ast.AsyncFor | ast.While | tree.Function
 GRAD = "torch.autograd.grad"
 OPTIMIZER_STEP = "torch_xla.core.xla_model.optimizer_step"
 TRAINER_METHODS = ("fit", "train", "fit_one_cycle", "fine_tune")
+_WHILE_TRACING_RATES = ("range", "len", "print", "append", "step", "zero_grad", "get_last_lr", "get_lr")
 _SYNCS = (
     "torch_xla.sync",
     "torch_xla.core.xla_model.mark_step",
@@ -93,6 +94,14 @@ def may_train(program: Program) -> bool:
 def runs_backward(program: Program, code: Iterable[ast.AST]) -> bool:
     """Whether some code makes a backward pass, itself or in the functions that it calls."""
     return any(is_backward(program, node) for node in flow.runs(program, code))
+
+
+def only_traces_rates(step: ast.AST) -> bool:
+    """For an optimizer's step in a loop that does nothing but note the learning rates, as for a plot."""
+    loop = tree.top_statement(step)
+    calls = [node for node in tree.walk(loop) if isinstance(node, ast.Call)]
+    is_idle = isinstance(loop, ast.For) and all(tree.last_name(c) in _WHILE_TRACING_RATES for c in calls)
+    return is_idle and any(word in tree.text(loop) for word in ("param_groups", "get_last_lr", "get_lr"))
 
 
 def training_loops(program: Program) -> list[ast.For | ast.While]:

@@ -76,15 +76,16 @@ def hook_layers(model: torch.nn.Module, kinds: typing.Any, hook: typing.Callable
 def unbiased_variance(layer: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
     """XLA's BatchNorm tracks the variance over n values, and torch's over n - 1. This adds the difference."""
     if not torch.jit.is_scripting():
-        x, norm = inputs[0].detach(), typing.cast(typing.Any, layer)
+        x, norm = inputs[0], typing.cast(typing.Any, layer)
         if isinstance(layer, torch.nn.modules.instancenorm._InstanceNorm):
-            values = x.flatten(1 - norm._get_no_batch_dim())
-            values = values.reshape(-1, norm.num_features, values.shape[-1])
+            axes, rate = list(range(1 - norm._get_no_batch_dim(), 0)), norm.momentum or 0.0
         else:
-            values = x.transpose(0, 1).flatten(1)[None]
-        if x.device.type == "xla" and norm.training and norm.track_running_stats and values.shape[2] < 10_000:
-            rate = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
-            norm.running_var.data.add_(rate * values.float().var(2).mean(0) / values.shape[2])
+            axes, rate = [0] + list(range(2, x.dim())), norm.momentum
+        n = torch.Size([x.shape[axis] for axis in axes]).numel()
+        if x.device.type == "xla" and norm.training and norm.track_running_stats and n < 10_000:
+            variance = x.detach().float().var(axes)
+            rate = 1 / norm.num_batches_tracked if rate is None else rate
+            norm.running_var.data.add_(rate / n * (variance.mean(0) if variance.dim() > 1 else variance))
 
 
 def computed_on_cpu(

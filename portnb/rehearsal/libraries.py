@@ -49,6 +49,7 @@ def _limit_lightning(steps: int, on_cpu: bool, module: Any) -> None:
             options[name] = min(given, most) if given == 0 or (type(given) is int and given > 0) else most
 
         cap("max_epochs", 2)
+        cap("log_every_n_steps", 1)  # later cells read the log
         cap("limit_train_batches", steps * options.get("accumulate_grad_batches", 1))
         for stage in ("val", "test", "predict"):
             cap(f"limit_{stage}_batches", steps)
@@ -107,6 +108,9 @@ def _read_cuda_as_cpu(module: Any) -> None:
     for name in ("FloatTensor", "DoubleTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor"):
         setattr(torch.cuda, name, getattr(torch, name))
     torch.amp.GradScaler._enabled = property(lambda scaler: False, lambda scaler, value: None)  # type: ignore[assignment]
+    torch.accelerator.current_accelerator = lambda check_available=False: (
+        None if check_available else torch.device("cuda")
+    )
     torch.cuda.get_device_name = lambda *args, **kwargs: "CPU"
     torch.cuda.Event = _Event  # type: ignore[assignment, misc]
     torch.cuda.device = contextlib.nullcontext  # type: ignore[assignment, misc]

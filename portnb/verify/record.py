@@ -21,7 +21,8 @@ class Record:
     buffers: Tensors = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # how far a buffer may be off besides rounding
     held: set[str] = field(default_factory=set)  # the weights of the optimizer that took the step
-    random_state: Any = None  # of the CPU, when the first layer was called
+    # The CPU's, at the first call of a layer that learns (True) and of one that does not.
+    random_states: dict[bool, Any] = field(default_factory=dict)
     stepped: bool = False
     evaluations: int = 0  # of the optimizer's closure
     dtypes: set[str] = field(default_factory=set)

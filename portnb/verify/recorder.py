@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from portnb.live import objects
@@ -51,6 +52,7 @@ class Recorder:
         self._record, self._leader = Record(), self._leader_of(self._index)
         self._calls: Counter[str] = Counter()
         self._layers: dict[Any, str] = {}
+        self._weight_makers: set[Any] = set()  # a weight that they give may be compared exactly with its parts
         self._leaves: list[Any] = []
         self._weights: Tensors = {}
         self._room = _MOST_ELEMENTS
@@ -80,16 +82,20 @@ class Recorder:
             self._finished(self._end())
 
     def _calling(self, module: Any, inputs: Any) -> None:
-        if not _is_plain_call():
+        if not _is_plain_call() or not _has_identity(module):
             return
-        if not self._layers:  # a loader may take more of the random stream on one device than on the other
-            if self._leader and self._leader.random_state is not None:
-                torch.set_rng_state(self._leader.random_state)
-            self._record.random_state = torch.get_rng_state()
+        # A loader may take more of the random stream on one device, before an evaluation and again after it.
+        learns = torch.is_grad_enabled() and module.training
+        if learns not in self._record.random_states:
+            if self._leader and learns in self._leader.random_states:
+                torch.set_rng_state(self._leader.random_states[learns])
+            self._record.random_states[learns] = torch.get_rng_state()
         self._layers.setdefault(module, self._names.of_module(module))
+        if isinstance(module, ParametrizationList):
+            self._weight_makers.update(module.modules())
 
     def _called(self, module: Any, inputs: Any, output: Any) -> Any:
-        if not _is_plain_call() or module not in self._layers:
+        if not _is_plain_call() or not _has_identity(module) or module not in self._layers:
             return None
         record, name = self._record, self._layers[module]
         if isinstance(module, _BatchNorm) and module.training and inputs:
@@ -108,7 +114,7 @@ class Recorder:
                 record.learning |= {name + part + call} if module.training and tensor.requires_grad else set()
         theirs = self._leader and self._leader.outputs.get(name + call)
         is_layer = any(p is not None for p in getattr(module, "_parameters", {}).values())
-        if theirs is None or not is_layer or name + call not in record.outputs:
+        if theirs is None or not is_layer or module in self._weight_makers or name + call not in record.outputs:
             return None
         return _following(output, theirs)
 
@@ -225,6 +231,11 @@ def _is_plain_call() -> bool:
         or backward.is_running()
         or backward.is_scanning()
     )
+
+
+def _has_identity(module: Any) -> bool:
+    """The hash of a torchmetrics metric changes as it is updated, so its calls cannot be counted."""
+    return type(module).__hash__ is object.__hash__
 
 
 def is_readable(value: Any) -> bool:

@@ -42,7 +42,7 @@ class Row:
 
     @property
     def matters(self) -> bool:
-        return self.device not in ("", "cpu") or bool(self.agreement or self.items)
+        return self.device not in ("", "cpu", "unknown") or bool(self.agreement or self.items)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,9 @@ class _Table:
                 row.device, row.agreement = "xla" if cell.used_xla else "cpu", _agreement(cell)
             for statement, reason in cell.skipped.items():
                 self._item(numbers[index], "skip", f"Skipped `{statement}`: {reason}")
-        for index, difference in _first_differences(verification.differences):
+        causes = (index for index, failure in verification.failures.items() if failure.kind == "cause")
+        failed = min(causes, default=len(numbers))
+        for index, difference in _first_differences(verification.differences, failed):
             self._row(numbers[index]).agreement = "differed" if difference else "differs as a result"
             if difference:
                 self._item(numbers[index], "difference", _difference(difference))
@@ -199,13 +201,16 @@ def _agreement(cell: CellOutcome) -> str:
     return f"matched{steps}" + (f", to {cell.worst:.0e}" if cell.worst else "")
 
 
-def _first_differences(differences: Sequence[Difference]) -> Iterator[tuple[int, Difference | None]]:
-    """Each cell with a difference. Once training has gone another way, all else follows from that."""
+def _first_differences(
+    differences: Sequence[Difference], failed: int
+) -> Iterator[tuple[int, Difference | None]]:
+    """Each cell with a difference. Once training has gone another way or a cell has failed, the rest follows."""
     cells, names, has_diverged = set(), set(), False
     for difference in differences:
         if difference.cell not in cells and (difference.step is not None or difference.name not in names):
             cells.add(difference.cell)
-            yield difference.cell, None if has_diverged else difference
+            follows = has_diverged or difference.cell >= failed + (difference.step is not None)
+            yield difference.cell, None if follows else difference
         names.add(difference.name)
         has_diverged |= difference.step is not None
 

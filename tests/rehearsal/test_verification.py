@@ -55,6 +55,29 @@ def test_a_callback_with_dropout_matches_and_a_timer_is_left_out(verify):
     assert said.count("Loss of the") == 2
 
 
+def test_what_a_failed_cell_left_undone_is_no_difference_of_its_own(verify):
+    cells = ["x = torch.ones(2).to(device)", "x = x * 2", "y = x + 1"]
+    found, said = verify([GPU, *cells], [XLA, cells[0], "x = x.missing() * 2", cells[2]])
+    assert not found.matched and said.endswith("Not ready for a TPU: 1 cell fails."), said
+
+
+def test_a_parametrized_weight_stays_equal_to_its_formula(verify):
+    cell = """
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.randn(64, 64))
+    def forward(self, weight):
+        return weight + (self.shift @ self.shift).exp()
+layer = nn.Linear(64, 64)
+nn.utils.parametrize.register_parametrization(layer, "weight", shifted := Shifted())
+layer.to(device)
+assert torch.equal(layer.weight, layer.parametrizations.weight.original + (shifted.shift @ shifted.shift).exp())
+"""
+    found, said = verify([GPU, cell], [XLA, cell])
+    assert found.matched, said
+
+
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):
     found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK.replace("optimizer.zero_grad()", "0"), TRAIN])
     assert not found.matched and found.differences[0].cell == 2
@@ -151,6 +174,9 @@ def test_a_loader_that_draws_more_in_the_port_does_not_shift_its_dropout(tmp_pat
         net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Dropout(0.5)).to(DEVICE)
         sgd = torch.optim.SGD(net.parameters(), lr=0.1)
         for x in torch.randn(3, 4, 2):
+            torch.rand(DRAWS)
+            with torch.no_grad():
+                net(x.to(DEVICE))
             torch.rand(DRAWS)
             net(x.to(DEVICE)).sum().backward()
             sgd.step()

@@ -32,6 +32,7 @@ def unplaced(evidence: Evidence) -> list[Unplaced]:
         return []
     running = set(flow.runs(program, _to_run(program)))
     steps = [step for step in steps if step in running and not placement.is_managed(program, step)]
+    steps = [step for step in steps if not training.only_traces_rates(step)]
     found: dict[tuple[ast.AST, str], Unplaced] = {}
     for call in program.nodes(ast.Call) if steps else ():
         if _builds_optimizer(program, call) and not placement.is_managed(program, call):

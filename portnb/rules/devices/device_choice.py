@@ -24,10 +24,17 @@ from portnb.fixes.device_variable import DeviceEditor
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.devices._bring_along import bring_along
 from portnb.source import scopes, tree
+from portnb.source.program import Program
 
 MESSAGES = ("Torch not compiled with CUDA enabled", "Found no NVIDIA driver", "No CUDA GPUs are available")
 SIGN = 'The failing line uses a device that was set to `"cuda"`.'
 SOURCES = ("https://github.com/pytorch/xla",)
+
+
+def _makes_device(program: Program, node: ast.AST) -> bool:
+    if program.called(node) == "torch.accelerator.current_accelerator":
+        return not isinstance(tree.parent(node), ast.Attribute)
+    return program.called(node) == "torch.device"
 
 
 @on_source(phase="device")
@@ -36,7 +43,7 @@ def chosen_device(evidence: Evidence) -> Findings:
     for choice in choices(program):
         edit = DeviceEditor(evidence)
         device = f"{edit.name('torch_xla.device', choice.node)}()"
-        if not any(program.called(node) == "torch.device" for node in ast.walk(choice.value)):
+        if not any(_makes_device(program, node) for node in ast.walk(choice.value)):
             device = '"xla"'  # that name works once torch_xla is imported
         edit.replace(choice.node, choice.statement.replace("{}", device))
         for statement in choice.also:

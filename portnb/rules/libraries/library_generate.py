@@ -15,6 +15,7 @@ The fix is safe: the tokens are the CPU's, and sampling draws from the CPU's ran
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from portnb.facts import library_objects
@@ -52,7 +53,9 @@ def generate(evidence: Evidence, call: ast.Call) -> Findings:
         if not (runs and _generates_on_xla(value.model)):
             return
         model, partial = f"{tree.text(owner)}.model", edit.name("functools.partial", call)
-        if f"{model}.generate = " in tree.cell_of(call).text:
+        is_set = "generate" in vars(value.model)
+        written = evidence.program.mentioning(re.escape(f"{model}.generate = ")) if is_set else []
+        if written or f"{model}.generate = " in tree.cell_of(call).text:
             return
         edit.before(call, f"{model}.generate = {partial}({edit.recipe(_RECIPE, call)}, {model})")
     cause = f"In `{tree.brief(call)}`, `generate` lengthens its cache and its tokens, so each token is a new graph."

@@ -43,7 +43,7 @@ def _gone_through(node: ast.expr) -> list[ast.expr]:
         return [part for argument in node.args for part in _gone_through(argument)]
     if isinstance(node, ast.Subscript) or getattr(node, "attr", "") in ("data", "T"):
         return _gone_through(node.value)  # type: ignore[attr-defined]
-    if tree.method_name(node) == "detach":
+    if tree.method_name(node) in ("detach", "max", "min", "argmax", "argmin"):
         return _gone_through(tree.receiver(node))
     plain = all(isinstance(part, (ast.Name, ast.Attribute, ast.Load)) for part in ast.walk(node))
     return [node] if plain else []

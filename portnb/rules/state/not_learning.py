@@ -29,7 +29,7 @@ _MOSTLY = 0.5
 @on_end(needs="torch", phase="explanation")
 def did_it_learn(evidence: Evidence) -> Findings:
     for record in evidence.observations.of(Learners):
-        if not record.steps or not record.count:
+        if not record.steps or not record.count or training.only_traces_rates(_place(evidence, record)):
             continue
         name = next(
             (p for p, o in objects.optimizers(evidence.variables).items() if o is record.optimizer()), ""

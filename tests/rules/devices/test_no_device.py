@@ -103,6 +103,8 @@ def test_the_fix_reads_as_it_would_be_written(nb):
         (BUILD + LOOP).replace("model", "cpu_model"),
         BUILD + FUNCTION,
         "scores = start(x).detach().numpy()",
+        "dummy = nn.Linear(1, 1)\nsgd, rates = torch.optim.SGD(dummy.parameters()), []\n"
+        "for _ in range(9):\n    sgd.step()\n    rates.append(sgd.param_groups[0]['lr'])",
         "table = nn.Embedding(4, 2, sparse=True)\nsgd = torch.optim.SGD(table.parameters(), lr=0.1)\n"
         "table(y).sum().backward()\nsgd.step()",
     ],

@@ -231,6 +231,31 @@ same(saved, dict(first.state_dict()))
     holds(cell, check, setup)
 
 
+def test_sampling_after_training_compiles_no_graph_for_each_time(holds):
+    cell = """
+        model, sample = copy.deepcopy(first).cuda(), x.cuda()
+        noisy = scheduler.add_noise(sample, sample, torch.tensor([1, 2]).cuda())
+        for t in scheduler.timesteps:
+            with torch.no_grad():
+                sample = scheduler.step(model(sample, t).sample, t, sample).prev_sample
+    """
+    check = """
+wanted = x
+for t in scheduler.timesteps:
+    wanted = fresh.step(first(wanted, t).sample, t, wanted).prev_sample
+assert sample.is_xla
+same(sample, wanted)
+"""
+    setup = "from diffusers import DDIMScheduler\nscheduler, fresh = DDIMScheduler(), DDIMScheduler()\n"
+    setup += "scheduler.set_timesteps(20), fresh.set_timesteps(20)"
+    assert "scheduler-table" in holds(cell, check + COMPILES.format(8), UNET + setup).rules
+
+
+def test_a_scheduler_that_is_on_the_host_is_left_alone(nb):
+    nb.run(SETUP + UNET + "from diffusers import DDPMScheduler\nimport torch_xla\nx = x.to('xla')")
+    assert nb.port("y = DDPMScheduler().step(x, 5, x)\ns = DDPMScheduler()\ny = s.step(x, 5, x)").status == "clean"
+
+
 def test_a_sentence_transformer_saves_and_loads(holds):
     cell = """
         from sentence_transformers import SentenceTransformer

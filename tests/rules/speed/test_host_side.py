@@ -71,6 +71,17 @@ torch_xla.sync()
     ("cell", "wanted"),
     [
         ("for row in scores:\n    print(row.max().item())", "in scores.cpu():"),
+        ("for i in range(6):\n    print(scores.max(1)[1][i].item())", "scores_cpu.max(1)[1][i]"),
+        (
+            """
+            wrong = [0, 0, 0]
+            for index, row in enumerate(scores):
+                if torch.argmax(row) != labels[index]:
+                    wrong[labels[index]] += 1
+            print(wrong)
+            """,
+            "labels_cpu = labels.cpu()\n",
+        ),
         (
             "print([float(a[0] * b) for a, b in zip(scores[:5], labels)])",
             "zip(scores.cpu()[:5], labels.cpu())",
