@@ -162,9 +162,9 @@ def step():
     """The CPU time that a settled loop spends in Python's own thread for a step, without the magic and with it."""
     shell, costs = new_shell(width=8, depth=1, rows=4), ([], [])
     for side, prefix in [*enumerate(("", MAGIC))] * 7:
-        timed(shell, prefix + LOOP.format(steps=400).replace("perf_counter", "thread_time"))
+        timed(shell, prefix + LOOP.format(steps=600).replace("perf_counter", "thread_time"))
         marks = shell.user_ns["marks"]
-        costs[side].append((marks[-1] - marks[100]) / 300)
+        costs[side].append((marks[-1] - marks[300]) / 300)
     return costs
 
 

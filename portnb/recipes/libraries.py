@@ -44,6 +44,18 @@ def with_own_checkpoints(trainer: typing.Any) -> typing.Any:
     return trainer
 
 
+def use_plain_checkpoints(trainer: typing.Any) -> None:
+    """On XLA, Lightning cannot save a class among the hyperparameters. This saves CPU copies with torch."""
+
+    def save_checkpoint(checkpoint: dict, path: str, storage_options: object = None) -> None:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        torch_xla.sync()
+        torch.save(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, checkpoint), path)
+
+    writer = trainer.strategy.checkpoint_io  # a new one each time, until one is set
+    writer.save_checkpoint, trainer.strategy.checkpoint_io = save_checkpoint, writer
+
+
 def autocast_attention() -> None:
     """CUDA's autocast gives attention's inputs one dtype. This adds the same rule to XLA's."""
     name = "aten::scaled_dot_product_attention"

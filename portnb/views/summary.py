@@ -92,9 +92,9 @@ class _Table:
 
     def add_reports(self, reports: Sequence[Report], is_verified: bool, may_fail: Container[int]) -> None:
         # A finding in a function comes again with each cell that calls it, and its latest state counts.
-        latest = {
-            finding.key: (finding, report.cell or 0) for report in reports for finding in report.findings
-        }
+        found = [(finding, report.cell or 0) for report in reports for finding in report.findings]
+        first = {finding.key: cell for finding, cell in reversed(found)}
+        latest = {finding.key: (finding, cell) for finding, cell in found}
         for report in reports:
             cell = report.cell or 0
             row = self._row(cell)
@@ -106,18 +106,15 @@ class _Table:
                 verb = "Failed while it was ported" if is_verified else "Fails"
                 self._item(cell, "failure", f"{verb}: {brief(report.error)}")
                 self._failed.add(cell)
+        waiting = {finding.rule for finding, _ in latest.values() if finding.fix and not finding.fix.applied}
+        # The offer is what stands in the way, and the loop that compiles is its symptom.
+        remarks = (*_ONLY_SLOWER, *["keeps-compiling"] * ("varying-length" in waiting))
         for finding, cell in latest.values():
             place = f" ({finding.place})" if finding.place else ""
             if finding.fix and not finding.fix.applied:
-                self._item(cell, "offer", f"Fix waits: {finding.title}{place}")
+                self._item(first[finding.key], "offer", f"Fix waits: {finding.title}{place}")
             elif not finding.fix:
-                kind = (
-                    "cause"
-                    if cell in self._failed
-                    else "remark"
-                    if finding.rule in _ONLY_SLOWER
-                    else "finding"
-                )
+                kind = "cause" if cell in self._failed else "remark" if finding.rule in remarks else "finding"
                 self._item(cell, "difference" if finding.rule == "verify" else kind, finding.title + place)
         if is_verified:
             return
@@ -184,7 +181,8 @@ def _compiles(report: Report) -> str:
     if not steps:
         return ""
     total = sum(step.compiles for step in steps)
-    if not any(step.compiles for step in steps[-_SETTLED:]):
+    goes_on = any(finding.rule == "keeps-compiling" for finding in report.findings)
+    if not (goes_on or any(step.compiles for step in steps[-_SETTLED:])):
         return f"{total}, settled"
     return f"{total}, too few steps to tell" if len(steps) <= 2 * _SETTLED else f"{total}, not settled"
 

@@ -10,7 +10,8 @@ else that saves through it, in transformers, peft, diffusers and sentence-transf
     +save_file(to_cpu(tensors), "tensors.safetensors")
 
 Hugging Face's Trainer copies its weights itself. That of sentence-transformers then writes a checkpoint which
-its library cannot load, so it is made to save as it does on a GPU.
+its library cannot load, so it is made to save as it does on a GPU. So is Lightning, whose writer for XLA fails on a
+class among the hyperparameters.
 
 The fix is safe: the files hold the same values and ties, and the model and its optimizer stay on the device.
 """
@@ -28,7 +29,10 @@ from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_sourc
 from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
-MESSAGES = ("Attempted to access the data pointer on an invalid python storage",)
+MESSAGES = (
+    "Attempted to access the data pointer on an invalid python storage",
+    "'mappingproxy' object does not support item assignment",
+)
 SOURCES = ("https://github.com/huggingface/transformers/issues/29608",)
 _METHODS = ("save_pretrained", "push_to_hub", "save", "save_lora_adapter")
 _FUNCTIONS = {  # with the name of the first parameter
@@ -112,6 +116,20 @@ def checkpoints_of_an_encoder(evidence: Evidence) -> Findings:
             )
             fix = edit.fix("Save the whole model, from CPU copies.", live=live)
             yield evidence.finding(call, "The checkpoints would not open", cause, fix)
+
+
+@on_reach(lambda program: program.methods("fit") if library_objects.are_used(program) else [], times=2)
+def class_among_hyperparameters(evidence: Evidence, call: ast.Call) -> Findings:
+    trainer, model = map(evidence.value, (tree.receiver(call), tree.argument(call, 0, "model")))
+    if library_objects.of_value(trainer) != "lightning" or "XLA" not in type(trainer.strategy).__name__:
+        return
+    classes = [name for name, value in getattr(model, "hparams", {}).items() if isinstance(value, type)]
+    if classes and "use_plain_checkpoints(" not in tree.cell_of(call).text:
+        edit = Editor(evidence)
+        recipe = edit.recipe("libraries.use_plain_checkpoints", call)
+        edit.before(call, f"{recipe}({tree.text(tree.receiver(call))})")
+        cause = f"The hyperparameter `{classes[0]}` is a class, which Lightning cannot put in a checkpoint on XLA."
+        yield evidence.finding(call, "The save would fail", cause, edit.fix("Save CPU copies with torch."))
 
 
 def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, is_tensors: bool) -> Finding:
