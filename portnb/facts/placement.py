@@ -271,9 +271,9 @@ def _bound(evidence: Evidence, binding: ast.AST) -> Answer:
         return _agreed(binding, (on_device(evidence, given) for given in flow.passed(program, binding)))
     if value := scopes.assigned(binding):
         return on_device(evidence, value)
-    if isinstance(around, ast.Tuple) and binding is around.elts[0]:
-        if program.called(getattr(tree.parent(around), "iter", None)) == "enumerate":
-            return _at(binding, False)
+    loop = tree.parent(around) if isinstance(around, ast.Tuple) and binding is around.elts[0] else None
+    if loop and program.called(getattr(loop, "iter", None)) == "enumerate":
+        return _at(binding, False)
     if isinstance(around, (ast.Tuple, ast.List, ast.Starred)):
         whole = _bound(evidence, around)
         return whole if whole.value is not True else replace(whole, basis="guessed")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
@@ -21,6 +21,7 @@ from portnb.verify import backward
 
 _EPOCHS = 2  # iterations of a loop around one that was cut
 _WITHIN_A_STEP = 256  # iterations that lead up to one update, as time steps and accumulated batches do
+_COLLECTIONS = (list, tuple, dict, KeysView, ValuesView, ItemsView)
 _FEW = 16  # items in a list of models, phases or settings
 _FEW_SEEDS = 5  # whole numbers in such a list, which are more often seeds or folds than settings
 _UPDATE, _PART, _CUT = "update", "part of a step", "cut"
@@ -78,7 +79,7 @@ class Cutter:
         """Stands for the iterable of a `for`."""
         if self.depth or backward.is_running() or torch.jit.is_tracing():
             return iterable
-        is_few = isinstance(iterable, (list, tuple, dict, MappingView)) and len(iterable) <= (
+        is_few = isinstance(iterable, _COLLECTIONS) and len(iterable) <= (
             _FEW_SEEDS if all(type(item) is int for item in itertools.islice(iterable, _FEW)) else _FEW
         )
         return self._limited(iter(iterable), sys.maxsize if is_few else min(_EPOCHS, self.steps))

@@ -52,7 +52,9 @@ class Recorder:
         self._record, self._leader = Record(), self._leader_of(self._index)
         self._calls: Counter[str] = Counter()
         self._layers: dict[Any, str] = {}
-        self._weight_makers: set[Any] = set()  # a weight that they give may be compared exactly with its parts
+        self._weight_makers: set[Any] = (
+            set()
+        )  # a weight that they give may be compared exactly with its parts
         self._leaves: list[Any] = []
         self._weights: Tensors = {}
         self._room = _MOST_ELEMENTS
@@ -114,7 +116,12 @@ class Recorder:
                 record.learning |= {name + part + call} if module.training and tensor.requires_grad else set()
         theirs = self._leader and self._leader.outputs.get(name + call)
         is_layer = any(p is not None for p in getattr(module, "_parameters", {}).values())
-        if theirs is None or not is_layer or module in self._weight_makers or name + call not in record.outputs:
+        if (
+            theirs is None
+            or not is_layer
+            or module in self._weight_makers
+            or name + call not in record.outputs
+        ):
             return None
         return _following(output, theirs)
 

@@ -73,7 +73,7 @@ def test_an_earlier_choice_and_its_model_move_to_xla(nb, plain, choice, name):
         'd = torch.accelerator.current_accelerator().type if hasattr(torch, "accelerator") else "cuda"\n'
         "got = torch.ones(1).to(d)",
         "device = torch.accelerator.current_accelerator()\ngot = torch.ones(1).to(device.type)",
-        'where = torch.accelerator.current_accelerator().type\ngot = torch.ones(1, device=where)',
+        "where = torch.accelerator.current_accelerator().type\ngot = torch.ones(1, device=where)",
         'index = 0\ngot = torch.ones(1).to(f"cuda:{index}")',
         'w = torch.ones(1).cuda()\ngot = torch.ones(1).to("cuda" if w.is_cuda else "cpu")',
         'def make(device="cuda"):\n    return torch.ones(1, device=device)\ngot = make()',

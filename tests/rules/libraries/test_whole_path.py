@@ -253,7 +253,10 @@ same(sample, wanted)
 
 def test_a_scheduler_that_is_on_the_host_is_left_alone(nb):
     nb.run(SETUP + UNET + "from diffusers import DDPMScheduler\nimport torch_xla\nx = x.to('xla')")
-    assert nb.port("y = DDPMScheduler().step(x, 5, x)\ns = DDPMScheduler()\ny = s.step(x, 5, x)").status == "clean"
+    assert (
+        nb.port("y = DDPMScheduler().step(x, 5, x)\ns = DDPMScheduler()\ny = s.step(x, 5, x)").status
+        == "clean"
+    )
 
 
 def test_a_sentence_transformer_saves_and_loads(holds):
