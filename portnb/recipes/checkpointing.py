@@ -27,14 +27,14 @@ def checkpoint_on_xla(
         if hooks is None:
             return function(*args, **kwargs)
         # Without the barrier XLA would see the same work twice, and keep the first pass's activations.
-        copies = {id(x): x.detach().clone() for x in inputs}
+        copies = {x: x.detach().clone() for x in inputs}
         xm.optimization_barrier_([*copies.values(), *gradients])
         gradients.clear()
         for hook in hooks:
             hook.remove()
         for x in inputs:
-            copies[id(x)].requires_grad_(x.requires_grad)
-        positional, named = trees.tree_map(lambda x: copies.get(id(x), x), (args, kwargs))
+            copies[x].requires_grad_(x.requires_grad)
+        positional, named = trees.tree_map_only(torch.Tensor, lambda x: copies.get(x, x), (args, kwargs))
         with xm.fork_rng(), autocast:
             xm.set_rng_state(seed)
             return function(*positional, **named)

@@ -133,7 +133,7 @@ def test_a_signal_keeps_the_work_and_writes_the_report(save, tmp_path, number):
         (["-o", "link.ipynb"], "it is the input"),
         (["-o", "no/out.ipynb"], "does not exist"),
         (["-o", "."], "a folder"),
-        (["-o", "train.py"], "not a Python notebook"),
+        (["-o", "train.py"], "ported to a notebook"),
         (["-o", "out.ipynb", "--report", "config.json"], "not one of portnb's reports"),
         (["-o", "out.ipynb", "--report", "r.txt"], ".html or .json"),
         (["-o", "r.json", "--report", "r.json"], "both"),

@@ -26,7 +26,7 @@ def test_gradients_through_frozen_statistics_are_the_cpus(nb, new_shell):
     assert "size of mean" in new_shell(portnb=False).attempt(SETUP + CELL).error
     nb.run(SETUP)
     result = nb.port(CELL)
-    assert result.rules == ["frozen-batch-norm"]
+    assert result.rules == ["layer-differs", "frozen-batch-norm"]
     nb.run(CHECK)
     new_shell(portnb=False).run(SETUP + result.source + CHECK)
 
@@ -41,5 +41,5 @@ def test_a_model_that_the_failing_statement_assigns_again(nb):
     cell = CELL.replace(
         'got = saliency(net, images.to("xla")).cpu()', "net, got = net, saliency(net, images.to('xla')).cpu()"
     )
-    assert nb.port(cell).rules == ["frozen-batch-norm"]
+    assert nb.port(cell).rules == ["layer-differs", "frozen-batch-norm"]
     nb.run(CHECK)

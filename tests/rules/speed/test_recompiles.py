@@ -253,6 +253,12 @@ def test_generation_with_a_moving_window_gives_the_same_tokens(port, window):
     assert ported.compiles <= 2
 
 
-def test_a_model_that_returns_only_its_last_position_is_not_padded(xla):
-    result = xla.port(GPT.replace("sin())", "sin()[:, [-1]])"), "--fix all")
+def test_a_model_that_lists_its_last_position_gives_the_same_tokens(port):
+    ported = port(GPT.replace("sin())", "sin()[:, [-1]])"), "--fix all")
+    assert set(ported.result.rules) == {"missing-sync", "growing-sequence"}
+    assert ported.compiles <= 2
+
+
+def test_a_model_that_slices_its_last_position_is_not_padded(xla):
+    result = xla.port(GPT.replace("sin())", "sin()[:, -1:])"), "--fix all")
     assert result.rules == ["missing-sync", "keeps-compiling"]
