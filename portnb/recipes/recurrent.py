@@ -56,12 +56,15 @@ def scanned(layer: typing.Any, input: typing.Any, hx: typing.Any = None) -> typi
     """Call an `LSTM`, `GRU` or `RNN` so that its graph does not grow with the sequence."""
     is_masked = hasattr(input, "lengths")
     x = input.padded if is_masked else input
+    hooks = (
+        layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
+    )
+    is_stock = getattr(layer.forward, "__module__", None) == "torch.nn.modules.rnn" and hasattr(layer, "mode")
+    if not is_stock or layer.proj_size or hooks:  # this line may serve other layers too
+        given = () if hx is None else (hx,)
+        return input.through(layer, *given) if is_masked else layer(input, *given)
     if not is_masked:
-        is_plain = isinstance(layer, torch.nn.RNNBase) and not (layer.proj_size or layer._forward_pre_hooks)
-        if (
-            not (is_plain and torch.is_tensor(x) and x.device.type == "xla" and x.dim() == 3)
-            or layer._forward_hooks
-        ):
+        if not (torch.is_tensor(x) and x.device.type == "xla" and x.dim() == 3):
             return layer(input, hx)
         x = x.transpose(0, 1) if layer.batch_first else x
     lengths = input.lengths if is_masked else torch.full(x.shape[1:2], len(x), device="cpu")
@@ -99,6 +102,12 @@ class Masked:
         self.lengths = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
         if not 0 < self.lengths.min() <= self.lengths.max() <= len(self.padded):
             raise RuntimeError(f"each length must be from 1 to {len(self.padded)}, and they are {lengths}")
+
+    def through(self, layer: typing.Any, *state: typing.Any) -> tuple:
+        rnn, device = torch.nn.utils.rnn, self.padded.device
+        packed = rnn.pack_padded_sequence(self.padded.cpu(), self.lengths, enforce_sorted=False)
+        output, final = layer(packed.to(device), *state)
+        return Masked(rnn.pad_packed_sequence(output.to("cpu"))[0].to(device), self.lengths), final
 
     def unpacked(
         self, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None

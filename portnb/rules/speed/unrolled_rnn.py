@@ -46,7 +46,7 @@ def _is_stock(layer: Any) -> bool:
     if not objects.is_instance(layer, "torch.nn.RNNBase") or layer.proj_size:
         return False
     has_hooks = layer._forward_hooks or layer._forward_pre_hooks
-    return type(layer).forward.__module__ == "torch.nn.modules.rnn" and not has_hooks
+    return getattr(layer.forward, "__module__", None) == "torch.nn.modules.rnn" and not has_hooks
 
 
 @on_reach(_calls, times=4, phase="general")

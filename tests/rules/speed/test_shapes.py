@@ -1,5 +1,7 @@
 """The failures themselves are in tests/cases/shapes."""
 
+import pytest
+
 PACKED = """
     from torch.nn.utils import rnn
 
@@ -75,3 +77,41 @@ def test_a_model_that_returns_its_last_position_generates_the_same_tokens(port):
         "--fix all",
     )
     assert "growing-sequence" in ported.result.rules and ported.compiles <= 2
+
+
+TWO_LAYERS = """
+    from torch.nn.utils import rnn
+
+    class Doubled(nn.RNN):
+        def forward(self, rows, state=None):
+            states, last = super().forward(rows, state)
+            return states, 2 * last
+
+    class Encoder(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, rows):
+            _, last = self.layer(GIVEN)
+            return last
+
+    torch.manual_seed(0)
+    rows, patched, other = torch.randn(24, 2, 1).to(device), nn.RNN(1, 1), Doubled(1, 1).to(device)
+    patched.forward = lambda rows: Doubled.forward(other, rows)
+
+    def show(layer, length):
+        given = rows[:length].detach().requires_grad_()
+        total = Encoder(layer).to(device)(given).sum()
+        total.backward()
+        print(total.item(), given.grad.sum().item())
+
+    show(nn.RNN(1, 1), 24)
+    show(Doubled(1, 1), 4)
+    show(patched, 4)
+"""
+
+
+@pytest.mark.parametrize("given", ["rows", "rnn.pack_padded_sequence(rows, [3, 2])"])
+def test_a_layer_with_its_own_forward_keeps_it_on_a_line_that_is_scanned(port, given):
+    assert "unrolled-rnn" in port(TWO_LAYERS.replace("GIVEN", given)).result.rules
