@@ -17,6 +17,7 @@ from typing import Any
 from portnb.targets import xla
 
 _MOST_KEPT, _MOST_ELEMENTS = 4096, 1 << 23
+_LAG = 32  # executions after which the device is done with a tensor. Each one that is kept slows every sync
 _MOST_PENDING = 256  # each is one more output of the step's graph
 _SMALL_GRAPH = 24  # nodes
 _KEEPS_VALUES = re.compile(
@@ -78,6 +79,7 @@ class IndexBounds:
         self._ready: list[Lookup] = []
         self._pending: list[Lookup] = []
         self._elements = self._executions = 0
+        self._old, self._marked = 0, 0  # how many were ready at that count of executions
         self._computed: set[Any] = set()  # the places and shapes of the indices that a step has computed
         self._library: Any = None
         self._busy = False
@@ -118,6 +120,9 @@ class IndexBounds:
         if (executions := xla.executions()) != self._executions:
             self._executions = executions
             self.let_go()
+        if executions >= self._marked + _LAG:
+            self._read(self._old)
+            self._old, self._marked = len(self._ready), executions
         if len(self._ready) >= _MOST_KEPT or self._elements >= _MOST_ELEMENTS:
             self._read()
         self._elements += lookup.indices.numel()
@@ -159,8 +164,10 @@ class IndexBounds:
         self.let_go()
         self._read()
 
-    def _read(self) -> None:
-        ready, self._ready, self._elements = self._ready, [], 0
+    def _read(self, count: int | None = None) -> None:
+        ready, self._old = self._ready[:count], 0
+        del self._ready[:count]
+        self._elements = sum(lookup.indices.numel() for lookup in (*self._ready, *self._pending))
         for lookup in ready:
             self._compare(lookup)
 

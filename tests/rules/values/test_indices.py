@@ -59,3 +59,18 @@ def test_a_cell_that_stops_still_names_the_label(nb):
     nb.run(
         "assert 'BackendSelect: registered at /dev/null' not in torch._C._dispatch_dump('aten::embedding')"
     )
+
+
+def test_a_long_loop_keeps_few_indices_and_misses_none(nb):
+    result = nb.port("""
+        import gc, torch, torch_xla
+        scores = torch.zeros(1, 3).to("xla")
+        for step in range(300):
+            labels = torch.tensor([7 if step == 95 else 1]).to("xla")
+            loss = torch.nn.functional.cross_entropy(scores, labels)
+            torch_xla.sync()
+            if step == 299:
+                held = sum(type(value) is torch.Tensor and value.is_xla for value in gc.get_objects())
+    """)
+    assert result.rules == ["index-out-of-range"] and "7" in result.said
+    nb.run("assert held < 80, held")
