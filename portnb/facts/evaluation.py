@@ -183,8 +183,7 @@ class Evaluator:
         owner = tree.parent(function) if function else None
         is_first = isinstance(function, tree.FUNCTIONS) and parameter in function.args.args[:1]
         if is_first and isinstance(owner, ast.ClassDef) and not getattr(function, "decorator_list", None):
-            calls = self.program.nodes(ast.Call)
-            made: list[ast.AST] = [c for c in calls if owner in flow.definitions(self.program, c.func)]
+            made: list[ast.AST] = [*flow.instantiations(self.program, owner)]
             return merged(self.instance(owner, call) for call in made or [owner])
         return self.all_of(given, HERE) if (given := flow.passed(self.program, parameter)) else UNKNOWN
 
@@ -192,22 +191,26 @@ class Evaluator:
         """A container also holds what `name.append(item)` and `name[key] = item` put into it."""
         if not any(value.kind in ("container", "module") for value in found):
             return found
-        added = [item for holder, item in self._additions() if tree.same(holder, node)]
         parts = merged(
             value
-            for item in added
+            for item in self._additions().get(ast.unparse(node), ())
             for value in self.values(item, scope if tree.scope_of(item) is scope.function else HERE)
         )
         return (
             tuple(replace(value, parts=merged([*value.parts, *parts])) for value in found) if parts else found
         )
 
-    def _additions(self) -> list[tuple[ast.expr, ast.expr]]:
+    def _additions(self) -> dict[str, list[ast.expr]]:
+        """The items that the program puts into containers, by the container's text."""
         if "additions" not in self.program.cache:
             calls = self.program.methods(*ADDERS)
             found = [(tree.receiver(call), item) for call in calls for item in tree.arguments(call)]
             stores = ((n.value, scopes.assigned(n)) for n in self.program.nodes(ast.Subscript))
-            self.program.cache["additions"] = found + [(holder, item) for holder, item in stores if item]
+            added: dict[str, list[ast.expr]] = {}
+            for holder, item in (*found, *stores):
+                if item:
+                    added.setdefault(ast.unparse(holder), []).append(item)
+            self.program.cache["additions"] = added
         return self.program.cache["additions"]
 
     # Attributes and items
@@ -293,10 +296,9 @@ class Evaluator:
             return ()
         classes = self.classes(owner.definition) if isinstance(owner.definition, ast.ClassDef) else []
         targets: list[ast.AST] = [b for kind in classes for b in scopes.bound_in(kind).get(node.attr, ())]
-        for target in self.program.nodes(ast.Attribute):
-            if target.attr == node.attr and isinstance(target.ctx, ast.Store):
-                inside = tree.enclosing(target, ast.ClassDef) if tree.text(target.value) == "self" else None
-                targets += [target] if inside is None or inside in classes else []
+        for target in self.program.stores(node.attr):
+            inside = tree.enclosing(target, ast.ClassDef) if tree.text(target.value) == "self" else None
+            targets += [target] if inside is None or inside in classes else []
         found = [value for target in targets for value in self._bound(target, HERE)]
         for call in self.program.methods("register_buffer", "register_parameter", "add_module"):
             if (

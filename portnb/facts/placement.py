@@ -245,8 +245,11 @@ def _moves_before(evidence: Evidence, node: ast.expr) -> list[ast.Call]:
     """The calls that move a module in place before this mention of it, unless its live value shows that."""
     program = evidence.program
     is_live = evidence.value(node) is not MISSING
+    if "moves" not in program.cache:
+        pasted = filter(is_pasted_move, program.nodes(ast.Call))
+        program.cache["moves"] = [*program.methods("to", "cpu"), *pasted]
     found = []
-    for call in [*program.methods("to", "cpu"), *filter(is_pasted_move, program.nodes(ast.Call))]:
+    for call in program.cache["moves"]:
         moved = call.args[0] if is_pasted_move(call) else tree.receiver(call)
         if not (isinstance(tree.parent(call), ast.Expr) and tree.same(moved, node)):
             continue

@@ -89,6 +89,12 @@ def classes_of(program: Program, node: ast.expr) -> list[ast.ClassDef]:
     return found
 
 
+@_per_program
+def instantiations(program: Program, definition: ast.ClassDef) -> list[ast.Call]:
+    """The calls in reach that make an instance of a class."""
+    return [call for call in program.nodes(ast.Call) if definition in definitions(program, call.func)]
+
+
 def callers(program: Program, function: tree.Function) -> list[ast.Call]:
     """The calls in reach that name a function or method."""
     if "callers" not in program.cache:

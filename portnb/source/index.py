@@ -14,12 +14,15 @@ from portnb.source.cell import Cell
 
 @tree.remembered
 def by_kind(statement: ast.stmt) -> dict[Any, list[Any]]:
-    """A statement's nodes by type, and its method calls by name."""
+    """A statement's nodes by type, and its method calls and assigned attributes by name."""
     index: dict[Any, list[Any]] = defaultdict(list)
     for node in tree.all_nodes(statement):
         index[type(node)].append(node)
     for call in index[ast.Call]:
         index["method", tree.method_name(call)].append(call)
+    for attribute in index[ast.Attribute]:
+        if isinstance(attribute.ctx, ast.Store):
+            index["store", attribute.attr].append(attribute)
     return index
 
 

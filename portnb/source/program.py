@@ -79,7 +79,7 @@ class Program:
 
     @cached_property
     def _index(self) -> dict[Any, list[Any]]:
-        """The nodes by type, and the method calls by name."""
+        """The nodes by type, and the method calls and assigned attributes by name."""
         index: dict[Any, list[Any]] = defaultdict(list)
         for statement in self.statements:
             for key, nodes in index_of.by_kind(statement).items():
@@ -113,6 +113,10 @@ class Program:
     def methods(self, *names: str) -> list[ast.Call]:
         """The calls `anything.name(...)`."""
         return _lookup(self._index, [("method", name) for name in names])
+
+    def stores(self, name: str) -> list[ast.Attribute]:
+        """The targets `anything.name` of assignments."""
+        return _lookup(self._index, [("store", name)])
 
     def references(self, *names: str) -> list[ast.expr]:
         """Every mention of these dotted names: called, used as a decorator, or passed on."""
