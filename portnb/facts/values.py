@@ -50,7 +50,12 @@ class Value:
     identity: int = 0  # the id of `live`
 
     def __hash__(self) -> int:
-        return hash((self.kind, self.name, self.own, self.definition, self.identity))
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, since parts are shared and nest deeply."""
+        return hash((self.kind, self.name, self.own, self.parts, self.definition, self.scope, self.identity))
 
     def within(self, memory: Memory) -> Value:
         return self if self.kind == "constant" or memory <= self.own else replace(self, own=self.own | memory)
