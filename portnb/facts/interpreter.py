@@ -400,6 +400,8 @@ class Interpreter(Evaluator):
             self._call(hook, _Call(node, [(Value("tensor", own=frozenset([known.GRADIENTS])),)] * 3, {}))
         if "out" in call.named:
             self._add("write", node, known.reach(call.named["out"]))
+        if behaviour.gives == "tensor" and (own := known.reach(call.named.get("generator", ()))):
+            self._add("write", node, own)  # only the global generators' states can be put back
         results = self._callbacks(call) if behaviour.gives not in ("constant", "optimizer") else ()
         streams = [value for value in everything if value.kind == "iterator"]
         streams += [value for value in first if value.kind == "unknown" and name == "next"]

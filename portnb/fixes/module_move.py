@@ -129,11 +129,11 @@ def losses(evidence: Evidence, module: Any) -> list[str]:
     """What `.to` would lose, apart from optimizers, each as a phrase."""
     parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
     names = sharing.holders(evidence, parameters)
-    held = [f"what `{name}` holds" for name in names if not _is_loop_variable(evidence, name, at)]
+    held = [f"what `{name}` holds" for name in names if not is_loop_variable(evidence, name, at)]
     return _own_losses(module) + held[:2]
 
 
-def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
+def is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
     """As `p` is after `for p in model.parameters()`."""
     bindings = list(evidence.program.every_binding(name, at or evidence.program.cell.tree))
     in_loops = (isinstance(tree.statement_of(b), ast.For) and not scopes.assigned(b) for b in bindings)

@@ -59,4 +59,6 @@ def follow_the_move(optimizer: torch.optim.Optimizer, model: torch.nn.Module) ->
             if old not in own and (new := next(alike, None)) is not None:
                 group["params"][index] = new
                 del free[new]
+    groups = optimizer.param_groups
     optimizer.load_state_dict(state)  # puts its state beside the parameters
+    optimizer.param_groups = groups

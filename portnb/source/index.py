@@ -11,6 +11,9 @@ from typing import Any
 from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
+# These change a module even where their result is assigned, as in `_ = model.to(device)`.
+_IN_PLACE = ("to", "cuda", "cpu", "half", "bfloat16", "train", "eval", "requires_grad_", "load_state_dict")
+
 
 @tree.remembered
 def by_kind(statement: ast.stmt) -> dict[Any, list[Any]]:
@@ -66,7 +69,8 @@ def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
     found: dict[str, list[tuple[ast.Name, str]]] = {}
     for node in tree.walk(module):
         stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
-        called = isinstance(node, ast.Expr) and tree.method_name(node.value)
+        name = tree.method_name(node.value) if isinstance(node, (ast.Expr, ast.Assign)) else ""
+        called = name and (isinstance(node, ast.Expr) or name in _IN_PLACE)
         if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
             found.setdefault(root.id, []).append((root, texts[tree.top_statement(root)]))
     return found

@@ -1,6 +1,7 @@
 """Notebooks with habits that the generator lacks. Each is compared with its CPU run, as a generated one is."""
 
 import textwrap
+from dataclasses import replace
 
 import pytest
 from shells import HAS_XLA
@@ -159,6 +160,61 @@ def test_the_port_computes_what_the_cpu_does(name):
 def test_similar_code_is_left_alone(name):
     verdict = judge(notebook(UNCHANGED[name]))
     assert verdict.outcome == "unchanged", verdict.detail
+
+
+TRAIN = "for x, y in batches:\n    MOVE\n    STEP\n"
+CLIP = TRAIN.replace("STEP", "opt.zero_grad(); F.mse_loss(model(x), y).backward(); clip(); opt.step()")
+DEVICE = 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")\n'
+HOLD = "import functools\nclip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.2)\n"
+AFTER_A_PLAIN_CELL = {
+    "a move whose result is thrown away": (DEVICE + "BUILD\n_ = model.to(device)", TRAIN),
+    "parameters that are held before the move": (DEVICE + HOLD + "model = model.to(device)\nBUILD", CLIP),
+    "a group that is held before the move": (
+        "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
+        "for x, y in batches:\n    group['lr'] /= 2\n    STEP",
+    ),
+}
+
+
+def after_a_plain_cell(earlier, body):
+    setup, ported = notebook(body).cells
+    plain = replace(notebook(earlier).cells[1], ported=False)
+    return replace(notebook(body), cells=(setup, plain, ported))
+
+
+@pytest.mark.parametrize("name", AFTER_A_PLAIN_CELL)
+def test_the_port_of_an_earlier_plain_cell_computes_what_the_cpu_does(name):
+    verdict = judge(after_a_plain_cell(*AFTER_A_PLAIN_CELL[name]))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+def test_parameters_that_are_held_after_the_move_leave_it_plain(nb):
+    setup, plain, ported = after_a_plain_cell(DEVICE + "model = model.to(device)\nBUILD\n" + HOLD, CLIP).cells
+    nb.run(setup.source)
+    nb.run(plain.source)
+    result = nb.port(ported.source)
+    assert "device-choice" in result.output and "lost-in-move" not in result.output
+
+
+def test_a_redone_step_does_not_draw_twice_from_a_generator():
+    body = """
+        CHOOSE
+        BUILD
+        noise = torch.Generator().manual_seed(1)
+        for step, (x, y) in enumerate(batches):
+            MOVE
+            out = model(x)
+            if step == 2:
+                out = out - FLOOR
+            out = out * torch.rand(1, generator=noise).item()
+            opt.zero_grad(); F.mse_loss(out, y).backward(); opt.step()
+    """
+    (setup, ported), plain = (
+        notebook(body.replace("FLOOR", "out // 1")).cells,
+        notebook(body.replace("FLOOR", "out.floor()")),
+    )
+    verdict = judge(replace(plain, cells=(setup, Cell(ported.source, plain.cells[1].source, True))))
+    assert verdict.outcome in ("repaired", "stopped"), verdict.detail
 
 
 def test_a_handler_does_not_hide_an_error_of_the_port_that_has_no_fix(nb):

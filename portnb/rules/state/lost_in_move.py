@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, sharing
 from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.live import moves, objects
@@ -63,6 +63,32 @@ def in_source(evidence: Evidence) -> Findings:
         yield _finding(
             edit, call, [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]], live
         )
+
+
+@on_source(after="optimizer-before-move")
+def held_before_the_move(evidence: Evidence) -> Findings:
+    """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
+    program = evidence.program
+    for call in filter(program.has_run, program.methods("to")):
+        model = evidence.value(tree.receiver(call))
+        if not objects.is_module(model) or placement.destination(evidence, call) != "xla":
+            continue
+        if tree.function_of(call) or isinstance(tree.receiver(call), ast.Call):
+            continue
+        held = [
+            f"what `{name}` holds"
+            for name in sharing.holders(evidence, list(model.parameters()))
+            if _is_bound_before(evidence, name, call)
+            and not module_move.is_loop_variable(evidence, name, call)
+        ]
+        if held:
+            yield _finding(Editor(evidence), call, held[:2], None)
+
+
+def _is_bound_before(evidence: Evidence, name: str, call: ast.Call) -> bool:
+    order = evidence.program.order
+    places = [order(tree.statement_of(binding)) for binding in evidence.program.every_binding(name, call)]
+    return bool(places) and max(places) < order(tree.statement_of(call))
 
 
 def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Finding:
