@@ -28,7 +28,7 @@ class Redo:
     layers: list[object] = field(default_factory=list)  # that have counted the batch already
     kept: set[str] = field(
         default_factory=set
-    )  # variables that they assign, and that must stay as they are now
+    )  # variables that they assign or put back, and that must stay as they are now
     line: int = 0  # of the first, as the user numbers it
 
 
@@ -111,7 +111,7 @@ class Slicer:
                 record = self.records.get(statement) or StepRecord()
                 chosen.insert(0, statement)
                 redo.statements.insert(0, (self._successor(statement), record))
-                redo.kept |= binds & rebound
+                redo.kept |= (binds | record.variables.keys()) & rebound
                 wanted -= set() if tree.blocks(statement) and not isinstance(statement, ast.With) else binds
                 outdated = {name: how for name, how in outdated.items() if name in wanted}
                 for name in _read_first(does):

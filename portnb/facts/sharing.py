@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import dataflow, effects
+from portnb.facts import dataflow, effects, placement
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no, unknown, yes
 from portnb.facts.evaluation import ADDERS, Scope
@@ -48,6 +49,17 @@ def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
         if id(item) not in own and known.overlap(frozenset(known.memory_of(item)), places):
             return yes(f"`{name}` shares its memory, and would no longer follow it", "observed")
     return no(basis="observed")
+
+
+def has_views_since_a_move(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
+    """For tensors whose earlier move did nothing. What `.cpu()` or `.numpy()` gave is a copy on a GPU too."""
+    program = placement.of_every_cell(evidence).program
+    ran = (s for s in program.statements if evidence.program.has_run(s) and not isinstance(s, tree.FUNCTIONS))
+    copied = {
+        name for s in ran if re.search(r"\.(cpu|numpy)\(", tree.text(s)) for name in tree.names_written(s)
+    }
+    others = {name: value for name, value in (evidence.namespace or {}).items() if name not in copied}
+    return has_views(replace(evidence, namespace=others), tensors)
 
 
 def is_temporary(evidence: Evidence, node: ast.expr) -> bool:

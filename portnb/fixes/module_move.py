@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,15 +125,15 @@ def _works_with(effect: effects.Effect) -> bool:
     return tree.last_name(effect.node) not in (*sharing.ON_ANY_DEVICE, "print")
 
 
-def losses(evidence: Evidence, module: Any) -> list[str]:
-    """What `.to` would lose, apart from optimizers, each as a phrase."""
+def losses(evidence: Evidence, module: Any, counts: Callable[[str], bool] | None = None) -> list[str]:
+    """What `.to` would lose, apart from optimizers, each as a phrase. `counts` picks among the variables."""
     parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
-    names = sharing.holders(evidence, parameters)
-    held = [f"what `{name}` holds" for name in names if not is_loop_variable(evidence, name, at)]
+    names = filter(counts, sharing.holders(evidence, parameters))
+    held = [f"what `{name}` holds" for name in names if not _is_loop_variable(evidence, name, at)]
     return _own_losses(module) + held[:2]
 
 
-def is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
+def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
     """As `p` is after `for p in model.parameters()`."""
     bindings = list(evidence.program.every_binding(name, at or evidence.program.cell.tree))
     in_loops = (isinstance(tree.statement_of(b), ast.For) and not scopes.assigned(b) for b in bindings)

@@ -14,6 +14,8 @@ from portnb.live.peek import MISSING
 from portnb.model import Undo
 from portnb.source import tree
 
+moved_in_place: weakref.WeakSet[Any] = weakref.WeakSet()  # modules, whose source may still say `.to`
+
 
 def together(undos: Iterable[Undo | None]) -> Undo:
     """One function that takes back several actions, the last first."""
@@ -35,6 +37,8 @@ def in_place(value: Any, device: Any) -> Undo | None:
         return None
     home, reference = tensors[0].device, weakref.ref(value)
     move_in_place(value, device)
+    if objects.is_module(value):
+        moved_in_place.add(value)
 
     def undo() -> None:
         if (kept := reference()) is not None:

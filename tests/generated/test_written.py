@@ -7,7 +7,7 @@ import pytest
 from shells import HAS_XLA
 
 from generated.generator import Cell, Notebook
-from generated.runner import judge
+from generated.runner import ACCEPTABLE, judge
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 SETUP = """
@@ -169,6 +169,10 @@ HOLD = "import functools\nclip = functools.partial(nn.utils.clip_grad_norm_, lis
 AFTER_A_PLAIN_CELL = {
     "a move whose result is thrown away": (DEVICE + "BUILD\n_ = model.to(device)", TRAIN),
     "parameters that are held before the move": (DEVICE + HOLD + "model = model.to(device)\nBUILD", CLIP),
+    "a gradient hook from before the move": (
+        DEVICE + "model[2].weight.register_hook(lambda grad: grad / 2)\nmodel.to(device)\nBUILD",
+        TRAIN,
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",
@@ -196,25 +200,30 @@ def test_parameters_that_are_held_after_the_move_leave_it_plain(nb):
     assert "device-choice" in result.output and "lost-in-move" not in result.output
 
 
+def test_a_view_of_the_weights_is_not_left_behind_by_a_move_that_was_skipped():
+    earlier = "if torch.cuda.is_available():\n    model.to('cuda')\nBUILD\nrow = model[2].weight.detach()[0]"
+    verdict = judge(after_a_plain_cell(earlier, "for x, y in batches:\n    STEP\ntotal = row.sum().item()"))
+    assert verdict.outcome in ACCEPTABLE, verdict.detail
+
+
+def with_a_late_missing_derivative(*lines):
+    """The last step fails in its backward pass, after these lines."""
+    start = "CHOOSE\nBUILD\nnoise = torch.Generator().manual_seed(1)\nlast = torch.zeros(4, 2).to(device)\n"
+    step = ["MOVE", "out = model(x)", "if step == 2:", "    out = out - out // 1", *lines]
+    step += ["loss = F.mse_loss(out, y)", "opt.zero_grad()", "loss.backward()", "opt.step()"]
+    made = notebook(start + "\n    ".join(["for step, (x, y) in enumerate(batches):", *step]))
+    setup, cell = made.cells
+    return replace(made, cells=(setup, replace(cell, oracle=cell.source.replace("out // 1", "out.floor()"))))
+
+
 def test_a_redone_step_does_not_draw_twice_from_a_generator():
-    body = """
-        CHOOSE
-        BUILD
-        noise = torch.Generator().manual_seed(1)
-        for step, (x, y) in enumerate(batches):
-            MOVE
-            out = model(x)
-            if step == 2:
-                out = out - FLOOR
-            out = out * torch.rand(1, generator=noise).item()
-            opt.zero_grad(); F.mse_loss(out, y).backward(); opt.step()
-    """
-    (setup, ported), plain = (
-        notebook(body.replace("FLOOR", "out // 1")).cells,
-        notebook(body.replace("FLOOR", "out.floor()")),
-    )
-    verdict = judge(replace(plain, cells=(setup, Cell(ported.source, plain.cells[1].source, True))))
-    assert verdict.outcome in ("repaired", "stopped"), verdict.detail
+    verdict = judge(with_a_late_missing_derivative("out = out * torch.rand(1, generator=noise).item()"))
+    assert verdict.outcome == "stopped", verdict.detail
+
+
+def test_a_redone_step_keeps_what_it_had_stored_for_the_next():
+    verdict = judge(with_a_late_missing_derivative("out = out + last", "last = out.detach().clone()"))
+    assert verdict.outcome == "repaired", verdict.detail
 
 
 def test_a_handler_does_not_hide_an_error_of_the_port_that_has_no_fix(nb):

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from portnb.facts import gpu, placement
+from portnb.facts import effects, gpu, placement, sharing
+from portnb.facts import values as known
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
@@ -117,14 +118,25 @@ def device(edit: Editor, at: ast.AST) -> str:
     return edit.device(at)
 
 
-def catch_up(evidence: Evidence, calls: Sequence[ast.Call]) -> Live | None:
+def catch_up(edit: Editor, calls: Sequence[ast.Call]) -> Live | None:
     """Moves what these calls would have moved, had they done so when earlier cells ran."""
-    here = evidence.program.cell.key
+    evidence, here = edit.evidence, edit.program.cell.key
     earlier = [call for call in calls if tree.cell_of(call).key != here]
-    return partial(_move, evidence, earlier) if earlier and evidence.namespace is not None else None
+    if not earlier or evidence.namespace is None:
+        return None
+    done = effects.of(evidence, *edit.program.cell.tree.body)
+    models = filter(objects.is_module, (variable.read() for variable in _held(evidence, earlier)))
+    changed = [m for m in models if done.changes(known.reach([known.observed(m)]) - {known.EARLIER}).is_yes]
+    tensors = [tensor for model in changed for tensor in objects.tensors_in(model) if tensor.is_cpu]
+    edit.require(~sharing.has_views_since_a_move(evidence, tensors))
+    return partial(_move, evidence, earlier)
 
 
 def _move(evidence: Evidence, calls: list[ast.Call]) -> Undo:
+    return moves.together([variable.move(xla.device()) for variable in _held(evidence, calls)])
+
+
+def _held(evidence: Evidence, calls: list[ast.Call]) -> list[moves.Variable]:
     program = evidence.program
     ran = [s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)]
     targets: list[ast.expr] = []
@@ -137,8 +149,7 @@ def _move(evidence: Evidence, calls: list[ast.Call]) -> Undo:
             )
             targets += [target for target in built if objects.is_module(_read(evidence, target))]
     variables = [variable for target in targets if (variable := evidence.variable(target))]
-    held = [variable for variable in variables if objects.tensors_in(variable.read())]
-    return moves.together([variable.move(xla.device()) for variable in held])
+    return [variable for variable in variables if objects.tensors_in(variable.read())]
 
 
 def _read(evidence: Evidence, target: ast.expr) -> object:

@@ -89,7 +89,7 @@ def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
                 device = f"{device} if isinstance({text}, int) else {text}"
             edit.replace(given, device)
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
-    fix = edit.fix("Move it to the XLA device.", live=_moves.catch_up(evidence, calls))
+    fix = edit.fix("Move it to the XLA device.", live=_moves.catch_up(edit, calls))
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -57,12 +56,8 @@ def bring_along(edit: Editor, choice: list[ast.AST]) -> Live | None:
         return done.changes(known.reach([known.observed(variable.read())]) - {known.EARLIER}).is_yes
 
     own = [v for v, is_new in placed if (is_new or objects.is_module(v.read())) and is_changed(v)]
-    copied = (
-        tree.names_written(s) for s in ran if re.search(r"\.(cpu|numpy)\(", tree.text(s))
-    )  # on a GPU too
-    others = {name: evidence.namespace[name] for name in evidence.namespace.keys() - set().union(*copied)}
     tensors = [tensor for variable in own for tensor in objects.tensors_in(variable.read())]
-    edit.require(~sharing.has_views(replace(evidence, namespace=others), tensors))
+    edit.require(~sharing.has_views_since_a_move(evidence, tensors))
     copies = [(variable, not is_new and not is_changed(variable)) for variable, is_new in placed]
 
     def move() -> Undo:

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing
+from portnb.facts import placement
 from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.live import moves, objects
@@ -33,11 +33,11 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 
 @on_move(after="optimizer-before-move")
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if module_move.changes_device(evidence, call, module):
-        losses = module_move.losses(evidence, module)
-        if losses := [loss for loss in losses if not (loss.startswith("the tie") and _is_tied_again(call))]:
-            live = partial(moves.in_place, module, placement.destination(evidence, call))
-            yield _finding(Editor(evidence), call, losses, live)
+    if not module_move.changes_device(evidence, call, module):
+        return
+    if losses := _lasting(module_move.losses(evidence, module), call):
+        live = partial(moves.in_place, module, placement.destination(evidence, call))
+        yield _finding(Editor(evidence), call, losses, live)
 
 
 @on_source(after="optimizer-before-move")
@@ -69,23 +69,25 @@ def in_source(evidence: Evidence) -> Findings:
 def held_before_the_move(evidence: Evidence) -> Findings:
     """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
     program = evidence.program
-    for call in filter(program.has_run, program.methods("to")):
-        model = evidence.value(tree.receiver(call))
-        if not objects.is_module(model) or placement.destination(evidence, call) != "xla":
+    for call in filter(program.has_run, program.methods("to")) if moves.moved_in_place else ():
+        live = filter(objects.is_module, map(evidence.value, (tree.receiver(call), moves.target_of(call))))
+        model = next((module for module in live if module in moves.moved_in_place), None)
+        if (
+            model is None
+            or placement.destination(evidence, call) != "xla"
+            or any(_declared_ties(evidence, call))
+        ):
             continue
-        if tree.function_of(call) or isinstance(tree.receiver(call), ast.Call):
-            continue
-        held = [
-            f"what `{name}` holds"
-            for name in sharing.holders(evidence, list(model.parameters()))
-            if _is_bound_before(evidence, name, call)
-            and not module_move.is_loop_variable(evidence, name, call)
-        ]
-        if held:
-            yield _finding(Editor(evidence), call, held[:2], None)
+        losses = module_move.losses(evidence, model, partial(_is_bound_before, evidence, call))
+        if losses := _lasting(losses, call):
+            yield _finding(Editor(evidence), call, losses, None)
 
 
-def _is_bound_before(evidence: Evidence, name: str, call: ast.Call) -> bool:
+def _lasting(losses: list[str], call: ast.Call) -> list[str]:
+    return [loss for loss in losses if not (loss.startswith("the tie") and _is_tied_again(call))]
+
+
+def _is_bound_before(evidence: Evidence, call: ast.Call, name: str) -> bool:
     order = evidence.program.order
     places = [order(tree.statement_of(binding)) for binding in evidence.program.every_binding(name, call)]
     return bool(places) and max(places) < order(tree.statement_of(call))
