@@ -95,7 +95,9 @@ def test_the_export_of_an_edited_notebook_gives_the_sessions_result(tmp_path, pl
         expect(trace).to_contain_text("2 fixes applied")
         expect(trace.get_by_role("button", name="Copy In")).to_have_count(2)
 
-        result = lab.run(6).inner_text().strip()
+        shown = lab.run(6)
+        expect(shown).to_contain_text("xla:0")
+        result = shown.inner_text().strip()
         assert result.startswith("xla:0") and result.endswith(" 2")
         lab.insert(0, "# My notebook", kind="markdown")
         lab.insert(8, "%port_tpu export ported.ipynb")

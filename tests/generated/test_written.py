@@ -38,6 +38,21 @@ REPAIRED = {
         except Exception as error:
             print("log: gave up")
     """,
+    "a guarded move below the optimizer": """
+        on_gpu = torch.cuda.is_available()
+        BUILD
+        if on_gpu:
+            model.cuda()
+        class Trainer:
+            def __init__(self, model):
+                self.model = model
+            def fit(self):
+                for x, y in batches:
+                    if on_gpu:
+                        x, y = x.cuda(), y.cuda()
+                    opt.zero_grad(); F.mse_loss(self.model(x), y).backward(); opt.step()
+        Trainer(model).fit()
+    """,
     "a try that skips bad batches": """
         CHOOSE
         BUILD
@@ -147,7 +162,7 @@ def notebook(body):
     for name, code in PIECES.items():
         source = source.replace(name, code)
     cells = Cell(SETUP.strip(), SETUP, False), Cell(source, source.replace(".cuda()", ".cpu()"), True)
-    return Notebook(cells, (), "model", ("device",), "")
+    return Notebook(cells, (), "model", ("device", "on_gpu"), "")
 
 
 @pytest.mark.parametrize("name", REPAIRED)
@@ -172,6 +187,12 @@ AFTER_A_PLAIN_CELL = {
     "a gradient hook from before the move": (
         DEVICE + "model[2].weight.register_hook(lambda grad: grad / 2)\nmodel.to(device)\nBUILD",
         TRAIN,
+    ),
+    "tied weights that a helper has placed": (
+        DEVICE + "def place(value):\n    return value.to(device)\n"
+        "model.extend([nn.Linear(2, 2), nn.Linear(2, 2)])\nmodel[4].weight = model[3].weight\n"
+        "model = place(model)\nBUILD",
+        "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP",
     ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",

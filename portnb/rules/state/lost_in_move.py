@@ -26,7 +26,7 @@ from portnb.fixes import module_move
 from portnb.live import moves, objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_move, on_source
-from portnb.source import flow, tree
+from portnb.source import flow, pasting, tree
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 
@@ -68,29 +68,43 @@ def in_source(evidence: Evidence) -> Findings:
 @on_source(after="optimizer-before-move")
 def held_before_the_move(evidence: Evidence) -> Findings:
     """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
-    program = evidence.program
-    for call in filter(program.has_run, program.methods("to")) if moves.moved_in_place else ():
-        live = filter(objects.is_module, map(evidence.value, (tree.receiver(call), moves.target_of(call))))
-        model = next((module for module in live if module in moves.moved_in_place), None)
-        if (
-            model is None
-            or placement.destination(evidence, call) != "xla"
-            or any(_declared_ties(evidence, call))
-        ):
+    for call, statement, model in _moved_since(evidence) if moves.moved_in_place else ():
+        is_declared = evidence.program.has_run(call) and any(
+            _declared_ties(evidence, call)
+        )  # see `in_source`
+        if is_declared or placement.destination(evidence, call) != "xla":
             continue
-        losses = module_move.losses(evidence, model, partial(_is_bound_before, evidence, call))
+        losses = module_move.losses(evidence, model, partial(_is_bound_before, evidence, statement))
         if losses := _lasting(losses, call):
             yield _finding(Editor(evidence), call, losses, None)
+
+
+def _moved_since(evidence: Evidence) -> Iterator[tuple[ast.Call, ast.stmt, Any]]:
+    """Each earlier `.to` of a model that portnb has moved, with the statement that ran it, and the model."""
+    program = evidence.program
+    for statement in (s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)):
+        for call in flow.runs(program, [statement]):
+            if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or pasting.is_pasted(call):
+                continue
+            if tree.function_of(call):  # as in `model = place(Model())`
+                names = [*getattr(statement, "targets", ())]
+            else:
+                names = [tree.receiver(call), moves.target_of(call)]
+            live = filter(objects.is_module, map(evidence.value, names))
+            for model in [module for module in live if module in moves.moved_in_place][:1]:
+                yield call, statement, model
 
 
 def _lasting(losses: list[str], call: ast.Call) -> list[str]:
     return [loss for loss in losses if not (loss.startswith("the tie") and _is_tied_again(call))]
 
 
-def _is_bound_before(evidence: Evidence, call: ast.Call, name: str) -> bool:
+def _is_bound_before(evidence: Evidence, statement: ast.stmt, name: str) -> bool:
     order = evidence.program.order
-    places = [order(tree.statement_of(binding)) for binding in evidence.program.every_binding(name, call)]
-    return bool(places) and max(places) < order(tree.statement_of(call))
+    places = [
+        order(tree.statement_of(binding)) for binding in evidence.program.every_binding(name, statement)
+    ]
+    return bool(places) and max(places) < order(statement)
 
 
 def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Finding:
