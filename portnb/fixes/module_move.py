@@ -70,11 +70,22 @@ def keep_parameters(edit: Editor, call: ast.Call) -> None:
     given, model = placement.device_argument(edit.program, call), tree.receiver(call)
     start, end = tree.span(call)
     closing = ", " + (tree.text(given) if given else '"cpu"') + ")"
+    recipe = edit.recipe(
+        "placement.to_keeping_parameters" if _may_be_data(edit.evidence, model) else _RECIPE, call
+    )
     if len(call.args) + sum(word.arg != "non_blocking" for word in call.keywords) > 1:
-        edit.wrap(model, f"{edit.recipe(_RECIPE, call)}(", closing)  # the call still sets the dtype
+        edit.wrap(model, f"{recipe}(", closing)  # the call still sets the dtype
     else:
-        edit.splice(call, start, tree.span(model)[0], f"{edit.recipe(_RECIPE, call)}(")
+        edit.splice(call, start, tree.span(model)[0], f"{recipe}(")
         edit.splice(call, tree.span(model)[1], end, closing)
+
+
+def _may_be_data(evidence: Evidence, node: ast.expr) -> bool:
+    """Whether the same code may also move a tensor, which must be copied. A later cell can pass anything."""
+    bindings = evidence.program.bindings(node.id, node) if isinstance(node, ast.Name) else []
+    return any(isinstance(binding, ast.arg) for binding in bindings) or any(
+        value.kind == "tensor" for value in effects.values_of(evidence, node)
+    )
 
 
 def changes_device(evidence: Evidence, call: ast.Call, module: Any) -> bool:

@@ -26,6 +26,11 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
     return value.to(device) if isinstance(value, torch.nn.Module) else value
 
 
+def to_keeping_parameters(value: torch.nn.Module | torch.Tensor, device: torch.device | str) -> object:
+    """`value.to(device)` as on a GPU: a module keeps its parameters, and a tensor is copied."""
+    return move_in_place(value, device) if isinstance(value, torch.nn.Module) else value.to(device)
+
+
 def to_cpu(value: object) -> object:
     """A value with each of its tensors on the CPU, also inside lists, tuples, dicts and modules."""
     if isinstance(value, torch.Tensor):

@@ -11,7 +11,7 @@ from typing import Any
 from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
-# These change a module even where their result is assigned, as in `_ = model.to(device)`.
+# These change a module even where their result is used, as in `_ = model.to(device)`.
 _IN_PLACE = ("to", "cuda", "cpu", "half", "bfloat16", "train", "eval", "requires_grad_", "load_state_dict")
 
 
@@ -59,9 +59,15 @@ def _meanings(module: ast.Module) -> set[tuple[str, str]]:
     return found
 
 
+def is_aliased(node: ast.AST) -> bool:
+    """As `model` is in `net = model`."""
+    around = tree.parent(node)
+    return isinstance(node, ast.Name) and isinstance(around, ast.Assign) and around.value is node
+
+
 @tree.remembered
 def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
-    """The names whose objects a cell's top-level code calls a method of, or assigns into.
+    """The names whose objects a cell's top-level code calls a method of, assigns into, or gives another name.
 
     Each comes with the text of its top-level statement.
     """
@@ -69,9 +75,9 @@ def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
     found: dict[str, list[tuple[ast.Name, str]]] = {}
     for node in tree.walk(module):
         stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
-        name = tree.method_name(node.value) if isinstance(node, (ast.Expr, ast.Assign)) else ""
-        called = name and (isinstance(node, ast.Expr) or name in _IN_PLACE)
-        if (stored or called) and (root := tree.root_name(node.value)):  # type: ignore[attr-defined]
+        name = tree.method_name(node)
+        called = name and (name in _IN_PLACE or isinstance(tree.parent(node), ast.Expr))
+        if (stored or called or is_aliased(node)) and (root := tree.root_name(node)):
             found.setdefault(root.id, []).append((root, texts[tree.top_statement(root)]))
     return found
 

@@ -11,7 +11,12 @@ from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
-MOVES = ("move_in_place", "move_model", "move_model_intact")  # ported notebooks may hold the last two
+MOVES = (
+    "move_in_place",
+    "to_keeping_parameters",
+    "move_model",
+    "move_model_intact",
+)  # ported notebooks may hold the last two
 
 
 @cache

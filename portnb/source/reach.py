@@ -48,6 +48,12 @@ class Reach:
             if isinstance(node, ast.Name):
                 if isinstance(node.ctx, ast.Load) or isinstance(tree.parent(node), ast.AugAssign):
                     self._name(node.id, node)
+                elif (
+                    (value := scopes.assigned(node))
+                    and index.is_aliased(value)
+                    and not tree.function_of(node)
+                ):
+                    self._bound(node.id, node)
             elif escaped and isinstance(node, ast.Expr) and escaped.get(node.lineno, "").startswith("%"):
                 for word in re.findall(r"[^\W\d]\w*", escaped[node.lineno]):  # as in `%time train()`
                     self._name(word, node)
@@ -57,14 +63,18 @@ class Reach:
         for binding in bindings:
             if isinstance(binding, ast.alias):
                 self._helper(at)
-            if (name, binding) not in self.asked and not scopes.local_bindings(name, at):
-                self.asked.add((name, binding))
-                self._add(tree.top_statement(binding))
-                if not isinstance(binding, ast.alias) and not self.program.whole:
-                    self._changes(name, binding)
+            if not scopes.local_bindings(name, at):
+                self._bound(name, binding)
         if not bindings:
             for binding in self.program.starred(name, at):
                 self._add(tree.top_statement(binding))
+
+    def _bound(self, name: str, binding: ast.AST) -> None:
+        if (name, binding) not in self.asked:
+            self.asked.add((name, binding))
+            self._add(tree.top_statement(binding))
+            if not isinstance(binding, ast.alias) and not self.program.whole:
+                self._changes(name, binding)
 
     def _changes(self, name: str, binding: ast.AST) -> None:
         """Add the statements after a binding that call a method of its object or assign into it."""

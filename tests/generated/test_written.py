@@ -53,6 +53,21 @@ REPAIRED = {
                     opt.zero_grad(); F.mse_loss(self.model(x), y).backward(); opt.step()
         Trainer(model).fit()
     """,
+    "one helper for a tied model and a refilled buffer": """
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        def place(value):
+            return value.to(device)
+        model.extend([nn.Linear(2, 2), nn.Linear(2, 2)])
+        model[4].weight = model[3].weight
+        model = place(model)
+        BUILD
+        buffer = np.zeros((4, 3), np.float32)
+        staged = torch.from_numpy(buffer)
+        for x, y in batches:
+            buffer[:] = x.numpy()
+            x, y = place(staged), place(y)
+            STEP
+    """,
     "a try that skips bad batches": """
         CHOOSE
         BUILD
@@ -183,6 +198,15 @@ DEVICE = 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")\
 HOLD = "import functools\nclip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.2)\n"
 AFTER_A_PLAIN_CELL = {
     "a move whose result is thrown away": (DEVICE + "BUILD\n_ = model.to(device)", TRAIN),
+    "a move inside a larger expression": (DEVICE + "BUILD\nnet, size = model.to(device), 4", TRAIN),
+    "an optimizer above a move under another name": (DEVICE + "BUILD\nnet = model\nnet.to(device)", TRAIN),
+    "a move under another name": (DEVICE + HOLD + "net = model\nnet.to(device)\nBUILD", CLIP),
+    "a helper that places a tied model and a refilled buffer": (
+        DEVICE + "def place(value):\n    return value.to(device)\n"
+        "model.extend([nn.Linear(2, 2), nn.Linear(2, 2)])\nmodel[4].weight = model[3].weight\n"
+        "model = place(model)\nBUILD\nbuffer = np.zeros((4, 3), np.float32)\nstaged = torch.from_numpy(buffer)",
+        "for x, y in batches:\n    buffer[:] = x.numpy()\n    x, y = place(staged), place(y)\n    STEP",
+    ),
     "parameters that are held before the move": (DEVICE + HOLD + "model = model.to(device)\nBUILD", CLIP),
     "a gradient hook from before the move": (
         DEVICE + "model[2].weight.register_hook(lambda grad: grad / 2)\nmodel.to(device)\nBUILD",

@@ -101,9 +101,14 @@ def _parameters_by_root(program: Program) -> dict[str, list[ast.Call]]:
 
 def _built_before(evidence: Evidence, move: ast.Call) -> Iterator[tuple[ast.expr, ast.expr]]:
     """The optimizers that got this model's parameters on the CPU, each with its mention of the model."""
-    program, model = evidence.program, tree.receiver(move)
-    if not isinstance(model, (ast.Name, ast.Attribute)):
-        return
+    program, own = evidence.program, tree.receiver(move)
+    for model in (own, *program.values(own)):  # also under its other name, after `net = model`
+        if isinstance(model, (ast.Name, ast.Attribute)) and program.means_the_same(model, move):
+            yield from _built_from(evidence, model, move)
+
+
+def _built_from(evidence: Evidence, model: ast.expr, move: ast.Call) -> Iterator[tuple[ast.expr, ast.expr]]:
+    program = evidence.program
     for use in _parameters_by_root(program).get(getattr(tree.root_name(model), "id", ""), ()):
         mention: Any = next((part for part in ast.walk(tree.receiver(use)) if tree.same(part, model)), None)
         build = next((a for a in tree.ancestors(use) if training.builds_optimizer(program, a)), None)
