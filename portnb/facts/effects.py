@@ -63,6 +63,15 @@ class Effects:
         return ~every(_untouched(effect, memory) for effect in self.of_kind(*_CHANGES, "unknown"))
 
 
+def cell_changes(evidence: Evidence, live: Any) -> bool:
+    """Whether the cell that is being ported is known to change a live object."""
+    if "cell's effects" not in evidence.cache:
+        evidence.cache["cell's effects"] = of(evidence, *evidence.program.cell.tree.body)
+    return (
+        evidence.cache["cell's effects"].changes(known.reach([known.observed(live)]) - {known.EARLIER}).is_yes
+    )
+
+
 def values_of(evidence: Evidence, node: ast.AST) -> Values:
     """What an expression may stand for."""
     try:

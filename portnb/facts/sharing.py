@@ -53,6 +53,8 @@ def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
 
 def has_views_since_a_move(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
     """For tensors whose earlier move did nothing. What `.cpu()` or `.numpy()` gave is a copy on a GPU too."""
+    if not tensors:
+        return no(basis="observed")
     program = placement.of_every_cell(evidence).program
     ran = (s for s in program.statements if evidence.program.has_run(s) and not isinstance(s, tree.FUNCTIONS))
     copied = {

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from portnb.facts import effects, gpu, placement, sharing
-from portnb.facts import values as known
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
@@ -124,9 +123,8 @@ def catch_up(edit: Editor, calls: Sequence[ast.Call]) -> Live | None:
     earlier = [call for call in calls if tree.cell_of(call).key != here]
     if not earlier or evidence.namespace is None:
         return None
-    done = effects.of(evidence, *edit.program.cell.tree.body)
     models = filter(objects.is_module, (variable.read() for variable in _held(evidence, earlier)))
-    changed = [m for m in models if done.changes(known.reach([known.observed(m)]) - {known.EARLIER}).is_yes]
+    changed = [model for model in models if effects.cell_changes(evidence, model)]
     tensors = [tensor for model in changed for tensor in objects.tensors_in(model) if tensor.is_cpu]
     edit.require(~sharing.has_views_since_a_move(evidence, tensors))
     return partial(_move, evidence, earlier)

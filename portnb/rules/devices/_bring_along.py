@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from portnb.facts import effects, placement, sharing
-from portnb.facts import values as known
 from portnb.fixes.editor import Editor, Live
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
@@ -50,10 +49,9 @@ def bring_along(edit: Editor, choice: list[ast.AST]) -> Live | None:
                 is_new = value is not None and sharing.is_temporary(live, value)
                 placed += [(variable, is_new) for variable in _placed(live, node, statement)]
     holders = [holder for holder in holders if _is_device(holder.read())]
-    done = effects.of(evidence, *program.cell.tree.body)
 
     def is_changed(variable: Variable) -> bool:
-        return done.changes(known.reach([known.observed(variable.read())]) - {known.EARLIER}).is_yes
+        return effects.cell_changes(evidence, variable.read())
 
     own = [v for v, is_new in placed if (is_new or objects.is_module(v.read())) and is_changed(v)]
     tensors = [tensor for variable in own for tensor in objects.tensors_in(variable.read())]
