@@ -209,10 +209,11 @@ def test_an_error_and_a_figure_from_a_button_appear_in_the_cell(kernel):
 
 def test_a_buttons_output_is_live_and_interrupt_stops_it(kernel):
     cell = offered(kernel, "import time\nprint('waiting')\ntime.sleep(120)")
+    sent = []
 
     def interrupt(message):
-        if message["content"].get("data", {}).get("text/plain", "").endswith("far.\nwaiting"):
-            kernel.manager.interrupt_kernel()
+        if message["content"].get("data", {}).get("text/plain", "").endswith("far.\nwaiting") and not sent:
+            sent.append(kernel.manager.interrupt_kernel())
 
     kernel.click(cell, APPLY, hear=interrupt)
     assert "KeyboardInterrupt" in cell.report and state(kernel) == "2 xla"

@@ -100,9 +100,14 @@ def test_output_and_progress_bars_arrive_while_the_cell_runs(kernel):
 
 
 def test_interrupt_stops_the_cell_and_keeps_its_state(kernel):
-    body = (
-        MAGIC + "turns = 0\nwhile True:\n    turns += 1\n    if turns == 3:\n        print('go', flush=True)"
-    )
+    body = """
+        %%port_tpu
+        turns = 0
+        while True:
+            turns += 1
+            if turns == 3:
+                print("go", end="", flush=True)  # one write: each message that arrives sends an interrupt
+    """
     cell = kernel.attempt(
         body, hear=lambda m: m["msg_type"] == "stream" and kernel.manager.interrupt_kernel()
     )
