@@ -21,14 +21,27 @@ _TRACES = ("torch.jit.ScriptModule", "torch.jit.ScriptFunction")
 
 
 @dataclass
+class Start:
+    """What to put back before a statement runs again. A fix's live action may still change the record."""
+
+    record: StepRecord = field(default_factory=StepRecord)
+    attributes: known.Memory = frozenset()  # which of the record's
+
+    @classmethod
+    def of(cls, does: Effects, record: StepRecord) -> Start:
+        """With the attributes that the statement reads."""
+        read = {effect.name for effect in does.of_kind("read")}
+        places = {(id(owner), name) for owner, name, _ in record.attributes if f".{name}" in read}
+        return cls(record, frozenset(places))
+
+
+@dataclass
 class Redo:
-    statements: list[tuple[list[ast.stmt], StepRecord]] = field(
-        default_factory=list
-    )  # as the fix leaves them
+    statements: list[tuple[list[ast.stmt], Start]] = field(default_factory=list)  # as the fix leaves them
     layers: list[object] = field(default_factory=list)  # that have counted the batch already
-    kept: set[str] = field(
-        default_factory=set
-    )  # variables that they assign or put back, and that must stay as they are now
+    # The variables that they assign or put back, and that must stay as they are now.
+    kept: set[str] = field(default_factory=set)
+    stored: known.Memory = frozenset()  # the attributes and items that they assign
     line: int = 0  # of the first, as the user numbers it
 
 
@@ -90,10 +103,15 @@ class Slicer:
         head = [n for n in tree.header(self.end) if isinstance(n, ast.expr)] if self.end else []
         return effects.of_nodes(self.evidence, head)
 
+    def _assigned_by_calls(self) -> Effects:
+        """What the functions that the last statement calls may have assigned before it failed."""
+        assignments = self._end_effects().of_kind("bind", "store")
+        return Effects(tuple(e for e in assignments if tree.statement_of(e.node) is not self.end))
+
     def _plan(self, needed: set[str], forced: frozenset[ast.stmt] = frozenset()) -> Redo:
         """Goes back through the statements, with the variables whose values are still wanted."""
-        chosen: list[ast.stmt] = []
-        after: list[Effects] = []  # of all that has run since the statement in hand
+        chosen: dict[ast.stmt, Start] = {}
+        after = [self._assigned_by_calls()]  # the effects of all that has run since the statement in hand
         outdated: dict[str, str] = {}  # the wanted variables that have changed since they were read, and how
         redo, rebound = Redo(), set[str]()
         wanted = self._before_insertions(self.end, set(needed), redo) if self.end else set(needed)
@@ -109,13 +127,14 @@ class Slicer:
             if statement in forced or (defined and (is_stale or statement in self.fixed)):
                 self._check(statement, next((outdated[name] for name in defined if name in outdated), ""))
                 record = self.records.get(statement) or StepRecord()
-                chosen.insert(0, statement)
-                redo.statements.insert(0, (self._successor(statement), record))
+                chosen = {statement: Start.of(does, record)} | chosen
+                redo.statements.insert(0, (self._successor(statement), chosen[statement]))
                 redo.kept |= (binds | record.variables.keys()) & rebound
                 wanted -= set() if tree.blocks(statement) and not isinstance(statement, ast.With) else binds
                 outdated = {name: how for name, how in outdated.items() if name in wanted}
+                seen = [_seen_by(does, chosen[statement], later) for later in after]
                 for name in _read_first(does):
-                    how = self._outdated(name, after, is_put_back=name in record.variables)
+                    how = self._outdated(name, does, seen, is_put_back=name in record.variables)
                     outdated |= {name: how} if how else {}
                     wanted |= set() if name in record.variables and not how else {name}
             else:
@@ -124,7 +143,7 @@ class Slicer:
             wanted = self._before_insertions(statement, wanted, redo)
         if outdated:
             raise Refusal(next(iter(outdated.values())))
-        if lost := self._changes_to_renewed(chosen, redo):
+        if lost := self._changes_to_renewed(chosen, redo) | self._overwritten(chosen):
             return self._plan(needed, forced | lost)
         return self._finish(redo, chosen)
 
@@ -147,7 +166,7 @@ class Slicer:
                 )
         return names
 
-    def _changes_to_renewed(self, chosen: list[ast.stmt], redo: Redo) -> set[ast.stmt]:
+    def _changes_to_renewed(self, chosen: dict[ast.stmt, Start], redo: Redo) -> set[ast.stmt]:
         """The other statements that have changed an object which the chosen ones make anew."""
         found, renewed = set(), set[str]()
         for statement, does in self.does.items():
@@ -157,10 +176,20 @@ class Slicer:
                 found.add(statement)
         return found
 
+    def _overwritten(self, chosen: dict[ast.stmt, Start]) -> set[ast.stmt]:
+        """The other statements that have assigned an attribute or an item which the chosen ones assign or put back."""
+        found, places = set(), known.Memory()
+        for statement, does in self.does.items():
+            if statement in chosen:
+                places |= _stored(does) | chosen[statement].attributes
+            elif known.overlap(_stored(does), places) is not False:
+                found.add(statement)
+        return found
+
     def _before_insertions(self, statement: ast.stmt, wanted: set[str], redo: Redo) -> set[str]:
         inserted = self._inserted(statement)
         if inserted and statement is not self.end:  # the retry runs those above its own statement
-            redo.statements.insert(0, (inserted, StepRecord()))
+            redo.statements.insert(0, (inserted, Start()))
         for new in reversed(inserted):
             wanted = (wanted - tree.names_written(new)) | tree.names_read(new)
         return wanted
@@ -188,15 +217,17 @@ class Slicer:
         changes = does.memory("store", "write") - {known.GRADIENTS, known.RANDOM_STATE}
         return bool(changes) and known.overlap(changes, self._memory(name)) is True
 
-    def _outdated(self, name: str, after: list[Effects], is_put_back: bool) -> str:
+    def _outdated(self, name: str, reader: Effects, after: list[Effects], is_put_back: bool) -> str:
         """How a variable's value has changed since a statement read it, or ""."""
         if not is_put_back and any(name in does.names("bind") for does in after):
             return f"`{name}` has been assigned since"
-        memory = self._memory(name) - {known.GRADIENTS}
+        memory = self._memory(name)
+        if objects.is_module(self.variables.get(name)):  # which does not cover its plain attributes
+            reads = (read.memory for read in reader.of_kind("read"))
+            memory = memory.union(*(held for held in reads if known.wholes(held) != held))
+        memory -= {known.GRADIENTS}
         for does in after:
-            # Statistics are left alone, and a module's own assignments are judged with the repeat.
-            others = Effects(tuple(e for e in does.all if e.kind != "statistics" and not _is_own_store(e)))
-            if not (answer := others.changes(memory)).is_no:
+            if not (answer := does.changes(memory)).is_no:
                 return f"`{name}` is needed as it was, and {answer.reason}"
         return ""
 
@@ -217,25 +248,39 @@ class Slicer:
                         f"`{tree.brief(statement)}` ran outside `{tree.brief(around.items[0].context_expr)}`"
                     )
 
-    def _finish(self, redo: Redo, chosen: list[ast.stmt]) -> Redo:
-        does = effects.of(self.evidence, *chosen)
-        records = [record for _, record in redo.statements]
-        insist(effects.can_repeat(does, put_back_by(records, does)))
+    def _finish(self, redo: Redo, chosen: dict[ast.stmt, Start]) -> Redo:
+        does, starts = effects.of(self.evidence, *chosen), list(chosen.values())
+        insist(effects.can_repeat(does, put_back_by(starts, does)))
         if leaving := [e for e in does.of_kind("exit") if not isinstance(e.node, (ast.Assert, ast.Raise))]:
             raise Refusal(f"`{tree.brief(leaving[0].node)}` can leave the step")
-        for statement in chosen:
-            if self.does[statement].of_kind("draw") and statement not in self.records:
+        for count, statement in enumerate(chosen, 1):
+            own = self.does[statement]
+            if own.of_kind("draw") and statement not in self.records:
                 raise Refusal(f"`{tree.brief(statement)}` would draw other random numbers")
-        redo.layers, redo.line = does.layers, tree.line_of(chosen[0]) if chosen else 0
+            attributes = Effects(tuple(effect for effect in own.all if effect.name.startswith(".")))
+            insist(effects.can_repeat(attributes, put_back_by(starts[:count], attributes)))
+        for statement, start in chosen.items():  # what an earlier one has made anew is not put back
+            start.attributes -= redo.stored
+            redo.stored |= _stored(self.does[statement])
+        if first := next(iter(chosen), None):
+            self._check_settings(self.earlier[self.earlier.index(first) :])
+            redo.layers, redo.line = does.layers, tree.line_of(first)
         return redo
 
+    def _check_settings(self, statements: list[ast.stmt]) -> None:
+        """A change that is given no object, as `torch.set_grad_enabled(False)` is, acts on a library."""
+        for statement in statements:
+            for effect in self.does[statement].of_kind("write", "unknown"):
+                if effect.memory <= {known.EARLIER}:
+                    raise Refusal(f"`{tree.brief(effect.node)}` may have changed a library's settings")
 
-def put_back_by(records: list[StepRecord], does: Effects) -> set[str]:
-    """The variables, and the attributes that some code assigns, of which these records hold the earlier values."""
-    held = {(id(owner), f".{name}") for record in records for owner, name, _ in record.attributes}
+
+def put_back_by(starts: list[Start], does: Effects) -> set[str]:
+    """The variables, and the attributes that some code assigns, which get their earlier values."""
+    held = {place for start in starts for place in start.attributes}
     stores = does.of_kind("store")
-    missed = {e.name for e in stores if not any((place, e.name) in held for place in known.wholes(e.memory))}
-    return {name for record in records for name in record.variables} | {e.name for e in stores} - missed
+    missed = {e.name for e in stores if not any((p, e.name[1:]) in held for p in known.wholes(e.memory))}
+    return {name for start in starts for name in start.record.variables} | {e.name for e in stores} - missed
 
 
 def _read_first(does: Effects) -> list[str]:
@@ -246,9 +291,21 @@ def _read_first(does: Effects) -> list[str]:
     return [name for name, kind in first.items() if kind == "read" and name.isidentifier()]
 
 
-def _is_own_store(effect: effects.Effect) -> bool:
-    return (
-        effect.kind == "store"
-        and tree.function_of(effect.node) is not None
-        and tree.text(effect.node).startswith("self.")
-    )
+def _stored(does: Effects) -> known.Memory:
+    return does.memory("store") - {known.GRADIENTS}
+
+
+def _seen_by(does: Effects, start: Start, later: Effects) -> Effects:
+    """The later effects that can reach a statement when it runs again. Statistics are left alone."""
+
+    def reaches(effect: effects.Effect) -> bool:
+        if effect.kind != "store" or not tree.text(effect.node).startswith("self."):
+            return effect.kind != "statistics"
+        if effect in does.all:  # judged with the repeat
+            return False
+        if tree.text(effect.node) != "self" + effect.name:
+            return known.overlap(effect.memory, does.memory("read")) is not False
+        is_read = any(read.name == effect.name for read in does.of_kind("read"))
+        return is_read and effect.name not in put_back_by([start], Effects((effect,)))
+
+    return Effects(tuple(filter(reaches, later.all)))

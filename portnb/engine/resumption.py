@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from portnb.engine import retry
-from portnb.engine.redo import Redo, Slicer, put_back_by
+from portnb.engine.redo import Redo, Slicer, Start, put_back_by
 from portnb.engine.retry import Refusal, Retry, insist
 from portnb.facts import effects
+from portnb.facts.effects import Effects
 from portnb.facts.evidence import Evidence, Site
 from portnb.facts.step_records import StepRecord, StepRecords
 from portnb.live import autograd_graph, autograd_trail, frames, objects, step_state
@@ -28,7 +29,7 @@ Assign = Callable[[Mapping[str, Any]], object]
 @dataclass
 class Resumption:
     retry: Retry
-    record: StepRecord = field(default_factory=StepRecord)  # of the statement that is tried again
+    start: Start = field(default_factory=Start)  # of the statement that is tried again
     redo: Redo = field(default_factory=Redo)
     gradients: Gradients | None = None  # from before a backward pass that will run again
 
@@ -36,7 +37,7 @@ class Resumption:
         """Put things back and redo the step. Returns the handles of hooks that wait for the retry."""
         frame = self.retry.site.frame
         perform(self.redo, run, frames.variables(frame), partial(frames.write, frame))
-        _put_back(self.record, partial(frames.write, frame))
+        _put_back(self.start, partial(frames.write, frame))
         handles = step_state.skip_statistics(self.retry.layers, once=True)
         return handles + (self.gradients.restore() if self.gradients else [])
 
@@ -46,8 +47,8 @@ def perform(redo: Redo, run: Run, variables: Mapping[str, Any], assign: Assign) 
     now, kept = RandomState(), {name: variables[name] for name in redo.kept if name in variables}
     handles = step_state.skip_statistics(redo.layers, once=False)
     try:
-        for statements, record in redo.statements:
-            _put_back(record, assign)
+        for statements, start in redo.statements:
+            _put_back(start, assign)
             run(statements)
     finally:
         for handle in handles:
@@ -56,12 +57,14 @@ def perform(redo: Redo, run: Run, variables: Mapping[str, Any], assign: Assign) 
     now.restore()
 
 
-def _put_back(record: StepRecord, assign: Assign) -> None:
+def _put_back(start: Start, assign: Assign) -> None:
+    record = start.record
     if record.random:
         record.random.restore()
     assign(record.variables)
     for owner, name, value in record.attributes:
-        vars(owner)[name] = value
+        if (id(owner), name) in start.attributes:
+            vars(owner)[name] = value
 
 
 def after_error(evidence: Evidence, fix: Fix, changes: list[Change], runtime: object) -> Resumption:
@@ -90,10 +93,11 @@ def while_running(evidence: Evidence, fix: Fix, changes: list[Change], has_ended
     site, records = evidence.site, evidence.observations.of(StepRecords)
     plan = Resumption(Retry(site), redo=Slicer(evidence, site, fix, _successors(changes)).plan())
     if has_ended:
-        plan.record = records.get(site.statement) or StepRecord()
         plan.gradients = _gradients(evidence, site)
         does = effects.of(evidence, site.statement).apart_from_gradients()
-        insist(effects.can_repeat(does, put_back_by([plan.record], does)))
+        plan.start = Start.of(does, records.get(site.statement) or StepRecord())
+        insist(effects.can_repeat(does, put_back_by([plan.start], does)))
+        plan.start.attributes -= plan.redo.stored
         plan.retry.layers = does.layers
     return plan
 
@@ -109,19 +113,17 @@ def _successors(changes: list[Change]) -> dict[ast.stmt, Successor]:
 def _resumption(evidence: Evidence, index: int, fix: Fix, redo: Redo) -> Resumption:
     statement = evidence.stack[index].statement
     record = evidence.observations.of(StepRecords).get(statement) or StepRecord()
-    plan = retry.plan(
-        evidence,
-        index,
-        fix,
-        put_back_by([record], effects.of(evidence, statement)) if record.attributes else set(),
-    )
+    does = effects.of(evidence, statement) if record.attributes else Effects(())
+    start = Start.of(does, record)
+    plan = retry.plan(evidence, index, fix, put_back_by([start], does) if record.attributes else set())
     # Its variables have not been assigned yet, and a live action may have moved them since.
     record = StepRecord(record.random if plan.draws_again else None, {}, record.attributes)
+    start = Start(record, start.attributes - redo.stored)
     passes = [
         site for site in evidence.stack[index:] if autograd_trail.differentiated(evidence.program, site.node)
     ]
     gradients = _gradients(evidence, passes[0]) if passes and fix.retry is None else None
-    return Resumption(plan, record, redo, gradients)
+    return Resumption(plan, start, redo, gradients)
 
 
 def _gradients(evidence: Evidence, site: Site) -> Gradients | None:
@@ -147,5 +149,7 @@ def _gradients(evidence: Evidence, site: Site) -> Gradients | None:
         for h in (kept or {}).values()
     ]
     hooks += [hook for layer in evidence.layers() for hook in layer._backward_hooks.values()]
+    functions = {getattr(node, "_forward_cls", None) for node in nodes}  # of each `autograd.Function`
+    hooks += [function.backward for function in functions if function and objects.is_users(function)]
     insist(effects.can_repeat(effects.of_nodes(evidence, [], [(hook, site.node) for hook in hooks])))
     return gradients

@@ -196,7 +196,8 @@ def _begun(evidence: Evidence, site: Site, calling: list[tuple[Any, ast.AST]]) -
             for part in tree.operands(site.node)
             for value in effects.values_of(evidence, part)
         )
-        return [] if converts_first and not takes_items else [site.node]
+        has_written = library.FAILED_COPY_BACK in str(evidence.error)
+        return [] if converts_first and not (takes_items or has_written) else [site.node]
     callees = effects.values_of(evidence, site.node.func) if isinstance(site.node, ast.Call) else ()
     is_direct = bool(callees) and all(callee.kind in ("function", "module", "instance") for callee in callees)
     return [] if is_direct and not libraries else [site.node]  # a library may have called back before

@@ -308,7 +308,10 @@ class Interpreter(Evaluator):
         positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
         defaults = dict(zip(positional[::-1], signature.defaults[::-1], strict=False))
         defaults |= {p.arg: d for p, d in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if d}
-        bound = {name: self.values(default) for name, default in defaults.items()}
+        lasting = frozenset([known.EARLIER])  # a default is made once, for all calls
+        bound = {name: tuple(v.within(lasting) for v in self.values(d)) for name, d in defaults.items()}
+        for name, default in defaults.items():
+            self._add("read", default, known.own(bound[name]))
         given = [callee.parts] * bool(callee.parts) + call.given
         bound |= dict(zip(positional, given, strict=False)) | call.named
         if isinstance(call.node, ast.Call) and (tree.unpacks_arguments(call.node) or "**" in call.named):
@@ -452,10 +455,10 @@ class Interpreter(Evaluator):
                 call.node,
                 frozenset([known.RANDOM_STATE if does == "seed" else known.GRADIENTS]),
             )
-        elif does == "unknown":
+        elif does == "unknown" or (does == "switch" and isinstance(tree.parent(call.node), ast.Expr)):
             self._add("unknown", call.node, known.reach(call.everything) | {known.EARLIER})
-        elif does != "nothing":
-            self._add(does, call.node, known.reach(call.everything) if does == "unknown" else frozenset())
+        elif does not in ("nothing", "switch"):
+            self._add(does, call.node)
 
     def _callbacks(self, call: _Call) -> Values:
         """A library may call the functions and modules that it is given."""

@@ -18,6 +18,7 @@ Does = Literal[
     "nothing",
     "draw",  # takes random numbers
     "seed",
+    "switch",  # sets a mode for good, unless it is used in a `with`
     "write",  # changes its object, or its first argument
     "write all",  # and all that that holds
     "gradients",  # changes `.grad`
@@ -51,6 +52,8 @@ ATOMIC_LIBRARIES = re.compile(
     r"(torch(?!\.(optim|distributed|multiprocessing))|torch_xla(?!\.distributed)|torchvision|numpy|scipy|sklearn"
     r"|pandas|matplotlib|seaborn|PIL|einops|safetensors)(\.|$)"
 )
+# Except for an op that falls back to the CPU and writes to a CPU tensor: that has been written when this is raised.
+FAILED_COPY_BACK = r"'aten::_copy_from_and_resize' with arguments from the 'CPU' backend"
 ABSENT_PACKAGES = re.compile(r"torch[_.](mlu|npu)\b|torch_xla|_XLAC")  # or their old parts
 # What asks about or sets up an accelerator that is not here, and changes no value of the user's.
 ACCELERATOR_TOOLS = re.compile(
@@ -82,6 +85,7 @@ _FUNCTIONS = [
         r"torch\.nn\.utils\.(clip_grad\.)?clip_grad_\w+|torch\.autograd\.backward",
         Behaviour("gradients", "tensor"),
     ),
+    (r"torch\.(autograd\.)?set_grad_enabled", Behaviour("switch", "constant")),
     (r"torch_xla\..*\.optimizer_step", Behaviour("write all", "tensor")),
     (
         r"setattr|delattr|(numpy\.)?random\.shuffle|numpy\.(copyto|put\w*|fill_diagonal|place|\w+\.at)",

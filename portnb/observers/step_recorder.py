@@ -94,8 +94,11 @@ class _Probe:
             self._made = [
                 name for name, t in named.items() if name in assigned and t.is_leaf and t.requires_grad
             ]
-        for layer in {layer for model in models for layer in model.modules()} if stateful else ():
-            self._attributes += [(weakref.ref(layer), name) for name in stateful if name in vars(layer)]
+        if stateful:
+            owners = [layer for model in models for layer in model.modules()]
+            owners += [v for _, v in objects.survey(variables) if _is_users_object(v)]
+            for owner in {id(owner): owner for owner in owners}.values():
+                self._attributes += [(weakref.ref(owner), name) for name in stateful if name in vars(owner)]
 
     def __call__(self, frame: FrameType) -> None:
         record = self._record
@@ -123,6 +126,11 @@ def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:
             block = tree.block_of(node)
             found[:0] = block[: block.index(node)]
     return [item for item in found if not isinstance(item, (*tree.SCOPES, ast.Global, ast.Nonlocal))]
+
+
+def _is_users_object(value: Any) -> bool:
+    kind = type(value)
+    return objects.is_users(kind) and bool(kind.__dictoffset__ and kind.__weakrefoffset__)
 
 
 def _unit(statement: ast.stmt) -> ast.AST:

@@ -90,7 +90,7 @@ OPTIMIZERS = (
     "SGD({}, lr=0.1)",
     "SGD({}, lr=0.1)",
     "SGD({}, lr=0.05, momentum=0.9)",
-    "Adam({}, lr=0.05, eps=1e-3)",  # a smaller eps would magnify the rounding of a gradient near zero
+    "Adam({}, lr=0.05, eps=0.05)",  # a smaller eps would magnify the rounding of a gradient near zero
 )
 # Random numbers come from NumPy, since a port is free to draw torch's from the device's own stream.
 DRAWS = (

@@ -218,6 +218,13 @@ AFTER_A_PLAIN_CELL = {
         "model = place(model)\nBUILD",
         "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP",
     ),
+    "a tensor that a helper places for one of its callers": (
+        "def ones(on_gpu):\n    made = torch.ones(2)\n    if on_gpu:\n        made = made.cuda()\n    return made\n"
+        "on_gpu = torch.cuda.is_available()\nshift = ones(on_gpu)\nhost = ones(False)\n"
+        "if on_gpu:\n    model.cuda()\nBUILD",
+        "for x, y in batches:\n    if on_gpu:\n        x, y = x.cuda(), y.cuda()\n    y = y + shift\n    STEP\n"
+        "assert shift.device == model[0].weight.device and host.is_cpu",
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",
@@ -251,24 +258,11 @@ def test_a_view_of_the_weights_is_not_left_behind_by_a_move_that_was_skipped():
     assert verdict.outcome in ACCEPTABLE, verdict.detail
 
 
-def with_a_late_missing_derivative(*lines):
-    """The last step fails in its backward pass, after these lines."""
-    start = "CHOOSE\nBUILD\nnoise = torch.Generator().manual_seed(1)\nlast = torch.zeros(4, 2).to(device)\n"
-    step = ["MOVE", "out = model(x)", "if step == 2:", "    out = out - out // 1", *lines]
-    step += ["loss = F.mse_loss(out, y)", "opt.zero_grad()", "loss.backward()", "opt.step()"]
-    made = notebook(start + "\n    ".join(["for step, (x, y) in enumerate(batches):", *step]))
-    setup, cell = made.cells
-    return replace(made, cells=(setup, replace(cell, oracle=cell.source.replace("out // 1", "out.floor()"))))
-
-
-def test_a_redone_step_does_not_draw_twice_from_a_generator():
-    verdict = judge(with_a_late_missing_derivative("out = out * torch.rand(1, generator=noise).item()"))
-    assert verdict.outcome == "stopped", verdict.detail
-
-
-def test_a_redone_step_keeps_what_it_had_stored_for_the_next():
-    verdict = judge(with_a_late_missing_derivative("out = out + last", "last = out.detach().clone()"))
-    assert verdict.outcome == "repaired", verdict.detail
+def test_an_op_that_fails_after_it_has_written_is_not_tried_again():
+    verdict = judge(
+        notebook("CHOOSE\nBUILD\ntable = torch.zeros(2, 2)\n" + TRAIN + "    table[0].addmv_(y.t(), x[:, 0])")
+    )
+    assert verdict.outcome == "stopped" and "wrong-device" in verdict.detail, verdict.detail
 
 
 def test_a_handler_does_not_hide_an_error_of_the_port_that_has_no_fix(nb):

@@ -142,12 +142,25 @@ def _held(evidence: Evidence, calls: list[ast.Call]) -> list[moves.Variable]:
         if program.has_run(call):
             targets += _holders(call)
         else:  # as in `model = build()`
-            built = (
-                s.targets[0] for s in ran if isinstance(s, ast.Assign) and call in flow.runs(program, [s])
-            )
-            targets += [target for target in built if objects.is_module(_read(evidence, target))]
+            built = (s for s in ran if isinstance(s, ast.Assign) and call in flow.runs(program, [s]))
+            targets += [
+                s.targets[0]
+                for s in built
+                if objects.is_module(_read(evidence, s.targets[0])) or _gives(program, s.value, call)
+            ]
     variables = [variable for target in targets if (variable := evidence.variable(target))]
     return [variable for variable in variables if objects.tensors_in(variable.read())]
+
+
+def _gives(program: Program, build: ast.expr, move: ast.Call) -> bool:
+    """Whether a call, with its own arguments and a GPU, would have returned what a move inside it made."""
+
+    def holds(test: ast.expr, wanted: bool) -> bool:
+        given = [node for node in gpu.sources(program, test) if tree.contains(build, node)]
+        result = gpu.outcome(program, given[0] if given and isinstance(test, ast.Name) else test, True)
+        return result is not None and bool(result) == wanted
+
+    return move in flow.origins(program, build) and all(holds(*guard) for guard in gpu.conditions(move))
 
 
 def _read(evidence: Evidence, target: ast.expr) -> object:

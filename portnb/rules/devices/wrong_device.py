@@ -22,7 +22,7 @@ import ast
 import re
 from typing import Any
 
-from portnb.facts import effects, placement
+from portnb.facts import effects, library, placement
 from portnb.fixes import copies
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
@@ -38,6 +38,7 @@ _MIXED = (
     r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
     r"|Input type \(XLA.*and weight type|tensor with unallocated storage|tensors are not at the same device"
     r"|indices should be either on cpu|Expected all tensors to be on the same device|Check failed: xtensor"
+    rf"|{library.FAILED_COPY_BACK}"
 )
 _SET_DATA = r"set_data\(tensor\).*incompatible tensor type|attempting to assign a gradient with device type"
 _GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*cpu.*but got.*xla"

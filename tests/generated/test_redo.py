@@ -1,0 +1,116 @@
+"""A step fails in its backward pass, after it has changed state that its forward pass reads."""
+
+import textwrap
+from dataclasses import replace
+
+import pytest
+from shells import HAS_XLA
+
+from generated.runner import judge
+from generated.test_written import notebook
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+TRAINER = """
+CHOOSE
+BUILD
+noise = torch.Generator().manual_seed(1)
+class Halve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, given):
+        return given.clone()
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+class Counted(torch.autograd.Function):
+    passes = 0
+    @staticmethod
+    def forward(ctx, given):
+        return given.clone()
+    @staticmethod
+    def backward(ctx, gradient):
+        Counted.passes += 1
+        return gradient
+def growing(out, calls=[1]):
+    calls[0] += 1
+    return out * calls[0]
+class Trainer({base}):
+    inherited = 1
+    def __init__(self):
+        super().__init__()
+        self.last, self.count, self.phase = torch.zeros(4, 2).to(device), 1, 0
+        self.settings, self.leaky, self.phases = {{"scale": 1.0}}, nn.LeakyReLU(0.1), []
+    def keep(self, out):
+        self.last = out.detach().clone()
+    def enter(self, out):
+        self.phase = 1
+        return out * 2
+    def grow(self, out):
+        self.inherited += 1
+        return out * self.inherited
+    def fit(self):
+        last = self.last
+        for step, (x, y) in enumerate(batches):
+            MOVE
+            self.phases.append(self.phase)
+            out = model(x)
+            if step == 1:
+                out = out - out // 1
+{lines}
+            loss = F.mse_loss(out, y)
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+trainer = Trainer()
+trainer.fit()
+"""
+REDONE = {
+    "a variable for the next step": "out = out + last\nlast = out.detach().clone()",
+    "an attribute for the next step": "out = out + self.last\nself.last = out.detach().clone()",
+    "a counter": "out = out * self.count\nself.count += 1",
+    "a counter that it does not read": "out = self.leaky(out)\nself.count += 1",
+    "an item that it does not read": "out = self.leaky(out)\nself.settings['scale'] = step",
+    "an attribute that is assigned again": "out = self.enter(out)\nself.phase = 2",
+}
+STOPPED = {
+    "a generator": "out = out * torch.rand(1, generator=noise).item()",
+    "an attribute that a method assigns": "out = out + self.last\nself.keep(out)",
+    "a layer's setting": "out = self.leaky(out - 0.5)\nself.leaky.negative_slope = step / 5",
+    "an item": "out = out * self.settings['scale']\nself.settings['scale'] = step + 2.0",
+    "a counter that starts in the class": "out = self.grow(out)",
+    "a default argument": "out = growing(out)",
+    "a backward function that counts": "out = Counted.apply(out)",
+    "the gradient mode": """
+        torch.set_grad_enabled(False)
+        target = out * 2
+        torch.set_grad_enabled(True)
+        out = out + target
+    """,
+}
+
+
+def outcome(lines, base):
+    lines = textwrap.indent(textwrap.dedent(lines).strip(), " " * 12)
+    made = notebook(TRAINER.format(base=base, lines=lines))
+    setup, cell = made.cells
+    twin = replace(cell, oracle=cell.source.replace("out // 1", "out.floor()"))
+    verdict = judge(replace(made, cells=(setup, twin)))
+    return verdict.outcome, verdict.detail
+
+
+@pytest.mark.parametrize("base", ["object", "nn.Module"])
+@pytest.mark.parametrize("name", REDONE)
+def test_the_step_is_redone_from_the_state_that_it_first_saw(name, base):
+    found, detail = outcome(REDONE[name], base)
+    assert found == "repaired", detail
+
+
+def test_a_backward_function_without_effects_may_run_twice():
+    found, detail = outcome("out = Halve.apply(out)", "object")
+    assert found == "repaired", detail
+
+
+@pytest.mark.parametrize("base", ["object", "nn.Module"])
+@pytest.mark.parametrize("name", STOPPED)
+def test_the_cell_stops_where_that_state_is_gone(name, base):
+    found, detail = outcome(STOPPED[name], base)
+    assert found == "stopped" and "missing-derivative" in detail, detail
