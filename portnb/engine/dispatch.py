@@ -22,8 +22,8 @@ from portnb.observers.step_recorder import StepRecorder
 from portnb.verify import Verifier
 
 _OBSERVERS: list[type[Observer]] = [
+    StepRecorder,  # before a rule can edit the statement that it is told of
     RuleBreakpoints,
-    StepRecorder,
     AutogradTrail,
     AutogradGraphs,
     OptimizerSteps,

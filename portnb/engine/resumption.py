@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,14 +39,16 @@ class Resumption:
         frame = self.retry.site.frame
         perform(self.redo, run, frames.variables(frame), partial(frames.write, frame))
         _put_back(self.start, partial(frames.write, frame))
-        handles = step_state.skip_statistics(self.retry.layers, once=True)
+        if self.retry.failed_layer is not None:
+            step_state.uncount(self.retry.failed_layer)
+        handles = step_state.skip_statistics(self.retry.layers)
         return handles + (self.gradients.restore() if self.gradients else [])
 
 
 def perform(redo: Redo, run: Run, variables: Mapping[str, Any], assign: Assign) -> None:
     """Run a redo's statements, each from the state that it first ran in."""
     now, kept = RandomState(), {name: variables[name] for name in redo.kept if name in variables}
-    handles = step_state.skip_statistics(redo.layers, once=False)
+    handles = step_state.skip_statistics(dict.fromkeys(redo.layers, math.inf))
     try:
         for statements, start in redo.statements:
             _put_back(start, assign)
@@ -98,7 +101,7 @@ def while_running(evidence: Evidence, fix: Fix, changes: list[Change], has_ended
         plan.start = Start.of(does, records.get(site.statement) or StepRecord())
         insist(effects.can_repeat(does, put_back_by([plan.start], does)))
         plan.start.attributes -= plan.redo.stored
-        plan.retry.layers = does.layers
+        plan.retry.layers = retry.counted(evidence, site.statement, does.layers)
     return plan
 
 

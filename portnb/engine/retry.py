@@ -12,6 +12,7 @@ from portnb.facts.answer import Answer
 from portnb.facts.effects import Effects
 from portnb.facts.evidence import Evidence, Site
 from portnb.facts.interpreter import in_order
+from portnb.facts.step_records import StepRecords
 from portnb.live import autograd_graph, autograd_trail, frames, objects
 from portnb.model import Fix
 from portnb.runtime.instrument import has_handler
@@ -33,7 +34,10 @@ def insist(answer: Answer) -> None:
 class Retry:
     site: Site
     reused: dict[ast.AST, Any] = field(default_factory=dict)  # finished parts, which are not run again
-    layers: list[Any] = field(default_factory=list)  # that have counted the batch, and will see it again
+    layers: dict[Any, int] = field(
+        default_factory=dict
+    )  # the calls that have counted the batch, and will recur
+    failed_layer: Any = None  # that has counted the batch, and then failed
     draws_again: bool = True  # no reused part drew random numbers, so the random state can be put back
 
 
@@ -101,8 +105,45 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
     discarded = [tree.function_of(inner.node) for inner in evidence.stack[index + 1 :]]
     repeated = effects.of_nodes(evidence, again, calling).apart_from_variables_of(discarded)
     insist(effects.can_repeat(repeated, put_back))
-    retry.layers = repeated.layers
+    if (draws := repeated.of_kind("draw")) and effects.of(evidence, *retry.reused).of_kind("draw"):
+        raise Refusal(f"`{tree.brief(draws[0].node)}` would draw other random numbers")
+    retry.failed_layer = _failed_batch_norm(evidence)
+    retry.layers = counted(
+        evidence, statement, [one for one in repeated.layers if one is not retry.failed_layer]
+    )
+    if retry.layers.get(retry.failed_layer):
+        retry.layers[retry.failed_layer] -= 1
+    if fix.retry is not None:
+        retry.layers = {layer: calls for layer, calls in retry.layers.items() if layer in repeated.layers}
+    elif retry.reused and retry.layers:
+        _leave_out_reused(retry, evidence)
     return retry
+
+
+def counted(evidence: Evidence, statement: ast.stmt, suspects: list[Any]) -> dict[Any, int]:
+    """How often each layer has counted a batch since a statement began. It must be known for the `suspects`."""
+    record = evidence.observations.of(StepRecords).get(statement)
+    calls = record.batches.since() if record and record.batches else {}
+    for layer in suspects:
+        if layer.training and layer not in calls:
+            raise Refusal(f"`{type(layer).__name__}` may have counted this batch in its running statistics")
+    return {layer: count for layer, count in calls.items() if count}
+
+
+def _failed_batch_norm(evidence: Evidence) -> Any:
+    inside = (f for f in evidence.raised_through if f.f_code.co_qualname == "_BatchNorm.forward")
+    variables = next(map(frames.locals_of, inside), {})
+    layer = variables.get("self") if "bn_training" in variables else None
+    return layer if layer is not None and layer.training and layer.track_running_stats else None
+
+
+def _leave_out_reused(retry: Retry, evidence: Evidence) -> None:
+    """The calls inside the parts that keep their values do not recur."""
+    again = effects.of(evidence, retry.site.statement, without=retry.reused).layers
+    for layer in effects.of(evidence, *retry.reused).layers:
+        if layer in again and layer in retry.layers:
+            raise Refusal(f"`{type(layer).__name__}` has counted this batch more than once")
+    retry.layers = {layer: calls for layer, calls in retry.layers.items() if layer in again}
 
 
 def _finished(site: Site) -> list[ast.AST]:

@@ -171,9 +171,9 @@ def _leaves_alone(one: Effects, other: Effects) -> Iterator[Answer]:
     names = other.names("read") | other.names("bind")
     memory = other.memory("read", *_CHANGES) | ({known.RANDOM_STATE} if other.of_kind("draw") else set())
     for effect in one.all:
-        if effect.kind in ("unknown", "exit") or (
-            effect.kind in ("draw", "output") and other.of_kind(effect.kind)
-        ):
+        sets_a_library = effect.kind == "write" and not effect.memory  # as `os.environ[name] = value` does
+        both_do = effect.kind in ("draw", "output") and other.of_kind(effect.kind)
+        if effect.kind in ("unknown", "exit") or sets_a_library or both_do:
             yield _refusal(effect)
         elif effect.kind == "bind" and effect.name in names:
             yield no(f"both use `{effect.name}`")

@@ -12,7 +12,7 @@ from typing import Any
 from portnb.facts import values as known
 from portnb.facts.evidence import Evidence
 from portnb.facts.values import CONSTANT, UNKNOWN, Value, Values, fresh, merged, observed
-from portnb.live import peek
+from portnb.live import objects, peek
 from portnb.live.peek import MISSING
 from portnb.source import flow, scopes, tree
 
@@ -227,6 +227,17 @@ class Evaluator:
             bases = (item for base in owner.bases for item in flow.definitions(self.program, base))
             found += [base for base in bases if isinstance(base, ast.ClassDef) and base not in found]
         return found
+
+    def members(self, owner: Value) -> list[str]:
+        """The names that the user's own classes of an object define."""
+        if owner.kind not in ("module", "instance"):
+            return []
+        if owner.live is not MISSING:
+            return [
+                name for kind in type(owner.live).__mro__ if objects.is_users(kind) for name in vars(kind)
+            ]
+        classes = self.classes(owner.definition) if isinstance(owner.definition, ast.ClassDef) else []
+        return [member.name for kind in classes for member in kind.body if isinstance(member, tree.FUNCTIONS)]
 
     def method(self, owner: Value, name: str) -> Value | None:
         """The user's own method or property of an object, bound to it."""

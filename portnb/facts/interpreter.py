@@ -6,7 +6,9 @@ import ast
 import functools
 import inspect
 import itertools
+import re
 import types
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -46,6 +48,12 @@ _GRADIENT_HOOKS = (
 )
 _STEP_HOOKS = ("register_step_pre_hook", "register_step_post_hook")
 _HAVE_ATTRIBUTES = ("module", "instance")
+_USERS_KINDS = (*_HAVE_ATTRIBUTES, "function")
+# Of the special methods, these are followed where they run. Any other may run whenever its object is an operand.
+_FOLLOWED = re.compile(
+    r"__(new|init|post_init|del|call|(get|set|del)(item|attr)|iter|next|enter|exit|[gs]etstate|deepcopy)__"
+)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.FormattedValue, ast.AugAssign)
 _TORCH_KEEPS = ("torch.nn.utils.weight_norm", "portnb.")  # hooks that compute a weight, and portnb's own
 
 
@@ -115,8 +123,11 @@ class Interpreter(Evaluator):
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], (ast.Tuple, ast.List)):
             self._iterate((v for v in self.values(node.value, scope) if v.kind != "unknown"), node.value)
         elif isinstance(node, ast.AugAssign):
+            self._special_methods(self.all_of([node.target, node.value], scope), node)
             if changed := [v for v in self.values(node.target, scope) if v.kind != "constant"]:
                 self._add("write", node, known.own(changed))
+        elif isinstance(node, _OPERATIONS):
+            self._special_methods(self.all_of(tree.operands(node), scope), node)
         elif isinstance(node, ast.withitem):
             for manager in self.values(node.context_expr, scope):
                 if manager.kind not in ("constant", "object"):
@@ -130,6 +141,16 @@ class Interpreter(Evaluator):
             isinstance(node, ast.Expr) and node.lineno in tree.cell_of(node).escaped
         ):
             self._add("unknown", node)
+        if isinstance(around := tree.parent(node), ast.BoolOp) or getattr(around, "test", None) is node:
+            self._special_methods(self.values(node, scope), node)
+
+    def _special_methods(self, operands: Values, at: ast.AST) -> None:
+        """Operators, tests and libraries may run the `__add__`, `__len__` and so on of the user's objects."""
+        for operand in operands if self._effects is not None else ():
+            for name in self.members(operand):
+                is_special = name.startswith("__") and name.endswith("__") and not _FOLLOWED.fullmatch(name)
+                if is_special and (method := self.method(operand, name)):
+                    self._call(method, _Call(at, [operands] * 2, {}))
 
     def _variable(self, node: ast.Name, scope: Scope) -> None:
         local = scopes.local_bindings(node.id, node)
@@ -150,6 +171,8 @@ class Interpreter(Evaluator):
         name = f".{node.attr}" if isinstance(node, ast.Attribute) else ""
         if isinstance(node.ctx, ast.Load) or isinstance(tree.parent(node), ast.AugAssign):
             for owner in owners:
+                if not name and (factory := _default_factory(owner)):
+                    self._call(factory, _Call(node, [], {}))
                 if getter := self.getter(owner, name[1:]) if name else self.method(owner, "__getitem__"):
                     self._call(getter, _Call(node, [] if name else [CONSTANT], {}))
                 elif owner.kind == "unknown" and any(
@@ -159,7 +182,8 @@ class Interpreter(Evaluator):
             if name:
                 inner = isinstance(tree.parent(node), ast.Attribute)
                 held = frozenset() if inner else known.reach(self.values(node, scope))
-                self._add("read", node, held | _attribute_of(owners, name), name=name)
+                shared = _of_a_class(name) if any(o.kind in _USERS_KINDS for o in owners) else frozenset()
+                self._add("read", node, held | _attribute_of(owners, name) | shared, name=name)
         if not isinstance(node.ctx, ast.Load):
             hook = "__setattr__" if name else "__setitem__"
             is_custom = any(self.method(owner, hook) or self.getter(owner, name[1:]) for owner in owners)
@@ -170,12 +194,14 @@ class Interpreter(Evaluator):
                 memory = (
                     frozenset([known.GRADIENTS]) if name == ".grad" else whole | _attribute_of(owners, name)
                 )
-                self._add("store", node, memory, name=name)
+                shared = _of_a_class(name) if any(o.kind == "function" for o in owners) else frozenset()
+                self._add("store", node, memory | shared, name=name)
 
     def _iterate(self, values: Iterable[Value], at: ast.AST) -> None:
         for value in values:
             if value.kind == "iterator":
                 self._add("write", at, value.own)
+                self._resume(value, at)
             elif method := self.method(value, "__iter__") or self.method(value, "__getitem__"):
                 self._iterate(self._call(method, _Call(at, [CONSTANT], {})), at)
             elif value.kind == "unknown":
@@ -185,6 +211,21 @@ class Interpreter(Evaluator):
             elif value.kind == "object":
                 is_data = value.name.startswith(("torch.utils.data.", "torchvision.datasets.", "pandas."))
                 self._add("draw" if is_data else "unknown", at)
+
+    def _resume(self, iterator: Value, at: ast.AST) -> None:
+        """Taking an item from one of the user's generators runs its body."""
+        if self._effects is None:
+            return
+        if iterator.definition:
+            self._body(iterator.definition, iterator.scope, at)
+        elif frame := getattr(iterator.live, "gi_frame", None):
+            variables: dict[str, Values] = {
+                name: (observed(value),) for name, value in frame.f_locals.items()
+            }
+            for function in self.program.nodes(ast.FunctionDef):
+                if function.name == frame.f_code.co_name:
+                    scope = self._scopes.setdefault((function, frame), Scope(function, variables))
+                    self._body(function, scope, at)
 
     # Calls
 
@@ -267,8 +308,9 @@ class Interpreter(Evaluator):
                     closure[name] = (observed(cell.cell_contents),)
         if isinstance(definition, ast.ClassDef):
             made = self.instance(definition, call.node, call.everything)
-            if start := self.method(made, "__init__"):
-                self._function(start, call)
+            for name in ("__new__", "__init__", "__post_init__"):
+                if start := self.method(made, name):
+                    self._function(start, call)
             return (made,)
         if definition is None or not all(map(self._is_harmless, getattr(definition, "decorator_list", ()))):
             self._add("unknown", call.node)
@@ -295,7 +337,8 @@ class Interpreter(Evaluator):
                 self._run(node, scope)
         if yields := [node for node in nodes if isinstance(node, (ast.Yield, ast.YieldFrom))]:
             plain = all(isinstance(node, ast.Yield) for node in yields)
-            return fresh("iterator", at, self.all_of((y.value for y in yields), scope) if plain else UNKNOWN)
+            items = self.all_of((y.value for y in yields), scope) if plain else UNKNOWN
+            return (replace(fresh("iterator", at, items)[0], definition=function, scope=scope),)
         results = body if isinstance(function, ast.Lambda) else flow.returned(function)
         return self.all_of(results, scope) if results else CONSTANT
 
@@ -326,7 +369,7 @@ class Interpreter(Evaluator):
 
     def _module(self, module: Value, call: _Call) -> Values:
         self._add("make", call.node, name="module")
-        for hook in self._hooks(module):
+        for hook in (*self._hooks(module), *self._replacements((module,), "forward")):
             self._call(hook, _Call(call.node, [(module,), call.everything, fresh("tensor", call.node)], {}))
         if forward := self.method(module, "__call__") or self.method(module, "forward"):
             return self._call(forward, call)
@@ -374,6 +417,18 @@ class Interpreter(Evaluator):
         hooks = map(observed, (hook for hook in live if not pasting.is_pasted_function(hook)))
         return tuple(hook for hook in hooks if not hook.name.startswith(_TORCH_KEEPS))
 
+    def _replacements(self, owners: Values, name: str) -> Values:
+        """The user's functions that have taken the place of a method, as after `optimizer.step = step`."""
+        if self._effects is None:
+            return ()
+        found: list[Value] = []
+        for owner in owners:
+            if owner.live is MISSING:
+                found += self.all_of(map(scopes.assigned, self.program.stores(name)), HERE)
+            elif (own := getattr(owner.live, "__dict__", {}).get(name)) is not None:
+                found.append(observed(getattr(own, "__func__", own)))
+        return tuple(value for value in found if value.kind == "function")
+
     def _training_hooks(self, call: ast.AST, owners: Values) -> Values:
         """The user's functions that a backward pass, or a step of an optimizer or a schedule, may run."""
         name = tree.last_name(call) if self._effects is not None else ""
@@ -386,6 +441,7 @@ class Interpreter(Evaluator):
         given = [hook for c in self.program.methods(*_STEP_HOOKS) for hook in tree.arguments(c)[:1]]
         held = [part for owner in owners if owner.kind == "object" for part in known.contents(owner)]
         held += [item for part in held if part.kind == "container" for item in known.contents(part)]
+        held += self._replacements(owners, "step")
         return (*self.all_of(given, HERE), *(part for part in held if part.kind == "function"))
 
     def _library(self, behaviour: Behaviour, name: str, call: _Call) -> Values:
@@ -399,6 +455,7 @@ class Interpreter(Evaluator):
         if behaviour.result == "copy":
             return tuple(_copied(value, node) for value in first)
         self._library_effect("write" if in_place else behaviour.does, first, call)
+        self._special_methods(everything, node)
         for hook in self._training_hooks(node, first):
             self._call(hook, _Call(node, [(Value("tensor", own=frozenset([known.GRADIENTS])),)] * 3, {}))
         if "out" in call.named:
@@ -431,11 +488,10 @@ class Interpreter(Evaluator):
         if behaviour.gives in ("container", "iterator"):
             self._iterate((v for v in everything if v.kind not in ("iterator", "module")), node)
             parts = self._elements(name, call, results)
-            return (
-                fresh(behaviour.gives, node, parts)[0].within(
-                    known.own(streams) if behaviour.gives == "iterator" else frozenset()
-                ),
-            )
+            sources: Iterable[Value] = streams if behaviour.gives == "iterator" else ()
+            if tree.method_name(node) in ("keys", "values", "items"):  # a view follows its dict
+                sources = [value for value in first if value.kind == "container"]
+            return (fresh(behaviour.gives, node, parts)[0].within(known.own(sources)),)
         return fresh(
             behaviour.gives, node, everything if behaviour.gives in ("object", "optimizer") else (), name
         )
@@ -473,6 +529,8 @@ class Interpreter(Evaluator):
     def _elements(self, name: str, call: _Call, results: Values) -> Values:
         """The items of a container or an iterator that a library makes from its arguments."""
         found: list[Value] = [*CONSTANT, *results]
+        if name.lower().endswith("dict"):
+            found += [value for values in call.named.values() for value in values]
         for value in call.everything:
             if value.kind in ("module", "optimizer"):
                 found += [Value("tensor", own=known.reach([value]))]
@@ -501,6 +559,16 @@ def in_order(node: ast.AST) -> Iterator[ast.AST]:
 def _attribute_of(owners: Values, name: str) -> Memory:
     places = known.own(owner for owner in owners if owner.kind in _HAVE_ATTRIBUTES)
     return known.fields(places, name[1:]) if name else frozenset()
+
+
+def _default_factory(container: Value) -> Value | None:
+    is_default = isinstance(container.live, defaultdict) and container.live.default_factory
+    return observed(container.live.default_factory) if is_default else None
+
+
+def _of_a_class(name: str) -> Memory:
+    """One place for an attribute of all classes and functions, which any instance may be reading."""
+    return frozenset([f"class{name}"])
 
 
 def _copied(value: Value, at: ast.AST) -> Value:

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
-from portnb.live.step_state import Gradients, RandomState
+from portnb.live.step_state import BatchCounts, Gradients, RandomState
 
 
 @dataclass
@@ -19,6 +19,7 @@ class StepRecord:
         default_factory=list
     )  # state that a module carries: owner, name, value
     gradients: Gradients | None = None  # for a statement with a backward pass
+    batches: BatchCounts | None = None
 
 
 class StepRecords(dict[ast.stmt, StepRecord]):

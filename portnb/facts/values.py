@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import itertools
 import types
 from collections import UserDict, deque
@@ -33,6 +34,7 @@ Kind = Literal[
 # a place as (place, name), or one of these.
 Memory = frozenset[ast.AST | int | range | tuple[ast.AST | int, str] | str]
 ANYWHERE, EARLIER, GRADIENTS, RANDOM_STATE = "anywhere", "earlier", "gradients", "random state"
+_DEEPEST = 12
 _MOST_ITEMS = 300  # looked at in a live container
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, slice, frozenset, type(...))
 _TORCH_CONSTANTS = ("torch.device", "torch.dtype", "torch.Size", "numpy.generic", "numpy.dtype")
@@ -151,8 +153,10 @@ def contents(value: Value) -> Values:
     elif value.kind == "container":
         live = live.data if isinstance(live, UserDict) else live
         items = itertools.islice(dict.values(live) if isinstance(live, dict) else live, _MOST_ITEMS)
-    else:
-        items = getattr(live, "__dict__", {}).values()
+    elif hasattr(live, "__dict__"):
+        items = live.__dict__.values()
+    else:  # a view of a dict, an object with slots
+        items = gc.get_referents(live)[:_MOST_ITEMS]
     return merged([*value.parts, *map(observed, items)])
 
 
@@ -160,9 +164,11 @@ def reach(values: Iterable[Value], depth: int = 4) -> Memory:
     """The memory of some values, and of all that they hold."""
     found: set[Any] = set()
     level = set(values)
-    for _ in range(depth + 1):
+    for passed in range(_DEEPEST):
         found.update(*(value.own for value in level))
-        level = {part for value in level if value.kind != "library" for part in contents(value)}
+        # Further down, only lists and dicts are entered: a library's objects lead everywhere.
+        holders = (v for v in level if v.kind == "container" or (passed < depth and v.kind != "library"))
+        level = {part for value in holders for part in contents(value)}
     return frozenset(found)
 
 

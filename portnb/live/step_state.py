@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from portnb.targets import xla
@@ -86,12 +86,44 @@ def _skip_one_gradient(leaf: Any) -> Any:
     return handle
 
 
-def skip_statistics(layers: Iterable[Any], once: bool) -> list[Any]:
-    """Stop the next call of these layers, or all, from counting a batch again. Returns the handles of hooks."""
-    return [handle for layer in set(layers) if layer.training for handle in _skip_statistics(layer, once)]
+class BatchCounts:
+    """How many batches some BatchNorm layers had counted. It reads the versions of their counters, and no values."""
+
+    def __init__(self, layers: Iterable[Any]):
+        self._layers = [weakref.ref(layer) for layer in layers]
+        self._marks: list[tuple[int, int]] = []
+
+    def record(self) -> BatchCounts:
+        self._marks = [_mark(reference()) for reference in self._layers]
+        return self
+
+    def since(self) -> dict[Any, int]:
+        """For each layer, its calls in training mode since the record."""
+        found = {}
+        for reference, (counter, version) in zip(self._layers, self._marks, strict=True):
+            if (layer := reference()) is not None:
+                now = _mark(layer)
+                found[layer] = now[1] - (version if now[0] == counter else 0)  # a move makes a new counter
+        return found
 
 
-def _skip_statistics(layer: Any, once: bool) -> list[Any]:
+def _mark(layer: Any) -> tuple[int, int]:
+    counter = None if layer is None else layer._buffers.get("num_batches_tracked")
+    return (0, 0) if counter is None or counter.is_inference() else (id(counter), counter._version)
+
+
+def uncount(layer: Any) -> None:
+    """BatchNorm counts a batch before it computes, so a call that has failed has been counted."""
+    layer.num_batches_tracked = layer.num_batches_tracked - 1
+
+
+def skip_statistics(calls: Mapping[Any, float]) -> list[Any]:
+    """Stop so many calls of each layer from counting a batch again. Returns the handles of hooks."""
+    wanted = ((layer, count) for layer, count in calls.items() if count and layer.training)
+    return [handle for layer, count in wanted for handle in _skip_statistics(layer, count)]
+
+
+def _skip_statistics(layer: Any, count: float) -> list[Any]:
     kept: dict[str, Any] = {}
 
     def before(layer: Any, inputs: Any) -> None:  # in training mode the output does not depend on these
@@ -99,8 +131,10 @@ def _skip_statistics(layer: Any, once: bool) -> list[Any]:
         layer._buffers.update({name: b if b is None else b.clone() for name, b in kept.items()})
 
     def after(layer: Any, inputs: Any, output: Any) -> None:
+        nonlocal count
         layer._buffers.update(kept)
-        for handle in handles if once else ():
+        count -= 1
+        for handle in () if count else handles:
             handle.remove()
 
     handles = [layer.register_forward_pre_hook(before), layer.register_forward_hook(after, always_call=True)]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import sys
 import weakref
 from types import FrameType
 from typing import Any
 
 from portnb.facts.step_records import StepRecord, StepRecords
 from portnb.live import autograd_graph, autograd_trail, frames, objects
-from portnb.live.step_state import Gradients, RandomState
+from portnb.live.step_state import BatchCounts, Gradients, RandomState
 from portnb.model import Fix
 from portnb.observers.base import Observer, RunView
 from portnb.runtime.alignment import Successor
@@ -27,17 +28,31 @@ class StepRecorder(Observer):
         ] = {}  # by frame, the other statement that is recorded while it runs
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
-        if statement in self._probes or isinstance(statement, tree.SCOPES):
+        if isinstance(statement, tree.SCOPES):
             return
-        if statement in _step_statements(self.run.program):
-            self._records[statement] = record = StepRecord()
-            self._probes[statement] = probe = _Probe(self.run.program, statement, frame, record)
-            for slot in self.run.runtime.slots:
+        if statement not in self._probes and statement in _step_statements(self.run.program):
+            self._records[statement] = record = StepRecord(batches=self._batch_counts(statement, frame))
+            self._probes[statement] = _Probe(self.run.program, statement, frame, record)
+        if probe := self._probes.get(statement):
+            for slot in self.run.runtime.slots:  # an edited statement gets a new slot at each later edit
                 slot.probe = probe if slot.now.own is statement else slot.probe
         elif not tree.blocks(statement) and any(isinstance(node, ast.Call) for node in tree.walk(statement)):
             self._forget(frame)
             self._passing[id(frame)] = statement
-            self._records[statement] = StepRecord(RandomState(_mentions_random(self.run.program)))
+            random = RandomState(_mentions_random(self.run.program))
+            self._records[statement] = StepRecord(random, batches=self._batch_counts(statement, frame))
+
+    def _batch_counts(self, statement: ast.stmt, frame: FrameType) -> BatchCounts | None:
+        """For the models that a variable holds, or that lie within reach of those that the statement reads."""
+        if "torch.nn" not in sys.modules:
+            return None
+        read, kind = tree.names_read(statement), objects.lookup("torch.nn.modules.batchnorm._BatchNorm")
+        near = {
+            name: v for name, v in frames.variables(frame).items() if name in read or objects.is_module(v)
+        }
+        models = objects.modules(near).values()
+        layers = {layer for model in models for layer in model.modules() if isinstance(layer, kind)}
+        return BatchCounts(layers).record() if layers else None
 
     def leaving(self, statement: ast.stmt, frame: FrameType) -> None:
         if tree.function_of(statement) or tree.loops_around(statement):  # it may run again unannounced
@@ -111,6 +126,8 @@ class _Probe:
             record.attributes = [
                 (o, name, vars(o)[name]) for o, name in owners if name in getattr(o, "__dict__", ())
             ]
+        if record.batches:
+            record.batches.record()
         if record.gradients:
             made = (variables[name] for name in self._made if name in variables)
             record.gradients.record(t for t in made if objects.is_tensor(t) and t.is_leaf)

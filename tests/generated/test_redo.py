@@ -88,12 +88,14 @@ STOPPED = {
 }
 
 
+def with_twin(made):
+    setup, cell = made.cells
+    return replace(made, cells=(setup, replace(cell, oracle=cell.source.replace("out // 1", "out.floor()"))))
+
+
 def outcome(lines, base):
     lines = textwrap.indent(textwrap.dedent(lines).strip(), " " * 12)
-    made = notebook(TRAINER.format(base=base, lines=lines))
-    setup, cell = made.cells
-    twin = replace(cell, oracle=cell.source.replace("out // 1", "out.floor()"))
-    verdict = judge(replace(made, cells=(setup, twin)))
+    verdict = judge(with_twin(notebook(TRAINER.format(base=base, lines=lines))))
     return verdict.outcome, verdict.detail
 
 
@@ -114,3 +116,25 @@ def test_a_backward_function_without_effects_may_run_twice():
 def test_the_cell_stops_where_that_state_is_gone(name, base):
     found, detail = outcome(STOPPED[name], base)
     assert found == "stopped" and "missing-derivative" in detail, detail
+
+
+def test_a_statement_that_earlier_fixes_have_edited_is_redone_from_its_latest_start():
+    made = notebook("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                self.passes += 1
+                out = super().forward(x)
+                return out - out // 1 if self.passes > 2 else out
+        model = Net(3, 2)
+        model.passes = 0
+        CHOOSE
+        BUILD
+        for x, y in batches * 2:
+            out = model(x * 2)
+            loss = torch.cat([out, torch.ones(1, 2)]).pow(2).mean()
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """)
+    verdict = judge(with_twin(made))
+    assert verdict.outcome == "repaired", verdict.detail
