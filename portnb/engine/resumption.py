@@ -122,6 +122,10 @@ def _resumption(evidence: Evidence, index: int, fix: Fix, redo: Redo) -> Resumpt
     # Its variables have not been assigned yet, and a live action may have moved them since.
     record = StepRecord(record.random if plan.draws_again else None, {}, record.attributes)
     start = Start(record, start.attributes - redo.stored)
+    if start.attributes and (kept := start.attributes & effects.of(evidence, *plan.reused).memory("store")):
+        if kept & effects.of(evidence, statement, without=plan.reused).memory("store"):
+            raise Refusal(f"a part of `{tree.brief(statement)}` would happen twice")
+        start.attributes -= kept  # assigned by the parts that do not run again
     passes = [
         site for site in evidence.stack[index:] if autograd_trail.differentiated(evidence.program, site.node)
     ]

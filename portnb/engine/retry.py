@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from portnb.facts import effects, library, stack
-from portnb.facts.answer import Answer
+from portnb.facts import values as known
+from portnb.facts.answer import Answer, yes
 from portnb.facts.effects import Effects
 from portnb.facts.evidence import Evidence, Site
 from portnb.facts.interpreter import in_order
@@ -96,6 +97,12 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
         if not any(tree.contains(outer, node) for outer in retry.reused):
             _reuse(retry, node, evidence, fix)
     again = [node for node in done if not any(tree.contains(outer, node) for outer in retry.reused)]
+    for node in again:
+        later = [part for part in retry.reused if done.index(part) > done.index(node)]
+        if later and _is_a_value(node, evidence):
+            answer = _is_disturbed(evidence, effects.of(evidence, node), later)
+            if answer.is_yes:
+                raise Refusal(f"`{tree.brief(node)}` is needed as it was, and {answer.reason}")
     calling: list[tuple[Any, ast.AST]] = []
     if fix.retry is None:  # a rule that names the place vouches for the call that failed there
         for inner in evidence.stack[index + 1 :]:
@@ -175,9 +182,26 @@ def _reuse(retry: Retry, node: ast.AST, evidence: Evidence, fix: Fix) -> None:
     done = effects.of(evidence, node)
     holds_graph = bool(autograd_graph.walk(value, limit=1))
     outdated = is_edited(fix, node, done) or (holds_graph and fix.redo) or (fix.live and done.runs_a_module)
-    if not outdated and not done.only("exit").is_yes:
+    has_acted = not done.only("exit").is_yes
+    if not outdated and (has_acted or _is_disturbed(evidence, done, retry.reused).is_yes):
         retry.reused[node] = value
         retry.draws_again &= not done.of_kind("draw", "unknown")
+
+
+def _is_a_value(node: ast.AST, evidence: Evidence) -> bool:
+    """Whether a node computes something, or reads a number. A name for an object gives the same object again."""
+    if isinstance(node, (ast.Name, ast.Attribute)):
+        return all(value.kind == "constant" for value in effects.values_of(evidence, node))
+    return isinstance(node, (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, *tree.COMPREHENSIONS))
+
+
+def _is_disturbed(evidence: Evidence, earlier: Effects, reused: Iterable[ast.AST]) -> Answer:
+    """Whether the parts that keep their values have changed what an earlier part reads, as in `len(q) * q.pop()`."""
+    later = effects.of(evidence, *reused)
+    if rebound := later.names("bind") & earlier.names("read"):
+        return yes(f"`{min(rebound)}` has been assigned since it was read")
+    changes = Effects(tuple(later.of_kind("store", "write")))
+    return changes.changes(earlier.memory("read") - {known.GRADIENTS})
 
 
 def _earlier(site: Site) -> Iterator[ast.AST]:

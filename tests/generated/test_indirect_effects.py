@@ -72,6 +72,13 @@ class Entry:
     size: int
     def __post_init__(self):
         log.append(1)
+class Clock:
+    def __init__(self):
+        self.time = 1
+    def tick(self):
+        self.time += 1
+        return self.time / 9
+clock, queue = Clock(), [0.5] * 9
 counter, norm = Counter(), nn.BatchNorm1d(2, eps=0.1).to(device)
 twice = lambda out, z: torch.cat([norm(out), norm(out * 2), z]).pow(2).mean()
 """
@@ -81,6 +88,9 @@ TRIED_AGAIN = {
     "a length": "len(counter) * JOIN",
     "a format": "len(f'{counter}') * JOIN",
     "a dataclass": "Entry(1).size * JOIN",
+    "an attribute that a finished call has assigned": "clock.tick() * JOIN",
+    "a read of an attribute before such a call": "clock.time / 9 * clock.tick() * JOIN",
+    "a length before a pop": "len(queue) / 9 * queue.pop() * JOIN",
     "a BatchNorm that has run twice": "twice(out, z)",
     "a BatchNorm in a comprehension": "sum([torch.cat([norm(out), t]).pow(2).mean() for t in (y, z)])",
 }

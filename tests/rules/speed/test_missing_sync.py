@@ -278,6 +278,22 @@ def test_a_step_function_from_an_earlier_cell_gets_its_sync(xla):
     assert "opt.step()\n    torch_xla.sync()" in "".join(xla.cells())
 
 
+def test_a_step_that_has_its_model_through_self_gets_its_sync(xla):
+    xla.run(MODEL)
+    result = xla.port("""
+        class Trainer:
+            def __init__(self, model, opt):
+                self.opt = opt
+                self.model = model
+            def fit(self, stream):
+                for x, y in stream:
+                    F.cross_entropy(self.model(x), y).backward()
+                    self.opt.step()
+        Trainer(model, opt).fit(batches[:2])
+    """)
+    assert "self.opt.step()\n            torch_xla.sync()" in result.source
+
+
 def test_acting_between_an_agents_updates_gets_its_own_sync(xla, plain):
     cell = """
 def act(state):
