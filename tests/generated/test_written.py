@@ -225,6 +225,11 @@ AFTER_A_PLAIN_CELL = {
         "for x, y in batches:\n    if on_gpu:\n        x, y = x.cuda(), y.cuda()\n    y = y + shift\n    STEP\n"
         "assert shift.device == model[0].weight.device and host.is_cpu",
     ),
+    "a row of a tensor that a helper would have placed": (
+        "on_gpu = torch.cuda.is_available()\ndef place(value):\n    return value.cuda() if on_gpu else value\n"
+        "if on_gpu:\n    model.cuda()\nBUILD\ntable = place(torch.zeros(2, 2))\nrow = table[1]",
+        "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP\n    row.add_(y.mean(0))",
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",

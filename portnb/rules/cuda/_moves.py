@@ -149,7 +149,14 @@ def _held(evidence: Evidence, calls: list[ast.Call]) -> list[moves.Variable]:
                 if objects.is_module(_read(evidence, s.targets[0])) or _gives(program, s.value, call)
             ]
     variables = [variable for target in targets if (variable := evidence.variable(target))]
-    return [variable for variable in variables if objects.tensors_in(variable.read())]
+    return [variable for variable in variables if _can_follow(evidence, variable.read())]
+
+
+def _can_follow(evidence: Evidence, value: object) -> bool:
+    """A tensor that the cell changes, and that a move would part from its views, stays where it is."""
+    if not (tensors := objects.tensors_in(value)) or objects.is_module(value):
+        return bool(tensors)
+    return sharing.has_views(evidence, tensors).is_no or not effects.cell_changes(evidence, value)
 
 
 def _gives(program: Program, build: ast.expr, move: ast.Call) -> bool:

@@ -8,6 +8,7 @@
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first |
 | `batch_norm` | tracks a smaller variance | add the difference |
 | `count_nonzero` | counts in the input's dtype | a sum |
+| `contiguous` of a transposed or sliced tensor | gives a view, so a change in place reaches both | `clone` |
 | `diagonal` of three or more axes | other elements | move the axes last |
 | `amax`, `amin` with no `dim` | reduces nothing | name every axis |
 | `avg_pool` with `divisor_override` | other values at a padded edge | call it on the CPU |
@@ -25,7 +26,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import dataflow, placement
+from portnb.facts import dataflow, placement, sharing
 from portnb.fixes import host_call
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
@@ -151,6 +152,48 @@ def _has_several_factors(call: _Call) -> bool:
     return len({tree.constant(tree.argument(other, 1, "upscale_factor")) for other in calls}) > 1
 
 
+def _shows_as_a_view(call: _Call) -> bool:
+    """XLA has no strides, so there every tensor is contiguous already."""
+    program, given = call.evidence.program, call.argument(0, "input")
+    if (
+        given is None
+        or tree.arguments(call.node)
+        or not any(map(_skips_memory, flow.origins(program, given)))
+    ):
+        return False
+    if getattr(tree.parent(call.node), "attr", "") == "clone":
+        return False
+    statement = tree.statement_of(call.node)
+    names = tree.names_written(statement) | tree.names_read(given)
+    changed = (
+        tree.root_name(target) for target in map(_changed_in_place, tree.walk(tree.scope_of(given))) if target
+    )
+    return (
+        any(name and name.id in names for name in changed)
+        and sharing.can_copy(call.evidence, call.node).is_no
+    )
+
+
+def _skips_memory(node: ast.expr) -> bool:
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
+        return any(tree.text(index) not in (":", "...", "None") for index in node.slice.elts[1:])
+    return tree.last_name(node) in ("t", "T", "mT", "transpose", "permute", "movedim", "expand", "expand_as")
+
+
+def _changed_in_place(node: ast.AST) -> ast.expr | None:
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return node.value
+    return (
+        tree.receiver(node) if isinstance(node, ast.Call) and tree.method_name(node).endswith("_") else None
+    )
+
+
+def _clone(edit: Editor, call: _Call) -> None:
+    edit.append(call.node, ".clone()")
+
+
 def _widen(edit: Editor, call: _Call) -> None:
     given = call.argument(0, "input")
     assert given is not None
@@ -188,6 +231,7 @@ class _Op:
 _OTHER = "gives other values"
 OPS = (
     _Op("cumsum", "keeps the dtype of booleans and small integers", _widen, _may_be_narrow, True),
+    _Op("contiguous", "gives a view where the CPU makes a copy", _clone, _shows_as_a_view),
     _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
     _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
     _Op(

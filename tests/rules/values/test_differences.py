@@ -72,6 +72,19 @@ def test_an_op(new_shell, code):
     agrees_only_once_ported(new_shell, "", cell, "op-differs")
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "part = x[:, 1:].contiguous()\npart[part < 0] = -100",
+        "part = x.transpose(0, 1).contiguous()\nx += 1",
+        "def shift(ids):\n    part = ids[..., 1:].contiguous()\n    return part.clamp_(min=0)\npart = shift(x)",
+    ],
+)
+def test_a_contiguous_copy_that_is_changed_in_place(new_shell, code):
+    cell = f"x = start.clone().to(WHERE)\n{code}\ngot = [x.cpu(), part.cpu()]"
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
+
+
 @pytest.mark.parametrize("code", LAYERS_THAT_DIFFER)
 def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
     cell = """for fold in range(3):
@@ -133,6 +146,8 @@ def test_what_xla_gets_right_is_left_alone(nb):
         others = F.elu(x * 1, inplace=True), F.elu(start), x[0, 0].diagonal(dim1=-2, dim2=-1), x.amax(1), x.topk(2)
         sized = F.interpolate(x, scale_factor=2), F.interpolate(x, size=3), F.avg_pool2d(x, 2)
         normed = norm(x), host(start)
+        heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0].contiguous()
+        same += 1
     """)
     assert result.findings == []
 
