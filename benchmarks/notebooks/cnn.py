@@ -78,3 +78,5 @@ for images, labels in loader:
     torch_xla.sync()
     results.append(loss.item())
     correct += hits.item()
+for (_, norm, _), values in zip(model[:2], (16 * 8 * 8, 16 * 4 * 4), strict=True):
+    norm.running_var += (norm.running_var - 0.9**STEPS) / (values - 1)  # XLA tracks it over n, and not n - 1
