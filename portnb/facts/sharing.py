@@ -44,6 +44,8 @@ def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
 
 def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
     """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
+    if len(tensors) > 1 and live.overlapping(tensors):
+        return yes("two of its tensors share their memory, and would come apart", "observed")
     own, places = set(map(id, tensors)), frozenset(p for tensor in tensors for p in known.memory_of(tensor))
     for name, item in live.by_variable(evidence.variables) if tensors else ():
         if id(item) not in own and known.overlap(frozenset(known.memory_of(item)), places):

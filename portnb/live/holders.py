@@ -6,7 +6,7 @@ import gc
 import itertools
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from portnb.live import objects
@@ -53,6 +53,27 @@ def _referents(value: Any) -> list[Any]:
     if str(kind.__module__).startswith(("portnb", "IPython", "ipykernel", "matplotlib", "logging")):
         return []
     return value[:_WIDTH] if kind in (list, tuple) else gc.get_referents(value)[:_WIDTH]
+
+
+def overlapping(tensors: Iterable[Any]) -> list[Any]:
+    """Two of these CPU tensors that have an element in common, as after `Parameter(weight.t())`, if any have."""
+    torch = objects.lookup("torch")
+    dense = (
+        t for t in tensors if t.is_cpu and t.layout == torch.strided and not torch.nn.parameter.is_lazy(t)
+    )
+    ordered = sorted({id(t): t for t in dense if t.numel()}.values(), key=lambda tensor: tensor.data_ptr())
+    for first, second in itertools.pairwise(ordered):
+        start = (second.data_ptr() - first.data_ptr()) // first.element_size()
+        if start < _span(first):
+            marks = torch.zeros(max(_span(first), start + _span(second)), dtype=torch.bool, device="cpu")
+            marks.as_strided(first.shape, first.stride()).fill_(True)
+            if marks.as_strided(second.shape, second.stride(), start).any():
+                return [first, second]
+    return []
+
+
+def _span(tensor: Any) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def by_variable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

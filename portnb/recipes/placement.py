@@ -18,8 +18,9 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
         torch._C._swap_tensor_impl(old, new)
         old._backward_hooks = old._backward_hooks  # registers them again
         old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
-    for found in gc.get_objects() if any(t.requires_grad for t in moving) else ():
-        if issubclass(type(found), torch.optim.Optimizer) and set(moving) & set(vars(found).get("state", ())):
+    learn = any(t.requires_grad for t in moving)
+    for found in [o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer)] if learn else ():
+        if set(moving) & set(vars(found).get("state", ())):
             groups = found.param_groups
             found.load_state_dict(found.state_dict())  # puts its state beside the parameters
             found.param_groups = groups

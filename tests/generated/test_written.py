@@ -263,6 +263,43 @@ def test_a_view_of_the_weights_is_not_left_behind_by_a_move_that_was_skipped():
     assert verdict.outcome in ACCEPTABLE, verdict.detail
 
 
+TRANSPOSED_TIE = (
+    "model.extend([nn.Linear(2, 3), nn.Linear(3, 2)])\nmodel[4].weight = nn.Parameter(model[3].weight.t())\n"
+)
+UNPLACED = "for x, y in batches:\n    STEP\n"
+
+
+@pytest.mark.parametrize("training", ["CHOOSE\nBUILD\n" + TRAIN, "BUILD\n" + UNPLACED])
+def test_parameters_in_one_memory_are_not_parted(training):
+    verdict = judge(notebook(TRANSPOSED_TIE + training))
+    assert verdict.outcome == "stopped" and "lost-in-move" in verdict.detail, verdict.detail
+    verdict = judge(
+        after_a_plain_cell(TRANSPOSED_TIE + training.split("for")[0], "for" + training.split("for")[1])
+    )
+    assert verdict.outcome in ("unchanged", "repaired") and verdict.stayed_on_cpu, verdict.detail
+
+
+def test_parameters_that_only_lie_in_one_storage_move():
+    halves = "whole = torch.randn(2, 4)\nmodel.extend([nn.Linear(2, 2), nn.Linear(2, 2)])\n"
+    halves += "model[3].weight, model[4].weight = map(nn.Parameter, whole.chunk(2, 1))\ndel whole\n"
+    verdict = judge(notebook(halves + "CHOOSE\nBUILD\n" + TRAIN))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+def test_a_model_that_shares_layers_with_a_trained_one_does_not_renew_them():
+    made = after_a_plain_cell("BUILD\nprobe = nn.Sequential(model[0], nn.Linear(5, 1))", UNPLACED)
+    later = notebook("total = probe(batches[0][0]).sum().item()").cells[1]
+    verdict = judge(replace(made, cells=(*made.cells, later)))
+    assert verdict.outcome in ACCEPTABLE, verdict.detail
+
+
+def test_a_model_that_is_built_on_moved_layers_moves_where_it_is_made():
+    earlier = "CHOOSE\nprobe = nn.Sequential(model[0], nn.Linear(5, 1))"
+    made = after_a_plain_cell(earlier, "BUILD\n" + TRAIN + "total = probe(x).sum().item()")
+    verdict = judge(made)
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
 def test_an_op_that_fails_after_it_has_written_is_not_tried_again():
     verdict = judge(
         notebook("CHOOSE\nBUILD\ntable = torch.zeros(2, 2)\n" + TRAIN + "    table[0].addmv_(y.t(), x[:, 0])")

@@ -128,8 +128,25 @@ class Relocation:
         """Not if that would part it from a NumPy array or a view, which may change, also in a later cell."""
         if not sharing.has_views(self.evidence, objects.tensors_in(value)).is_no:
             return False
+        if objects.is_module(value) and self._shares_layers_that_move_later(source, value):
+            return False
         learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
         return learns or sharing.can_copy(self.evidence, source).is_yes
+
+    def _shares_layers_that_move_later(self, source: ast.expr, model: Any) -> bool:
+        """`.to` where it is made would renew those layers, and part them from their optimizer."""
+        if len(objects.devices_of(model)) < 2:
+            return False
+        program, own = placement.of_every_cell(self.evidence).program, set(map(id, model.parameters()))
+        for call in program.nodes(ast.Call):
+            is_move = placement.is_pasted_move(call) or tree.method_name(call) == "to"
+            if is_move and program.order(call) > program.order(source):
+                other = self.evidence.value(
+                    call.args[0] if placement.is_pasted_move(call) else tree.receiver(call)
+                )
+                if objects.is_module(other) and not own.isdisjoint(map(id, other.parameters())):
+                    return True
+        return False
 
     def _is_lasting(self, node: ast.expr, value: Any) -> bool:
         """Whether something from an earlier cell is worth moving for good. Data that is used once is not."""

@@ -9,7 +9,8 @@ stay on the old tensors, and so does a list that is kept for clipping or for a m
 That function is pasted above it. It keeps each parameter the object that it was.
 
 The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
-since been trained apart are tied again only on request.
+since been trained apart are tied again only on request. Two parameters in one memory, as after
+`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
 """
 
 from __future__ import annotations
@@ -17,13 +18,14 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from portnb.facts import placement
 from portnb.facts.answer import no
 from portnb.fixes import module_move
-from portnb.live import moves, objects
+from portnb.live import holders, moves, objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_move, on_source
 from portnb.source import flow, pasting, tree
@@ -35,7 +37,14 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if not module_move.changes_device(evidence, call, module):
         return
-    if losses := _lasting(module_move.losses(evidence, module), call):
+    if pair := holders.overlapping(module.parameters()):
+        one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))
+        cause = (
+            f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
+            "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
+        )
+        yield replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
+    elif losses := _lasting(module_move.losses(evidence, module), call):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
 
