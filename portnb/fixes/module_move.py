@@ -45,9 +45,12 @@ def plan(evidence: Evidence, model: ast.expr) -> Move:
             return Move(model, made)
     count = before.index(on_cpu[-1]) + 1 if on_cpu else 0
     assignments = (s for s in before[:count] if isinstance(s, ast.Assign))
-    holding = tuple(s for s in assignments if sharing.may_share(evidence, s.value, model).value)
+    shares = {s: sharing.may_share(evidence, s.value, model).value for s in assignments}
+    holding = tuple(s for s in shares if shares[s])
+    in_doubt = [s for s in shares if shares[s] is None and tree.names_read(model) & tree.names_read(s)]
     users = (s for s in before[count:] if tree.text(model) in tree.text(s))
-    in_place = bool(losses(evidence, live) if is_module else holding)
+    to_come = [s for s in (*holding, *in_doubt) if not (is_module and evidence.program.has_run(s))]
+    in_place = bool(to_come or (is_module and losses(evidence, live)))
     return Move(model, next(users, tree.statement_of(model)), in_place, holding)
 
 

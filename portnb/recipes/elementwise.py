@@ -1,5 +1,7 @@
 """Activations and other pointwise ops that lack a derivative or a kernel on the device."""
 
+import typing
+
 import torch
 
 
@@ -77,3 +79,9 @@ def complex_abs_by_parts(input: torch.Tensor) -> torch.Tensor:
     squared = torch.view_as_real(input.resolve_conj()).square().sum(-1)
     zero = squared == 0  # the root's gradient is infinite there
     return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def floor_divided(left: typing.Any, right: typing.Any) -> typing.Any:
+    """`left // right`, which for tensors has a derivative only in this form."""
+    has_tensor = torch.is_tensor(left) or torch.is_tensor(right)
+    return torch.div(left, right, rounding_mode="floor") if has_tensor else left // right

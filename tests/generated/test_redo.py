@@ -138,3 +138,23 @@ def test_a_statement_that_earlier_fixes_have_edited_is_redone_from_its_latest_st
     """)
     verdict = judge(with_twin(made))
     assert verdict.outcome == "repaired", verdict.detail
+
+
+def test_a_helper_that_gets_a_derivative_still_serves_numbers_and_arrays():
+    made = notebook("""
+        def fraction(out):
+            return out - out // 1
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            loss = F.mse_loss(fraction(model(x)), y)
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+        number, array = fraction(2.5), fraction(np.arange(3) / 2)
+    """)
+    setup, cell = made.cells
+    twin = cell.source.replace("out // 1", "(out.floor() if torch.is_tensor(out) else out // 1)")
+    verdict = judge(replace(made, cells=(setup, replace(cell, oracle=twin))))
+    assert verdict.outcome == "repaired", verdict.detail

@@ -230,6 +230,10 @@ AFTER_A_PLAIN_CELL = {
         "if on_gpu:\n    model.cuda()\nBUILD\ntable = place(torch.zeros(2, 2))\nrow = table[1]",
         "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP\n    row.add_(y.mean(0))",
     ),
+    "parameters that this cell holds above its optimizer and its move": (
+        "pass",
+        DEVICE + HOLD + "BUILD\nmodel = model.to(device)\n" + CLIP,
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",

@@ -19,6 +19,7 @@ import ast
 import re
 from typing import Any
 
+from portnb.facts import dataflow
 from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error
@@ -26,6 +27,7 @@ from portnb.rules.autograd import _cuts, _substitutes
 from portnb.rules.autograd._derivatives import ATTENTION, FLOOR, Op, op_named
 from portnb.rules.autograd._failure import Backward
 from portnb.source import tree
+from portnb.source.program import Program
 
 SIGN = "The message names the op. If it ends in `_backward`, a second derivative was asked for."
 SOURCES = (
@@ -151,4 +153,13 @@ def _floor(edit: Editor, use: Any) -> None:
         edit.replace(use, f'{tree.text(use.target)}.div_({tree.text(use.value)}, rounding_mode="floor")')
     elif not any(isinstance(a, ast.BinOp) and isinstance(a.op, ast.FloorDiv) for a in tree.ancestors(use)):
         operands = f"{tree.text(use.left)}, {tree.text(use.right)}"
-        edit.replace(use, f'{edit.name("torch.div", use)}({operands}, rounding_mode="floor")')
+        if _has_other_callers(edit.program, use):
+            edit.replace(use, f"{edit.recipe('elementwise.floor_divided', use)}({operands})")
+        else:
+            edit.replace(use, f'{edit.name("torch.div", use)}({operands}, rounding_mode="floor")')
+
+
+def _has_other_callers(program: Program, use: ast.expr) -> bool:
+    """A helper may also be given numbers or arrays. A module's `forward` is not."""
+    function = tree.function_of(use)
+    return function is not None and function.name != "forward" and dataflow.depends_on_caller(program, use)
