@@ -234,6 +234,11 @@ AFTER_A_PLAIN_CELL = {
         "pass",
         DEVICE + HOLD + "BUILD\nmodel = model.to(device)\n" + CLIP,
     ),
+    "a tensor in a dict that a helper would have placed": (
+        "on_gpu = torch.cuda.is_available()\ndef place(value):\n    return value.cuda() if on_gpu else value\n"
+        "if on_gpu:\n    model.cuda()\nBUILD\ncounts = place(torch.zeros(2))\nheld = {'counts': counts}",
+        "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP\n    held['counts'] += y.mean(0)",
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",

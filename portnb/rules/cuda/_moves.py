@@ -13,7 +13,7 @@ from portnb.live import moves, objects
 from portnb.model import Undo
 from portnb.rules import MISSING, Editor, Evidence
 from portnb.rules.cuda import _gpu
-from portnb.source import flow, tree
+from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
@@ -123,18 +123,25 @@ def catch_up(edit: Editor, calls: Sequence[ast.Call]) -> Live | None:
     earlier = [call for call in calls if tree.cell_of(call).key != here]
     if not earlier or evidence.namespace is None:
         return None
-    models = filter(objects.is_module, (variable.read() for variable in _held(evidence, earlier)))
-    changed = [model for model in models if effects.cell_changes(evidence, model)]
-    tensors = [tensor for model in changed for tensor in objects.tensors_in(model) if tensor.is_cpu]
-    edit.require(~sharing.has_views_since_a_move(evidence, tensors))
-    return partial(_move, evidence, earlier)
+    moving: list[tuple[moves.Variable, bool]] = []  # each with whether it gets a copy
+    for variable, is_new in _held(evidence, earlier):
+        value = variable.read()
+        is_changed = effects.cell_changes(evidence, value)
+        tensors = [tensor for tensor in objects.tensors_in(value) if tensor.is_cpu and is_changed]
+        if objects.is_module(value):
+            edit.require(~sharing.has_views_since_a_move(evidence, tensors))
+        elif tensors and not sharing.has_views(evidence, tensors).is_no:
+            continue  # it stays with its views, until a statement needs it on the device
+        moving.append((variable, not is_new and not is_changed))
+    return partial(_move, moving)
 
 
-def _move(evidence: Evidence, calls: list[ast.Call]) -> Undo:
-    return moves.together([variable.move(xla.device()) for variable in _held(evidence, calls)])
+def _move(moving: list[tuple[moves.Variable, bool]]) -> Undo:
+    return moves.together([variable.move(xla.device(), copy=copy) for variable, copy in moving])
 
 
-def _held(evidence: Evidence, calls: list[ast.Call]) -> list[moves.Variable]:
+def _held(evidence: Evidence, calls: list[ast.Call]) -> list[tuple[moves.Variable, bool]]:
+    """The variables that the calls would have put on a GPU, each with whether its statement made its value."""
     program = evidence.program
     ran = [s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)]
     targets: list[ast.expr] = []
@@ -148,15 +155,11 @@ def _held(evidence: Evidence, calls: list[ast.Call]) -> list[moves.Variable]:
                 for s in built
                 if objects.is_module(_read(evidence, s.targets[0])) or _gives(program, s.value, call)
             ]
-    variables = [variable for target in targets if (variable := evidence.variable(target))]
-    return [variable for variable in variables if _can_follow(evidence, variable.read())]
-
-
-def _can_follow(evidence: Evidence, value: object) -> bool:
-    """A tensor that the cell changes, and that a move would part from its views, stays where it is."""
-    if not (tensors := objects.tensors_in(value)) or objects.is_module(value):
-        return bool(tensors)
-    return sharing.has_views(evidence, tensors).is_no or not effects.cell_changes(evidence, value)
+    return [
+        (variable, (made := scopes.assigned(target)) is not None and sharing.is_temporary(evidence, made))
+        for target in targets
+        if (variable := evidence.variable(target)) and objects.tensors_in(variable.read())
+    ]
 
 
 def _gives(program: Program, build: ast.expr, move: ast.Call) -> bool:
