@@ -20,6 +20,7 @@ from portnb.runtime.instrument import has_handler
 from portnb.source import tree
 
 _MODULE_CALLS = ("Module._call_impl", "Module._call_impl.<locals>.inner", "Module._wrapped_call_impl")
+_COMPUTATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, *tree.COMPREHENSIONS)
 
 
 class Refusal(Exception):
@@ -35,9 +36,7 @@ def insist(answer: Answer) -> None:
 class Retry:
     site: Site
     reused: dict[ast.AST, Any] = field(default_factory=dict)  # finished parts, which are not run again
-    layers: dict[Any, int] = field(
-        default_factory=dict
-    )  # the calls that have counted the batch, and will recur
+    layers: dict[Any, int] = field(default_factory=dict)  # their calls that have counted the batch
     failed_layer: Any = None  # that has counted the batch, and then failed
     draws_again: bool = True  # no reused part drew random numbers, so the random state can be put back
 
@@ -98,11 +97,9 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
             _reuse(retry, node, evidence, fix)
     again = [node for node in done if not any(tree.contains(outer, node) for outer in retry.reused)]
     for node in again:
-        later = [part for part in retry.reused if done.index(part) > done.index(node)]
-        if later and _is_a_value(node, evidence):
-            answer = _is_disturbed(evidence, effects.of(evidence, node), later)
-            if answer.is_yes:
-                raise Refusal(f"`{tree.brief(node)}` is needed as it was, and {answer.reason}")
+        _check_undisturbed(
+            evidence, node, [part for part in retry.reused if part in done[done.index(node) :]]
+        )
     calling: list[tuple[Any, ast.AST]] = []
     if fix.retry is None:  # a rule that names the place vouches for the call that failed there
         for inner in evidence.stack[index + 1 :]:
@@ -114,17 +111,25 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
     insist(effects.can_repeat(repeated, put_back))
     if (draws := repeated.of_kind("draw")) and effects.of(evidence, *retry.reused).of_kind("draw"):
         raise Refusal(f"`{tree.brief(draws[0].node)}` would draw other random numbers")
-    retry.failed_layer = _failed_batch_norm(evidence)
-    retry.layers = counted(
-        evidence, statement, [one for one in repeated.layers if one is not retry.failed_layer]
-    )
-    if retry.layers.get(retry.failed_layer):
-        retry.layers[retry.failed_layer] -= 1
+    _count_layers(retry, evidence, repeated.layers)
     if fix.retry is not None:
         retry.layers = {layer: calls for layer, calls in retry.layers.items() if layer in repeated.layers}
-    elif retry.reused and retry.layers:
-        _leave_out_reused(retry, evidence)
     return retry
+
+
+def _count_layers(retry: Retry, evidence: Evidence, suspects: list[Any]) -> None:
+    """Note the calls of BatchNorm layers that have finished, and that will be made again."""
+    statement, failed = retry.site.statement, _failed_batch_norm(evidence)
+    calls = counted(evidence, statement, [layer for layer in suspects if layer is not failed])
+    if failed in calls:
+        calls[failed] -= 1
+    if calls and retry.reused:
+        again = effects.of(evidence, statement, without=retry.reused).layers
+        for layer in effects.of(evidence, *retry.reused).layers:
+            if layer in again and layer in calls:
+                raise Refusal(f"`{type(layer).__name__}` has counted this batch more than once")
+        calls = {layer: count for layer, count in calls.items() if layer in again}
+    retry.layers, retry.failed_layer = calls, failed
 
 
 def counted(evidence: Evidence, statement: ast.stmt, suspects: list[Any]) -> dict[Any, int]:
@@ -142,15 +147,6 @@ def _failed_batch_norm(evidence: Evidence) -> Any:
     variables = next(map(frames.locals_of, inside), {})
     layer = variables.get("self") if "bn_training" in variables else None
     return layer if layer is not None and layer.training and layer.track_running_stats else None
-
-
-def _leave_out_reused(retry: Retry, evidence: Evidence) -> None:
-    """The calls inside the parts that keep their values do not recur."""
-    again = effects.of(evidence, retry.site.statement, without=retry.reused).layers
-    for layer in effects.of(evidence, *retry.reused).layers:
-        if layer in again and layer in retry.layers:
-            raise Refusal(f"`{type(layer).__name__}` has counted this batch more than once")
-    retry.layers = {layer: calls for layer, calls in retry.layers.items() if layer in again}
 
 
 def _finished(site: Site) -> list[ast.AST]:
@@ -188,11 +184,14 @@ def _reuse(retry: Retry, node: ast.AST, evidence: Evidence, fix: Fix) -> None:
         retry.draws_again &= not done.of_kind("draw", "unknown")
 
 
-def _is_a_value(node: ast.AST, evidence: Evidence) -> bool:
-    """Whether a node computes something, or reads a number. A name for an object gives the same object again."""
-    if isinstance(node, (ast.Name, ast.Attribute)):
-        return all(value.kind == "constant" for value in effects.values_of(evidence, node))
-    return isinstance(node, (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, *tree.COMPREHENSIONS))
+def _check_undisturbed(evidence: Evidence, node: ast.AST, reused: list[ast.AST]) -> None:
+    """A part that computes something, or reads a number, must give the same again. A name for an object does."""
+    if not reused or not isinstance(node, (ast.Name, ast.Attribute, *_COMPUTATIONS)):
+        return
+    if isinstance(node, _COMPUTATIONS) or {v.kind for v in effects.values_of(evidence, node)} <= {"constant"}:
+        answer = _is_disturbed(evidence, effects.of(evidence, node), reused)
+        if answer.is_yes:
+            raise Refusal(f"`{tree.brief(node)}` is needed as it was, and {answer.reason}")
 
 
 def _is_disturbed(evidence: Evidence, earlier: Effects, reused: Iterable[ast.AST]) -> Answer:

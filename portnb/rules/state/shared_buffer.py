@@ -23,6 +23,7 @@ from portnb.source import flow, pasting, tree
 _DELETED = r"Check failed: !buffer->IsDeleted\(\)"
 MESSAGES = (_DELETED,)
 SIGN = "Weights were copied, as into an average or a target network, and a step ended before either changed."
+_HELD = (ast.Name, ast.Attribute, ast.Subscript)
 _REMARK = "# on XLA only a result has its own memory"
 _TITLE = "A copy of the weights shares their buffer"
 
@@ -68,7 +69,7 @@ def _copies(evidence: Evidence) -> Iterator[ast.Call]:
         given, name = call.args[0], tree.method_name(call)
         if name == "copy_":
             loops = (loop for loop in tree.loops_around(call)[:1] if isinstance(loop, ast.For))
-            is_plain = not isinstance(given, ast.BinOp)
+            is_plain = isinstance(given, _HELD) or tree.method_name(given) in ("detach", "clone", "to")
             yield from (call for loop in loops if is_plain and "parameters()" in tree.text(loop.iter))
         elif name == "update_parameters":
             yield from () if flow.methods_named(program, name) else [call]

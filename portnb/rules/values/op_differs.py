@@ -154,30 +154,24 @@ def _has_several_factors(call: _Call) -> bool:
 
 def _shows_as_a_view(call: _Call) -> bool:
     """XLA has no strides, so there every tensor is contiguous already."""
-    program, given = call.evidence.program, call.argument(0, "input")
-    if (
-        given is None
-        or tree.arguments(call.node)
-        or not any(map(_skips_memory, flow.origins(program, given)))
-    ):
+    given, is_cloned = call.argument(0, "input"), getattr(tree.parent(call.node), "attr", "") == "clone"
+    if given is None or is_cloned or tree.arguments(call.node):
         return False
-    if getattr(tree.parent(call.node), "attr", "") == "clone":
+    origins = flow.origins(call.evidence.program, given)
+    if not (origins and all(map(_skips_memory, origins))):
         return False
-    statement = tree.statement_of(call.node)
-    names = tree.names_written(statement) | tree.names_read(given)
-    changed = (
-        tree.root_name(target) for target in map(_changed_in_place, tree.walk(tree.scope_of(given))) if target
-    )
-    return (
-        any(name and name.id in names for name in changed)
-        and sharing.can_copy(call.evidence, call.node).is_no
-    )
+    names = tree.names_written(tree.statement_of(call.node)) | tree.names_read(given)
+    changed = filter(None, map(_changed_in_place, tree.walk(tree.scope_of(given))))
+    is_changed = any(getattr(tree.root_name(target), "id", "") in names for target in changed)
+    return is_changed and sharing.can_copy(call.evidence, call.node).is_no
 
 
 def _skips_memory(node: ast.expr) -> bool:
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
-        return any(tree.text(index) not in (":", "...", "None") for index in node.slice.elts[1:])
-    return tree.last_name(node) in ("t", "T", "mT", "transpose", "permute", "movedim", "expand", "expand_as")
+    """As a transposition does, or some columns of all rows."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple) and node.slice.elts:
+        rows, *others = map(tree.text, node.slice.elts)
+        return rows in (":", "...") and any(index not in (":", "...", "None") for index in others)
+    return tree.last_name(node) in ("t", "T", "mT", "transpose", "permute", "movedim")
 
 
 def _changed_in_place(node: ast.AST) -> ast.expr | None:
@@ -185,9 +179,8 @@ def _changed_in_place(node: ast.AST) -> ast.expr | None:
         return node.target
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return node.value
-    return (
-        tree.receiver(node) if isinstance(node, ast.Call) and tree.method_name(node).endswith("_") else None
-    )
+    is_in_place = isinstance(node, ast.Call) and tree.method_name(node).endswith("_")
+    return tree.receiver(node) if is_in_place else None  # type: ignore[arg-type]
 
 
 def _clone(edit: Editor, call: _Call) -> None:

@@ -146,8 +146,11 @@ def test_what_xla_gets_right_is_left_alone(nb):
         others = F.elu(x * 1, inplace=True), F.elu(start), x[0, 0].diagonal(dim1=-2, dim2=-1), x.amax(1), x.topk(2)
         sized = F.interpolate(x, scale_factor=2), F.interpolate(x, size=3), F.avg_pool2d(x, 2)
         normed = norm(x), host(start)
-        heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0].contiguous()
+        heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0, 1:].contiguous()
         same += 1
+        row = x[0, 1:].contiguous()
+        row += 1
+        total = x.sum()
     """)
     assert result.findings == []
 
