@@ -180,7 +180,7 @@ def _changed_in_place(node: ast.AST) -> ast.expr | None:
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return node.value
     is_in_place = isinstance(node, ast.Call) and tree.method_name(node).endswith("_")
-    return tree.receiver(node) if is_in_place else None  # type: ignore[arg-type]
+    return tree.receiver(node) if is_in_place else None
 
 
 def _clone(edit: Editor, call: _Call) -> None:

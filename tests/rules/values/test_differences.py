@@ -148,9 +148,10 @@ def test_what_xla_gets_right_is_left_alone(nb):
         normed = norm(x), host(start)
         heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0, 1:].contiguous()
         same += 1
-        row = x[0, 1:].contiguous()
+        table = x * 3
+        row = table[0, 1:].contiguous()
         row += 1
-        total = x.sum()
+        total = table.sum()
     """)
     assert result.findings == []
 
