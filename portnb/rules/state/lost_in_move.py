@@ -27,7 +27,7 @@ from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.live import holders, moves, objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_move, on_source
+from portnb.rules import Editor, Evidence, Findings, on_move, on_reach, on_source
 from portnb.source import flow, pasting, tree
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
@@ -37,16 +37,30 @@ SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if not module_move.changes_device(evidence, call, module):
         return
-    if pair := holders.overlapping(module.parameters()):
-        one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))
-        cause = (
-            f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
-            "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
-        )
-        yield replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
+    if parted := _parted(evidence, call, module):
+        yield parted
     elif losses := _lasting(module_move.losses(evidence, module), call):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
+
+
+@on_reach(lambda program: filter(placement.is_pasted_move, program.nodes(ast.Call)))
+def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
+    """That keeps all but a shared memory, which the source of a model that is not yet made does not show."""
+    module, device = evidence.value(call.args[0]), placement.device_argument(evidence.program, call)
+    if objects.is_module(module) and device and placement.is_xla(evidence, device):
+        yield from filter(None, [_parted(evidence, call, module)])
+
+
+def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
+    if not (pair := holders.overlapping(module.parameters())):
+        return None
+    one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))
+    cause = (
+        f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
+        "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
+    )
+    return replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
 
 
 @on_source(after="optimizer-before-move")
