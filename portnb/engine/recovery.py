@@ -15,6 +15,7 @@ from portnb.engine.resumption import Resumption
 from portnb.engine.retry import Refusal
 from portnb.facts import stack
 from portnb.facts.evidence import Evidence, message_of
+from portnb.facts.step_records import StepRecords
 from portnb.model import Finding
 from portnb.runtime import handlers, instrumentable
 from portnb.runtime.alignment import align
@@ -79,7 +80,11 @@ class Recovery:
         self._handles += plan.prepare(
             lambda statements: self.run.runtime.fragments.run(self._latest(statements), site.frame)
         )
-        now = self.run.latest(tree.cell_of(site.node))
+        old = tree.cell_of(site.node)
+        now = self.run.latest(old)
+        retried = site.statement if old is now else align(old, now)[site.statement].own
+        if plan.first_try and retried:
+            self.run.observations.of(StepRecords).first_tries[retried] = plan.first_try
         return {new: value for node, value in plan.retry.reused.items() if (new := edits.follow(node, now))}
 
     def _latest(self, statements: list[ast.stmt]) -> list[ast.stmt]:

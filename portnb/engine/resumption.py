@@ -33,6 +33,7 @@ class Resumption:
     start: Start = field(default_factory=Start)  # of the statement that is tried again
     redo: Redo = field(default_factory=Redo)
     gradients: Gradients | None = None  # from before a backward pass that will run again
+    first_try: StepRecord | None = None  # what the reused parts have changed, as it was before them
 
     def prepare(self, run: Run) -> list[Any]:
         """Put things back and redo the step. Returns the handles of hooks that wait for the retry."""
@@ -120,17 +121,19 @@ def _resumption(evidence: Evidence, index: int, fix: Fix, redo: Redo) -> Resumpt
     start = Start.of(does, record)
     plan = retry.plan(evidence, index, fix, put_back_by([start], does) if record.attributes else set())
     # Its variables have not been assigned yet, and a live action may have moved them since.
+    first_try = StepRecord(None if plan.draws_again else record.random)
     record = StepRecord(record.random if plan.draws_again else None, {}, record.attributes)
     start = Start(record, start.attributes - redo.stored)
     if start.attributes and (kept := start.attributes & effects.of(evidence, *plan.reused).memory("store")):
         if kept & effects.of(evidence, statement, without=plan.reused).memory("store"):
             raise Refusal(f"a part of `{tree.brief(statement)}` would happen twice")
         start.attributes -= kept  # assigned by the parts that do not run again
+        first_try.attributes = [(o, name, old) for o, name, old in record.attributes if (id(o), name) in kept]
     passes = [
         site for site in evidence.stack[index:] if autograd_trail.differentiated(evidence.program, site.node)
     ]
     gradients = _gradients(evidence, passes[0]) if passes and fix.retry is None else None
-    return Resumption(plan, start, redo, gradients)
+    return Resumption(plan, start, redo, gradients, first_try)
 
 
 def _gradients(evidence: Evidence, site: Site) -> Gradients | None:

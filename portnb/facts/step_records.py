@@ -24,3 +24,17 @@ class StepRecord:
 
 class StepRecords(dict[ast.stmt, StepRecord]):
     """By statement, in the latest version of its cell."""
+
+    def __init__(self) -> None:
+        # For a retry that reuses finished parts: the state that those parts have changed, as it was before them.
+        self.first_tries: dict[ast.stmt, StepRecord] = {}
+
+    def join_first_try(self, statement: ast.stmt) -> None:
+        """Make a record that was just taken say how things stood before the statement's first try."""
+        if first := self.first_tries.pop(statement, None):
+            record, earlier = self[statement], {(id(owner), name) for owner, name, _ in first.attributes}
+            record.random = first.random or record.random
+            others = [
+                (o, name, value) for o, name, value in record.attributes if (id(o), name) not in earlier
+            ]
+            record.attributes = first.attributes + others

@@ -31,8 +31,8 @@ class StepRecorder(Observer):
         if isinstance(statement, tree.SCOPES):
             return
         if statement not in self._probes and statement in _step_statements(self.run.program):
-            self._records[statement] = record = StepRecord(batches=self._batch_counts(statement, frame))
-            self._probes[statement] = _Probe(self.run.program, statement, frame, record)
+            self._records[statement] = StepRecord(batches=self._batch_counts(statement, frame))
+            self._probes[statement] = _Probe(self.run.program, statement, frame, self._records)
         if probe := self._probes.get(statement):
             for slot in self.run.runtime.slots:  # an edited statement gets a new slot at each later edit
                 slot.probe = probe if slot.now.own is statement else slot.probe
@@ -41,6 +41,7 @@ class StepRecorder(Observer):
             self._passing[id(frame)] = statement
             random = RandomState(_mentions_random(self.run.program))
             self._records[statement] = StepRecord(random, batches=self._batch_counts(statement, frame))
+            self._records.join_first_try(statement)
 
     def _batch_counts(self, statement: ast.stmt, frame: FrameType) -> BatchCounts | None:
         """For the models that a variable holds, or that lie within reach of those that the statement reads."""
@@ -58,6 +59,7 @@ class StepRecorder(Observer):
         if tree.function_of(statement) or tree.loops_around(statement):  # it may run again unannounced
             self._forget(frame)
         self._passing.pop(id(frame), None)
+        self._records.first_tries.pop(statement, None)
 
     def _forget(self, frame: FrameType) -> None:
         if statement := self._passing.pop(id(frame), None):
@@ -68,20 +70,24 @@ class StepRecorder(Observer):
             if successor.own and old in self._records:
                 self._records[successor.own] = self._records[old]
             if successor.own and old in self._probes and not successor.changed:
-                self._probes[successor.own] = self._probes.pop(old)
+                self._probes[successor.own] = probe = self._probes.pop(old)
+                probe.statement = successor.own
         for frame, old in self._passing.items():
             self._passing[frame] = (successors[old].own if old in successors else None) or old
 
     def finish(self) -> None:
         self._records.clear()
+        self._records.first_tries.clear()
         self._probes.clear()
 
 
 class _Probe:
     """Runs before each visit to one statement, so all that can be worked out ahead is."""
 
-    def __init__(self, program: Program, statement: ast.stmt, frame: FrameType, record: StepRecord):
-        self._record, nodes = record, list(flow.runs(program, [statement]))
+    def __init__(self, program: Program, statement: ast.stmt, frame: FrameType, records: StepRecords):
+        self.statement, self._records = statement, records
+        self._record = record = records[statement]
+        nodes = list(flow.runs(program, [statement]))
         self._draws_elsewhere = _mentions_random(program) and any(
             "random" in program.called(n) for n in nodes
         )
@@ -131,6 +137,8 @@ class _Probe:
         if record.gradients:
             made = (variables[name] for name in self._made if name in variables)
             record.gradients.record(t for t in made if objects.is_tensor(t) and t.is_leaf)
+        if self._records.first_tries:
+            self._records.join_first_try(self.statement)
 
 
 def earlier_statements(statement: ast.stmt) -> list[ast.stmt]:

@@ -140,6 +140,34 @@ def test_a_statement_that_earlier_fixes_have_edited_is_redone_from_its_latest_st
     assert verdict.outcome == "repaired", verdict.detail
 
 
+@pytest.mark.parametrize(
+    "batch",
+    ["feeder.batch", "feeder.take()", "torch.randn(4, 3)", "torch.tensor(np.random.rand(4, 3)).float()"],
+)
+def test_a_statement_that_was_tried_again_is_redone_from_before_its_first_try(batch):
+    made = notebook(f"""
+        class Feeder:
+            def __init__(self):
+                self.position = 0
+            def take(self):
+                self.position += 1
+                return batches[self.position % 3][0]
+            batch = property(take)
+        feeder = Feeder()
+        np.random.seed(0)
+        CHOOSE
+        BUILD
+        for _, y in batches:
+            out = model({batch})
+            loss = F.mse_loss(out - out // 1, y.to(device))
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """)
+    verdict = judge(with_twin(made))
+    assert verdict.outcome == "repaired", verdict.detail
+
+
 def test_a_helper_that_gets_a_derivative_still_serves_numbers_and_arrays():
     made = notebook("""
         def fraction(out):

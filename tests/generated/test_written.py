@@ -239,6 +239,10 @@ AFTER_A_PLAIN_CELL = {
         "if on_gpu:\n    model.cuda()\nBUILD\ncounts = place(torch.zeros(2))\nheld = {'counts': counts}",
         "for x, y in batches:\n    x, y = place(x), place(y)\n    STEP\n    held['counts'] += y.mean(0)",
     ),
+    "gradients that wait for the next update": (
+        DEVICE + "BUILD\nmodel.to(device)\nmodel(batches[0][0].to(device)).sum().backward()",
+        "for x, y in batches:\n    MOVE\n    F.mse_loss(model(x), y).backward()\n    opt.step()\n    opt.zero_grad()",
+    ),
     "a group that is held before the move": (
         "BUILD\ngroup = opt.param_groups[0]\nif torch.cuda.is_available():\n    model.to('cuda')",
         "for x, y in batches:\n    group['lr'] /= 2\n    STEP",

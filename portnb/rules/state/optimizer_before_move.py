@@ -84,9 +84,11 @@ def _after_the_fact(edit: Editor, optimizers: list[Any], model: Any) -> Live | N
 
 
 def _reconnect(optimizers: list[Any], model: Any) -> None:
+    held = {parameter for optimizer in optimizers for parameter in objects.tensors_in(optimizer)}
     for optimizer in optimizers:
         orphans.follow(optimizer, model)
-    model.zero_grad()  # no optimizer has been clearing them
+    for parameter in {p for optimizer in optimizers for p in objects.tensors_in(optimizer)} - held:
+        parameter.grad = None  # no optimizer has been clearing it
 
 
 def _parameters_by_root(program: Program) -> dict[str, list[ast.Call]]:
