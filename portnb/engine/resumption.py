@@ -15,7 +15,7 @@ from portnb.engine.retry import Refusal, Retry, insist
 from portnb.facts import effects
 from portnb.facts.effects import Effects
 from portnb.facts.evidence import Evidence, Site
-from portnb.facts.step_records import StepRecord, StepRecords
+from portnb.facts.step_records import FirstTry, StepRecord, StepRecords
 from portnb.live import autograd_graph, autograd_trail, frames, objects, step_state
 from portnb.live.step_state import Gradients, RandomState
 from portnb.model import Fix
@@ -33,7 +33,7 @@ class Resumption:
     start: Start = field(default_factory=Start)  # of the statement that is tried again
     redo: Redo = field(default_factory=Redo)
     gradients: Gradients | None = None  # from before a backward pass that will run again
-    first_try: StepRecord | None = None  # what the reused parts have changed, as it was before them
+    first_try: FirstTry | None = None
 
     def prepare(self, run: Run) -> list[Any]:
         """Put things back and redo the step. Returns the handles of hooks that wait for the retry."""
@@ -121,19 +121,19 @@ def _resumption(evidence: Evidence, index: int, fix: Fix, redo: Redo) -> Resumpt
     start = Start.of(does, record)
     plan = retry.plan(evidence, index, fix, put_back_by([start], does) if record.attributes else set())
     # Its variables have not been assigned yet, and a live action may have moved them since.
-    first_try = StepRecord(None if plan.draws_again else record.random)
+    first_try = FirstTry(None if plan.draws_again else record.random, record.attributes, frozenset())
     record = StepRecord(record.random if plan.draws_again else None, {}, record.attributes)
     start = Start(record, start.attributes - redo.stored)
     if start.attributes and (kept := start.attributes & effects.of(evidence, *plan.reused).memory("store")):
         if kept & effects.of(evidence, statement, without=plan.reused).memory("store"):
             raise Refusal(f"a part of `{tree.brief(statement)}` would happen twice")
         start.attributes -= kept  # assigned by the parts that do not run again
-        first_try.attributes = [(o, name, old) for o, name, old in record.attributes if (id(o), name) in kept]
+        first_try.assigned = kept
     passes = [
         site for site in evidence.stack[index:] if autograd_trail.differentiated(evidence.program, site.node)
     ]
     gradients = _gradients(evidence, passes[0]) if passes and fix.retry is None else None
-    return Resumption(plan, start, redo, gradients, first_try)
+    return Resumption(plan, start, redo, gradients, first_try if plan.reused else None)
 
 
 def _gradients(evidence: Evidence, site: Site) -> Gradients | None:

@@ -22,19 +22,27 @@ class StepRecord:
     batches: BatchCounts | None = None
 
 
+@dataclass
+class FirstTry:
+    """A statement's record from before it failed, for a retry that reuses its finished parts."""
+
+    random: RandomState | None  # if those parts have drawn numbers
+    attributes: list[tuple[Any, str, Any]]
+    assigned: frozenset[Any]  # which of the attributes they have assigned
+
+
 class StepRecords(dict[ast.stmt, StepRecord]):
     """By statement, in the latest version of its cell."""
 
     def __init__(self) -> None:
-        # For a retry that reuses finished parts: the state that those parts have changed, as it was before them.
-        self.first_tries: dict[ast.stmt, StepRecord] = {}
+        self.first_tries: dict[ast.stmt, FirstTry] = {}
 
     def join_first_try(self, statement: ast.stmt) -> None:
-        """Make a record that was just taken say how things stood before the statement's first try."""
+        """Make the record of a retry say how things stood before the reused parts ran."""
         if first := self.first_tries.pop(statement, None):
-            record, earlier = self[statement], {(id(owner), name) for owner, name, _ in first.attributes}
+            record = self[statement]
+            now = {
+                (id(o), name): v for o, name, v in record.attributes if (id(o), name) not in first.assigned
+            }
+            record.attributes = [(o, name, now.get((id(o), name), v)) for o, name, v in first.attributes]
             record.random = first.random or record.random
-            others = [
-                (o, name, value) for o, name, value in record.attributes if (id(o), name) not in earlier
-            ]
-            record.attributes = first.attributes + others

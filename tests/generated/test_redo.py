@@ -168,6 +168,27 @@ def test_a_statement_that_was_tried_again_is_redone_from_before_its_first_try(ba
     assert verdict.outcome == "repaired", verdict.detail
 
 
+def test_a_counter_that_started_in_its_class_before_the_first_try_cannot_be_put_back():
+    made = notebook("""
+        class Feeder:
+            position = 0
+            def take(self):
+                self.position += 1
+                return batches[self.position % 3][0]
+        feeder = Feeder()
+        CHOOSE
+        BUILD
+        for _, y in batches:
+            out = model(feeder.take())
+            loss = F.mse_loss(out - out // 1, y.to(device))
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """)
+    verdict = judge(with_twin(made))
+    assert verdict.outcome == "stopped" and "missing-derivative" in verdict.detail, verdict.detail
+
+
 def test_a_helper_that_gets_a_derivative_still_serves_numbers_and_arrays():
     made = notebook("""
         def fraction(out):

@@ -10,7 +10,7 @@ from typing import Any
 
 from portnb.facts import placement, sharing, training
 from portnb.fixes import copies
-from portnb.live import moves, objects
+from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
 from portnb.rules.devices import _lineage
@@ -250,8 +250,8 @@ class Relocation:
         first = [
             s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"
         ] or sources
-        if not first or self._names_device(first[0]) or owner is MISSING:
-            return False
+        if not first or self._names_device(first[0]) or peek.attribute(owner, node.attr) is MISSING:
+            return False  # a property is computed each time
         source, target = first[0], moves.target_of(first[0])  # the last to be assigned
         if (len(first) > 1 and not _lineage.is_in_init(source)) or not self._can_start_on_device(
             source, value
