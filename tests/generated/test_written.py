@@ -262,6 +262,27 @@ def test_the_port_of_an_earlier_plain_cell_computes_what_the_cpu_does(name):
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
 
 
+@pytest.mark.parametrize(
+    "helper",
+    ["return value.cuda() if on_gpu else value", "value = value.to(device)\n    return value"],
+)
+@pytest.mark.parametrize(
+    "trial",
+    [
+        "trial = F.mse_loss(model(batches[0][0]), batches[0][1])",
+        "first = place(batches[0][0])\ntrial = torch.cat([model(first), place(batches[0][1])])",
+    ],
+)
+def test_a_cell_that_tried_a_model_which_a_helper_places_runs_in_the_ported_notebook(helper, trial):
+    placing = (
+        f"on_gpu = torch.cuda.is_available()\n{DEVICE}def place(value):\n    {helper}\nmodel = place(model)"
+    )
+    made = after_a_plain_cell(placing, "BUILD\nfor x, y in batches:\n    x, y = place(x), place(y)\n    STEP")
+    between = replace(notebook(trial).cells[1], ported=False)
+    verdict = judge(replace(made, cells=(*made.cells[:2], between, made.cells[2])))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
 def test_parameters_that_are_held_after_the_move_leave_it_plain(nb):
     setup, plain, ported = after_a_plain_cell(DEVICE + "model = model.to(device)\nBUILD\n" + HOLD, CLIP).cells
     nb.run(setup.source)

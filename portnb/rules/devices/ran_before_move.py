@@ -78,7 +78,10 @@ def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
     if not isinstance(node, ast.Name) or not objects.is_module(evidence.value(node)):
         return False
     program = evidence.program
-    made = set(itertools.chain.from_iterable(map(ast.walk, program.values(node))))
+    values = list(program.values(node))
+    if "xla" in objects.devices_of(evidence.value(node)):  # a helper need not place it for every caller
+        values += [part for value in values for part in _returned_by(program, value)]
+    made = set(itertools.chain.from_iterable(map(ast.walk, values)))
     for call in program.nodes(ast.Call):
         if placement.is_pasted_move(call) and len(call.args) > 1:
             moved, device = call.args[:2]
@@ -90,6 +93,13 @@ def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
         if is_its and placement.is_xla(evidence, device) and program.order(call) < program.order(node):
             return any(_is_new(program, part) for part in (call, *placement.device_origins(program, device)))
     return False
+
+
+def _returned_by(program: Program, value: ast.AST) -> Iterator[ast.expr]:
+    """What a helper gives back, as in `model = place(Net())`."""
+    for function in flow.callees(program, value) if isinstance(value, ast.Call) else ():
+        for returned in flow.returned(function):
+            yield from (returned, *program.values(returned))
 
 
 def _is_new(program: Program, node: ast.AST) -> bool:
@@ -111,6 +121,8 @@ def _is_placed(evidence: Evidence, node: ast.AST, returned: list[ast.Call], dept
         statements = map(tree.statement_of, evidence.program.bindings(node.id, node))
         origins = [getattr(s, "iter", None) or getattr(s, "value", s) for s in statements]
         return any(_is_placed(evidence, origin, returned, depth - 1) for origin in origins if origin)
+    if any(_is_placed(evidence, part, returned, depth - 1) for part in _returned_by(evidence.program, node)):
+        return True
     return any(_is_placed(evidence, part, returned, depth) for part in ast.iter_child_nodes(node))
 
 
