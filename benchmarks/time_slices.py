@@ -17,9 +17,7 @@ from typing import Any
 
 SLICE = 0.04  # seconds
 GRACE = 3.0  # seconds past its limit in which a process may still answer
-MEMORY_SHARE = (
-    0.125  # of the machine's, at which a process is stopped: compiling an unrolled LSTM can fill it
-)
+MEMORY_SHARE = 1 / 3  # of the machine's, at which a process is stopped: an unrolled LSTM can fill it
 
 _wall_clock = time.perf_counter
 _context = multiprocessing.get_context("forkserver")

@@ -255,7 +255,7 @@ def chart(results: dict[str, dict[str, list[Run]]], backend: str, path: Path) ->
     axes = Figure(figsize=(7.5, 3.6), layout="constrained").subplots()
     rivals = [best_rival(runs) for runs in results.values()]
     bars = axes.barh(list(results), [ratio for _, ratio, _ in rivals], color="#7f9cc4", height=0.6)
-    labels = [f"{'over ' * stopped}{ratio:.1f}: {label}" for label, ratio, stopped in rivals]
+    labels = [f"{'over ' * stopped}{ratio:.2f}: {label}" for label, ratio, stopped in rivals]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.axvline(1, color="#222222")
     axes.set(xlabel="the best rival's total time, where portnb's is 1", xmargin=0.4)
