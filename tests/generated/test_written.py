@@ -283,6 +283,16 @@ def test_a_cell_that_tried_a_model_which_a_helper_places_runs_in_the_ported_note
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
 
 
+@pytest.mark.parametrize("given", ["batches[0][0]", "batches[0][0].to(device)"])
+def test_a_plain_cell_that_placed_a_model_and_tried_it_runs_in_the_ported_notebook(given):
+    placing = (
+        f"{DEVICE}model = model.to(device)\ntrial = model({given})\ndef predict(x):\n    return model(x)"
+    )
+    step = "loss = F.mse_loss(predict(x), y); opt.zero_grad(); loss.backward(); opt.step()"
+    verdict = judge(after_a_plain_cell(placing, f"BUILD\nfor x, y in batches:\n    MOVE\n    {step}"))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
 def test_parameters_that_are_held_after_the_move_leave_it_plain(nb):
     setup, plain, ported = after_a_plain_cell(DEVICE + "model = model.to(device)\nBUILD\n" + HOLD, CLIP).cells
     nb.run(setup.source)

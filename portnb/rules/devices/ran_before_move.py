@@ -65,12 +65,8 @@ def ran_before_move(evidence: Evidence) -> Findings:
 
 
 def _ran_before_an_edit(program: Program) -> Iterator[Cell]:
-    """The earlier cells above which this run has edited another. Versions are numbered in order of time."""
-    edited = False
-    for cell in program.cells[:-1]:
-        if edited:
-            yield cell
-        edited = edited or cell.version > program.cell.key
+    """The earlier cells, from the first that this run has edited. Versions are numbered in order of time."""
+    return itertools.dropwhile(lambda cell: cell.version <= program.cell.key, program.cells[:-1])
 
 
 def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
