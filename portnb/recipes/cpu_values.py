@@ -83,7 +83,7 @@ def unbiased_variance(layer: torch.nn.Module, inputs: tuple[torch.Tensor], outpu
             axes, rate = [0] + list(range(2, x.dim())), norm.momentum
         n = torch.Size([x.shape[axis] for axis in axes]).numel()
         if x.device.type == "xla" and norm.training and norm.track_running_stats and n < 10_000:
-            variance = x.detach().float().var(axes)
+            variance, _ = torch.var_mean(x.detach().float(), axes)  # XLA traces `var` alone more slowly
             rate = 1 / norm.num_batches_tracked if rate is None else rate
             norm.running_var.data.add_(rate / n * (variance.mean(0) if variance.dim() > 1 else variance))
 
