@@ -38,6 +38,15 @@ REPAIRED = {
         except Exception as error:
             print("log: gave up")
     """,
+    "a trial on the CPU above the optimizer and the move": """
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        trial = model(batches[0][0])
+        BUILD
+        model = model.to(device)
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a guarded move below the optimizer": """
         on_gpu = torch.cuda.is_available()
         BUILD

@@ -61,7 +61,8 @@ def built_first(evidence: Evidence) -> Findings:
         early = is_certain and not module_move.uses_on_cpu(evidence, first, between)
         if early and not (planned := module_move.plan(evidence, first)).in_place:
             module_move.move(edit, planned)
-            live = partial(moves.in_place, model, "xla") if objects.is_module(model) else None
+            if objects.is_module(model) and tree.cell_of(planned.at).key != program.cell.key:
+                live = partial(moves.in_place, model, "xla")  # in this cell, the move has yet to run
         else:
             module_move.keep_parameters(edit, call)
             early = False
