@@ -6,6 +6,7 @@ Each fix added what it needed to the cell at hand. That cell may have been moved
 from __future__ import annotations
 
 import ast
+import difflib
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -65,6 +66,8 @@ def arrange(book: Json, drafts: Sequence[Draft], known: Mapping[str, str]) -> No
         _supply(part, known)
         _gather_helpers(book, part)
         _drop_needless_imports(part)
+    for draft in drafts:
+        _restore_blank_lines(draft)
 
 
 def _bound(statements: Iterable[ast.stmt]) -> set[str]:
@@ -188,3 +191,13 @@ def _remove(draft: Draft, statements: Sequence[ast.stmt]) -> None:
             above, below = above.rstrip() + gap if above.strip() else "", below.lstrip("\r\n")
         text = above + below
     draft.set(text)
+
+
+def _restore_blank_lines(draft: Draft) -> None:
+    """Where something was pasted and has gone again, the user's own spacing comes back."""
+    old, new, lines = draft.written.splitlines(True), draft.code.text.splitlines(True), []
+    for _, start, end, first, last in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        was, now = old[start:end], new[first:last]
+        lines += now if "".join(was + now).strip() else was
+    if lines != new and ast.dump(Cell("".join(lines)).tree) == ast.dump(draft.code.tree):
+        draft.set("".join(lines))

@@ -88,11 +88,13 @@ def with_xla_autocast(owner: typing.Any, precision: object = None) -> typing.Any
     return owner
 
 
-def without_inference_mode(model: typing.Any) -> typing.Any:
-    """XLA cannot run in inference mode, so the methods that turn it on get `no_grad` in its place."""
-    for name, method in inspect.getmembers(type(model), inspect.isfunction):
-        held = inspect.getclosurevars(method).nonlocals if method.__closure__ else {}
+def without_inference_mode(owner: typing.Any) -> typing.Any:
+    """XLA cannot run in inference mode, so a model's or a module's functions get `no_grad` in its place."""
+    is_module = inspect.ismodule(owner)
+    for name, function in inspect.getmembers(owner if is_module else type(owner), inspect.isfunction):
+        held = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
         context = getattr(held.get("ctx_factory"), "__self__", None)
         if isinstance(context, torch.inference_mode) and context.mode:
-            setattr(model, name, types.MethodType(torch.no_grad()(held["func"]), model))
-    return model
+            plain = torch.no_grad()(held["func"])
+            setattr(owner, name, plain if is_module else types.MethodType(plain, owner))
+    return owner

@@ -88,7 +88,7 @@ def scanned(layer: typing.Any, input: typing.Any, hx: typing.Any = None) -> typi
             outputs.append(output.flip(order))
         x = torch.cat(outputs, 2)
     final = tuple(map(torch.stack, zip(*finals, strict=True)))
-    output = Masked(x, lengths) if is_masked else x.transpose(0, 1) if layer.batch_first else x
+    output = type(input)(x, lengths) if is_masked else x.transpose(0, 1) if layer.batch_first else x
     return output, final if step is lstm_step else final[0]
 
 

@@ -16,6 +16,7 @@ Kind = Literal["cause", "consequence", "cut", "skipped"]
 _OF_TOO_LITTLE = re.compile(
     r"(Index|Key|Value|Assertion|ZeroDivision|Name|FileNotFound)Error|RuntimeError.*(size|shape|empty)"
 )
+_SCRIPT = re.compile(r"\w\.py\b")
 _FILLS = ("append", "extend", "add", "update", "insert", "setdefault")
 
 
@@ -45,6 +46,7 @@ def failures(
         error = errors.get(index, "")
         for statement in Cell(text).tree.body:
             lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+            written = "\n".join(text.splitlines()[lines[0] - 1 : lines[-1]])  # with its `!` lines
             reasons = [lacking[name] for name in sorted(_inputs(statement)) if name in lacking]
             if error and index not in found and outcome.failed_at <= lines[-1]:
                 reasons += _named_by(error, lacking, unfinished)
@@ -53,7 +55,7 @@ def failures(
             state: tuple[Kind, int] | None = next((reason for reason in reasons if reason[0] == "cut"), None)
             if failure := found.get(index):
                 state = ("consequence", index) if failure.kind == "cause" else (failure.kind, failure.origin)
-            elif any(skipped in tree.text(statement) for skipped in outcome.skipped):
+            elif any(skipped in written for skipped in outcome.skipped):
                 state = "skipped", index
             elif any(line in lines for line in outcome.cuts):
                 state = "cut", index
@@ -61,7 +63,7 @@ def failures(
                 lacking.pop(name, None)
             if state:
                 lacking |= dict.fromkeys(_outputs(statement), state)
-                unfinished.append((tree.text(statement), *state))
+                unfinished.append((written, *state))
         if error:
             found.setdefault(index, Failure(error))
     return found
@@ -89,7 +91,9 @@ def _named_by(
         if error.startswith("FileNotFoundError") and (
             stem := re.search(r"[^\W\d]+", name.rpartition("/")[2])
         ):
-            yield from ((kind, origin) for text, kind, origin in unfinished if stem[0] in text)
+            # A skipped script may write any file.
+            writers = (one for one in unfinished if stem[0] in one[0] or _SCRIPT.search(one[0]))
+            yield from ((kind, origin) for _, kind, origin in writers)
 
 
 def _inputs(statement: ast.stmt) -> set[str]:

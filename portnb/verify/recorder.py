@@ -181,8 +181,7 @@ class Recorder:
         self._read(record.outputs, record.losses, record.gradients, record.before)
         for name, theirs in comparison.near_gradients(record, self._leader).items() if self._leader else ():
             if not real[name].is_sparse:
-                with torch.no_grad():
-                    _overwrite(real[name], theirs)
+                _overwrite(real[name], theirs)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if optimizer is self._stepping:
@@ -196,7 +195,7 @@ class Recorder:
         self._read(record.outputs, record.losses, record.after, record.buffers)
         for name, theirs in self._leader.buffers.items() if self._leader else ():
             if name in buffers and comparison.is_near(record.buffers[name], theirs):
-                _overwrite(buffers[name].data if buffers[name].is_cpu else buffers[name], theirs)
+                _overwrite(buffers[name], theirs)
         self._begin()
         return record
 
@@ -255,7 +254,9 @@ def is_readable(value: Any) -> bool:
 
 
 def _overwrite(tensor: Any, values: Any) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+    """Autograd must not notice: a graph that is still to be differentiated may have saved the tensor."""
+    unseen = torch.autograd._unsafe_preserve_version_counter
+    with torch.no_grad(), torch.inference_mode() if tensor.is_inference() else unseen(tensor):
         tensor.copy_(values.to(tensor.dtype).to(tensor.device))
 
 

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from portnb.rehearsal.triage import Failure
 
 _SETTLED = 2  # steps at a loop's end that compile nothing
-_ONLY_SLOWER = ("host-read", "cpu-fallback", "one-core")  # listed, but no reason to stay off a TPU
+# Listed, but no reason to stay off a TPU.
+_ONLY_SLOWER = ("host-read", "cpu-fallback", "one-core", "data-parallel")
+# Nor are these, in a cell whose steps matched the original's: it has the same fault.
+_OF_ANY_DEVICE = ("not-learning", "loss-broadcast")
 _BLOCKERS = {
     "failure": ("cell fails", "cells fail"),
     "difference": ("cell differs from the CPU", "cells differ from the CPU"),
@@ -79,6 +82,7 @@ class _Table:
         self._kinds: Counter[str] = Counter()
         self._obstacles, self._notes = obstacles, list[str]()
         self._failed: set[int] = set()
+        self._matched: set[int] = set()  # the cells whose training steps are the original's
         self._losses: dict[str, list[float]] = {}
         self._evidence = "as far as the rules can tell: nothing was compared with the CPU"
 
@@ -113,6 +117,8 @@ class _Table:
             place = f" ({finding.place})" if finding.place else ""
             if finding.fix and not finding.fix.applied:
                 self._item(first[finding.key], "offer", f"Fix waits: {finding.title}{place}")
+            elif not finding.fix and finding.rule in _OF_ANY_DEVICE and cell in self._matched:
+                self._item(cell, "remark", f"{finding.title}, as in the original{place}")
             elif not finding.fix:
                 kind = "cause" if cell in self._failed else "remark" if finding.rule in remarks else "finding"
                 self._item(cell, "difference" if finding.rule == "verify" else kind, finding.title + place)
@@ -139,6 +145,8 @@ class _Table:
                 self._item(numbers[index], "difference", _difference(difference))
         for index, failure in verification.failures.items():
             self._add_failure(numbers[index], failure, numbers[failure.origin])
+        if not verification.stood_in:
+            self._matched = {n for n, row in self._rows.items() if row.agreement.startswith("matched in")}
         self._obstacles += verification.obstacles
         self._notes += ["This is XLA's CPU backend, not a TPU.", *verification.notes]
         name = "the port on the CPU" if verification.stood_in else "the original"

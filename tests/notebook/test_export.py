@@ -173,6 +173,14 @@ def test_what_a_deleted_cell_was_given_is_supplied_again(lab, plain):
     run_book(plain, lab.book, "assert y.is_xla and z.is_xla and saved['w'].is_xla")
 
 
+def test_a_helper_that_moves_to_its_own_cell_leaves_the_spacing_as_it_was(lab):
+    lab.add("import torch, torch_xla\ndevice = torch_xla.device()")
+    source = f"# Load it\n\nx = 1\n{LOAD}"
+    lab.add(f"%%port_tpu\n{source}")
+    ported = lab.export()[-1]
+    assert "on_device" in ported and ported.count("\n") == source.count("\n"), ported
+
+
 def test_only_helpers_that_are_used_are_written(lab):
     lab.add("import torch")
     cell = lab.add(f"%%port_tpu\n{LOAD}\nx = 1")

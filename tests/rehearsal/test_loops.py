@@ -3,6 +3,9 @@
 import pytest
 import rehearsals
 
+from portnb.rehearsal import triage
+from portnb.rehearsal.plan import CellOutcome
+
 SETUP = """
 import itertools, torch
 from torch import nn
@@ -71,6 +74,14 @@ def test_a_cause_is_told_from_its_consequences_and_from_the_cut(tmp_path):
         6: "cause",
     }
     assert [failures[index].origin for index in (2, 4, 5)] == [1, 3, 3]
+
+
+def test_a_file_may_be_missing_because_a_script_was_skipped():
+    cells = ["open('table.csv')", "!python train.py --epochs 3", "open('weights.pt')"]
+    errors = {0: "FileNotFoundError: 'table.csv'", 2: "FileNotFoundError: 'weights.pt'"}
+    outcomes = [CellOutcome(), CellOutcome(skipped={cells[1]: "it is a script"}), CellOutcome()]
+    failures = triage.failures(cells, errors, outcomes, None)
+    assert [(failure.kind, failure.origin) for failure in failures.values()] == [("cause", 0), ("skipped", 1)]
 
 
 def test_a_library_loop_is_cut(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import rehearsals
 from shells import HAS_XLA
 
+from portnb.model import Finding, Report
 from portnb.views import table
 from portnb.views.summary import summarise
 
@@ -76,6 +77,31 @@ assert torch.equal(layer.weight, layer.parametrizations.weight.original + (shift
 """
     found, said = verify([GPU, cell], [XLA, cell])
     assert found.matched, said
+
+
+def test_a_graph_with_batch_norm_may_outlive_the_step_of_another_optimizer(verify):
+    cell = """
+maker = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device)
+judge = nn.Linear(4, 1).to(device)
+first, second = (torch.optim.SGD(model.parameters(), lr=0.1) for model in (judge, maker))
+for _ in range(10**6):
+    made = maker(torch.randn(32, 4, device=device))
+    judge(made.detach()).square().mean().backward()
+    first.step()
+    judge(made).exp().mean().backward()
+    second.step()
+    sync()
+"""
+    found, said = verify([GPU, cell], [XLA, cell])
+    assert "matched in 6 steps" in said and not found.failures, said
+
+
+@pytest.mark.parametrize("rate, ready", [("0.1", True), ("0.2", False)])
+def test_a_fault_that_the_original_shares_is_no_reason_to_stay_off_a_tpu(verify, rate, ready):
+    found, _ = verify([GPU, BARE], [XLA, BARE.replace("0.1", rate)])
+    idle = Finding("Some parameters never learn", "", rule="not-learning")
+    summary = summarise([Report(2, BARE, "xla:0", findings=(idle,))], found, [1, 2])
+    assert summary.ready is ready and ("as in the original" in summary.rows[-1].items[-1]) is ready
 
 
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):

@@ -7,7 +7,7 @@ XLA tensors keep a version counter for their views, which inference mode forbids
     +with torch.no_grad():
 
 Functions that it decorated in earlier cells change too. Code that never meets XLA is left alone. A library's
-model whose methods turn it on, such as a `SentenceTransformer`, gets them with `no_grad`:
+functions and methods that turn it on, as a `SentenceTransformer`'s do, get `no_grad` from a pasted function:
 
     -model = SentenceTransformer(name, device=device)
     +model = without_inference_mode(SentenceTransformer(name, device=device))
@@ -18,6 +18,7 @@ The fix is safe: `no_grad` gives the same values, and also records no gradients.
 from __future__ import annotations
 
 import ast
+import sys
 from functools import partial
 
 from portnb.facts import library_objects
@@ -89,16 +90,19 @@ def _redecorate(variable: Variable) -> Undo | None:
 def set_elsewhere(evidence: Evidence) -> Findings:
     node, calls = evidence.site.node, evidence.library_calls()
     cause = f"`{tree.brief(node)}` runs under `torch.inference_mode`, {_FORBIDS}"
+    contexts = ((held, getattr(held.get("ctx_factory"), "__self__", None)) for _, held in calls)
+    decorated = [held for held, context in contexts if objects.is_instance(context, _NAMES[0])]
     model = tree.receiver(node) if tree.method_name(node) else getattr(node, "func", None)
-    context = getattr(calls[0][1].get("ctx_factory"), "__self__", None) if calls else None
-    if (
-        model
-        and objects.is_instance(context, _NAMES[0])
-        and objects.is_module(value := evidence.value(model))
-    ):
-        edit = Editor(evidence)
+    edit, owner, function = Editor(evidence), None, decorated[0]["func"] if decorated else None
+    if model and decorated and decorated[0] is calls[0][1] and objects.is_module(evidence.value(model)):
+        owner = evidence.value(model)
         edit.before(node, f"{edit.recipe(_RECIPE, node)}({tree.text(model)})")
-        live = partial(wrapping.apply, evidence, _RECIPE, value)
+    elif function and function.__qualname__.isidentifier() and not objects.is_users(function):
+        owner, top = sys.modules[function.__module__], tree.top_statement(node)
+        found = f'{edit.name("importlib.import_module", top)}("{function.__module__}")'
+        edit.before(top, f"{edit.recipe(_RECIPE, top)}({found})")
+    if owner is not None:
+        live = partial(wrapping.apply, evidence, _RECIPE, owner)
         fix = edit.fix("Have it use `no_grad`.", live=live, retry=len(evidence.stack) - 1)
         yield evidence.finding(node, _TITLE, cause, fix)
     elif all(map(pasting.is_pasted, evidence.program.references(*_NAMES))):

@@ -32,6 +32,21 @@ def test_inference_mode_in_every_form(ported):
     ported(START + setup, cell, check=check)
 
 
+def test_inference_mode_deep_in_a_library(ported):
+    library = "import torch\n@torch.inference_mode()\ndef _count(x): return x.view(-1).sum()\ndef score(x): return _count(x)"
+    setup = f"""
+    import os, sys
+    os.makedirs("site-packages", exist_ok=True)
+    open("site-packages/scoring.py", "w").write({library!r})
+    sys.path.append(os.path.abspath("site-packages"))
+    import scoring
+    def evaluate(batch):
+        return scoring.score(model(batch))
+    """
+    cell = "scores = [evaluate(x.to(device)) for _ in range(2)]"
+    ported(START + setup, cell, check="same(scores, [twin(x).sum()] * 2)\nassert not scores[0].requires_grad")
+
+
 def test_inference_mode_on_the_cpu_stays(nb):
     assert (
         nb.port("import torch\nwith torch.inference_mode():\n    torch.ones(2).view(1, 2)").status == "clean"
