@@ -17,6 +17,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from portnb.rehearsal import fast_forward
 from portnb.verify import backward
 
 _EPOCHS = 2  # iterations of a loop around one that was cut
@@ -75,20 +76,20 @@ class Cutter:
         ends_a_step = not builds_graph and self.by_hand(list(given) or backward.leaves(roots))
         self._events.append(_UPDATE if ends_a_step else _PART)
 
-    def items(self, iterable: Any) -> Any:
-        """Stands for the iterable of a `for`."""
+    def items(self, iterable: Any, collects: bool = False) -> Any:
+        """Stands for the iterable of a `for`. `collects` says that the loop keeps something of each iteration."""
         if self.depth or backward.is_running() or torch.jit.is_tracing():
             return iterable
         is_few = isinstance(iterable, _COLLECTIONS) and len(iterable) <= (
             _FEW_SEEDS if all(type(item) is int for item in itertools.islice(iterable, _FEW)) else _FEW
         )
-        return self._limited(iter(iterable), sys.maxsize if is_few else min(_EPOCHS, self.steps))
+        return self._limited(iter(iterable), sys.maxsize if is_few else min(_EPOCHS, self.steps), collects)
 
     def chances(self) -> Iterator[bool]:
         """Gives True for as long as a `while` may go on."""
         return iter(self.items(itertools.repeat(True)))
 
-    def _limited(self, iterator: Iterator[Any], most_epochs: int) -> Iterator[Any]:
+    def _limited(self, iterator: Iterator[Any], most_epochs: int, collects: bool) -> Iterator[Any]:
         events, seen = self._events, set[str | int]()
         mark, steps, parts, epochs = len(events), 0, 0, 0
         for item in iterator:
@@ -104,6 +105,8 @@ class Cutter:
                 parts += 1
             seen |= new
             if steps >= self.steps or epochs >= most_epochs or parts >= _WITHIN_A_STEP:
+                if collects and all(type(event) is int for event in seen):  # it only evaluates
+                    yield from fast_forward.rest(iterator)
                 events.append(_CUT)
                 self._on_cut()
                 return

@@ -17,6 +17,7 @@ from typing import Any
 from portnb.live.objects import HIDDEN
 
 RUNTIME = "__portnb_rehearsal__"
+_COLLECTORS = ("append", "extend", "cat", "concatenate", "vstack")
 _CONSUMERS = ("sum", "list", "tuple", "min", "max")
 
 
@@ -27,10 +28,19 @@ def _at(code: str, place: Any) -> Any:
     return statement
 
 
-def _cut(iterable: ast.expr) -> ast.expr:
-    call = _at(f"{RUNTIME}.items()", iterable).value
-    call.args = [iterable]
+def _cut(iterable: ast.expr, collects: bool = False) -> ast.expr:
+    call = _at(f"{RUNTIME}.items(0, {collects})", iterable).value
+    call.args[0] = iterable
     return call
+
+
+def _collects(loop: ast.For) -> bool:
+    return any(
+        getattr(node, "attr", getattr(node, "id", "")) in _COLLECTORS
+        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.AugAssign) and "list" in ast.dump(node.value).lower())
+        for node in ast.walk(loop)
+    )
 
 
 def _yields(loop: ast.AST) -> bool:
@@ -47,7 +57,7 @@ class Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.stmt:
         self.generic_visit(node)
         if not _yields(node):
-            node.iter = _cut(node.iter)
+            node.iter = _cut(node.iter, self._skips and _collects(node))
         return node
 
     def visit_While(self, node: ast.While) -> Any:
@@ -62,7 +72,7 @@ class Rewriter(ast.NodeTransformer):
     def visit_ListComp(self, node: Any) -> ast.expr:
         self.generic_visit(node)
         for clause in node.generators:
-            clause.iter = clause.iter if clause.is_async else _cut(clause.iter)
+            clause.iter = clause.iter if clause.is_async else _cut(clause.iter, self._skips)
         return node
 
     visit_DictComp = visit_SetComp = visit_ListComp

@@ -55,6 +55,33 @@ def test_long_loops_are_cut_and_the_others_run_whole(tmp_path):
     assert not {list(LOOPS)[index - 1]: error for index, error in run.errors.items()}
 
 
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
+def test_an_evaluation_gives_a_result_for_each_sample_and_computes_few(tmp_path, workers):
+    cell = f"""
+        class Rows(torch.utils.data.Dataset):
+            loaded = 0
+            def __len__(self): return 403
+            def __getitem__(self, index):
+                Rows.loaded += 1
+                return {{"x": torch.full([2], float(index))}}
+        runs, scores = [], []
+        model.register_forward_hook(lambda *args: runs.append(1))
+        loader = torch.utils.data.DataLoader(Rows(), 4, **{workers})
+        model.eval()
+        for index, batch in enumerate(loader):
+            scores.append(model(batch.pop("x")))
+        assert (index, len(torch.cat(scores)), len(runs)) == (100, 403, 5) and Rows.loaded < 20
+        assert torch.equal(scores[-1], model(torch.arange(400.0, 403).view(3, 1).repeat(1, 2)))
+        model.train()
+        losses = []
+        for batch in loader:
+            step()
+            losses.append(count)
+        assert losses == [1, 2, 3], losses
+    """
+    assert not rehearsals.rehearse([SETUP, cell], tmp_path).errors
+
+
 def test_a_cause_is_told_from_its_consequences_and_from_the_cut(tmp_path):
     cells = [
         SETUP,
