@@ -9,7 +9,12 @@ from portnb.source import tree
 
 
 def on_cpu(edit: Editor, call: ast.Call) -> None:
-    recipe = edit.recipe("cpu_values.on_cpu", call)
+    through(edit, call, "cpu_values.on_cpu")
+
+
+def through(edit: Editor, call: ast.Call, name: str) -> None:
+    """Write `recipe(function, input, ...)`."""
+    recipe = edit.recipe(name, call)
     start, opened = tree.span(call)[0], tree.cell_of(call).text.index("(", tree.span(call.func)[1]) + 1
     if edit.program.called(call):
         edit.splice(call, start, opened, f"{recipe}({tree.text(call.func)}, ")

@@ -44,6 +44,25 @@ def unbiased_batch_norm(
     return output
 
 
+def on_one_device(
+    function: typing.Callable, input: torch.Tensor, *args: typing.Any, **kwargs: typing.Any
+) -> typing.Any:
+    """Call a function with every tensor beside its input, where XLA would ignore one that is on the CPU."""
+    args, kwargs = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda t: t.to(input.device), (args, kwargs)
+    )
+    return function(input, *args, **kwargs)
+
+
+def with_its_weight(
+    layer: typing.Any, inputs: tuple[torch.Tensor, torch.Tensor], output: torch.Tensor
+) -> torch.Tensor:
+    """The result of a `BCELoss`, wherever its weight is."""
+    return on_one_device(
+        torch.nn.functional.binary_cross_entropy, *inputs, layer.weight, reduction=layer.reduction
+    )
+
+
 def count_nonzero_by_sum(input: torch.Tensor, dim: typing.Any = None) -> torch.Tensor:
     """`torch.count_nonzero`, which on XLA counts in the dtype of its input."""
     return (input != 0).sum(dim)

@@ -25,6 +25,7 @@ def adapters(steps: int, on_cpu: bool, recorded: bool, skipped: Callable[[str], 
     found: Adapters = {
         "lightning.pytorch.trainer.trainer": lightning,
         "pytorch_lightning.trainer.trainer": lightning,
+        "accelerate.launchers": functools.partial(_launch_here, skipped),
         "transformers.trainer": functools.partial(_keep_trainer_local, skipped),
     }
     if recorded:
@@ -70,6 +71,16 @@ def _keep_trainer_local(skipped: Callable[[str], None], module: Any) -> None:
         skipped("its pushes to the Hub were left out")
 
     module.Trainer.init_hf_repo = module.Trainer.push_to_hub = stay_local
+
+
+def _launch_here(skipped: Callable[[str], None], module: Any) -> None:
+    """Nothing would be seen of the steps that other processes take."""
+
+    def launch(function: Callable[..., Any], args: Any = (), *rest: Any, **options: Any) -> None:
+        skipped("it ran in this process alone")
+        function(*args)
+
+    module.notebook_launcher = launch
 
 
 def _load_in_order(on_cpu: bool, module: Any) -> None:

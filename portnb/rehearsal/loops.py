@@ -35,6 +35,12 @@ class Cutter:
         # A number is the id of a module that was called for its result alone.
         self._events: list[str | int] = []
         self._optimizers: WeakSet[Any] = WeakSet()
+        self._ending: set[int] = set()  # the loops that are in their last iteration
+        self._taken: set[int] = set()  # the periodic branches that have run
+
+    def reset(self) -> None:
+        """A cell begins, and an error may have left the last one's calls and loops open."""
+        self.depth, self._ending = 0, set()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -89,11 +95,28 @@ class Cutter:
         """Gives True for as long as a `while` may go on."""
         return iter(self.items(itertools.repeat(True)))
 
+    def is_due(self, is_true: Any, branch: int) -> Any:
+        """Stands for a test like `step % 500 == 0`, whose branch must run once before its loop is cut."""
+        if is_true is False and self._ending and not self.depth and branch not in self._taken:
+            self._on_cut()
+            return True
+        return is_true
+
+    def takes(self, condition: Any, branch: int) -> bool:
+        if is_true := bool(condition):
+            self._taken.add(branch)
+        return is_true
+
     def _limited(self, iterator: Iterator[Any], most_epochs: int, collects: bool) -> Iterator[Any]:
         events, seen = self._events, set[str | int]()
         mark, steps, parts, epochs = len(events), 0, 0, 0
         for item in iterator:
-            yield item
+            is_last = 0 < steps == self.steps - 1 or 0 < epochs == most_epochs - 1
+            self._ending |= {id(iterator)} if is_last else set()
+            try:
+                yield item
+            finally:
+                self._ending.discard(id(iterator))
             if len(events) == mark:
                 continue
             new, mark = set(events[mark:]), len(events)

@@ -40,6 +40,7 @@ class Difference:
 class CellOutcome:
     cuts: set[int] = field(default_factory=set)  # the lines of the cell's statements in which a loop was cut
     skipped: dict[str, str] = field(default_factory=dict)  # each statement, with the reason
+    swallowed: str = ""  # an error that `%%time` or `%%capture` only showed, as "Type: message"
     failed_at: int = 0  # a line of the cell
     used_xla: bool = False
     steps: int = 0

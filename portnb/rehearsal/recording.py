@@ -34,6 +34,7 @@ class Recording:
         self._count = 0
         self._earlier: Tensors = {}  # the variables when they were last compared
         self._since = 0  # and the cell after that
+        self._left_over: set[str] = set()
         self._dtypes = {"torch.float32"}
         self._mode = Comparable(given.on_cpu)
         self.recorder = Recorder(self._variables, by_hand, self._finished, self._leader)
@@ -101,6 +102,7 @@ class Recording:
 
     def cell_ended(self, index: int, text: str) -> None:
         given = self._plan
+        self._left_over |= variables.over_parameters(text)
         if index == given.cells - 1:
             self.recorder.close()
         else:
@@ -109,7 +111,7 @@ class Recording:
             self._outcome.notes = ["Dropout inside attention and recurrent layers was switched off."]
         if not (given.leads or index in given.same_cells):
             return
-        ours = variables.read(self._namespace)
+        ours = variables.read(self._namespace, self._left_over)
         if given.leads:
             plan.save(given.folder / f"cell-{index}", ours)
         if given.leader and index in given.same_cells:

@@ -3,6 +3,7 @@
     for x in loader: ...      for x in RT.items(loader): ...
     while going: ...          chances = RT.chances()
                               while next(chances, False) and going: ...
+    if i % 500 == 0: ...      if RT.takes(RT.is_due(i % 500 == 0, 7), 7): ...
     upload(model)             try: upload(model)
                               except RT.refusal(): pass
 
@@ -12,11 +13,13 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from typing import Any
 
 from portnb.live.objects import HIDDEN
 
 RUNTIME = "__portnb_rehearsal__"
+_BRANCHES = itertools.count()
 _COLLECTORS = ("append", "extend", "cat", "concatenate", "vstack")
 _CONSUMERS = ("sum", "list", "tuple", "min", "max")
 
@@ -28,10 +31,33 @@ def _at(code: str, place: Any) -> Any:
     return statement
 
 
-def _cut(iterable: ast.expr, collects: bool = False) -> ast.expr:
-    call = _at(f"{RUNTIME}.items(0, {collects})", iterable).value
-    call.args[0] = iterable
+def _through(method: str, node: ast.expr, constant: int) -> ast.expr:
+    call = _at(f"{RUNTIME}.{method}(0, {constant})", node).value
+    call.args[0] = node
     return call
+
+
+def _cut(iterable: ast.expr, collects: bool = False) -> ast.expr:
+    return _through("items", iterable, collects)
+
+
+def _is_periodic(test: ast.AST) -> bool:
+    """`(step + 1) % every == 0` or `not self.step % every`, but not a test of a size."""
+    if isinstance(test, ast.Compare) and [type(op) for op in test.ops] == [ast.Eq]:
+        rest = test.left
+    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        rest = test.operand
+    else:
+        return False
+    if not (isinstance(rest, ast.BinOp) and isinstance(rest.op, ast.Mod)):
+        return False
+    return not any(isinstance(part, (ast.Call, ast.Subscript)) for part in ast.walk(rest.left))
+
+
+def _made_due(test: ast.expr, branch: int) -> ast.expr:
+    if isinstance(test, ast.BoolOp):
+        test.values = [_made_due(part, branch) for part in test.values]
+    return _through("is_due", test, branch) if _is_periodic(test) else test
 
 
 def _collects(loop: ast.For) -> bool:
@@ -52,16 +78,28 @@ class Rewriter(ast.NodeTransformer):
     """Without `skips`, as in a library's code, only loops are changed."""
 
     def __init__(self, skips: bool = True):
-        self._skips, self._in_function = skips, False
+        self._skips, self._in_function, self._in_loop = skips, False, False
+
+    def _visit_loop(self, node: ast.stmt) -> None:
+        was, self._in_loop = self._in_loop, not _yields(node)
+        self.generic_visit(node)
+        self._in_loop = was
+
+    def visit_If(self, node: ast.If) -> ast.stmt:
+        self.generic_visit(node)
+        if self._skips and self._in_loop and any(map(_is_periodic, ast.walk(node.test))):
+            branch = next(_BRANCHES)
+            node.test = _through("takes", _made_due(node.test, branch), branch)
+        return node
 
     def visit_For(self, node: ast.For) -> ast.stmt:
-        self.generic_visit(node)
+        self._visit_loop(node)
         if not _yields(node):
             node.iter = _cut(node.iter, self._skips and _collects(node))
         return node
 
     def visit_While(self, node: ast.While) -> Any:
-        self.generic_visit(node)
+        self._visit_loop(node)
         if _yields(node):
             return node
         name = f"{HIDDEN}chances_{node.lineno}"

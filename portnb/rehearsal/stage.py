@@ -36,6 +36,7 @@ class Stage:
         self._shell, self._plan, self._outcome = shell, given, Outcome()
         self._cutter = Cutter(given.steps, self._cut)
         self.items, self.chances = self._cutter.items, self._cutter.chances
+        self.is_due, self.takes = self._cutter.is_due, self._cutter.takes
         self._activity = xla.activity()
         self._hooks = contextlib.ExitStack()  # they stay for as long as the process lives
         self._hooks.enter_context(self._cutter.watching())
@@ -48,6 +49,7 @@ class Stage:
         imports.install(libraries.adapters(given.steps, given.on_cpu, given.recorded, self._skipped))
         shell.ast_transformers.append(Rewriter())
         self._text = ""  # of the cell that is running
+        self._shown: BaseException | None = None  # the latest error whose traceback IPython showed before it
         self._nesting = 0  # `%%capture` runs its body as a cell of its own
         shell.events.register("pre_run_cell", self._cell_begins)
         shell.events.register("post_run_cell", self._cell_ended)
@@ -84,7 +86,8 @@ class Stage:
     def _cell_begins(self, info: Any) -> None:
         self._nesting += 1
         if self._nesting == 1:
-            self._cutter.depth, self._text = 0, info.raw_cell
+            self._cutter.reset()
+            self._text, self._shown = info.raw_cell, getattr(sys, "last_value", None)
             if self._recording:
                 self._recording.recorder.cell = len(self._outcome.cells)
             self._outcome.cells.append(CellOutcome())
@@ -94,7 +97,10 @@ class Stage:
         if self._nesting:
             return
         cell = self._outcome.cells[-1]
-        if error := result and result.error_in_exec:
+        error, shown = result and result.error_in_exec, getattr(sys, "last_value", None)
+        if not error and shown is not self._shown and isinstance(shown, Exception):
+            error, cell.swallowed = shown, f"{type(shown).__name__}: {shown}"
+        if error:
             cell.failed_at = self._cell_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         cell.used_xla = xla.activity() != self._activity
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from portnb.rehearsal.plan import CellOutcome
-from portnb.source import tree
+from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 Kind = Literal["cause", "consequence", "cut", "skipped"]
@@ -107,4 +107,11 @@ def _outputs(statement: ast.stmt) -> set[str]:
         for node in tree.walk(statement)
         if isinstance(getattr(node, "ctx", None), ast.Store) or tree.method_name(node) in _FILLS
     )
-    return tree.names_written(statement) | {name.id for name in filled if name}
+    named = (n for n in tree.walk(statement) if isinstance(n, ast.alias))
+    defined = {statement.name} if isinstance(statement, (*tree.FUNCTIONS, ast.ClassDef)) else set()
+    return {
+        *tree.names_written(statement),
+        *map(scopes.bound_name, named),
+        *defined,
+        *(n.id for n in filled if n),
+    }

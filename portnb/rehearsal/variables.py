@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,8 +22,17 @@ _NUMBER = re.compile(r"-?\d*\.?\d+(?:e-?\d+)?")
 _HARDWARE = re.compile(r"(?i)gpu|cuda|tpu|xla|device|(?<![a-z])cores?|worker|world|rank|ordinal|compil")
 
 
-def read(namespace: Mapping[str, Any]) -> Tensors:
-    found = dict(_values(namespace))
+def over_parameters(text: str) -> set[str]:
+    """The variables of loops over a model's parameters. What one holds after its loop is of no account."""
+    return set(re.findall(r"for (?:\w+, *)?(\w+) in [^\n]*parameters\(", text))
+
+
+def read(namespace: Mapping[str, Any], left_over: Container[str] = ()) -> Tensors:
+    found = {
+        name: value
+        for name, value in _values(namespace)
+        if not (name in left_over and isinstance(value, torch.nn.Parameter))
+    }
     with torch.no_grad():
         values = copies.to_host([_sampled(tensor) for tensor in found.values()])
     return dict(zip(found, values, strict=True))

@@ -31,6 +31,13 @@ class Run:
     outcome: Outcome
     errors: dict[int, str]  # by cell, as "Type: message"
 
+    def __post_init__(self) -> None:
+        cells = enumerate(self.outcome.cells)
+        swallowed = {
+            i: cell.swallowed for i, cell in cells if cell.swallowed and i not in self.script.may_fail
+        }
+        self.errors = dict(sorted((swallowed | self.errors).items()))
+
     def failures(self, also_there: set[str] | None = None) -> dict[int, Failure]:
         return triage.failures(self.script.cells, self.errors, self.outcome.cells, also_there)
 

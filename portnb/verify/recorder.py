@@ -230,9 +230,10 @@ class Recorder:
 
 
 def _is_plain_call() -> bool:
-    """Not while code is traced or transformed, nor when a backward pass runs a checkpointed layer again."""
+    """Not in a loader's worker, in traced or transformed code, or when a checkpointed layer runs again."""
     return not (
-        torch.jit.is_tracing()
+        torch.utils.data.get_worker_info()
+        or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or backward.is_running()
         or backward.is_scanning()

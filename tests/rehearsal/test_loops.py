@@ -37,6 +37,17 @@ LOOPS = {
         "for i in range(10**9):\n    model(x).sum().backward(); count += 1\n    if i % 5 == 4: optimizer.step()",
         15,
     ),
+    "a periodic branch runs once": (
+        "for i in range(10**9):\n    step()\n    if i and i % 500 == 0: count += 10\n"
+        "    if (i + 1) % 99 == 0 and False: count = 0",
+        13,
+    ),
+    "a periodic branch of an epoch": (
+        "for epoch in range(1, 99):\n    for _ in range(99): step()\n    if not epoch % 50: count += 10",
+        16,
+    ),
+    "a size is no period": ("for _ in range(99):\n    step()\n    if len(x) % 2 == 0: count = 0", 3),
+    "a split of the data": ("for i in range(1, 50):\n    if i % 100 == 0: count += 1", 0),
     "building data": ("for _ in range(500): torch.randn(2); count += 1", 500),
     "building a model": ("layers = [nn.Linear(2, 2) for _ in range(20)]\ncount = len(layers)", 20),
     "over layers": ("with torch.no_grad():\n    for layer in layers: layer(x); count += 1", 20),
@@ -91,6 +102,9 @@ def test_a_cause_is_told_from_its_consequences_and_from_the_cut(tmp_path):
         "twice = size * 2",
         "print(twice)",
         "model.fly()",
+        "import absent\nimport os.path as paths\ndef later(): pass",
+        "paths.sep",
+        "later()",
     ]
     failures = rehearsals.rehearse(cells, tmp_path).failures()
     assert {index: failure.kind for index, failure in failures.items()} == {
@@ -99,6 +113,9 @@ def test_a_cause_is_told_from_its_consequences_and_from_the_cut(tmp_path):
         4: "consequence",
         5: "consequence",
         6: "cause",
+        7: "cause",
+        8: "consequence",
+        9: "consequence",
     }
     assert [failures[index].origin for index in (2, 4, 5)] == [1, 3, 3]
 

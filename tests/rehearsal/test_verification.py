@@ -1,5 +1,8 @@
 """A port beside its original, in forked shells."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import rehearsals
 from shells import HAS_XLA
@@ -42,7 +45,7 @@ for _ in range(10**6):
 @pytest.fixture
 def verify(tmp_path):
     def run(original, ported):
-        found = rehearsals.verify(original, ported, tmp_path)
+        found = rehearsals.verify(original, ported, Path(tempfile.mkdtemp(dir=tmp_path)))
         return found, " ".join(table.text(summarise([], found, range(1, len(ported) + 1))).split())
 
     return run
@@ -102,6 +105,49 @@ def test_a_fault_that_the_original_shares_is_no_reason_to_stay_off_a_tpu(verify,
     idle = Finding("Some parameters never learn", "", rule="not-learning")
     summary = summarise([Report(2, BARE, "xla:0", findings=(idle,))], found, [1, 2])
     assert summary.ready is ready and ("as in the original" in summary.rows[-1].items[-1]) is ready
+
+
+def test_a_random_transform_in_a_loaders_worker_repeats(verify):
+    cell = """
+class Jitter(nn.Module):
+    def forward(self, rows):
+        return torch.stack(rows) + torch.rand(4)
+workers = dict(num_workers=1, multiprocessing_context="fork")
+rows = torch.utils.data.DataLoader(torch.ones(64, 4), 8, collate_fn=Jitter(), **workers)
+model = nn.Linear(4, 1).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in rows:
+    model(batch.to(device)).square().mean().backward()
+    optimizer.step()
+    sync()
+"""
+    found, said = verify([GPU, cell], [XLA, cell])
+    assert found.matched, said
+
+
+def test_the_steps_that_accelerate_would_launch_elsewhere_are_compared(verify):
+    pytest.importorskip("accelerate")
+    launch = "import accelerate\naccelerate.notebook_launcher(repeat, (step,), num_processes=2)"
+    found, said = verify([GPU, CALLBACK, launch], [XLA, CALLBACK, launch])
+    assert "matched in 3 steps" in said and "in this process alone" in said, said
+
+
+@pytest.mark.parametrize("magic", ["%%time", "%%capture"])
+def test_an_error_that_a_magic_swallows_is_a_failure(verify, magic):
+    cell = f"{magic}\nx = torch.ones(2).to(device) * 2\n"
+    found, said = verify([GPU, cell + "y = 1", "x = x * y"], [XLA, cell + "y = x.missing", "x = x * y"])
+    assert [failure.kind for failure in found.failures.values()] == ["cause", "consequence"], said
+
+
+def test_what_a_loop_over_parameters_left_in_its_variable_is_not_compared(verify):
+    first = "model = nn.Linear(4, 1)\nfor name, weight in model.named_parameters(): pass"
+    then = (
+        "model.to(device)(torch.ones(4).to(device)).backward()\ntorch.optim.SGD(model.parameters(), 1).step()"
+    )
+    found, said = verify([GPU, first, then], [XLA, first, then])
+    assert found.matched, said
+    held = first.replace("for name, weight in model.named_parameters(): pass", "weight = model.bias")
+    assert not verify([GPU, held, then], [XLA, held, then])[0].matched
 
 
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):

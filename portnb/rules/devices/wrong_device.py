@@ -182,11 +182,13 @@ def _weighted_losses(program: Program) -> list[ast.Call]:
 
 @on_reach(_weighted_losses)
 def weights_of_a_loss(evidence: Evidence, call: ast.Call) -> Findings:
-    """The forward pass takes them from the CPU without complaint, and uploads them at every step."""
+    """The forward pass takes them from the CPU without complaint, and uploads them at every step or ignores them."""
     given = [word.value for word in call.keywords if word.arg in _WEIGHTS] or [call.func]
     others = [node for argument in call.args for node in ast.walk(argument) if isinstance(node, ast.expr)]
     moved = (isinstance(n, ast.Call) and placement.destination(evidence, n) == "xla" for n in others)
-    if objects.devices_of(value := evidence.value(given[0])) != {"cpu"}:
+    value = evidence.value(given[0])
+    is_made_here = given[0] is call.func and bool(_LOSS.fullmatch(evidence.program.called(call.func)))
+    if not (is_made_here or objects.devices_of(value) == {"cpu"}):
         return
     if any(moved) or any("xla" in objects.devices_of(evidence.value(node)) for node in others):
         relocation = Relocation(evidence)

@@ -6,7 +6,7 @@ Padding further, to one of a few lengths, leaves few graphs to compile. No seque
     +tokens = pad_sequence_to_bucket(rows, batch_first=True)
 
 A tokenizer or a collator gets `pad_to_multiple_of`, as does the one that a Trainer would make, and
- a hand-written `max(len(row) for row in rows)` is rounded up.
+a hand-written `max(len(row) for row in rows)` is rounded up.
 
 The fix is unsafe, and so only offered: a model that does not mask its padding gives other results, and a
 table of positions may be too short for the bucket.
@@ -30,6 +30,7 @@ _TITLE, _SUMMARY = "Each sequence length compiles anew", "Pad to one of a few le
 _PADS = re.compile(
     r"DataCollator(WithPadding|For(Seq2Seq|LanguageModeling|TokenClassification|MultipleChoice))"
 )
+_IS_EVEN = r"""padding ?= ?["']max_length|pad_to_multiple_of ?= ?(?! |None|self|pad_to)|packing ?= ?True|group_texts"""
 _RISK = "The model sees more padding, which changes its results unless it masks the padding."
 
 
@@ -69,20 +70,29 @@ def _pads_to_the_longest(evidence: Evidence, call: ast.Call) -> bool:
     return is_tokenizer and not tree.keyword(call, "pad_to_multiple_of")
 
 
+def _takes_a_multiple(evidence: Evidence, call: ast.Call) -> bool:
+    """A collator of the user's that has the setting, as those in Hugging Face's examples do."""
+    classes = (
+        kind for kind in flow.definitions(evidence.program, call.func) if isinstance(kind, ast.ClassDef)
+    )
+    return any(
+        re.search(r"(?<![.=\w])pad_to_multiple_of\b[^=\n]*= ?None", tree.text(kind)) for kind in classes
+    )
+
+
 @on_source(phase="reads")
 def padded_by_a_library(evidence: Evidence) -> Findings:
     program = evidence.program
     if not library_objects.are_used(program) or not library_objects.reaches_xla(evidence):
         return
-    if program.mentioning(r"""padding ?= ?["']max_length|pad_to_multiple_of|packing ?= ?True|group_texts"""):
+    if program.mentioning(_IS_EVEN):
         return
     edit, places = Editor(evidence), list[ast.Call]()
     for call in library_objects.constructions(evidence, "collator"):
         if _PADS.search(" ".join(library_objects.lineage(evidence, call.func))):
             places.append(call)
-    places += [
-        n for n in _feeding(evidence, []) if isinstance(n, ast.Call) and _pads_to_the_longest(evidence, n)
-    ]
+    feeding = [node for node in _feeding(evidence, []) if isinstance(node, ast.Call)]
+    places += [c for c in feeding if _pads_to_the_longest(evidence, c) or _takes_a_multiple(evidence, c)]
     for call in places:
         edit.set_keyword(call, "pad_to_multiple_of", "32")
     for call in library_objects.constructions(evidence, "trainer"):
@@ -103,7 +113,7 @@ def padded_by_a_library(evidence: Evidence) -> Findings:
 def _set_multiple(made: list[object]) -> Undo:
     """For the collators that earlier cells have made."""
     holders = (getattr(value, "data_collator", value) for value in made)
-    collators = [value for value in holders if library_objects.of_value(value) == "collator"]
+    collators = [value for value in holders if hasattr(value, "pad_to_multiple_of")]
     return together([Variable.attribute(value, "pad_to_multiple_of").set(32) for value in collators])
 
 

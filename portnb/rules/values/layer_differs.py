@@ -4,6 +4,7 @@
 | --- | --- |
 | BatchNorm, and InstanceNorm that tracks | for n values in a channel, its running variance is (n - 1) / n of torch's |
 | `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
+| `BCELoss` | a `weight` that is on the CPU is ignored |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 
 The live model is searched, so the layers of a library's model count too. They get a forward hook, which is pasted.
@@ -58,10 +59,21 @@ def _has_odd_option(evidence: Evidence, layer: Any) -> bool:
     return any(each % 1 for each in (factor if isinstance(factor, tuple) else [factor or 1]))
 
 
+def _may_ignore_its_weight(evidence: Evidence, layer: Any) -> bool:
+    owners = (evidence.value(getattr(store, "value", None)) for store in evidence.program.stores("weight"))
+    return objects.devices_of(layer) == {"cpu"} or any(owner is layer for owner in owners)
+
+
 _BIASED = "which on XLA tracks the variance over n values and not n - 1. Evaluation would then differ from the CPU's"
 _KINDS = (
     _Kind(("modules.batchnorm._BatchNorm",), _may_track, "unbiased_variance", _BIASED),
     _Kind(("modules.instancenorm._InstanceNorm",), _may_track, "unbiased_variance", _BIASED),
+    _Kind(
+        ("BCELoss",),
+        _may_ignore_its_weight,
+        "with_its_weight",
+        "whose weight XLA ignores while it is on the CPU",
+    ),
     _Kind(
         ("AvgPool2d", "AvgPool3d", "Upsample"),
         _has_odd_option,

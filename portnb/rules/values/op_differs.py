@@ -7,6 +7,8 @@
 | --- | --- | --- |
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first |
 | `batch_norm` | tracks a smaller variance | add the difference |
+| `binary_cross_entropy` | ignores a `weight` that is on the CPU | move the weight |
+| `clamp` between two tensors | ignores the one that is on the CPU | move it |
 | `count_nonzero` | counts in the input's dtype | a sum |
 | `contiguous` of a transposed or sliced tensor | gives a view, so a change in place reaches both | `clone` |
 | `diagonal` of three or more axes | other elements | move the axes last |
@@ -26,7 +28,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import dataflow, placement, sharing
+from portnb.facts import dataflow, effects, placement, sharing
 from portnb.fixes import host_call
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
@@ -183,6 +185,33 @@ def _changed_in_place(node: ast.AST) -> ast.expr | None:
     return tree.receiver(node) if is_in_place else None
 
 
+def _may_stay_behind(call: _Call, given: ast.expr | None) -> bool:
+    """Whether an argument may be a tensor on the CPU."""
+    if given is None or tree.method_name(given) == "to" or placement.on_device(call.evidence, given).is_yes:
+        return False
+    return any(value.kind != "constant" for value in effects.values_of(call.evidence, given))
+
+
+def _has_a_bound_behind(call: _Call) -> bool:
+    """With a number for either, or with both on the CPU, XLA computes the right value or raises."""
+    bounds = [call.argument(1, "min"), call.argument(2, "max")]
+    is_there = (bound and placement.on_device(call.evidence, bound).value for bound in bounds)
+    return any(is_there) and any(_may_stay_behind(call, bound) for bound in bounds)
+
+
+def _move_weight(edit: Editor, call: _Call) -> None:
+    given, weight = call.argument(0, "input"), call.argument(2, "weight")
+    is_tensor = weight and {value.kind for value in effects.values_of(call.evidence, weight)} == {"tensor"}
+    if weight and is_tensor and isinstance(given, ast.Name):
+        edit.append(weight, f".to({given.id}.device)")
+    else:
+        _move_all(edit, call)
+
+
+def _move_all(edit: Editor, call: _Call) -> None:
+    host_call.through(edit, call.node, "cpu_values.on_one_device")
+
+
 def _clone(edit: Editor, call: _Call) -> None:
     edit.append(call.node, ".clone()")
 
@@ -225,6 +254,13 @@ _OTHER = "gives other values"
 OPS = (
     _Op("cumsum", "keeps the dtype of booleans and small integers", _widen, _may_be_narrow, True),
     _Op("contiguous", "gives a view where the CPU makes a copy", _clone, _shows_as_a_view),
+    _Op(
+        "nn.functional.binary_cross_entropy",
+        "ignores a weight on the CPU",
+        _move_weight,
+        lambda call: _may_stay_behind(call, call.argument(2, "weight")),
+    ),
+    _Op("clamp clip", "ignores a bound on the CPU", _move_all, _has_a_bound_behind, True),
     _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
     _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
     _Op(

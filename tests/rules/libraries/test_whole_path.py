@@ -290,3 +290,22 @@ def test_quantized_weights_are_offered_unquantized(holds):
         "assert model.device.type == 'xla'\nsame(model(ids.to('xla')).logits.float(), twin(ids).logits, 0.2)"
     )
     holds(cell, check, options="--fix all")
+
+
+@pytest.mark.parametrize("given, offered", [("", True), (", pad_to_multiple_of=16", False)])
+def test_a_collator_of_the_users_is_offered_a_multiple(nb, given, offered):
+    nb.run(SETUP + "rows = [{'input_ids': [2] * n} for n in range(2, 12)]")
+    cell = f"""
+        import dataclasses
+        @dataclasses.dataclass
+        class Collator:
+            tokenizer: object
+            pad_to_multiple_of: int | None = None
+            def __call__(self, rows):
+                batch = self.tokenizer.pad(rows, pad_to_multiple_of=self.pad_to_multiple_of, return_tensors="pt")
+                return {{**batch, "labels": batch["input_ids"]}}
+        args = hf.TrainingArguments("out", per_device_train_batch_size=1, max_steps=6, report_to=[])
+        hf.Trainer(twin, args, train_dataset=rows, data_collator=Collator(words{given})).train()
+    """
+    assert ("varying-length" in nb.port(cell, "--fix all").rules) is offered
+    nb.run(COMPILES.format(6))

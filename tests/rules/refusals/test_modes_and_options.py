@@ -33,7 +33,8 @@ def test_inference_mode_in_every_form(ported):
 
 
 def test_inference_mode_deep_in_a_library(ported):
-    library = "import torch\n@torch.inference_mode()\ndef _count(x): return x.view(-1).sum()\ndef score(x): return _count(x)"
+    library = "import torch\n@torch.inference_mode()\ndef _count(x): return x.view(-1).sum()\n"
+    library += "def score(x): return _count(x)"
     setup = f"""
     import os, sys
     os.makedirs("site-packages", exist_ok=True)

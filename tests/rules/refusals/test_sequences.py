@@ -85,3 +85,16 @@ def test_slices_are_clamped_as_on_the_cpu(ported, code):
 def test_a_missing_axis_is_not_a_slice(nb):
     nb.run(START)
     assert nb.port("x.to(device)[-2:].sum(-9)", fails=True).rules == ["shape-mismatch"]
+
+
+@pytest.mark.parametrize("call", ["total.mean(0)", "torch.sum(total, dim=-1)", "(total * 2).amax(0)"])
+def test_the_axis_of_a_number(ported, call):
+    setup = f"    def score(total):\n        return {call}\n    wanted = [score(x.sum()), score(x)]"
+    cell = "got = [score(x.to(device).sum()), score(x.to(device))]"
+    assert ported(START.rstrip(" ") + setup, cell, check="same(got, wanted)").rules == ["axis-of-a-number"]
+
+
+def test_an_axis_that_is_kept_gets_no_fix(nb):
+    nb.run(START)
+    result = nb.attempt("%%port_tpu\nx.to(device).sum().mean(0, keepdim=True)")
+    assert "out of range" in result.error and "atleast_1d" not in "".join(nb.cells())

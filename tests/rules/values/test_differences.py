@@ -182,3 +182,46 @@ def test_a_saved_model_opens_without_the_hooks(nb, plain):
     nb.run(SETUP + "model = nn.BatchNorm2d(4).to(device)")
     nb.port(f"out = model(start.to(device))\ntorch.save(model, {str(plain.folder / 'model.pt')!r})")
     plain.run("import torch\nassert torch.load('model.pt', weights_only=False).running_var.is_cpu")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.binary_cross_entropy(p, y, weight=torch.tensor(20.0))",
+        "F.binary_cross_entropy(p.clone(), y, torch.arange(5.0), reduction='sum')",
+        "scored(p, y) + scored(p, y, weights)",
+        "nn.BCELoss(weights)(p, y)",
+        "made(p, y)",
+        "p.clamp(weights / 5, y + 0.9)",
+        "torch.clip(p, min=y / 2, max=torch.tensor(0.6))",
+        "reweighted(p, y)",
+    ],
+)
+def test_a_weight_or_a_bound_on_the_cpu_still_counts(ported, loss):
+    setup = """
+weights, plain = torch.arange(5.0), nn.BCELoss()
+made = nn.BCELoss(weight=weights)
+def scored(p, y, weight=None):
+    return F.binary_cross_entropy(p, y, weight=weight)
+def reweighted(p, y):
+    plain.weight = y.cpu() + 1
+    return plain(p, y)
+"""
+    step = (
+        "x = start.clone().to({0}).requires_grad_()\np, y = x.sigmoid(), (x > 0).float()\n{1} = seen({2}, x)"
+    )
+    ported(
+        SETUP + setup + step.format("'cpu'", "wanted", loss),
+        step.format("device", "got", loss),
+        check="torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)",
+    )
+
+
+def test_a_weight_on_the_device_is_left_alone(nb):
+    nb.run(SETUP + "p = start.to(device).sigmoid()\nweights = torch.ones(5, device=device)")
+    assert (
+        nb.port(
+            "F.binary_cross_entropy(p, p.round(), weights), p.clamp(weights / 2, weights), p.clamp(0.1, 0.9)"
+        ).status
+        == "clean"
+    )
