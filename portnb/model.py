@@ -22,6 +22,9 @@ class Options:
     quiet: bool = False
     target: str = "xla"
     cores: Literal["one", "all"] = "one"
+    rehearses: bool = (
+        False  # no flag of the magic: all that the run does is thrown away, and may happen twice
+    )
 
 
 @dataclass(frozen=True)

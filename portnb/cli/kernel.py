@@ -74,7 +74,9 @@ class Kernel:
     def is_interrupted(self) -> bool:
         return self._signalled.is_set()
 
-    async def run(self, text: str, options: str | None, timeout: float | None) -> Ran:
+    async def run(
+        self, text: str, options: str | None, timeout: float | None, rehearses: bool = False
+    ) -> Ran:
         """With no options, the cell runs as it is."""
         cells = self._client.nb.cells
         cells.append(cell := v4.new_code_cell(text))
@@ -89,7 +91,7 @@ class Kernel:
         self._client.on_cell_error = note_error
         try:
             if options is not None:
-                await self._call(f"prepare({options!r})")
+                await self._call(f"prepare({options!r}, {rehearses})")
             running = asyncio.ensure_future(self._client.async_execute_cell(cell, len(cells) - 1))
             ran.stopped = await self._wait(running, timeout)
             await running

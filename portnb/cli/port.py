@@ -137,7 +137,7 @@ class Porting:
             for job in self.jobs:
                 self._progress(f"In [{job.count}] of {len(self.jobs)}: {first_line(job.text)} ... ", end="")
                 start = time.monotonic()
-                ran = await kernel.run(job.text, job.options, self.timeout)
+                ran = await kernel.run(job.text, job.options, self.timeout, self.rehearses)
                 if ran.error in kernels.CLEAN_EXITS and job is self.jobs[-1]:
                     ran.error, ran.report = "", ran.report and replace(ran.report, error="", unfixed=False)
                 report = self._keep(job, ran, kernel)

@@ -108,7 +108,8 @@ def plan(evidence: Evidence, index: int, fix: Fix, put_back: set[str]) -> Retry:
             again += _begun(evidence, each, calling)
     discarded = [tree.function_of(inner.node) for inner in evidence.stack[index + 1 :]]
     repeated = effects.of_nodes(evidence, again, calling).apart_from_variables_of(discarded)
-    insist(effects.can_repeat(repeated, put_back))
+    if not evidence.options.rehearses:
+        insist(effects.can_repeat(repeated, put_back))
     if (draws := repeated.of_kind("draw")) and effects.of(evidence, *retry.reused).of_kind("draw"):
         raise Refusal(f"`{tree.brief(draws[0].node)}` would draw other random numbers")
     _count_layers(retry, evidence, repeated.layers)

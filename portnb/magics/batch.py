@@ -24,10 +24,10 @@ def _extension() -> PortMagics:
     return extension
 
 
-def prepare(options: str) -> str:
+def prepare(options: str, rehearses: bool) -> str:
     """Port the next cell with these options."""
     extension = _extension()
-    extension.every_cell = flags.parse(options)
+    extension.every_cell, extension.rehearses = flags.parse(options), rehearses
     extension.session.report = None
     get_ipython().events.register("pre_run_cell", front_end.before_cell)
     return ""

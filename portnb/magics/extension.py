@@ -31,6 +31,7 @@ class PortMagics(Magics):
         self.every_cell: Options | None = None  # set by `%port_tpu on`
         self._transformer = Transformer(shell, self._session_line, self._ported_text)
         self.shows_reports = True  # `portnb port` collects them instead
+        self.rehearses = False
         self._substituted = False
         self.panels = Panels(self)
 
@@ -97,7 +98,7 @@ class PortMagics(Magics):
 
     async def _port(self, line: str, body: str, offset: int) -> tuple[Any, BaseException | None]:
         try:
-            options = flags.parse(line)
+            options = replace(flags.parse(line), rehearses=self.rehearses)
         except flags.OptionError as error:
             return None, UsageError(f"%%port_tpu: {error}")
         result = self.host.shell.displayhook.exec_result

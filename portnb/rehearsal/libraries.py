@@ -20,12 +20,14 @@ Adapters = dict[str, Callable[[ModuleType], None]]
 _CUDA_NO_OPS = ("synchronize", "set_device", "reset_peak_memory_stats", "reset_max_memory_allocated")
 
 
-def adapters(steps: int, on_cpu: bool, recorded: bool, skipped: Callable[[str], None]) -> Adapters:
+def adapters(
+    steps: int, on_cpu: bool, recorded: bool, skipped: Callable[[str], None], noted: Callable[[str], None]
+) -> Adapters:
     lightning = functools.partial(_limit_lightning, steps, on_cpu)
     found: Adapters = {
         "lightning.pytorch.trainer.trainer": lightning,
         "pytorch_lightning.trainer.trainer": lightning,
-        "accelerate.launchers": functools.partial(_launch_here, skipped),
+        "accelerate.launchers": functools.partial(_launch_here, noted),
         "transformers.trainer": functools.partial(_keep_trainer_local, skipped),
     }
     if recorded:
@@ -73,11 +75,11 @@ def _keep_trainer_local(skipped: Callable[[str], None], module: Any) -> None:
     module.Trainer.init_hf_repo = module.Trainer.push_to_hub = stay_local
 
 
-def _launch_here(skipped: Callable[[str], None], module: Any) -> None:
+def _launch_here(noted: Callable[[str], None], module: Any) -> None:
     """Nothing would be seen of the steps that other processes take."""
 
     def launch(function: Callable[..., Any], args: Any = (), *rest: Any, **options: Any) -> None:
-        skipped("it ran in this process alone")
+        noted("`notebook_launcher` ran its function in this process alone.")
         function(*args)
 
     module.notebook_launcher = launch

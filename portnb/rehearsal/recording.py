@@ -108,7 +108,7 @@ class Recording:
         else:
             self.recorder.settle()
         if self._mode.silenced:
-            self._outcome.notes = ["Dropout inside attention and recurrent layers was switched off."]
+            self._outcome.notes.append("Dropout inside attention and recurrent layers was switched off.")
         if not (given.leads or index in given.same_cells):
             return
         ours = variables.read(self._namespace, self._left_over)

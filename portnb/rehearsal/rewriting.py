@@ -21,6 +21,7 @@ from portnb.live.objects import HIDDEN
 RUNTIME = "__portnb_rehearsal__"
 _BRANCHES = itertools.count()
 _COLLECTORS = ("append", "extend", "cat", "concatenate", "vstack")
+_SIZES = ("len", "shape", "size", "numel", "hash")
 _CONSUMERS = ("sum", "list", "tuple", "min", "max")
 
 
@@ -41,28 +42,37 @@ def _cut(iterable: ast.expr, collects: bool = False) -> ast.expr:
     return _through("items", iterable, collects)
 
 
-def _is_periodic(test: ast.AST) -> bool:
-    """`(step + 1) % every == 0` or `not self.step % every`, but not a test of a size."""
-    if isinstance(test, ast.Compare) and [type(op) for op in test.ops] == [ast.Eq]:
-        rest = test.left
-    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        rest = test.operand
-    else:
-        return False
-    if not (isinstance(rest, ast.BinOp) and isinstance(rest.op, ast.Mod)):
-        return False
-    return not any(isinstance(part, (ast.Call, ast.Subscript)) for part in ast.walk(rest.left))
+class _Periods(ast.NodeTransformer):
+    """Finds `(step + 1) % every == 0` and `not self.step % every` in a test, but no test of a size.
+
+    The test may have been instrumented, so an operand is searched, and not matched.
+    """
+
+    def __init__(self) -> None:
+        self.branch, self.found = next(_BRANCHES), False
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        return self._due(node, node.left) if [type(op) for op in node.ops] == [ast.Eq] else node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        compares = any(isinstance(part, ast.Compare) for part in ast.walk(node))
+        return self._due(node, node.operand) if isinstance(node.op, ast.Not) and not compares else node
+
+    def _due(self, test: ast.expr, operand: ast.expr) -> ast.expr:
+        counts = [n.left for n in ast.walk(operand) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mod)]
+        if not counts or any(_name(part) in _SIZES for part in ast.walk(counts[0])):
+            return test
+        self.found = True
+        return _through("is_due", test, self.branch)
 
 
-def _made_due(test: ast.expr, branch: int) -> ast.expr:
-    if isinstance(test, ast.BoolOp):
-        test.values = [_made_due(part, branch) for part in test.values]
-    return _through("is_due", test, branch) if _is_periodic(test) else test
+def _name(node: ast.AST) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
 
 
 def _collects(loop: ast.For) -> bool:
     return any(
-        getattr(node, "attr", getattr(node, "id", "")) in _COLLECTORS
+        _name(node) in _COLLECTORS
         or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
         or (isinstance(node, ast.AugAssign) and "list" in ast.dump(node.value).lower())
         for node in ast.walk(loop)
@@ -87,9 +97,9 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.stmt:
         self.generic_visit(node)
-        if self._skips and self._in_loop and any(map(_is_periodic, ast.walk(node.test))):
-            branch = next(_BRANCHES)
-            node.test = _through("takes", _made_due(node.test, branch), branch)
+        if self._skips and self._in_loop:
+            test = (periods := _Periods()).visit(node.test)
+            node.test = _through("takes", test, periods.branch) if periods.found else test
         return node
 
     def visit_For(self, node: ast.For) -> ast.stmt:

@@ -46,7 +46,8 @@ class Stage:
             self._recording = Recording(given, self._outcome, shell.user_ns, self._cutter.by_hand)
             self._hooks.enter_context(self._recording.watching())
         setattr(builtins, RUNTIME, self)
-        imports.install(libraries.adapters(given.steps, given.on_cpu, given.recorded, self._skipped))
+        noted = self._outcome.notes.append
+        imports.install(libraries.adapters(given.steps, given.on_cpu, given.recorded, self._skipped, noted))
         shell.ast_transformers.append(Rewriter())
         self._text = ""  # of the cell that is running
         self._shown: BaseException | None = None  # the latest error whose traceback IPython showed before it

@@ -39,6 +39,23 @@ def test_one_pass_ports_verifies_and_shows_every_blocker(save, portnb, tmp_path)
 
 
 @needs_xla
+def test_a_rare_branch_is_ported_though_its_statement_has_to_run_twice(save, portnb, tmp_path):
+    train = """class Sampler(torch.nn.Module):
+    def forward(self, rows):
+        print("sampling")
+        return model(rows).sum().item()
+sampler = Sampler()
+for step in range(10**6):
+    model(torch.ones(4).to(device)).backward()
+    optimizer.step()
+    if (step + 1) % 5000 == 0:
+        total = sampler(torch.ones(2, 4))
+        assert total"""
+    status, said, _ = portnb("port", save(MODEL, train), "-o", tmp_path / "out.ipynb", "--rehearse", 3)
+    assert status == 0 and "Ready for a TPU" in said, said
+
+
+@needs_xla
 def test_verify_accepts_a_port_by_hand_and_draws_the_losses(save, portnb, tmp_path):
     work = "for _ in range(99):\n    w.square().sum().backward()\n    w.data -= 0.1 * w.grad"
     original = save("import torch\nw = torch.ones(2, device='cuda', requires_grad=True)", work)
