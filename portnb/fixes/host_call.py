@@ -1,4 +1,4 @@
-"""Runs one call of a torch function or tensor method on CPU copies, and moves its result back."""
+"""Hands one call to a pasted function, such as the one that runs it on CPU copies and moves its result back."""
 
 from __future__ import annotations
 

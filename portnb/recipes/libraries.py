@@ -98,3 +98,12 @@ def without_inference_mode(owner: typing.Any) -> typing.Any:
             plain = torch.no_grad()(held["func"])
             setattr(owner, name, plain if is_module else types.MethodType(plain, owner))
     return owner
+
+
+def with_cpu_inputs(
+    function: typing.Callable, model: torch.nn.Module, *args: typing.Any, **kwargs: typing.Any
+) -> typing.Any:
+    """Call a function that gives a model tensors on the CPU. They are moved to the model as they arrive."""
+    device = next(model.parameters()).device
+    with model.register_forward_pre_hook(lambda _, inputs: tuple(x.to(device) for x in inputs)):
+        return function(model, *args, **kwargs)

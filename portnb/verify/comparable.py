@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook, register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -35,11 +35,13 @@ class Comparable(TorchFunctionMode):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with self, register_module_forward_pre_hook(self._silence):
+        # A port may run a layer's weights without calling it, so a layer is also seen as it is made.
+        made = register_module_parameter_registration_hook(self._silence)
+        with self, made, register_module_forward_pre_hook(self._silence):
             yield
 
-    def _silence(self, layer: Any, inputs: Any) -> None:
-        if isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase)) and layer.dropout:
+    def _silence(self, layer: Any, *ignored: Any) -> None:
+        if isinstance(layer, (torch.nn.MultiheadAttention, torch.nn.RNNBase)) and vars(layer).get("dropout"):
             layer.dropout, self.silenced = 0.0, True
 
     @contextlib.contextmanager

@@ -120,7 +120,9 @@ class _Table:
             elif not finding.fix and finding.rule in _OF_ANY_DEVICE and cell in self._matched:
                 self._item(cell, "remark", f"{finding.title}, as in the original{place}")
             elif not finding.fix:
-                kind = "cause" if cell in self._failed else "remark" if finding.rule in remarks else "finding"
+                has_settled = finding.rule == "boolean-mask" and self._row(cell).compiles.endswith(", settled")
+                is_remark = has_settled or finding.rule in remarks
+                kind = "cause" if cell in self._failed else "remark" if is_remark else "finding"
                 self._item(cell, "difference" if finding.rule == "verify" else kind, finding.title + place)
         if is_verified:
             return

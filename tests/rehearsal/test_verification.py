@@ -7,7 +7,7 @@ import pytest
 import rehearsals
 from shells import HAS_XLA
 
-from portnb.model import Finding, Report
+from portnb.model import Finding, Report, Step
 from portnb.views import table
 from portnb.views.summary import summarise
 
@@ -150,6 +150,13 @@ def test_what_a_loop_over_parameters_left_in_its_variable_is_not_compared(verify
     assert not verify([GPU, held, then], [XLA, held, then])[0].matched
 
 
+@pytest.mark.parametrize("late, ready", [(0, True), (1, False)])
+def test_a_mask_stands_in_the_way_only_while_it_compiles(late, ready):
+    steps = tuple(Step(index, 0.1, 1 if index < 2 else late, 1, 0) for index in range(8))
+    mask = Finding("A mask changes the shape", "", rule="boolean-mask")
+    assert summarise([Report(1, "", "xla:0", findings=(mask,), steps=steps)]).ready is ready
+
+
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):
     found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK.replace("optimizer.zero_grad()", "0"), TRAIN])
     assert not found.matched and found.differences[0].cell == 2
@@ -213,12 +220,12 @@ def test_a_trainer(verify):
 
 
 def test_a_gradient_scaler_and_a_scanned_layer_are_no_difference(tmp_path):
-    start = "import torch\nlstm = torch.nn.LSTM(2, 3)\nsgd = torch.optim.SGD(lstm.parameters(), lr=0.1)\n"
+    start = "import torch\nlstm = torch.nn.LSTM(2, 3, 2, dropout=0.5)\nsgd = torch.optim.SGD(lstm.parameters(), lr=0.1)\n"
     loop = "for x in torch.randn(4, 12, 2, 2):\n    sgd.zero_grad()\n    "
     original = f"{start}scaler = torch.cuda.amp.GradScaler()\n{loop}"
     original += "scaler.scale(lstm(x.cuda())[0].sum()).backward()\n    scaler.step(sgd)\n    scaler.update()"
     ported = "import torch_xla\nfrom portnb.recipes.recurrent import scanned\n" + start.replace(
-        "3)", "3).to('xla')"
+        "0.5)", "0.5).to('xla')"
     )
     ported += f"{loop}scanned(lstm, x.to('xla'))[0].sum().backward()\n    sgd.step()\n    torch_xla.sync()"
     found = rehearsals.verify([original], [ported], tmp_path)

@@ -38,11 +38,11 @@ def copy_between_updates(evidence: Evidence) -> Findings:
         return
     for copy in copies:
         edit, receiver = Editor(evidence), tree.receiver(copy)
-        is_on_host = any(placement.on_device(evidence, side).is_no for side in (receiver, copy.args[0]))
+        is_on_host = any(placement.on_device(evidence, side).is_no for side in (receiver, _source(copy)))
         if is_on_host or _is_updated_first(evidence, copy):
             continue
         if tree.method_name(copy) == "copy_":
-            edit.replace(copy.args[0], f"{tree.operand(copy.args[0])} * 1")
+            edit.replace(_source(copy), f"{tree.operand(_source(copy))} * 1")
         elif isinstance(tree.parent(copy), _STATEMENTS) and effects.of(evidence, receiver).only().is_yes:
             each = edit.fresh("tensor", copy)
             head = f"for {each} in {tree.operand(receiver)}.state_dict().values():"
@@ -73,9 +73,9 @@ def _copies(evidence: Evidence) -> Iterator[ast.Call]:
     """The calls that give a model the weights of another, or of a snapshot, as they are."""
     program = evidence.program
     for call in program.methods("load_state_dict", "update_parameters", "copy_"):
-        if not call.args or pasting.is_pasted(call) or _is_separated(call):
+        if not tree.arguments(call) or pasting.is_pasted(call) or _is_separated(call):
             continue
-        given, name = call.args[0], tree.method_name(call)
+        given, name = _source(call), tree.method_name(call)
         if name == "copy_":
             loops = (loop for loop in tree.loops_around(call)[:1] if isinstance(loop, ast.For))
             is_plain = isinstance(given, _HELD) or tree.method_name(given) in ("detach", "clone", "to")
@@ -89,13 +89,17 @@ def _copies(evidence: Evidence) -> Iterator[ast.Call]:
                 yield call
 
 
+def _source(copy: ast.Call) -> ast.expr:
+    return tree.argument(copy, 0, "state_dict") or tree.arguments(copy)[0]
+
+
 def _is_state_dict(node: ast.AST) -> bool:
     return tree.method_name(node) == "state_dict"
 
 
 def _restores(program: Program, copy: ast.Call) -> bool:
     """For a load of `deepcopy(model.state_dict())`, or of a dict of clones."""
-    made = (origin for origin in flow.origins(program, copy.args[0]) if not _is_state_dict(origin))
+    made = (origin for origin in flow.origins(program, _source(copy)) if not _is_state_dict(origin))
     return any(_is_state_dict(node) for origin in made for node in tree.walk(origin))
 
 

@@ -84,6 +84,7 @@ def evaluate(net):
 LATER = ["evaluate(model)", "train()", "evaluate(other)"]
 LOST = {
     "a teacher": ["model.load_state_dict(other.state_dict())", *LATER],
+    "by keyword": ["model.load_state_dict(strict=True, state_dict=other.state_dict())", *LATER],
     "a frozen copy": ["keys = other.load_state_dict(model.state_dict())", *LATER],
     "the start of each fold": [
         "start = copy.deepcopy(model.state_dict())\nfor fold in range(3):\n"
