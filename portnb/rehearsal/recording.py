@@ -9,9 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from portnb.rehearsal import plan, variables
 from portnb.rehearsal.imports import is_users_file
@@ -44,7 +46,15 @@ class Recording:
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
-        with self.recorder.watching(), self._mode.applied():
+        begin = _BaseDataLoaderIter.__init__
+
+        def begin_alike(iterator: Any, loader: Any) -> None:
+            """A library may have drawn more on one device, and a batch is made before the step that uses it."""
+            torch.default_generator.manual_seed(self._count)
+            begin(iterator, loader)
+
+        loaders = patch.object(_BaseDataLoaderIter, "__init__", begin_alike)
+        with self.recorder.watching(), self._mode.applied(), loaders:
             yield
 
     def _variables(self) -> dict[str, Any]:

@@ -192,7 +192,10 @@ def _compiles(report: Report) -> str:
         return ""
     total = sum(step.compiles for step in steps)
     goes_on = any(finding.rule == "keeps-compiling" for finding in report.findings)
-    if not (goes_on or any(step.compiles for step in steps[-_SETTLED:])):
+    later = [step.compiles > 0 for step in steps[_SETTLED:] or steps]
+    # A short last batch compiles once, however long the loop has been steady.
+    is_steady = not any(later[-_SETTLED:]) or (4 * sum(later) <= len(later) and not all(later[-_SETTLED:]))
+    if is_steady and not goes_on:
         return f"{total}, settled"
     return f"{total}, too few steps to tell" if len(steps) <= 2 * _SETTLED else f"{total}, not settled"
 

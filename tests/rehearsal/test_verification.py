@@ -157,6 +157,22 @@ def test_a_mask_stands_in_the_way_only_while_it_compiles(late, ready):
     assert summarise([Report(1, "", "xla:0", findings=(mask,), steps=steps)]).ready is ready
 
 
+def test_a_draw_between_two_epochs_does_not_shift_the_next_batch(verify):
+    cell = """
+rows = torch.utils.data.DataLoader(torch.ones(16, 4), 8, collate_fn=lambda rows: torch.stack(rows) * torch.rand(4))
+model = nn.Linear(4, 1).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    for batch in rows:
+        model(batch.to(device)).square().mean().backward()
+        optimizer.step()
+        sync()
+    pass
+"""
+    found, said = verify([GPU, cell], [XLA, cell.replace("pass", "torch.rand(1)")])
+    assert found.matched, said
+
+
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):
     found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK.replace("optimizer.zero_grad()", "0"), TRAIN])
     assert not found.matched and found.differences[0].cell == 2
