@@ -23,6 +23,7 @@ from portnb.source.plain import with_ending_of
 TITLE = "#@title Helper functions for XLA"
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _NAMES_XLA = re.compile(r"""["']xla["':]""")  # such a device exists only once torch_xla is imported
+_SET_APART = re.compile(r"^(def |class |@|import |from )", re.MULTILINE)
 _SETS_UP = re.compile(r"\benviron\b|putenv|%env|\bpip3?\b")
 
 
@@ -198,6 +199,9 @@ def _restore_blank_lines(draft: Draft) -> None:
     old, new, lines = draft.written.splitlines(True), draft.code.text.splitlines(True), []
     for _, start, end, first, last in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         was, now = old[start:end], new[first:last]
+        is_set_apart = _SET_APART.search("".join([*lines[-1:], *now]))
+        while now[1:] and not (now[0].strip() or is_set_apart or (was and not was[0].strip())):
+            del now[0]
         lines += now if "".join(was + now).strip() else was
     if lines != new and ast.dump(Cell("".join(lines)).tree) == ast.dump(draft.code.tree):
         draft.set("".join(lines))

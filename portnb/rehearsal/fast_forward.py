@@ -1,7 +1,7 @@
 """Takes an evaluation to its end at little cost, since the code after it counts on a result for each sample.
 
-The loader repeats one batch up to its last, which is the real one. A model repeats its output for inputs of the same
-shapes. So the results are the right ones in number and shape only, and alike in the runs that are compared.
+The loader repeats one batch up to its last, which is the real one. Each call of a model repeats its output, for inputs
+of the same shapes. So the results are the right ones in number and shape only, and alike in the runs that are compared.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ def rest(iterator: Iterator[Any]) -> Iterator[Any]:
             item = next(iterator, loaders)
         if item is loaders or not loaders.asked:
             return
+        models.calls = 0
         with patch.object(torch.nn.Module, "__call__", lambda *args, **kwargs: models.call(args, kwargs)):
             yield item
 
@@ -59,13 +60,15 @@ class _Models:
     def __init__(self) -> None:
         self._real, self._outputs = torch.nn.Module.__call__, dict[str, Any]()
         self._is_inside = False
+        self.calls = 0  # in this iteration, since a model may be given its own output
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, given = args[0], tree_leaves((args[1:], kwargs))
         learns = torch.is_grad_enabled() and model.training
         if self._is_inside or learns or next(model.parameters(), None) is None or not _are_plain(given):
             return self._real(*args, **kwargs)
-        key = repr([id(model), *kwargs, *(getattr(part, "shape", part) for part in given)])
+        self.calls += 1
+        key = repr([self.calls, id(model), *kwargs, *(getattr(part, "shape", part) for part in given)])
         if key not in self._outputs:
             with patch.object(self, "_is_inside", True):
                 output = self._real(*args, **kwargs)

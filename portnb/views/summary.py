@@ -120,7 +120,9 @@ class _Table:
             elif not finding.fix and finding.rule in _OF_ANY_DEVICE and cell in self._matched:
                 self._item(cell, "remark", f"{finding.title}, as in the original{place}")
             elif not finding.fix:
-                has_settled = finding.rule == "boolean-mask" and self._row(cell).compiles.endswith(", settled")
+                has_settled = finding.rule == "boolean-mask" and self._row(cell).compiles.endswith(
+                    ", settled"
+                )
                 is_remark = has_settled or finding.rule in remarks
                 kind = "cause" if cell in self._failed else "remark" if is_remark else "finding"
                 self._item(cell, "difference" if finding.rule == "verify" else kind, finding.title + place)
@@ -194,7 +196,9 @@ def _compiles(report: Report) -> str:
     goes_on = any(finding.rule == "keeps-compiling" for finding in report.findings)
     later = [step.compiles > 0 for step in steps[_SETTLED:] or steps]
     # A short last batch compiles once, however long the loop has been steady.
-    is_steady = not any(later[-_SETTLED:]) or (4 * sum(later) <= len(later) and not all(later[-_SETTLED:]))
+    is_steady = not any(later[-max(_SETTLED, len(later) // 2) :]) or (
+        4 * sum(later) <= len(later) and not all(later[-_SETTLED:])
+    )
     if is_steady and not goes_on:
         return f"{total}, settled"
     return f"{total}, too few steps to tell" if len(steps) <= 2 * _SETTLED else f"{total}, not settled"

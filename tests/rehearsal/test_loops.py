@@ -83,6 +83,8 @@ def test_an_evaluation_gives_a_result_for_each_sample_and_computes_few(tmp_path,
             scores.append(model(batch.pop("x")))
         assert (index, len(torch.cat(scores)), len(runs)) == (100, 403, 5) and Rows.loaded < 20
         assert torch.equal(scores[-1], model(torch.arange(400.0, 403).view(3, 1).repeat(1, 2)))
+        twice = [(model(batch["x"]), model(batch["x"] + 1)) for batch in loader]
+        assert len(twice) == 101 and not any(first.equal(second) for first, second in twice)
         model.train()
         losses = []
         for batch in loader:

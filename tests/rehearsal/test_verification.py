@@ -173,6 +173,12 @@ for epoch in range(2):
     assert found.matched, said
 
 
+@pytest.mark.parametrize("compiles, said", [("1100000001", "3, settled"), ("1111101100", "7, not settled")])
+def test_one_late_compile_is_told_from_many(compiles, said):
+    steps = tuple(Step(index, 0.1, int(count), 1, 0) for index, count in enumerate(compiles))
+    assert summarise([Report(1, "", "xla:0", steps=steps)]).rows[0].compiles == said
+
+
 def test_the_first_cell_step_and_tensor_that_differ_are_named(verify):
     found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK.replace("optimizer.zero_grad()", "0"), TRAIN])
     assert not found.matched and found.differences[0].cell == 2
@@ -236,7 +242,8 @@ def test_a_trainer(verify):
 
 
 def test_a_gradient_scaler_and_a_scanned_layer_are_no_difference(tmp_path):
-    start = "import torch\nlstm = torch.nn.LSTM(2, 3, 2, dropout=0.5)\nsgd = torch.optim.SGD(lstm.parameters(), lr=0.1)\n"
+    start = "import torch\nlstm = torch.nn.LSTM(2, 3, 2, dropout=0.5)\n"
+    start += "sgd = torch.optim.SGD(lstm.parameters(), lr=0.1)\n"
     loop = "for x in torch.randn(4, 12, 2, 2):\n    sgd.zero_grad()\n    "
     original = f"{start}scaler = torch.cuda.amp.GradScaler()\n{loop}"
     original += "scaler.scale(lstm(x.cuda())[0].sum()).backward()\n    scaler.step(sgd)\n    scaler.update()"

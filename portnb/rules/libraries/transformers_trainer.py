@@ -10,8 +10,8 @@ settings. The same holds for its subclasses: your own, and those of trl and sent
 
 The default optimizer is fused, which torch refuses for XLA tensors. On a TPU `fp16` is refused too, and `bf16`
 narrows the weights, so that most never move. Both become XLA's autocast. `tf32` and `torch_compile` with its
-default backend are switched off. A model that the Trainer's own move would part from its ties or its optimizer is
-moved first, and evaluation gathers its results on the CPU. `use_cpu=True` stays.
+default backend are switched off. A model that the Trainer's own move would part from its ties, its optimizer or another
+holder of its parameters is moved first, and evaluation gathers its results on the CPU. `use_cpu=True` stays.
 
 The fix is safe: results change only by the mixed-precision type. An 8-bit or paged optimizer has no equal on XLA,
 so AdamW in its place is only offered.
@@ -198,12 +198,14 @@ def moved_by_the_trainer(evidence: Evidence, call: ast.Call) -> Findings:
     model = evidence.value(given)
     if given is None or not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
         return
-    is_untied = module_move.ties(model) and not hasattr(model, "tie_weights")
-    if (is_untied or tree.keyword(call, "optimizers")) and library_objects.reaches_xla(evidence):
+    ties_again = hasattr(model, "tie_weights")
+    losses = [x for x in module_move.losses(evidence, model) if not (ties_again and x.startswith("the tie"))]
+    losses = [x for x in losses if x.startswith(("the tie", "the gradient hook", "what "))]
+    losses += ["those of its optimizer"] * bool(tree.keyword(call, "optimizers"))
+    if losses and library_objects.reaches_xla(evidence):
         edit = Editor(evidence)
         edit.name("torch_xla.device", call)
         edit.wrap(given, f"{edit.recipe('placement.move_in_place', call)}(", ', "xla")')
-        lost = "its tied weights come apart" if is_untied else "its optimizer holds the old ones"
-        cause = f"The Trainer's move makes new parameters for `{tree.brief(given)}`, so {lost}."
+        cause = f"The Trainer's move makes new parameters for `{tree.brief(given)}`, and leaves behind {losses[0]}."
         fix = edit.fix("Move the parameters in place first.")
         yield evidence.finding(call, "The move leaves the old parameters in use", cause, fix)

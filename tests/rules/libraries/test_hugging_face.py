@@ -105,3 +105,19 @@ def test_the_trainer_trains_a_pretrained_model(nb):
     )
     nb.port(ARGUMENTS.format("") + "trainer = Trainer(model, args, train_dataset=data)\ntrainer.train()")
     nb.run(TRAINED)
+
+
+@needs("transformers")
+def test_a_list_of_parameters_follows_the_trainers_move(nb):
+    nb.run(BERT + "held = list(model.parameters())")
+    nb.port(ARGUMENTS.format("") + TRAIN)
+    nb.run(TRAINED + "assert any(weight is other for other in held)")
+
+
+@needs("torchmetrics")
+def test_an_accuracy_that_xla_refuses_is_computed_on_the_cpu(ported):
+    setup = (
+        "import torch, torch_xla\nfrom torchmetrics.functional import accuracy\ny = torch.arange(4).to('xla')"
+    )
+    cell = "score = accuracy(y % 3, y, 'multiclass', num_classes=4)"
+    assert ported(setup, cell, check="assert score.is_xla and score == 0.75").rules == ["axis-of-a-number"]
