@@ -196,7 +196,7 @@ def _remove(draft: Draft, statements: Sequence[ast.stmt]) -> None:
 
 def _restore_blank_lines(draft: Draft) -> None:
     """Where something was pasted and has gone again, the user's own spacing comes back."""
-    old, new, lines = draft.written.splitlines(True), draft.code.text.splitlines(True), []
+    old, new, lines = draft.written.splitlines(True), draft.code.text.splitlines(True), list[str]()
     for _, start, end, first, last in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         was, now = old[start:end], new[first:last]
         is_set_apart = _SET_APART.search("".join([*lines[-1:], *now]))

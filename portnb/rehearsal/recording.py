@@ -46,16 +46,27 @@ class Recording:
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
-        begin = _BaseDataLoaderIter.__init__
+        with self.recorder.watching(), self._mode.applied(), self._loaders_alike():
+            yield
+
+    def _loaders_alike(self) -> contextlib.AbstractContextManager[Any]:
+        """A library may draw more on one device, before a loader begins or for its order of samples.
+
+        The first batches are made before the step that would take the leader's random state.
+        """
+        begin, choose = _BaseDataLoaderIter.__init__, _BaseDataLoaderIter._next_index
 
         def begin_alike(iterator: Any, loader: Any) -> None:
-            """A library may have drawn more on one device, and a batch is made before the step that uses it."""
             torch.default_generator.manual_seed(self._count)
             begin(iterator, loader)
 
-        loaders = patch.object(_BaseDataLoaderIter, "__init__", begin_alike)
-        with self.recorder.watching(), self._mode.applied(), loaders:
-            yield
+        def choose_alike(iterator: Any) -> Any:
+            chosen = choose(iterator)
+            if not iterator._num_yielded:
+                torch.default_generator.manual_seed(self._count + 1)
+            return chosen
+
+        return patch.multiple(_BaseDataLoaderIter, __init__=begin_alike, _next_index=choose_alike)
 
     def _variables(self) -> dict[str, Any]:
         """The notebook's, and those of the user's functions that are running."""

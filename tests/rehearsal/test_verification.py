@@ -235,7 +235,10 @@ def test_a_trainer(verify):
         settings = transformers.TrainingArguments(
             "out", num_train_epochs=10**4, optim="adamw_torch", learning_rate=0.1, report_to=[]
         )
-        transformers.Trainer(Net(4, 1), settings, train_dataset=rows).train()
+        def noisy(rows):
+            batch = transformers.default_data_collator(rows)
+            return batch | {"x": batch["x"] + torch.rand(4)}
+        transformers.Trainer(Net(4, 1), settings, noisy, train_dataset=rows).train()
     """
     found, said = verify([GPU, cell], [XLA, cell])
     assert found.matched and "in 6 training steps" in said, said

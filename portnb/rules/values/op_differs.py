@@ -35,6 +35,7 @@ from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_sourc
 from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
+_TITLE, _ONE_DEVICE = "An op gives another result on XLA", "cpu_values.on_one_device"
 _FLOAT_RESULTS = ("float", "double", "half", "softmax", "sigmoid", "exp", "log", "rand", "randn", "linspace")
 _KEEP_DTYPE = (
     "to",
@@ -209,7 +210,7 @@ def _move_weight(edit: Editor, call: _Call) -> None:
 
 
 def _move_all(edit: Editor, call: _Call) -> None:
-    host_call.through(edit, call.node, "cpu_values.on_one_device")
+    host_call.through(edit, call.node, _ONE_DEVICE)
 
 
 def _clone(edit: Editor, call: _Call) -> None:
@@ -260,7 +261,7 @@ OPS = (
         _move_weight,
         lambda call: _may_stay_behind(call, call.argument(2, "weight")),
     ),
-    _Op("clamp clip", "ignores a bound on the CPU", _move_all, _has_a_bound_behind, True),
+    _Op("clamp clip clamp_ clip_", "ignores a bound on the CPU", _move_all, _has_a_bound_behind, True),
     _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
     _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
     _Op(
@@ -340,6 +341,26 @@ def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
         yield from _finding(evidence, node, op)
 
 
+def _may_weigh(program: Program) -> list[ast.Call]:
+    """The calls whose function, or whose weight, only the live values show."""
+    calls = program.nodes(ast.Call) if program.mentioning(r"binary_cross_entropy\b") else []
+    hidden = (call for call in calls if call not in _found(program) and not pasting.is_pasted(call))
+    return [
+        c
+        for c in hidden
+        if tree.unpacks_arguments(c) or tree.unpacks_keywords(c) or tree.argument(c, 2, "weight")
+    ]
+
+
+@on_reach(_may_weigh, times=3)
+def weighted_out_of_sight(evidence: Evidence, node: ast.Call) -> Findings:
+    is_loss = evidence.value(node.func) is objects.lookup("torch.nn.functional.binary_cross_entropy")
+    if is_loss and any(placement.on_device(evidence, given).value for given in tree.arguments(node)):
+        host_call.through(edit := Editor(evidence), node, _ONE_DEVICE, as_function=True)
+        cause = f"On XLA `{tree.brief(node, 50)}` ignores a weight on the CPU."
+        yield evidence.finding(node, _TITLE, cause, edit.fix("Compute what the CPU computes."))
+
+
 def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:
     call = _Call(evidence, node)
     if (given := call.argument(0, "input")) is None or not placement.uses_xla(evidence):
@@ -352,4 +373,4 @@ def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:
         op.repair(edit, call)
     fix = edit.fix("Compute what the CPU computes.") if op.repair else None
     cause = f"On XLA `{tree.brief(node, 50)}` {op.how}."
-    yield evidence.finding(node, "An op gives another result on XLA", cause, fix)
+    yield evidence.finding(node, _TITLE, cause, fix)

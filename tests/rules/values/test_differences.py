@@ -192,6 +192,9 @@ def test_a_saved_model_opens_without_the_hooks(nb, plain):
         "scored(p, y) + scored(p, y, weights)",
         "nn.BCELoss(weights)(p, y)",
         "made(p, y)",
+        "weighted(F.binary_cross_entropy, p, y)",
+        "F.binary_cross_entropy(p, y, **{'weight': weights})",
+        "p.clone().clamp_(weights / 5, y + 0.9)",
         "p.clamp(weights / 5, y + 0.9)",
         "torch.clip(p, min=y / 2, max=torch.tensor(0.6))",
         "reweighted(p, y)",
@@ -203,6 +206,8 @@ weights, plain = torch.arange(5.0), nn.BCELoss()
 made = nn.BCELoss(weight=weights)
 def scored(p, y, weight=None):
     return F.binary_cross_entropy(p, y, weight=weight)
+def weighted(loss, p, y):
+    return loss(p, y, weight=weights)
 def reweighted(p, y):
     plain.weight = y.cpu() + 1
     return plain(p, y)
