@@ -344,11 +344,13 @@ def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
 def _may_weigh(program: Program) -> list[ast.Call]:
     """The calls whose function, or whose weight, only the live values show."""
     calls = program.nodes(ast.Call) if program.mentioning(r"binary_cross_entropy\b") else []
-    hidden = (call for call in calls if call not in _found(program) and not pasting.is_pasted(call))
     return [
-        c
-        for c in hidden
-        if tree.unpacks_arguments(c) or tree.unpacks_keywords(c) or tree.argument(c, 2, "weight")
+        call
+        for call in calls
+        if not pasting.is_pasted(call)
+        if tree.unpacks_arguments(call)
+        or tree.unpacks_keywords(call)
+        or (tree.argument(call, 2, "weight") and call not in _found(program))
     ]
 
 
