@@ -28,6 +28,11 @@ _FEW_SEEDS = 5  # whole numbers in such a list, which are more often seeds or fo
 _UPDATE, _PART, _CUT = "update", "part of a step", "cut"
 
 
+def _branch_at(line: int) -> tuple[str, int]:
+    """The place of a test in the code that has called the cutter."""
+    return sys._getframe(2).f_code.co_filename, line
+
+
 class Cutter:
     def __init__(self, steps: int, on_cut: Callable[[], None]):
         self.steps, self._on_cut = steps, on_cut
@@ -36,7 +41,7 @@ class Cutter:
         self._events: list[str | int] = []
         self._optimizers: WeakSet[Any] = WeakSet()
         self._ending: set[int] = set()  # the loops that are in their last iteration
-        self._taken: set[int] = set()  # the periodic branches that have run
+        self._taken: set[tuple[str, int]] = set()  # the periodic branches that have run
 
     def reset(self) -> None:
         """A cell begins, and an error may have left the last one's calls and loops open."""
@@ -95,16 +100,16 @@ class Cutter:
         """Gives True for as long as a `while` may go on."""
         return iter(self.items(itertools.repeat(True)))
 
-    def is_due(self, is_true: Any, branch: int) -> Any:
+    def is_due(self, is_true: Any, line: int) -> Any:
         """Stands for a test like `step % 500 == 0`, whose branch must run once before its loop is cut."""
-        if is_true is False and self._ending and not self.depth and branch not in self._taken:
+        if is_true is False and self._ending and not self.depth and _branch_at(line) not in self._taken:
             self._on_cut()
             return True
         return is_true
 
-    def takes(self, condition: Any, branch: int) -> bool:
+    def takes(self, condition: Any, line: int) -> bool:
         if is_true := bool(condition):
-            self._taken.add(branch)
+            self._taken.add(_branch_at(line))
         return is_true
 
     def _limited(self, iterator: Iterator[Any], most_epochs: int, collects: bool) -> Iterator[Any]:

@@ -3,7 +3,7 @@
     for x in loader: ...      for x in RT.items(loader): ...
     while going: ...          chances = RT.chances()
                               while next(chances, False) and going: ...
-    if i % 500 == 0: ...      if RT.takes(RT.is_due(i % 500 == 0, 7), 7): ...
+    if i % 500 == 0: ...      if RT.takes(RT.is_due(i % 500 == 0, LINE), LINE): ...
     upload(model)             try: upload(model)
                               except RT.refusal(): pass
 
@@ -13,13 +13,11 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from typing import Any
 
 from portnb.live.objects import HIDDEN
 
 RUNTIME = "__portnb_rehearsal__"
-_BRANCHES = itertools.count()
 _COLLECTORS = ("append", "extend", "cat", "concatenate", "vstack")
 _SIZES = ("len", "shape", "size", "numel", "hash")
 _CONSUMERS = ("sum", "list", "tuple", "min", "max")
@@ -48,8 +46,8 @@ class _Periods(ast.NodeTransformer):
     The test may have been instrumented, so an operand is searched, and not matched.
     """
 
-    def __init__(self) -> None:
-        self.branch, self.found = next(_BRANCHES), False
+    def __init__(self, branch: ast.If):
+        self.branch, self.found = branch.lineno, False
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         return self._due(node, node.left) if [type(op) for op in node.ops] == [ast.Eq] else node
@@ -98,7 +96,7 @@ class Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> ast.stmt:
         self.generic_visit(node)
         if self._skips and self._in_loop:
-            test = (periods := _Periods()).visit(node.test)
+            test = (periods := _Periods(node)).visit(node.test)
             node.test = _through("takes", test, periods.branch) if periods.found else test
         return node
 

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
+from portnb.facts.evidence import message_of
 from portnb.rehearsal import imports, libraries, plan
 from portnb.rehearsal.loops import Cutter
 from portnb.rehearsal.plan import CellOutcome, Outcome, Plan
@@ -100,7 +101,7 @@ class Stage:
         cell = self._outcome.cells[-1]
         error, shown = result and result.error_in_exec, getattr(sys, "last_value", None)
         if not error and shown is not self._shown and isinstance(shown, Exception):
-            error, cell.swallowed = shown, f"{type(shown).__name__}: {shown}"
+            error, cell.swallowed = shown, message_of(shown)
         if error:
             cell.failed_at = self._cell_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         cell.used_xla = xla.activity() != self._activity
@@ -108,7 +109,8 @@ class Stage:
             if self._recording:
                 self._recording.cell_ended(len(self._outcome.cells) - 1, self._text)
         except Exception as failure:
-            fault = f"{type(failure).__name__}: {failure}"
-            self._outcome.fault = self._outcome.fault or f"In [{len(self._outcome.cells)}], {fault}"
+            self._outcome.fault = (
+                self._outcome.fault or f"In [{len(self._outcome.cells)}], {message_of(failure)}"
+            )
         self._activity, self._outcome.untrained = xla.activity(), self._cutter.untrained
         plan.save(self._plan.folder / "outcome", self._outcome)

@@ -91,9 +91,9 @@ def _named_by(
         if error.startswith("FileNotFoundError") and (
             stem := re.search(r"[^\W\d]+", name.rpartition("/")[2])
         ):
-            # A skipped script may write any file.
-            writers = (one for one in unfinished if stem[0] in one[0] or _SCRIPT.search(one[0]))
-            yield from ((kind, origin) for _, kind, origin in writers)
+            for text, kind, origin in unfinished:
+                if stem[0] in text or (kind == "skipped" and _SCRIPT.search(text)):  # that may write any file
+                    yield kind, origin
 
 
 def _inputs(statement: ast.stmt) -> set[str]:

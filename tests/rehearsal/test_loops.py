@@ -1,10 +1,13 @@
 """Which loops a rehearsal of three steps cuts, and what it makes of the failures that follow."""
 
+import ast
+
 import pytest
 import rehearsals
 
 from portnb.rehearsal import triage
 from portnb.rehearsal.plan import CellOutcome
+from portnb.rehearsal.rewriting import Rewriter
 
 SETUP = """
 import itertools, torch
@@ -128,6 +131,19 @@ def test_a_file_may_be_missing_because_a_script_was_skipped():
     outcomes = [CellOutcome(), CellOutcome(skipped={cells[1]: "it is a script"}), CellOutcome()]
     failures = triage.failures(cells, errors, outcomes, None)
     assert [(failure.kind, failure.origin) for failure in failures.values()] == [("cause", 0), ("skipped", 1)]
+
+
+def test_a_script_that_was_only_named_excuses_no_file():
+    cells = ["for x in loader: log('train.py', model(x))", "open('weights.pt')"]
+    failures = triage.failures(cells, {1: "FileNotFoundError: 'weights.pt'"}, [CellOutcome({1})], None)
+    assert failures[1].kind == "cause"
+
+
+def test_a_helper_file_compiles_alike_each_time():
+    """That is how a rehearsal that ports knows a helper's functions."""
+    text = "def fit():\n    for i in range(9):\n        if i % 5 == 0: sample()"
+    first, second = (compile(Rewriter().visit(ast.parse(text)), "", "exec") for _ in range(2))
+    assert first == second and "is_due" in first.co_consts[0].co_names
 
 
 def test_a_library_loop_is_cut(tmp_path):
