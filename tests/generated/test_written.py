@@ -112,6 +112,18 @@ REPAIRED = {
             MOVE
             STEP
     """,
+    "a match on the device's type": """
+        CHOOSE
+        match device.type:
+            case "cpu":
+                rate = 0.1
+            case _:
+                rate = 0.5
+        opt = torch.optim.SGD(model.parameters(), lr=rate)
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a test of the tensor's type": """
         CHOOSE
         x = batches[0][0].to(device)

@@ -126,6 +126,20 @@ def tables_by_device(evidence: Evidence) -> Findings:
             yield evidence.finding(table, "A test of the device decides something else", cause, fix)
 
 
+@on_source(phase="device", after="map-location")
+def cases_by_device(evidence: Evidence) -> Findings:
+    """The same for `match device.type:` with a `case "cpu":`."""
+    program = evidence.program
+    for match in (node for node in program.nodes(ast.Match) if isinstance(node, ast.Match)):
+        patterns = (node for case in match.cases for node in ast.walk(case.pattern))
+        named = {tree.constant(node): node for node in patterns if isinstance(node, ast.Constant)}
+        if "cpu" in named and "xla" not in named and gpu.outcome(program, match.subject, False) == "xla":
+            (edit := Editor(evidence)).wrap(named["cpu"], "", ' | "xla"')
+            cause = f"`{tree.brief(match.subject)}` is `xla` now, and there is no case for that."
+            fix = edit.fix("Keep what it decided.")
+            yield evidence.finding(match.subject, "A test of the device decides something else", cause, fix)
+
+
 def _only_passes(evidence: Evidence, flag: ast.expr) -> bool:
     """Whether a flag is handed on or shown here, and decides nothing itself."""
     program, around = evidence.program, tree.parent(flag)

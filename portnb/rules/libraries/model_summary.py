@@ -43,5 +43,6 @@ def when_reached(evidence: Evidence, call: ast.Call) -> Findings:
         host_call.through(edit := Editor(evidence), call, "libraries.with_cpu_inputs")
         if device:
             edit.replace(device, '"cpu"')
+            edit.discard(device)
         cause = f"`{tree.brief(call)}` gives the model an example on the CPU, and knows no XLA."
         yield evidence.finding(call, "The summary would fail", cause, edit.fix("Move the example."))

@@ -40,11 +40,9 @@ _DROP_THE_AXIS = (
 @on_error(_NO_AXIS)
 def reduced_number(evidence: Evidence) -> Findings:
     call = evidence.site.node
-    if (
-        not isinstance(call, ast.Call)
-        or tree.last_name(call) not in _DROP_THE_AXIS
-        or evidence.library_calls()
-    ):
+    if not isinstance(call, ast.Call) or evidence.library_calls():
+        return
+    if evidence.program.callee(call) not in _DROP_THE_AXIS:
         return
     is_function = evidence.program.called(call).startswith("torch.")
     given = tree.argument(call, 0, "input") if is_function else tree.receiver(call)

@@ -7,8 +7,11 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchsummary"), re
 SETUP = """
 import contextlib, io, torch
 from torch import nn
-from torchsummary import summary
+import torchsummary as ts
+from torchsummary import summary, summary as describe
 model, shown = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 3)), io.StringIO()
+def show(net):
+    summary(net, (1, 4, 4))
 """
 
 
@@ -16,6 +19,9 @@ model, shown = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 3)),
     "call",
     [
         "summary(model, (1, 4, 4))",
+        "ts.summary(model, (1, 4, 4), -1, str(device))",
+        "describe(model=model, input_size=(1, 4, 4))",
+        "show(model)",
         "summary(model.to(device), input_size=(1, 4, 4), device='cuda')",
         "summary(model, (1, 4, 4), device=device.type)",
     ],

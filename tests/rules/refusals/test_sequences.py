@@ -87,9 +87,12 @@ def test_a_missing_axis_is_not_a_slice(nb):
     assert nb.port("x.to(device)[-2:].sum(-9)", fails=True).rules == ["shape-mismatch"]
 
 
-@pytest.mark.parametrize("call", ["total.mean(0)", "torch.sum(total, dim=-1)", "(total * 2).amax(0)"])
+@pytest.mark.parametrize(
+    "call", ["total.mean(0)", "torch.sum(total, dim=-1)", "(total * 2).amax(0)", "average(total, 0)"]
+)
 def test_the_axis_of_a_number(ported, call):
-    setup = f"    def score(total):\n        return {call}\n    wanted = [score(x.sum()), score(x)]"
+    setup = "    from torch import mean as average\n"
+    setup += f"    def score(total):\n        return {call}\n    wanted = [score(x.sum()), score(x)]"
     cell = "got = [score(x.to(device).sum()), score(x.to(device))]"
     assert ported(START.rstrip(" ") + setup, cell, check="same(got, wanted)").rules == ["axis-of-a-number"]
 
