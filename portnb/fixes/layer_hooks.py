@@ -16,16 +16,16 @@ from portnb.source.program import Program
 RECIPE = "hook_layers"
 
 
-def has(layer: Any, hook: str) -> bool:
+def _has(layer: Any, hook: str) -> bool:
     return any(getattr(other, "__name__", "") == hook for other in layer._forward_hooks.values())
 
 
-def is_written(program: Program, hook: str) -> bool:
-    """Whether the cell, or a function within its reach, adds this hook."""
+def is_added(program: Program, layer: Any, recipe: str) -> bool:
+    """A hook from an earlier run counts only if the cell, or a function within its reach, still adds it."""
     if RECIPE not in program.cache:
         calls = (c for c in program.nodes(ast.Call) if tree.last_name(c) == RECIPE and not program.has_run(c))
         program.cache[RECIPE] = {tree.text(given) for call in calls for given in call.args}
-    return hook in program.cache[RECIPE]
+    return (hook := recipe.partition(".")[2]) in program.cache[RECIPE] and _has(layer, hook)
 
 
 def add(
@@ -41,7 +41,7 @@ def add(
     def live() -> Undo:
         vars(function := recipe_object(hook, variables))["only_for_xla"] = True
         layers = [
-            m for m in model.modules() if objects.is_instance(m, *classes) and not has(m, function.__name__)
+            m for m in model.modules() if objects.is_instance(m, *classes) and not _has(m, function.__name__)
         ]
         handles = [layer.register_forward_hook(function, prepend=True) for layer in layers]
 

@@ -1,5 +1,6 @@
 """Forms of the ops for which XLA would give another value, gradient or dtype than the CPU."""
 
+import copy
 import typing
 
 import torch
@@ -24,24 +25,16 @@ def correct_elu_gradient() -> None:
         torch.library.impl("aten::elu_backward", "AutogradXLA", backward)
 
 
-def unbiased_batch_norm(
-    input: torch.Tensor,
-    running_mean: typing.Any,
-    running_var: typing.Any,
-    weight: typing.Any = None,
-    bias: typing.Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> torch.Tensor:
-    """`F.batch_norm`, which on XLA tracks the variance over n values and not n - 1."""
-    output = torch.nn.functional.batch_norm(
-        input, running_mean, running_var, weight, bias, training, momentum, eps
-    )
-    if training and running_var is not None and input.device.type == "xla":
-        values = input.detach().transpose(0, 1).flatten(1).float()
-        running_var.data.add_(momentum * values.var(1) / values.shape[1])
-    return output
+def correct_right_shift() -> None:
+    """XLA's `>>` divides, and so rounds a negative number up. This registers a real shift."""
+
+    def shift(x: torch.Tensor, bits: typing.Any) -> torch.Tensor:
+        return x.bitwise_right_shift(bits).to(torch.result_type(x, bits))
+
+    for name in ("aten::__rshift__.Scalar", "aten::__rshift__.Tensor"):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutogradXLA"):
+            torch.library.impl(name, "AutogradXLA", shift)
+            torch.library.impl(name.replace("__r", "__ir"), "AutogradXLA", lambda x, n: x.copy_(shift(x, n)))
 
 
 def on_one_device(
@@ -58,9 +51,11 @@ def with_its_weight(
     layer: typing.Any, inputs: tuple[torch.Tensor, torch.Tensor], output: torch.Tensor
 ) -> torch.Tensor:
     """The result of a `BCELoss`, wherever its weight is."""
-    return on_one_device(
-        torch.nn.functional.binary_cross_entropy, *inputs, layer.weight, reduction=layer.reduction
-    )
+    if layer.weight is None or layer.weight.device == inputs[0].device:
+        return output
+    layer = copy.copy(layer)
+    layer._buffers = layer._buffers | {"weight": layer.weight.to(inputs[0].device)}
+    return layer.forward(*inputs)
 
 
 def count_nonzero_by_sum(input: torch.Tensor, dim: typing.Any = None) -> torch.Tensor:
@@ -90,21 +85,6 @@ def hook_layers(model: torch.nn.Module, kinds: typing.Any, hook: typing.Callable
             if getattr(other, "__name__", "") == hook.__name__:
                 del layer._forward_hooks[key]
         layer.register_forward_hook(hook, prepend=True)
-
-
-def unbiased_variance(layer: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
-    """XLA's BatchNorm tracks the variance over n values, and torch's over n - 1. This adds the difference."""
-    if not torch.jit.is_scripting():
-        x, norm = inputs[0], typing.cast(typing.Any, layer)
-        if isinstance(layer, torch.nn.modules.instancenorm._InstanceNorm):
-            axes, rate = list(range(1 - norm._get_no_batch_dim(), 0)), norm.momentum or 0.0
-        else:
-            axes, rate = [0] + list(range(2, x.dim())), norm.momentum
-        n = torch.Size([x.shape[axis] for axis in axes]).numel()
-        if x.device.type == "xla" and norm.training and norm.track_running_stats and n < 10_000:
-            variance, _ = torch.var_mean(x.detach().float(), axes)  # XLA traces `var` alone more slowly
-            rate = 1 / norm.num_batches_tracked if rate is None else rate
-            norm.running_var.data.add_(rate / n * (variance.mean(0) if variance.dim() > 1 else variance))
 
 
 def computed_on_cpu(

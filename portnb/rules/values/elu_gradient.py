@@ -12,10 +12,9 @@ The fix is safe: it gives the CPU's gradients, and changes nothing off XLA.
 from __future__ import annotations
 
 import ast
-from functools import partial
 
 from portnb.facts import library_objects, training
-from portnb.fixes import wrapping
+from portnb.fixes import kernels
 from portnb.live import objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
@@ -25,12 +24,11 @@ from portnb.targets import xla
 
 ELUS = ("nn.functional.elu", "nn.functional.selu", "nn.functional.celu")
 _LAYERS = ("torch.nn.ELU", "torch.nn.SELU", "torch.nn.CELU")
-_RECIPE = "cpu_values.correct_elu_gradient"
 
 
 def _passes(program: Program) -> list[ast.Call]:
     calls = [*training.backward_passes(program), *program.methods(*training.TRAINER_METHODS)]
-    return [] if "\ncorrect_elu_gradient()" in f"\n{program.cell.text}" else calls
+    return [] if kernels.is_written(program.cell, kernels.ELU) else calls
 
 
 @on_source(phase="reads")
@@ -38,7 +36,7 @@ def in_source(evidence: Evidence) -> Findings:
     program = evidence.program
     if program.whole:
         uses = program.references(*_LAYERS, *(f"torch.{name}" for name in ELUS), "torch.selu", "torch.celu")
-        is_written = any("\ncorrect_elu_gradient()" in cell.text for cell in program.cells)
+        is_written = any(kernels.is_written(cell, kernels.ELU) for cell in program.cells)
         if uses and not is_written and (passes := _passes(program)) and library_objects.reaches_xla(evidence):
             yield _finding(evidence, uses[0], min(passes, key=program.order), f"`{tree.brief(uses[0])}`")
 
@@ -55,9 +53,7 @@ def before_a_backward_pass(evidence: Evidence, call: ast.Call) -> Findings:
 
 
 def _finding(evidence: Evidence, at: ast.AST, before: ast.AST, what: str) -> Finding:
-    edit, place = Editor(evidence), tree.top_statement(before)
-    edit.before(place, f"{edit.recipe(_RECIPE, place)}()")
-    live = partial(wrapping.apply, evidence, _RECIPE) if evidence.stack else None
+    live = kernels.register(edit := Editor(evidence), before, kernels.ELU)
     cause = f"The backward pass goes through {what}, whose gradient on XLA is wrong for every negative input."
     return evidence.finding(
         at, "XLA's gradient of ELU is wrong", cause, edit.fix("Use torch's formula.", live=live)

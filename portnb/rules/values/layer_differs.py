@@ -2,18 +2,20 @@
 
 | layer | on XLA |
 | --- | --- |
-| BatchNorm, and InstanceNorm that tracks | for n values in a channel, its running variance is (n - 1) / n of torch's |
+| BatchNorm, InstanceNorm | for n values in a channel, the running variance is (n - 1) / n of torch's |
+| `BatchNorm1d`, `InstanceNorm1d` | for values far from zero, such as years, the output is wrong or NaN |
 | `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
 | `BCELoss` | a `weight` that is on the CPU is ignored |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 
-The live model is searched, so the layers of a library's model count too. They get a forward hook, which is pasted.
+The live model is searched, so the layers of a library's model count too. A pasted function registers a kernel for
+the first kind, which is for XLA tensors alone, and gives the others a forward hook.
 
-    +hook_layers(model, torch.nn.modules.batchnorm._BatchNorm, unbiased_variance)
+    +correct_batch_norm()
+    +hook_layers(model, torch.nn.BCELoss, with_its_weight)
      for images, labels in loader:
 
-The fix is safe: it gives the CPU's values, and does nothing off XLA. BatchNorm's hook also does nothing from
-n = 10,000, where the difference is under 0.01%. The checkpoint's keys stay as they are.
+The fix is safe: it gives the CPU's values, and does nothing off XLA. The checkpoint's keys stay as they are.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import placement, training
-from portnb.fixes import layer_hooks
+from portnb.fixes import kernels, layer_hooks
 from portnb.live import objects
 from portnb.live.moves import together
 from portnb.rules import Editor, Evidence, Findings, on_reach
@@ -37,19 +39,17 @@ from portnb.source.program import Program
 class _Kind:
     classes: tuple[str, ...]  # in `torch.nn`
     differs: Callable[[Evidence, Any], bool]
-    hook: str
+    recipe: str
     how: str
 
 
-def _may_track(evidence: Evidence, layer: Any) -> bool:
-    own = (hook for hook in layer._forward_hooks.values() if not pasting.is_pasted_function(hook))
-    codes = (getattr(hook, "__code__", None) for hook in own)
-    is_corrected = any(code and {"running_var", "var"} <= set(code.co_names) for code in codes)
-    return (
-        layer.track_running_stats
-        and (layer.training or training.may_train(evidence.program))
-        and not is_corrected
-    )
+def _is_inexact_norm(evidence: Evidence, layer: Any) -> bool:
+    codes = (getattr(hook, "__code__", None) for hook in layer._forward_hooks.values())
+    if any(code and {"running_var", "var"} <= set(code.co_names) for code in codes):
+        return False  # the notebook corrects it by itself
+    if not layer.track_running_stats:
+        return objects.is_instance(layer, "torch.nn.BatchNorm1d", "torch.nn.InstanceNorm1d")
+    return layer.training or training.may_train(evidence.program)
 
 
 def _has_odd_option(evidence: Evidence, layer: Any) -> bool:
@@ -64,20 +64,23 @@ def _may_ignore_its_weight(evidence: Evidence, layer: Any) -> bool:
     return objects.devices_of(layer) == {"cpu"} or any(owner is layer for owner in owners)
 
 
-_BIASED = "which on XLA tracks the variance over n values and not n - 1. Evaluation would then differ from the CPU's"
 _KINDS = (
-    _Kind(("modules.batchnorm._BatchNorm",), _may_track, "unbiased_variance", _BIASED),
-    _Kind(("modules.instancenorm._InstanceNorm",), _may_track, "unbiased_variance", _BIASED),
+    _Kind(
+        ("modules.batchnorm._NormBase",),
+        _is_inexact_norm,
+        kernels.BATCH_NORM,
+        "whose variance on XLA is over n values and not n - 1, and is wrong for values far from zero",
+    ),
     _Kind(
         ("BCELoss",),
         _may_ignore_its_weight,
-        "with_its_weight",
+        "cpu_values.with_its_weight",
         "whose weight XLA ignores while it is on the CPU",
     ),
     _Kind(
         ("AvgPool2d", "AvgPool3d", "Upsample"),
         _has_odd_option,
-        "computed_on_cpu",
+        "cpu_values.computed_on_cpu",
         "whose `divisor_override` or fractional `scale_factor` XLA applies in another way",
     ),
 )
@@ -126,6 +129,12 @@ def _models(evidence: Evidence, call: ast.Call) -> dict[str, Any]:
     )
 
 
+def _is_corrected(evidence: Evidence, layer: Any, recipe: str) -> bool:
+    if recipe == kernels.BATCH_NORM:
+        return kernels.is_written(evidence.program.cell, recipe)
+    return layer_hooks.is_added(evidence.program, layer, recipe)
+
+
 @on_reach(_calls, times=2, for_each_model=True, phase="general")
 def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
     if not placement.uses_xla(evidence) and not evidence.program.methods("fit", "train"):
@@ -134,12 +143,16 @@ def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
     for (text, model), kind in itertools.product(_models(evidence, call).items(), _KINDS):
         classes = [f"torch.nn.{name}" for name in kind.classes]
         layers = (layer for layer in model.modules() if objects.is_instance(layer, *classes))
-        # A hook from an earlier run does not count: that text may not be in the notebook any more.
-        is_written = layer_hooks.is_written(evidence.program, kind.hook)
-        found = [layer for layer in layers if not (is_written and layer_hooks.has(layer, kind.hook))]
+        found = (layer for layer in layers if not _is_corrected(evidence, layer, kind.recipe))
         if layer := next((layer for layer in found if kind.differs(evidence, layer)), None):
-            lives.append(layer_hooks.add(edit, call, text, model, classes, f"cpu_values.{kind.hook}"))
+            lives.append(
+                kernels.register(edit, evidence.stack[0].node, kind.recipe)
+                if kind.recipe == kernels.BATCH_NORM
+                else layer_hooks.add(edit, call, text, model, classes, kind.recipe)
+            )
             causes.append(f"`{text}` holds `{type(layer).__name__}`, {kind.how}.")
     if lives:
-        fix = edit.fix("Correct it in a hook.", live=lambda: together([live() for live in lives]))
+        fix = edit.fix(
+            "Compute what the CPU computes.", live=lambda: together([live() for live in lives if live])
+        )
         yield evidence.finding(call, "A layer gives another result on XLA", " ".join(causes), fix)

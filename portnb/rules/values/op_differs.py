@@ -6,9 +6,11 @@
 | op | on XLA | the fix |
 | --- | --- | --- |
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first |
-| `batch_norm` | tracks a smaller variance | add the difference |
+| `batch_norm` | tracks a smaller variance | as in `layer-differs` |
 | `binary_cross_entropy` | ignores a `weight` that is on the CPU | move the weight |
 | `clamp` between two tensors | ignores the one that is on the CPU | move it |
+| `triplet_margin_loss` with `swap` | gives 0 for a sample on the CPU | move it |
+| `>>` | rounds a negative number up | a pasted kernel |
 | `count_nonzero` | counts in the input's dtype | a sum |
 | `contiguous` of a transposed or sliced tensor | gives a view, so a change in place reaches both | `clone` |
 | `diagonal` of three or more axes | other elements | move the axes last |
@@ -29,7 +31,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import dataflow, effects, placement, sharing
-from portnb.fixes import host_call
+from portnb.fixes import host_call, kernels
+from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_reach, on_source
 from portnb.source import flow, pasting, tree
@@ -186,9 +189,18 @@ def _changed_in_place(node: ast.AST) -> ast.expr | None:
     return tree.receiver(node) if is_in_place else None
 
 
+def _follows_input(call: _Call, given: ast.expr) -> bool:
+    """As `weight.to(x.device)` does. `weight.to(torch.float32)` stays where it is."""
+    device = placement.device_argument(call.evidence.program, given) if isinstance(given, ast.Call) else None
+    if not isinstance(device, ast.Attribute) or device.attr != "device":
+        return False
+    others = filter(None, (call.argument(0, "input"), call.argument(1, "target")))
+    return any(tree.same(device.value, other) for other in others)
+
+
 def _may_stay_behind(call: _Call, given: ast.expr | None) -> bool:
     """Whether an argument may be a tensor on the CPU."""
-    if given is None or tree.method_name(given) == "to" or placement.on_device(call.evidence, given).is_yes:
+    if given is None or _follows_input(call, given) or placement.on_device(call.evidence, given).is_yes:
         return False
     return any(value.kind != "constant" for value in effects.values_of(call.evidence, given))
 
@@ -198,6 +210,11 @@ def _has_a_bound_behind(call: _Call) -> bool:
     bounds = [call.argument(1, "min"), call.argument(2, "max")]
     is_there = (bound and placement.on_device(call.evidence, bound).value for bound in bounds)
     return any(is_there) and any(_may_stay_behind(call, bound) for bound in bounds)
+
+
+def _has_a_sample_behind(call: _Call) -> bool:
+    samples = call.argument(1, "positive"), call.argument(2, "negative")
+    return call.value(6, "swap", False) is not False and any(_may_stay_behind(call, one) for one in samples)
 
 
 def _move_weight(edit: Editor, call: _Call) -> None:
@@ -238,6 +255,10 @@ def _formula(name: str) -> Callable[[Editor, _Call], None]:
     return lambda edit, call: edit.replace_callee(call.node, edit.recipe(f"cpu_values.{name}", call.node))
 
 
+def _replace_kernel(edit: Editor, call: _Call) -> Live | None:
+    return kernels.register(edit, call.evidence.stack[0].node, kernels.BATCH_NORM)
+
+
 def _on_cpu(edit: Editor, call: _Call) -> None:
     host_call.on_cpu(edit, call.node)
 
@@ -246,7 +267,7 @@ def _on_cpu(edit: Editor, call: _Call) -> None:
 class _Op:
     names: str  # as in torch's operator database
     how: str
-    repair: Callable[[Editor, _Call], None] | None
+    repair: Callable[[Editor, _Call], Live | None] | None
     differs: Callable[[_Call], Any] = lambda call: True
     needs_values: bool = False  # so it is asked as the call is reached, and not before the cell runs
 
@@ -262,6 +283,13 @@ OPS = (
         lambda call: _may_stay_behind(call, call.argument(2, "weight")),
     ),
     _Op("clamp clip clamp_ clip_", "ignores a bound on the CPU", _move_all, _has_a_bound_behind, True),
+    _Op(
+        "nn.functional.triplet_margin_loss",
+        "ignores a sample on the CPU",
+        _move_all,
+        _has_a_sample_behind,
+        True,
+    ),
     _Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),
     _Op("diagonal", "takes other elements", _formula("diagonal_by_move"), _is_not_last_two, True),
     _Op(
@@ -305,8 +333,13 @@ OPS = (
     _Op(
         "nn.functional.batch_norm",
         "tracks the variance over n values and not n - 1",
-        _formula("unbiased_batch_norm"),
-        lambda call: call.value(5, "training") and call.value(2, "running_var") is not None,
+        _replace_kernel,
+        lambda call: (
+            call.value(5, "training")
+            and call.value(2, "running_var") is not None
+            and not kernels.is_written(call.evidence.program.cell, kernels.BATCH_NORM)
+        ),
+        True,
     ),
 )
 _BY_NAME = {name: op for op in OPS for name in op.names.split()}
@@ -363,6 +396,22 @@ def weighted_out_of_sight(evidence: Evidence, node: ast.Call) -> Findings:
         yield evidence.finding(node, _TITLE, cause, edit.fix("Compute what the CPU computes."))
 
 
+def _shifts(program: Program) -> list[ast.AST]:
+    shifts = (
+        n for n in program.nodes(ast.BinOp, ast.AugAssign) if isinstance(getattr(n, "op", None), ast.RShift)
+    )
+    return [] if kernels.is_written(program.cell, kernels.RIGHT_SHIFT) else list(shifts)
+
+
+@on_reach(_shifts, times=3)
+def shifted(evidence: Evidence, node: ast.BinOp | ast.AugAssign) -> Findings:
+    number = node.left if isinstance(node, ast.BinOp) else node.target
+    if _shifts(evidence.program) and placement.on_device(evidence, number).value:
+        live = kernels.register(edit := Editor(evidence), evidence.stack[0].node, kernels.RIGHT_SHIFT)
+        cause = f"On XLA `{tree.brief(node, 50)}` rounds a negative number up, and not down."
+        yield evidence.finding(node, _TITLE, cause, edit.fix("Compute what the CPU computes.", live=live))
+
+
 def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:
     call = _Call(evidence, node)
     if (given := call.argument(0, "input")) is None or not placement.uses_xla(evidence):
@@ -371,8 +420,6 @@ def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:
     if on_xla.is_no or (call.is_method and not on_xla.value) or not op.differs(call):
         return
     edit = Editor(evidence)
-    if op.repair:
-        op.repair(edit, call)
-    fix = edit.fix("Compute what the CPU computes.") if op.repair else None
+    fix = edit.fix("Compute what the CPU computes.", live=op.repair(edit, call)) if op.repair else None
     cause = f"On XLA `{tree.brief(node, 50)}` {op.how}."
     yield evidence.finding(node, _TITLE, cause, fix)

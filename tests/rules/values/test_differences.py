@@ -39,14 +39,31 @@ OPS_THAT_DIFFER = [
     "F.pdist(x[0, 0], p=float('inf'))",
     "torch.linalg.svdvals(x[0])",
     "(x > 0).asin()",
+    "((x * 99).int() >> 4) & 15",
+    "(x * 99).long() >> torch.arange(5).to(x.device)",
 ]
 LAYERS_THAT_DIFFER = [
     "nn.BatchNorm2d(4)",
     "nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4, momentum=None), nn.ReLU(inplace=True))",
     "nn.InstanceNorm2d(4, track_running_stats=True)",
+    "nn.Sequential(Shifted(), nn.Flatten(2), nn.BatchNorm1d(4))",
+    "nn.Sequential(Shifted(), nn.Flatten(2), nn.InstanceNorm1d(4))",
+    "ChannelsLast(5)",
+    "nn.Sequential(nn.BatchNorm2d(4), Frozen(4))",
     "nn.AvgPool2d(3, 1, 1, True, False, 2)",
     "nn.Upsample(scale_factor=1.7)",
 ]
+OWN_LAYERS = """
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x + 200
+class ChannelsLast(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 3)).transpose(1, 3)
+class Frozen(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias).relu()
+"""
 
 
 def agrees_only_once_ported(new_shell, setup, cell, rule):
@@ -93,7 +110,7 @@ def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
         x = (start * scale).to(WHERE).requires_grad_()
         out = model(x)
         got = seen(out, x, model)"""
-    agrees_only_once_ported(new_shell, f"made = {code}", cell, "layer-differs")
+    agrees_only_once_ported(new_shell, f"{OWN_LAYERS}made = {code}", cell, "layer-differs")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +126,14 @@ def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
 def test_the_gradient_of_elu(new_shell, code):
     cell = f"x = start.clone().to(WHERE).requires_grad_()\nout = {code}\ngot = seen(out, x)"
     agrees_only_once_ported(new_shell, "", cell, "elu-gradient")
+
+
+@pytest.mark.parametrize(
+    "code", ["row = codes[0]\nrow >>= 3", "def half(n):\n    return n >> 1\ncodes = half(codes) * half(4)"]
+)
+def test_a_shift_of_negative_numbers(new_shell, code):
+    cell = f"codes = (start * 99).int().to(WHERE)\n{code}\ngot = codes.cpu()"
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
 
 
 def test_a_model_that_comes_late_in_a_sweep(new_shell):
@@ -148,6 +173,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         normed = norm(x), host(start)
         heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0, 1:].contiguous()
         same += 1
+        bits = -8 >> 1, start.long() >> 1
         table = x * 3
         row = table[0, 1:].contiguous()
         row += 1
@@ -172,16 +198,17 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
 
 
 def test_an_edited_cell_keeps_its_hook_in_the_source(nb):
-    nb.run(SETUP + "model = nn.BatchNorm2d(4).to(device)")
+    nb.run(SETUP + "model = nn.Sequential(nn.Upsample(scale_factor=1.5), nn.BatchNorm2d(4)).to(device)")
     for cell in ("out = model(start.to(device))", "out = model(start.to(device) * 2)"):
-        assert nb.port(cell).source.count("hook_layers(model,") == 1
-    nb.run("assert len(model._forward_hooks) == 1")
+        source = nb.port(cell).source
+        assert source.count("hook_layers(model,") == source.count("correct_batch_norm()\n") == 1
+    nb.run("assert len(model[0]._forward_hooks) == 1")
 
 
 def test_a_saved_model_opens_without_the_hooks(nb, plain):
-    nb.run(SETUP + "model = nn.BatchNorm2d(4).to(device)")
+    nb.run(SETUP + "model = nn.Sequential(nn.Upsample(scale_factor=1.5), nn.BatchNorm2d(4)).to(device)")
     nb.port(f"out = model(start.to(device))\ntorch.save(model, {str(plain.folder / 'model.pt')!r})")
-    plain.run("import torch\nassert torch.load('model.pt', weights_only=False).running_var.is_cpu")
+    plain.run("import torch\nassert torch.load('model.pt', weights_only=False)[1].running_var.is_cpu")
 
 
 @pytest.mark.parametrize(
@@ -192,6 +219,9 @@ def test_a_saved_model_opens_without_the_hooks(nb, plain):
         "scored(p, y) + scored(p, y, weights)",
         "nn.BCELoss(weights)(p, y)",
         "made(p, y)",
+        "smoothed(p, y)",
+        "F.binary_cross_entropy(p, y, weight=weights.to(torch.float32))",
+        "F.triplet_margin_loss(p, start * 2, y, swap=True)",
         "weighted(F.binary_cross_entropy, p, y)",
         "F.binary_cross_entropy(p, y, **{'weight': weights})",
         "p.clone().clamp_(weights / 5, y + 0.9)",
@@ -204,6 +234,10 @@ def test_a_weight_or_a_bound_on_the_cpu_still_counts(ported, loss):
     setup = """
 weights, plain = torch.arange(5.0), nn.BCELoss()
 made = nn.BCELoss(weight=weights)
+class Smoothed(nn.BCELoss):
+    def forward(self, p, y):
+        return super().forward(p, y * 0.8 + 0.1)
+smoothed = Smoothed(weights)
 def scored(p, y, weight=None):
     return F.binary_cross_entropy(p, y, weight=weight)
 def weighted(loss, p, y):
