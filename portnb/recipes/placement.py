@@ -38,11 +38,7 @@ def to_cpu(value: object) -> object:
         return value.detach().cpu()
     if isinstance(value, torch.nn.Module):
         weights = {id(p): torch.nn.Parameter(p.detach().cpu(), p.requires_grad) for p in value.parameters()}
-        model = copy.deepcopy(value, weights).cpu()  # tied weights stay tied
-        for hooks in (layer._forward_hooks for layer in model.modules()):
-            for key in [key for key, hook in hooks.items() if getattr(hook, "only_for_xla", False)]:
-                del hooks[key]  # or the file would open only where that function is defined
-        return model
+        return copy.deepcopy(value, weights).cpu()  # tied weights stay tied
     if isinstance(value, dict):
         moved = copy.copy(value)  # keeps its type, and a state dict's metadata
         for key, part in value.items():

@@ -55,7 +55,7 @@ def _all_text() -> str:
 
 
 def is_pasted_function(live: object) -> bool:
-    """The same for a live function. As a hook, it does no more than its layer does on the CPU."""
+    """Whether a live function is a recipe that a fix has pasted."""
     name, doc = getattr(live, "__name__", ""), getattr(live, "__doc__", None)
     return (
         type(live) is FunctionType

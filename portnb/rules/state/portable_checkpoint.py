@@ -70,18 +70,12 @@ def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
     modules = objects.modules({"saved": list(held.values())})
     if not modules:
         edit = _save_by_xla(evidence, call, saved)
-    elif objects.is_module(held.get(saved)) and not (
-        module_move.ties(held[saved]) or _has_hooks(held[saved])
-    ):
+    elif objects.is_module(held.get(saved)) and not module_move.ties(held[saved]):
         edit = Editor(evidence)
         edit.wrap(saved, f"{edit.name('copy.deepcopy', call)}(", ").cpu()")
     else:
         edit = _save_by_recipe(evidence, saved)
     yield _finding(evidence, call, saved, edit)
-
-
-def _has_hooks(model: Any) -> bool:
-    return any(layer._forward_hooks for layer in model.modules())
 
 
 def _saved_parts(saved: ast.expr) -> list[ast.expr]:

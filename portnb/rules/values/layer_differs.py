@@ -4,18 +4,18 @@
 | --- | --- |
 | BatchNorm, InstanceNorm | for n values in a channel, the running variance is (n - 1) / n of torch's |
 | `BatchNorm1d`, `InstanceNorm1d` | for values far from zero, such as years, the output is wrong or NaN |
+| `LayerNorm`, `GroupNorm` | the same, where one is a model's first layer and is given such values |
 | `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
 | `BCELoss` | a `weight` that is on the CPU is ignored |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 
 The live model is searched, so the layers of a library's model count too. A pasted function registers a kernel for
-the first kind, which is for XLA tensors alone, and gives the others a forward hook.
+XLA tensors in the place of XLA's own, so it serves subclasses and copies as well.
 
     +correct_batch_norm()
-    +hook_layers(model, torch.nn.BCELoss, with_its_weight)
      for images, labels in loader:
 
-The fix is safe: it gives the CPU's values, and does nothing off XLA. The checkpoint's keys stay as they are.
+The fix is safe: it gives the CPU's values, and does nothing off XLA. The model itself is not changed.
 """
 
 from __future__ import annotations
@@ -27,19 +27,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import placement, training
-from portnb.fixes import kernels, layer_hooks
+from portnb.fixes import kernels
 from portnb.live import objects
 from portnb.live.moves import together
 from portnb.rules import Editor, Evidence, Findings, on_reach
 from portnb.source import pasting, tree
 from portnb.source.program import Program
+from portnb.targets import xla
+
+_LAYER_NORM = "correct_layer_norm"
+_FAR = 30  # standard deviations from zero, at which XLA's output is off by 0.001
 
 
 @dataclass(frozen=True)
 class _Kind:
     classes: tuple[str, ...]  # in `torch.nn`
     differs: Callable[[Evidence, Any], bool]
-    recipe: str
+    kernel: str
     how: str
 
 
@@ -72,15 +76,21 @@ _KINDS = (
         "whose variance on XLA is over n values and not n - 1, and is wrong for values far from zero",
     ),
     _Kind(
+        ("LayerNorm", "GroupNorm"),
+        lambda evidence, layer: True,
+        _LAYER_NORM,
+        "whose variance on XLA is wrong for values as far from zero as it is given",
+    ),
+    _Kind(
         ("BCELoss",),
         _may_ignore_its_weight,
-        "cpu_values.with_its_weight",
+        "correct_loss_weight",
         "whose weight XLA ignores while it is on the CPU",
     ),
     _Kind(
         ("AvgPool2d", "AvgPool3d", "Upsample"),
         _has_odd_option,
-        "cpu_values.computed_on_cpu",
+        "correct_resampling",
         "whose `divisor_override` or fractional `scale_factor` XLA applies in another way",
     ),
 )
@@ -88,11 +98,7 @@ _KINDS = (
 
 def _calls(program: Program) -> list[ast.Call]:
     """Those that may run a model, or hand one to code that does."""
-    calls = (
-        call
-        for call in program.nodes(ast.Call)
-        if not (pasting.is_pasted(call) or tree.last_name(call) == layer_hooks.RECIPE)
-    )
+    calls = (call for call in program.nodes(ast.Call) if not pasting.is_pasted(call))
     return [call for call in calls if not program.called(call) or program.member(program.called(call))]
 
 
@@ -129,27 +135,41 @@ def _models(evidence: Evidence, call: ast.Call) -> dict[str, Any]:
     )
 
 
-def _is_corrected(evidence: Evidence, layer: Any, recipe: str) -> bool:
-    if recipe == kernels.BATCH_NORM:
-        return kernels.is_written(evidence.program.cell, recipe)
-    return layer_hooks.is_added(evidence.program, layer, recipe)
+def _given_raw_values(evidence: Evidence, call: ast.Call, model: Any, classes: list[str]) -> list[Any]:
+    """The model's first layer, if it is of these classes and its data is far from zero. No graph is run."""
+    first = next(
+        (
+            layer
+            for layer in model.modules()
+            if list(layer.parameters(False)) or objects.is_instance(layer, *classes)
+        ),
+        None,
+    )
+    if not objects.is_instance(first, *classes):
+        return []
+    names = (node for given in tree.arguments(call) for node in ast.walk(given) if isinstance(node, ast.Name))
+    tensors = objects.tensors_in([evidence.value(name) for name in names])[:8]
+    data = (d for t in tensors for d in (xla.graph_inputs(t) if xla.is_pending(t) else [t]))
+    rows = (d.detach().cpu().float() for d in data if d.is_floating_point() and d.dim() and d.shape[-1] > 1)
+    return [first] * any((row.mean(-1).abs() > _FAR * row.std(-1) + 1).any() for row in rows)
 
 
 @on_reach(_calls, times=2, for_each_model=True, phase="general")
 def layer_differs(evidence: Evidence, call: ast.Call) -> Findings:
     if not placement.uses_xla(evidence) and not evidence.program.methods("fit", "train"):
         return
+    missing = [kind for kind in _KINDS if not kernels.is_written(evidence.program.cell, kind.kernel)]
     edit, lives, causes = Editor(evidence), [], []
-    for (text, model), kind in itertools.product(_models(evidence, call).items(), _KINDS):
+    for (text, model), kind in itertools.product(_models(evidence, call).items(), missing):
         classes = [f"torch.nn.{name}" for name in kind.classes]
-        layers = (layer for layer in model.modules() if objects.is_instance(layer, *classes))
-        found = (layer for layer in layers if not _is_corrected(evidence, layer, kind.recipe))
-        if layer := next((layer for layer in found if kind.differs(evidence, layer)), None):
-            lives.append(
-                kernels.register(edit, evidence.stack[0].node, kind.recipe)
-                if kind.recipe == kernels.BATCH_NORM
-                else layer_hooks.add(edit, call, text, model, classes, kind.recipe)
-            )
+        layers = (
+            _given_raw_values(evidence, call, model, classes)
+            if kind.kernel == _LAYER_NORM
+            else model.modules()
+        )
+        found = (layer for layer in layers if objects.is_instance(layer, *classes))
+        if (layer := next((layer for layer in found if kind.differs(evidence, layer)), None)) is not None:
+            lives.append(kernels.register(edit, evidence.stack[0].node, kind.kernel))
             causes.append(f"`{text}` holds `{type(layer).__name__}`, {kind.how}.")
     if lives:
         fix = edit.fix(

@@ -39,6 +39,7 @@ from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
 _TITLE, _ONE_DEVICE = "An op gives another result on XLA", "cpu_values.on_one_device"
+_SHIFT = "correct_right_shift"
 _FLOAT_RESULTS = ("float", "double", "half", "softmax", "sigmoid", "exp", "log", "rand", "randn", "linspace")
 _KEEP_DTYPE = (
     "to",
@@ -400,14 +401,14 @@ def _shifts(program: Program) -> list[ast.AST]:
     shifts = (
         n for n in program.nodes(ast.BinOp, ast.AugAssign) if isinstance(getattr(n, "op", None), ast.RShift)
     )
-    return [] if kernels.is_written(program.cell, kernels.RIGHT_SHIFT) else list(shifts)
+    return [] if kernels.is_written(program.cell, _SHIFT) else list(shifts)
 
 
 @on_reach(_shifts, times=3)
 def shifted(evidence: Evidence, node: ast.BinOp | ast.AugAssign) -> Findings:
     number = node.left if isinstance(node, ast.BinOp) else node.target
     if _shifts(evidence.program) and placement.on_device(evidence, number).value:
-        live = kernels.register(edit := Editor(evidence), evidence.stack[0].node, kernels.RIGHT_SHIFT)
+        live = kernels.register(edit := Editor(evidence), evidence.stack[0].node, _SHIFT)
         cause = f"On XLA `{tree.brief(node, 50)}` rounds a negative number up, and not down."
         yield evidence.finding(node, _TITLE, cause, edit.fix("Compute what the CPU computes.", live=live))
 

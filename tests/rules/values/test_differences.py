@@ -52,6 +52,8 @@ LAYERS_THAT_DIFFER = [
     "nn.Sequential(nn.BatchNorm2d(4), Frozen(4))",
     "nn.AvgPool2d(3, 1, 1, True, False, 2)",
     "nn.Upsample(scale_factor=1.7)",
+    "nn.Upsample(scale_factor=1.7, mode='bilinear')",
+    "Counting(scale_factor=1.7)",
 ]
 OWN_LAYERS = """
 class Shifted(nn.Module):
@@ -60,6 +62,11 @@ class Shifted(nn.Module):
 class ChannelsLast(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x.transpose(1, 3)).transpose(1, 3)
+class Counting(nn.Upsample):
+    calls = 0
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
 class Frozen(nn.BatchNorm2d):
     def forward(self, x):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias).relu()
@@ -136,6 +143,16 @@ def test_a_shift_of_negative_numbers(new_shell, code):
     agrees_only_once_ported(new_shell, "", cell, "op-differs")
 
 
+@pytest.mark.parametrize("norm", ["nn.LayerNorm([5, 5])", "nn.GroupNorm(2, 4)"])
+@pytest.mark.parametrize("given", ["x", "x[:]"])
+def test_a_first_layer_that_normalises_raw_values(new_shell, norm, given):
+    cell = f"""model = nn.Sequential({norm}, nn.PReLU()).to(WHERE)
+x = (start + 300).to(WHERE).requires_grad_()
+batch = {given}
+got = seen(model(batch), x, model)"""
+    agrees_only_once_ported(new_shell, "", cell, "layer-differs")
+
+
 def test_a_model_that_comes_late_in_a_sweep(new_shell):
     cell = """for kind in (nn.Identity, nn.Identity, nn.Identity, nn.BatchNorm2d):
     model = nn.Sequential(nn.PReLU(), kind(4)).to(WHERE)
@@ -151,7 +168,7 @@ got = [running(start.to(WHERE)).cpu(), running(start.to(WHERE) > 0).cpu()]"""
     agrees_only_once_ported(new_shell, "", cell, "op-differs")
 
 
-def test_a_model_with_the_hooks_can_be_scripted_and_pickled(nb):
+def test_a_corrected_model_can_be_scripted_and_pickled(nb):
     nb.run(SETUP + "model = nn.Sequential(nn.BatchNorm2d(4), nn.Upsample(scale_factor=1.5)).to(device)")
     assert nb.port("x = start.to(device)\nout = model(x)").rules == ["layer-differs"]
     nb.run("""
@@ -170,7 +187,8 @@ def test_what_xla_gets_right_is_left_alone(nb):
         sums = x.cumsum(0), (x > 0).long().cumsum(0), (start > 0).cumsum(0), start.numpy().cumsum()
         others = F.elu(x * 1, inplace=True), F.elu(start), x[0, 0].diagonal(dim1=-2, dim2=-1), x.amax(1), x.topk(2)
         sized = F.interpolate(x, scale_factor=2), F.interpolate(x, size=3), F.avg_pool2d(x, 2)
-        normed = norm(x), host(start)
+        first = nn.LayerNorm(5).to(device)
+        normed = norm(x), host(start), first(x)
         heads, same = x.transpose(0, 1).contiguous(), (x * 2)[0, 1:].contiguous()
         same += 1
         bits = -8 >> 1, start.long() >> 1
@@ -197,18 +215,11 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     }
 
 
-def test_an_edited_cell_keeps_its_hook_in_the_source(nb):
+def test_an_edited_cell_keeps_its_kernels_in_the_source(nb):
     nb.run(SETUP + "model = nn.Sequential(nn.Upsample(scale_factor=1.5), nn.BatchNorm2d(4)).to(device)")
     for cell in ("out = model(start.to(device))", "out = model(start.to(device) * 2)"):
         source = nb.port(cell).source
-        assert source.count("hook_layers(model,") == source.count("correct_batch_norm()\n") == 1
-    nb.run("assert len(model[0]._forward_hooks) == 1")
-
-
-def test_a_saved_model_opens_without_the_hooks(nb, plain):
-    nb.run(SETUP + "model = nn.Sequential(nn.Upsample(scale_factor=1.5), nn.BatchNorm2d(4)).to(device)")
-    nb.port(f"out = model(start.to(device))\ntorch.save(model, {str(plain.folder / 'model.pt')!r})")
-    plain.run("import torch\nassert torch.load('model.pt', weights_only=False)[1].running_var.is_cpu")
+        assert source.count("correct_resampling()\n") == source.count("correct_batch_norm()\n") == 1
 
 
 @pytest.mark.parametrize(
@@ -220,6 +231,7 @@ def test_a_saved_model_opens_without_the_hooks(nb, plain):
         "nn.BCELoss(weights)(p, y)",
         "made(p, y)",
         "smoothed(p, y)",
+        "made(input=p, target=y)",
         "F.binary_cross_entropy(p, y, weight=weights.to(torch.float32))",
         "F.triplet_margin_loss(p, start * 2, y, swap=True)",
         "weighted(F.binary_cross_entropy, p, y)",
