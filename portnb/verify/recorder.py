@@ -179,9 +179,12 @@ class Recorder:
         for weight in weights:
             self._note(weight)
         self._read(record.outputs, record.losses, record.gradients, record.before)
-        for name, theirs in comparison.near_gradients(record, self._leader).items() if self._leader else ():
+        # XLA would compute them again for the update, and round a gradient of zero in another way.
+        kept = {name: gradient for name, gradient in record.gradients.items() if real[name].is_xla}
+        kept |= comparison.near_gradients(record, self._leader) if self._leader else {}
+        for name, gradient in kept.items():
             if not real[name].is_sparse:
-                _overwrite(real[name], theirs)
+                _overwrite(real[name], gradient)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if optimizer is self._stepping:
