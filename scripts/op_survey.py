@@ -16,11 +16,12 @@ from pathlib import Path
 import torch
 import torch_xla
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 TARGET = Path(__file__).parent.parent / "portnb" / "facts" / "xla_differences.json"
-SAMPLES = {torch.float32: 14, torch.int64: 3, torch.bool: 3}  # at most, for each op
+SAMPLES = {"float32": 14, "int64": 3, "bool": 3, "mixed": 3, "large": 2}  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
 
@@ -40,7 +41,31 @@ def tensors(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def samples(op, dtype):
+def with_one_changed(call, position, change):
+    counter = itertools.count()
+    return tree_map_only(torch.Tensor, lambda t: change(t) if next(counter) == position else t, call)
+
+
+def mixed(call):
+    """The call with one of its float tensors made whole, and with a fraction beside a whole one."""
+    floats = [i for i, t in enumerate(tensors(call)) if t.is_floating_point()][:3]
+    for position in floats if floats[1:] else ():
+        yield with_one_changed(call, position, lambda t: t.detach().long())
+    for position in floats[:1]:
+        whole = with_one_changed(call, position, lambda t: t.detach().long())
+        yield from (with_one_changed(whole, other, lambda t: 1.5) for other in floats[1:])
+
+
+def variants(op, kind):
+    if kind == "mixed":
+        return [variant for call in samples(op, torch.float32, SAMPLES[kind]) for variant in mixed(call)]
+    if kind == "large":  # beyond the integers that float32 holds
+        calls = samples(op, torch.int64, SAMPLES[kind]) * isinstance(op, BinaryUfuncInfo)
+        return [with_one_changed(call, 0, lambda t: t * (2**27 + 5) + 1) for call in calls]
+    return samples(op, getattr(torch, kind), SAMPLES[kind])
+
+
+def samples(op, dtype, most):
     """Small samples, spread over the op's options and ranks. Empty or scalar inputs only if there are no others."""
     torch.manual_seed(0)
     differentiable = dtype.is_floating_point and op.supports_autograd
@@ -51,7 +76,7 @@ def samples(op, dtype):
     calls = [c for c in calls if all(t.layout == torch.strided and t.numel() <= LARGEST for t in tensors(c))]
     calls = [c for c in calls if all(t.numel() > 1 for t in tensors(c)[:1])] or calls
     calls = list({repr(tree_map_only(torch.Tensor, torch.Tensor.dim, call)): call for call in calls}.values())
-    count = min(SAMPLES[dtype], len(calls))
+    count = min(most, len(calls))
     return [calls[index * (len(calls) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
@@ -94,8 +119,8 @@ def described(call):
     return ", ".join(parts).replace("torch.", "")[:160]
 
 
-def compare(op, dtype, pipe):
-    for call in samples(op, dtype):
+def compare(op, kind, pipe):
+    for call in variants(op, kind):
         expected = []
         try:
             with Draws() as draws:
@@ -114,13 +139,13 @@ def work(jobs, pipe):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore")
     torch_xla.device()  # before any backward pass on the CPU
-    for op, dtype in jobs:
-        compare(op, dtype, pipe)
+    for op, kind in jobs:
+        compare(op, kind, pipe)
         pipe.send(("done", None))
 
 
 def events(jobs):
-    """Yields (op, dtype, event, difference). An op may kill its worker, and a new one then takes the rest."""
+    """Yields (op, kind of sample, event, difference). An op may kill its worker, and a new one then takes the rest."""
     context, jobs = multiprocessing.get_context("fork"), list(jobs)
     while jobs:
         ours, theirs = context.Pipe(duplex=False)
@@ -144,8 +169,7 @@ def survey(names):
     ops = [op for op in op_db if "empty" not in op.name and (not names or op.name in names)]
     jobs = itertools.product(ops, SAMPLES)  # the CPU takes more dtypes than the database lists
     compared, crashed, differences = set(), set(), {}
-    for op, dtype, event, found in events(jobs):
-        kind = str(dtype).removeprefix("torch.")
+    for op, kind, event, found in events(jobs):
         if event == "compared":
             compared.add(op.name)
         elif event == "crashed":

@@ -21,6 +21,7 @@ _MOMENTS = {
     "reach": "while the cell runs",
     "leave": "while the cell runs",
     "move": "while the cell runs",
+    "kernel": "while the cell runs",
     "error": "after an error",
     "loop": "by measuring a loop",
     "end": "when the cell ends",

@@ -13,6 +13,7 @@ from portnb.observers.breakpoints import RuleBreakpoints
 from portnb.observers.failed_sync import FailedSyncRecovery
 from portnb.observers.graphs import Graphs
 from portnb.observers.indices import Indices
+from portnb.observers.kernels import Kernels
 from portnb.observers.library_steps import LibraryLoops
 from portnb.observers.limits import Limits
 from portnb.observers.loops import Loops
@@ -28,6 +29,7 @@ _OBSERVERS: list[type[Observer]] = [
     AutogradGraphs,
     OptimizerSteps,
     Indices,
+    Kernels,
     Verifier,
     FailedSyncRecovery,
     Graphs,

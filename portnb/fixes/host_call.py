@@ -12,11 +12,11 @@ def on_cpu(edit: Editor, call: ast.Call) -> None:
     through(edit, call, "cpu_values.on_cpu")
 
 
-def through(edit: Editor, call: ast.Call, name: str, as_function: bool = False) -> None:
+def through(edit: Editor, call: ast.Call, name: str) -> None:
     """Write `recipe(function, input, ...)`."""
     recipe = edit.recipe(name, call)
     start, opened = tree.span(call)[0], tree.cell_of(call).text.index("(", tree.span(call.func)[1]) + 1
-    if as_function or edit.program.called(call):
+    if edit.program.called(call):
         edit.splice(call, start, opened, f"{recipe}({tree.text(call.func)}, ")
         return
     first, last = tree.span(tree.receiver(call))

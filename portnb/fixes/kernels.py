@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import dataclass
 from functools import partial
 
-from portnb.fixes import wrapping
-from portnb.fixes.editor import Editor, Live
+from portnb.facts.evidence import Evidence
+from portnb.fixes.editor import Editor
+from portnb.live.kernel_watch import KernelWatch
+from portnb.model import Fix
 from portnb.source import tree
-from portnb.source.cell import Cell
-
-BATCH_NORM, ELU = "correct_batch_norm", "correct_elu_gradient"
+from portnb.source.program import Program
 
 
-def is_written(cell: Cell, name: str) -> bool:
-    """That a kernel is registered does not count: the text that did it may not be in the notebook any more."""
-    return f"\n{name}()" in f"\n{cell.text}"
+@dataclass(frozen=True)
+class Call:
+    """A call of a faulty kernel, which has not run yet."""
+
+    kernel: str  # the recipe that corrects it
+    op: str
+    node: ast.AST  # the innermost of the user's code that leads to it
+    statement: ast.stmt  # and the cell's own
 
 
-def register(edit: Editor, use: ast.AST, name: str) -> Live | None:
-    """Add the line above the cell's statement that holds `use`. Returns the action, if that has begun."""
-    place, recipe = tree.top_statement(use), f"kernels.{name}"
-    edit.before(place, f"{edit.recipe(recipe, place)}()")
-    return partial(wrapping.apply, edit.evidence, recipe) if edit.evidence.stack else None
+def is_written(program: Program, kernel: str) -> bool:
+    """An earlier cell's call does not count: that text may not be in the notebook any more."""
+    return f"{kernel}()" in program.cell.text and any(
+        tree.text(call.func) == kernel and not program.has_run(call) for call in program.nodes(ast.Call)
+    )
+
+
+def register(evidence: Evidence, kernel: str, use: ast.AST, redo: bool = False) -> Fix:
+    """Call the recipe above the cell's statement that holds `use`."""
+    edit, place = Editor(evidence), tree.top_statement(use)
+    edit.before(place, f"{edit.recipe(f'kernels.{kernel}', place)}()")
+    live = partial(evidence.observations.of(KernelWatch).correct, kernel) if evidence.ran else None
+    return edit.fix("Compute what the CPU computes.", live=live, redo=redo)

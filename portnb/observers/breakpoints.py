@@ -6,7 +6,6 @@ import ast
 from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
-from weakref import WeakSet
 
 from portnb.observers.base import Observer, RunView
 from portnb.rules.registry import Moment, Trigger
@@ -19,7 +18,6 @@ class RuleBreakpoints(Observer):
     def __init__(self, run: RunView):
         super().__init__(run)
         self._asked: Counter[Any] = Counter()
-        self._moved: WeakSet[Any] = WeakSet()
 
     def starting(self) -> None:
         cell = self.run.program.cell
@@ -36,20 +34,11 @@ class RuleBreakpoints(Observer):
         return self._stop("leave", statement)
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
-        if module not in self._moved:
-            self._moved.add(module)
-            self._ask_again()
         self._asked[call] += 1 + _MOVES_SEEN * pasting.is_pasted(call)  # `move_model` knows what it does
         for trigger in self.run.triggers("move") if self._asked[call] <= _MOVES_SEEN else ():
             now = edits.follow(call, self.run.latest(tree.cell_of(call)))
             if now and tree.method_name(now) == tree.method_name(call):
                 self.run.ask(trigger, now, module)
-
-    def _ask_again(self) -> None:
-        for statement, asked in self._selected("reach").items():
-            for trigger, node in asked:
-                if trigger.for_each_model and self._asked.pop((trigger.function, node), 0):
-                    self.run.arm([statement])
 
     def _selected(self, moment: Moment) -> dict[ast.stmt, list[tuple[Trigger, ast.AST]]]:
         program = self.run.program

@@ -5,22 +5,6 @@ import typing
 import torch
 
 
-def widened(input: typing.Any) -> typing.Any:
-    """Booleans and small integers as int64, in which the CPU sums them. XLA would keep their dtype."""
-    is_whole = isinstance(input, torch.Tensor) and not (input.is_floating_point() or input.is_complex())
-    return input.long() if is_whole else input
-
-
-def on_one_device(
-    function: typing.Callable, input: torch.Tensor, *args: typing.Any, **kwargs: typing.Any
-) -> typing.Any:
-    """Call a function with every tensor beside its input, where XLA would ignore one that is on the CPU."""
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda t: t.to(input.device), (args, kwargs)
-    )
-    return function(input, *args, **kwargs)
-
-
 def count_nonzero_by_sum(input: torch.Tensor, dim: typing.Any = None) -> torch.Tensor:
     """`torch.count_nonzero`, which on XLA counts in the dtype of its input."""
     return (input != 0).sum(dim)

@@ -6,13 +6,17 @@ import typing
 import torch
 
 
+def original_of(op: typing.Any) -> typing.Callable:
+    """An op as torch and XLA have it, whatever has been registered for it since."""
+    is_basic = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
+    keys = torch._C.DispatchKey
+    return functools.partial(op._op_dk, keys.Autograd if is_basic else keys.CompositeImplicitAutograd)
+
+
 def register_for_xla(op: typing.Any, kernel: typing.Callable) -> None:
     """From now on, `op(*args)` of XLA tensors is `kernel(original, *args)`."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    key = getattr(torch._C.DispatchKey, "Autograd" if has("Autograd") else "CompositeImplicitAutograd")
-    if not has("AutogradXLA"):
-        original = functools.partial(op._op_dk, key)
-        torch.library.impl(op.name(), "AutogradXLA", functools.partial(kernel, original))
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradXLA"):
+        torch.library.impl(op.name(), "AutogradXLA", functools.partial(kernel, original_of(op)))
 
 
 def correct_batch_norm() -> None:
@@ -21,7 +25,7 @@ def correct_batch_norm() -> None:
     def batch_norm(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
         weight, bias, mean, variance, training, rate, eps, _ = args
         shape = (-1,) + (1,) * (x.dim() - 2)
-        if not training:
+        if not training or (mean is not None and len(mean) != x.shape[1]):  # the latter is an error
             if not (y := original(x, *args)).requires_grad:
                 return y
             z = (x - mean.view(shape)) * (variance + eps).rsqrt().view(shape)
@@ -79,15 +83,62 @@ def correct_right_shift() -> None:
         register_for_xla(getattr(torch.ops.aten.__irshift__, kind), lambda _, x, bits: x.copy_(x >> bits))
 
 
-def correct_loss_weight() -> None:
-    """XLA ignores the weight of `BCELoss` while that is on the CPU. This moves it in each call."""
+def correct_devices() -> None:
+    """XLA ignores a loss's weight, a bound or a sample while that is on the CPU. This moves it in each call."""
 
-    def loss(
-        original: typing.Callable, p: torch.Tensor, y: torch.Tensor, weight: typing.Any = None, *args: int
+    def moved(original: typing.Callable, *args: typing.Any) -> torch.Tensor:
+        return original(*(x.to(args[0].device) if torch.is_tensor(x) else x for x in args))
+
+    aten = torch.ops.aten
+    losses = aten.binary_cross_entropy.default, aten.triplet_margin_loss.default
+    for op in (*losses, aten.clamp.Tensor, aten.clamp_.Tensor):
+        register_for_xla(op, moved)
+
+
+def correct_promotion() -> None:
+    """Given integers and fractions, these ops drop the fractions on XLA. This converts the integers first."""
+
+    def promoted(original: typing.Callable, *args: typing.Any, **kwargs: typing.Any) -> torch.Tensor:
+        dtypes = (torch.result_type(args[0], x) for x in args if x is not None)
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        return original(*(x.to(dtype) if torch.is_tensor(x) else x for x in args), **kwargs)
+
+    aten = torch.ops.aten
+    for op in (aten.clamp, aten.clamp_min, aten.clamp_max, aten.addcmul, aten.addcdiv):
+        register_for_xla(op.default, promoted)
+    register_for_xla(aten.remainder.Scalar, promoted)
+    register_for_xla(aten.remainder.Tensor, promoted)
+    register_for_xla(
+        aten.where.self, lambda where, mask, *both: promoted(functools.partial(where, mask), *both)
+    )
+
+
+def correct_cumsum() -> None:
+    """The CPU sums booleans and small integers as int64. XLA would keep their dtype."""
+
+    def cumsum(
+        original: typing.Callable, x: torch.Tensor, dim: int, dtype: typing.Any = None
     ) -> torch.Tensor:
-        return original(p, y, None if weight is None else weight.to(p.device), *args)
+        is_whole = not (dtype or x.is_floating_point() or x.is_complex())
+        return original(x.long() if is_whole else x, dim, dtype=dtype)
 
-    register_for_xla(torch.ops.aten.binary_cross_entropy.default, loss)
+    register_for_xla(torch.ops.aten.cumsum.default, cumsum)
+
+
+def correct_floor_division() -> None:
+    """XLA divides integers as float32, which is wrong from 2**24 on. This leaves that to the CPU."""
+
+    def divide(original: typing.Callable, x: typing.Any, y: typing.Any, **mode: typing.Any) -> torch.Tensor:
+        rounding = mode.get("rounding_mode", "floor")
+        if torch.result_type(x, y).is_floating_point or not rounding:
+            return original(x, y, **mode)
+        return torch.div(torch.as_tensor(x).cpu(), torch.as_tensor(y).cpu(), rounding_mode=rounding).to("xla")
+
+    aten = torch.ops.aten
+    register_for_xla(aten.floor_divide.default, divide)
+    register_for_xla(aten.div.Tensor_mode, divide)
+    for op in (aten.floor_divide_.Tensor, aten.div_.Tensor_mode):
+        register_for_xla(op, lambda original, x, y, **mode: x.copy_(divide(original, x, y, **mode)))
 
 
 def correct_resampling() -> None:

@@ -18,7 +18,7 @@ from portnb.model import Finding
 from portnb.source.program import Program
 
 Findings = Iterator[Finding]
-Moment = Literal["source", "reach", "leave", "move", "error", "loop", "end", "failed step"]
+Moment = Literal["source", "reach", "leave", "move", "kernel", "error", "loop", "end", "failed step"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
 SourcePhase = Literal["versions", "device", "placement", "state", "syncs", "reads"]
 RunPhase = Literal["specific", "general", "explanation", "fallback"]  # for every moment of a running cell
@@ -39,7 +39,7 @@ class Trigger:
     pattern: str = ""
     select: Select | None = None
     times: int = 1
-    for_each_model: bool = False
+    kernels: tuple[str, ...] = ()
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -84,16 +84,11 @@ def on_reach(
     *,
     needs: Needs = "xla",
     times: int = 1,
-    for_each_model: bool = False,
     phase: RunPhase = "specific",
     after: After = (),
 ) -> Callable[[F], F]:
-    """Call `rule(evidence, node)` just before the statement of each selected node first runs.
-
-    With `for_each_model` the count starts again whenever a module is moved, as in a sweep over models.
-    """
-    settings = {"select": select, "times": times, "for_each_model": for_each_model}
-    return _register("reach", needs=needs, phase=phase, after=after, **settings)
+    """Call `rule(evidence, node)` just before the statement of each selected node first runs."""
+    return _register("reach", select=select, needs=needs, times=times, phase=phase, after=after)
 
 
 def on_leave(
@@ -106,6 +101,11 @@ def on_leave(
 def on_move(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence, call, module)` when `.to`, `.cpu` or `.cuda` is about to be called on a module."""
     return _register("move", needs=needs, phase=phase, after=after)
+
+
+def on_kernel(*kernels: str) -> Callable[[F], F]:
+    """Call `rule(evidence, call)` before the first call on XLA that needs one of these `recipes.kernels`."""
+    return _register("kernel", kernels=kernels, needs="xla", after=())
 
 
 def on_error(

@@ -17,18 +17,20 @@ from __future__ import annotations
 import ast
 
 from portnb.fixes import kernels
-from portnb.rules import Editor, Evidence, Findings, on_error
+from portnb.rules import Evidence, Findings, on_error
 from portnb.source import tree
 
+_KERNEL = "correct_batch_norm"
 _RUN_NO_MODEL = (ast.Import, ast.ImportFrom, *tree.SCOPES)
 
 
 @on_error(r"size of mean should be compatible with feature count, but the size of offset factor is 0")
 def in_evaluation_mode(evidence: Evidence) -> Findings:
-    cell, fix = evidence.program.cell, None
-    if not kernels.is_written(cell, kernels.BATCH_NORM):
-        first = next(statement for statement in cell.tree.body if not isinstance(statement, _RUN_NO_MODEL))
-        live = kernels.register(edit := Editor(evidence), first, kernels.BATCH_NORM)
-        fix = edit.fix("Compute those layers by their formula.", live=live, redo=True)
+    program, fix = evidence.program, None
+    if not kernels.is_written(program, _KERNEL):
+        first = next(
+            statement for statement in program.cell.tree.body if not isinstance(statement, _RUN_NO_MODEL)
+        )
+        fix = kernels.register(evidence, _KERNEL, first, redo=True)
     cause = "The model holds BatchNorm in evaluation mode, and XLA's backward pass needs a training batch's statistics."
     yield evidence.finding(evidence.site.node, "XLA cannot differentiate frozen BatchNorm", cause, fix)

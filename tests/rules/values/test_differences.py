@@ -1,6 +1,7 @@
 """Each line differs on XLA as it is written, and gives the CPU's values and gradients once it is ported."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -29,12 +30,22 @@ OPS_THAT_DIFFER = [
     "(x > 0).cumsum(1)",
     "torch.cumsum(x.ne(0).byte().flatten(), dim=0)",
     "(lambda *masks: torch.stack(masks))(x > 0, x > 1).cumsum(-1)",
-    "(lambda var: (F.batch_norm(x, var * 0, var, training=True), var)[1])(torch.ones(4).to(x.device))",
     "(x > 0).count_nonzero()",
     "x.diagonal(1)",
+    "F.max_pool2d(x, 2, 2, dilation=2)",
     "torch.amax(x)",
-    "F.avg_pool2d(x, 3, 1, 1, True, False, 2)",
-    "F.interpolate(x, scale_factor=0.5, mode='bilinear')",
+    "x.sum(1) / (x > 1).sum(1).clamp(min=1e-2)",
+    "torch.clamp_max((x * 3).int(), 1.5)",
+    "torch.where(x > 0, x.long(), x)",
+    "(x > 1).where(x > 0, (x * 9).long())",
+    "(x * 9).long() % 1.5",
+    "torch.addcmul(x, x.long(), x, value=0.5)",
+    "torch.tensor([86400 * 19000 - 1, 5]).to(x.device) // 86400 % 10",
+    "(x.long() + (2**40 + 1)).div(3, rounding_mode='trunc') % 10",
+    "(x.long() + (2**40 + 1)).floor_divide_(3) % 10",
+    "torch.arange(0, 1, 0.1, device=x.device)",
+    "(lambda codes: [codes >> 1 for _ in range(1)][0])((x * 9).long())",
+    "eval('lambda mask: mask.cumsum(1)')(x > 0)",
     "x[0].norm('nuc', (1, 2))",
     "F.pdist(x[0, 0], p=float('inf'))",
     "torch.linalg.svdvals(x[0])",
@@ -100,11 +111,14 @@ def test_an_op(new_shell, code):
     "code",
     [
         "part = x[:, 1:].contiguous()\npart[part < 0] = -100",
+        "part = x[:, 1:].reshape(-1)\npart[part < 0] = -100",
+        "rest = x[:, :-1]\npart = rest.reshape(-1, x.shape[-1])\npart += 1",
+        "part = x[0, 0].T.flatten()\nx += 1",
         "part = x.transpose(0, 1).contiguous()\nx += 1",
         "def shift(ids):\n    part = ids[..., 1:].contiguous()\n    return part.clamp_(min=0)\npart = shift(x)",
     ],
 )
-def test_a_contiguous_copy_that_is_changed_in_place(new_shell, code):
+def test_a_copy_that_is_changed_in_place(new_shell, code):
     cell = f"x = start.clone().to(WHERE)\n{code}\ngot = [x.cpu(), part.cpu()]"
     agrees_only_once_ported(new_shell, "", cell, "op-differs")
 
@@ -118,6 +132,20 @@ def test_a_layer_of_each_model_that_a_loop_makes(new_shell, code):
         out = model(x)
         got = seen(out, x, model)"""
     agrees_only_once_ported(new_shell, f"{OWN_LAYERS}made = {code}", cell, "layer-differs")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "(lambda var: (F.batch_norm(x, var * 0, var, training=True), var)[1])(torch.ones(4).to(x.device))",
+        "F.avg_pool2d(x, 3, 1, 1, True, False, 2)",
+        "F.interpolate(x, scale_factor=0.5, mode='bilinear')",
+        "(lambda net: torch.optim.swa_utils.update_bn([x], net) or net.running_var)(nn.BatchNorm2d(4).to(x.device))",
+    ],
+)
+def test_a_layer_as_a_function_or_in_a_library(new_shell, code):
+    cell = f"x = start.clone().to(WHERE).requires_grad_()\nout = {code}\ngot = seen(out, x)"
+    agrees_only_once_ported(new_shell, "", cell, "layer-differs")
 
 
 @pytest.mark.parametrize(
@@ -153,6 +181,17 @@ got = seen(model(batch), x, model)"""
     agrees_only_once_ported(new_shell, "", cell, "layer-differs")
 
 
+def test_a_dilated_pool_of_an_earlier_cell(ported):
+    setup = "model = nn.Sequential(nn.MaxPool2d(1), nn.MaxPool2d(2, dilation=2))\n"
+    step = "x = start.clone().to({}).requires_grad_()\n{} = seen(model(x), x)"
+    result = ported(
+        SETUP + setup + step.format("'cpu'", "wanted"),
+        step.format("device", "got"),
+        check="torch.testing.assert_close(got, wanted)\nassert type(model[0]) is nn.MaxPool2d",
+    )
+    assert result.rules == ["layer-differs"]
+
+
 def test_a_model_that_comes_late_in_a_sweep(new_shell):
     cell = """for kind in (nn.Identity, nn.Identity, nn.Identity, nn.BatchNorm2d):
     model = nn.Sequential(nn.PReLU(), kind(4)).to(WHERE)
@@ -170,7 +209,7 @@ got = [running(start.to(WHERE)).cpu(), running(start.to(WHERE) > 0).cpu()]"""
 
 def test_a_corrected_model_can_be_scripted_and_pickled(nb):
     nb.run(SETUP + "model = nn.Sequential(nn.BatchNorm2d(4), nn.Upsample(scale_factor=1.5)).to(device)")
-    assert nb.port("x = start.to(device)\nout = model(x)").rules == ["layer-differs"]
+    assert nb.port("x = start.to(device)\nout = model(x)").rules == ["layer-differs"] * 2
     nb.run("""
         import pickle
         host = copy.deepcopy(model).cpu().eval()
@@ -196,8 +235,50 @@ def test_what_xla_gets_right_is_left_alone(nb):
         row = table[0, 1:].contiguous()
         row += 1
         total = table.sum()
+        column, flat = table[..., 0].reshape(-1), table[1:].flatten()
+        column += 1
+        flat += 1
+        whole = x.long()
+        mixed = torch.where(x > 0, 0, x), x.where(x > 0, whole), whole.clamp(0, 1)
+        divided = whole // 2, 7 // (whole + 9), whole % 2
+        steps = torch.arange(0, 1, 0.25, device=device), torch.arange(0, 1, 0.1)
     """)
     assert result.findings == []
+
+
+@pytest.mark.parametrize("options", ["--fix none", "--ignore op-differs"])
+def test_a_kernel_that_is_not_in_the_source_is_not_used(nb, options):
+    nb.run(SETUP)
+    cell = "low = torch.zeros(1, dtype=torch.long).to(device).clamp(min=0.5)"
+    assert nb.port(cell, options).source.strip() == cell
+    nb.run(f"assert low == 0\n{cell}\nassert low == 0")
+
+
+def test_a_kernel_serves_the_cells_after_it_and_survives_an_error(nb):
+    nb.run(SETUP + "whole = start.long().to(device)")
+    assert "correct_promotion()" in nb.port("low = whole.clamp(min=9.5)\n1 / 0", fails=True).source
+    nb.run("assert low.max() == whole.clamp(min=9.5).max() == 9.5")
+
+
+def test_a_ported_cell_registers_its_kernel_in_a_new_session(nb, new_shell):
+    nb.run(SETUP)
+    source = nb.port("low = start.long().to(device).clamp(min=9.5)").source
+    (fresh := new_shell()).run(SETUP)
+    assert fresh.port(source).findings == []
+    fresh.run("assert low.max() == start.long().to(device).clamp(min=9.5).max() == 9.5")
+
+
+def test_a_kernel_of_the_users_own_stays(nb):
+    nb.run(SETUP + "torch.library.impl('aten::elu_backward', 'AutogradXLA', lambda grad, *rest: grad * 7)")
+    assert nb.port("x = start.to(device).requires_grad_()\nF.elu(x).sum().backward()").findings == []
+    nb.run("assert x.grad.min() == 7")
+
+
+def test_a_compiled_model(nb):
+    nb.run(SETUP + "twin = nn.BatchNorm2d(4)\nmodel = copy.deepcopy(twin).to(device)\ntwin(start)")
+    result = nb.port("out = torch.compile(model, backend='openxla')(start.to(device))")
+    assert "layer-differs" in result.rules
+    nb.run("torch.testing.assert_close(model.running_var.cpu(), twin.running_var)")
 
 
 def test_a_result_that_torch_leaves_open_is_only_named(nb):
@@ -209,10 +290,11 @@ def test_a_result_that_torch_leaves_open_is_only_named(nb):
 @pytest.mark.no_device
 def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
-    assert {row["op"] for row in survey["differences"]} <= {
-        *(name for op in OPS for name in op.names.split()),
-        *ELUS,
-    }
+    named = {*(name for op in OPS for name in op.names.split()), *ELUS}
+    heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
+    assert not [
+        row for row in survey["differences"] if row["op"] not in named and not re.fullmatch(heard, row["op"])
+    ]
 
 
 def test_an_edited_cell_keeps_its_kernels_in_the_source(nb):

@@ -1,0 +1,179 @@
+"""Hears the calls of XLA's faulty kernels, at torch's dispatcher, so that a library's calls count too.
+
+`recipes/kernels.py` has the replacements. What is here says, from a call's own arguments, whether it needs one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+from portnb.live.objects import is_tensor, lookup
+from portnb.targets import xla
+
+_FAR = 30  # standard deviations from zero, at which XLA's normalised output is off by 0.001
+_LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
+_SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
+_LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape, and of all
+_BY_VALUE = ("correct_layer_norm", "correct_floor_division")
+_corrected: set[str] = set()  # a kernel stays for as long as the process
+
+
+def _data(tensor: Any) -> list[Any]:
+    """A tensor, or the data that a few ops are about to make it from. No graph is run to read those."""
+    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
+        return []
+    is_small = not xla.needs_graph(tensor) or len(xla.graph_ops(tensor)) <= _SMALL_GRAPH
+    parts = xla.graph_inputs(tensor) if is_small else []
+    return [part for part in parts if 0 < part.numel() <= _MOST_READ and not xla.is_pending(part)]
+
+
+def _is_fraction(value: Any) -> bool:
+    return value.is_floating_point() if is_tensor(value) else isinstance(value, float)
+
+
+def _has_inexact_variance(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
+) -> bool:
+    if any(t is not None and (t.device, len(t)) != (x.device, x.shape[1]) for t in (weight, mean)):
+        return False  # it fails
+    return training and (x.dim() < 4 or (mean is not None and x.numel() < _LARGE_BATCH * x.shape[1]))
+
+
+def _is_far_from_zero(x: Any, *_: Any) -> bool:
+    data = [part for part in _data(x) if part.is_floating_point() and part.dim()]
+    rows = (part.cpu().float() for part in data if len(data) == 1 and part.shape[-1] > 1)
+    return any((row.mean(-1).abs() > _FAR * row.std(-1) + 10).any() for row in rows)
+
+
+def _divides_large_integers(*args: Any, rounding_mode: str | None = "floor") -> bool:
+    if not rounding_mode or any(map(_is_fraction, args)):
+        return False
+    numbers = (
+        [part.cpu().long().abs().max() for part in _data(args[0])] if is_tensor(args[0]) else [abs(args[0])]
+    )
+    return any(number >= 2**24 for number in numbers)
+
+
+def _ignores_an_argument(op: str, *args: Any) -> bool:
+    """With any other of its tensors on the CPU, each of these ops raises an error or is right."""
+    on_cpu = [tensor.is_cpu for tensor in args if is_tensor(tensor)]
+    if op == "triplet_margin_loss":
+        return any(on_cpu) and any(args[6:7])
+    return on_cpu == [False, False, True] or (op.startswith("clamp") and on_cpu == [False, True, False])
+
+
+def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
+    if op.startswith("addc"):
+        return not _is_fraction(args[1]) and value % 1 != 0
+    first, *others = args[op == "where" :]
+    if op == "where" and not _is_fraction(first):
+        return first.dtype != lookup("torch.result_type")(first, *others)
+    return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
+
+
+def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
+    if op.startswith("avg_pool"):
+        return any(args[5:]) and (args[3] or any(args[2]))
+    return any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
+
+
+# For each recipe, whether a call `(the op's name, *its arguments)` would give another value than the CPU's.
+FAULTS: dict[str, Callable[..., Any]] = {
+    "correct_batch_norm": lambda op, *args: _has_inexact_variance(*args),
+    "correct_layer_norm": lambda op, *args: _is_far_from_zero(*args),
+    "correct_elu_gradient": lambda op, *args: True,
+    "correct_resampling": _has_an_odd_option,
+    "correct_devices": _ignores_an_argument,
+    "correct_promotion": _loses_a_fraction,
+    "correct_cumsum": lambda op, x, *_, dtype=None: not (dtype or _is_fraction(x)) and x.element_size() < 4,
+    "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),
+    "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
+}
+
+
+def _is_faulty(name: str, op: str, args: Any, kwargs: Any) -> bool:
+    with contextlib.suppress(IndexError, TypeError):  # such arguments get torch's own error
+        return bool(FAULTS[name](op, *args, **kwargs))
+    return False
+
+
+def _recipes() -> Any:
+    return importlib.import_module("portnb.recipes.kernels")  # it imports torch
+
+
+@cache
+def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
+    """What a recipe would register, by op."""
+    found: dict[Any, Callable[..., Any]] = {}
+    variables = vars(_recipes()) | {"register_for_xla": found.__setitem__}
+    FunctionType(variables[name].__code__, variables)()
+    return found
+
+
+def _is_replaced(op: Any) -> bool:
+    return lookup("torch._C")._dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradXLA")
+
+
+class KernelWatch:
+    def __init__(self) -> None:
+        self._library: Any = None
+        self._heard: set[str] = set()
+        self._looks: Counter[Any] = Counter()
+
+    def start(
+        self, names: dict[str, bool], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
+    ) -> None:
+        """`names` says of each recipe whether the notebook has it.
+
+        `heard` gets the recipe and the op, just before the first call that needs the one for the other.
+        """
+        native, original_of = lookup("torch._C"), _recipes().original_of
+        # Unlike `torch.library`, this may stand in front of a kernel that an earlier cell has registered.
+        self._library = native._dispatch_library("IMPL", "aten", "AutogradXLA", __file__, 0)
+        with warnings.catch_warnings(action="ignore"):
+            for name, is_pasted in names.items():
+                if any(_is_replaced(op) for op in _kernels_of(name)):
+                    if not (is_pasted or name in _corrected):
+                        continue  # the user has a kernel of their own
+                    _corrected.add(name)
+                for op, kernel in _kernels_of(name).items():
+                    hear = partial(
+                        self._hear, heard, name, op.overloadpacket.__name__, kernel, original_of(op)
+                    )
+                    self._library.impl(op.name(), native.DispatchKey.AutogradXLA, guard(hear), False)
+
+    def _hear(
+        self, heard: Any, name: str, op: str, kernel: Any, original: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if name not in self._heard and self._may_look(name, args) and _is_faulty(name, op, args, kwargs):
+            self._heard.add(name)
+            heard(name, op)
+        return kernel(original, *args, **kwargs) if name in _corrected else original(*args, **kwargs)
+
+    def _may_look(self, name: str, args: tuple[Any, ...]) -> bool:
+        if name not in _BY_VALUE:
+            return True
+        key = name, getattr(args[0], "shape", None), getattr(args[0], "dtype", None)
+        self._looks[key] += 1
+        return self._looks[key] <= _LOOKS and len(self._looks) <= _MOST_LOOKS
+
+    def correct(self, name: str) -> None:
+        """Do what a call of this recipe would, if the watch did not hold its place."""
+        self._heard.add(name)
+        _corrected.add(name)
+        if self._library is None:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._library is not None:
+            self._library.reset()
+            self._library = None
+        for name in _corrected:
+            getattr(_recipes(), name)()

@@ -1,0 +1,48 @@
+"""Tells the rules of the first call of each faulty kernel, in time for their fix to correct that very call."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import threading
+from types import FrameType
+
+from portnb.facts import stack
+from portnb.fixes import kernels
+from portnb.live.kernel_watch import KernelWatch
+from portnb.observers.base import Observer, RunView
+from portnb.runtime import instrumentable
+from portnb.source import pasting, tree
+
+
+class Kernels(Observer):
+    def __init__(self, run: RunView):
+        super().__init__(run)
+        self._watch = run.observations.of(KernelWatch)
+        self._waiting = run.triggers("kernel")
+        self._triggers = {name: trigger for trigger in self._waiting for name in trigger.kernels}
+        self._thread = threading.get_ident()  # a backward pass has another, while this one waits
+
+    def starting(self) -> None:
+        if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
+            self._waiting, is_compiled = [], instrumentable.uses_dynamo(self.run.program)
+            guard = sys.modules["torch"].compiler.disable if is_compiled else lambda kernel: kernel
+            names = {
+                name: pasting.is_pasted_function(self.run.namespace.get(name)) for name in self._triggers
+            }
+            self._watch.start(names, self._heard, guard)
+
+    def entering(self, statement: ast.stmt, frame: FrameType) -> None:
+        self.starting()
+        name = tree.last_name(statement.value) if isinstance(statement, ast.Expr) else ""
+        if name in self._triggers and pasting.is_pasted_function(frame.f_globals.get(name)):
+            self._watch.correct(name)
+
+    def _heard(self, name: str, op: str) -> None:
+        with self.run.contained(self._triggers[name].rule):
+            places = self.run.callers(sys._current_frames()[self._thread])
+            if sites := list(stack.sites(places, self.run.compiler, self.run.runtime)):
+                self.run.ask(self._triggers[name], kernels.Call(name, op, sites[-1].node, sites[0].statement))
+
+    def finish(self) -> None:
+        self._watch.stop()
