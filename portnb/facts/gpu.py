@@ -15,7 +15,7 @@ from portnb.source.program import Program
 KINDS = ("cuda", "mlu", "npu")
 _AVAILABILITY = re.compile(r"torch\b.*\.(cuda|mlu|npu|mps|accelerator)\.(is_available|is_built|device_count)")
 _CONVERSIONS = ("bool", "int", "str", "torch.device")
-_SETS_FLAG = re.compile(r"""is_available|is_built|device_count|= True|["'](cuda|mlu|npu|mps|cpu)""")
+_SETS_FLAG = re.compile(r"""is_available|is_built|device_count|is_cpu|= True|["'](cuda|mlu|npu|mps|cpu)""")
 _CONDITIONS: tuple[type[ast.expr], ...] = (
     ast.BoolOp,
     ast.UnaryOp,
@@ -203,7 +203,7 @@ def conditions_before_port(program: Program) -> dict[ast.expr, bool]:
     )
     words = {word for statement in setters for word in re.findall(r"\w+", tree.text(statement))}
     words |= {node.arg for node in program.nodes(ast.arg)} | {f.name for f in program.nodes(ast.FunctionDef)}
-    words |= {"", "bool", "int", "startswith"}
+    words |= {"", "bool", "int", "startswith", "is_cpu"}
     found: dict[ast.expr, bool] = {}
     nodes = [node for kind in _CONDITIONS for node in program.nodes(kind) if not tree.call_of(node)]
     for node in sorted(nodes, key=program.order):
@@ -222,10 +222,36 @@ def before_port(program: Program, node: ast.expr) -> bool | None:
     original, cell = program.original, tree.cell_of(node)
     alike = [n for n in _by_text(cell.original.tree).get(tree.text(node), ()) if type(n) is type(node)]
     twin = min(alike, key=lambda n: abs(n.lineno - tree.line_of(node)), default=None)
-    if twin is None or not isinstance(value := outcome(original, twin, False), int):
+    if twin is None:
         return None
+    if not isinstance(value := outcome(original, twin, False), int):
+        is_on_cpu = _asks_for_cpu(original, twin)
+        return is_on_cpu if is_on_cpu is not None and _stays_on_cpu(original) else None
     about = (is_question(original, n) or placement.device_text(n) for n in sources(original, twin))
     return bool(value) if any(about) else None
+
+
+def _asks_for_cpu(program: Program, node: ast.expr) -> bool | None:
+    """What `x.is_cpu`, `x.device.type != "cpu"` and their kind give for a tensor on the CPU."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "is_cpu" or None
+    how, *sides = _compared(node) or (None,)
+    for side, other in zip(sides, sides[::-1], strict=True):
+        named = outcome(program, side, False)
+        is_device = isinstance(named, _Device)
+        if named == "cpu" and re.search(
+            r"\.device$" if is_device else r"\.device(\.type|\))$", tree.text(other)
+        ):
+            return how not in (ast.NotEq, ast.IsNot, ast.NotIn)
+    return None
+
+
+def _stays_on_cpu(program: Program) -> bool:
+    """Whether a program, on a machine with no GPU, asks for no other device."""
+    named = (n for n in program.nodes(ast.Constant) if placement.device_text(n) in KINDS)
+    asks = [*(n for n in named if not isinstance(tree.parent(n), ast.Compare)), *program.methods(*KINDS)]
+    uses_xla = any("xla" in cell.text for cell in program.cells)
+    return not uses_xla and not any(is_reached(program, node) for node in asks)
 
 
 def _by_text(module: ast.Module) -> dict[str, list[ast.expr]]:

@@ -124,6 +124,20 @@ REPAIRED = {
             MOVE
             STEP
     """,
+    "tests of whether a tensor is on the CPU": """
+        CHOOSE
+        scale = 2 if next(model.parameters()).device.type == "cpu" else 3
+        def host(t):
+            return t if t.is_cpu else t.cpu()
+        BUILD
+        for x, y in batches:
+            MOVE
+            x = x * (scale if x.is_cpu else 5)
+            if y.device != torch.device("cpu"):
+                y = y * 7
+            STEP
+            last = host(loss.detach()).numpy()
+    """,
     "a test of the tensor's type": """
         CHOOSE
         x = batches[0][0].to(device)
