@@ -24,20 +24,20 @@ def correct_batch_norm() -> None:
 
     def batch_norm(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
         weight, bias, mean, variance, training, rate, eps, _ = args
-        shape = (-1,) + (1,) * (x.dim() - 2)
-        if not training or (mean is not None and len(mean) != x.shape[1]):  # the latter is an error
+        shape, n = (-1,) + (1,) * (x.dim() - 2), x.numel() // x.shape[1]
+        if not training:
             if not (y := original(x, *args)).requires_grad:
                 return y
             z = (x - mean.view(shape)) * (variance + eps).rsqrt().view(shape)
             z = z if weight is None else z * weight.view(shape)
             return (z if bias is None else z + bias.view(shape)).to(y.dtype)
         # XLA's variance is mean(x²) - mean(x)². Unlike pixels, features and signals may be far from zero.
-        centre = x.detach().mean([0, *range(2, x.dim())]) if x.dim() < 4 else None
-        x = x if centre is None else x - centre.view(shape)
-        y, rest, scale, *_ = torch._batch_norm_impl_index(x, weight, bias, None, None, *args[4:])
-        if mean is not None and (n := x.numel() // x.shape[1]):
-            mean.lerp_((rest if centre is None else rest + centre).detach().to(mean.dtype), rate)
-            variance.lerp_((scale.detach().to(mean.dtype) ** -2 - eps).relu() * (n / (n - 1)), rate)
+        centre = x.detach().mean([0, *range(2, x.dim())]) if n and x.dim() < 4 else None
+        y, _, scale, *_ = torch._batch_norm_impl_index(x if centre is None else x - centre.view(shape), *args)
+        if mean is not None and centre is not None:
+            mean.data.add_(centre, alpha=rate)
+        if mean is not None and 1 < n < 10_000:  # beyond that it is off by less than 0.01%
+            variance.data.add_(scale.data**-2 - eps, alpha=rate / (n - 1))
         return y
 
     register_for_xla(torch.ops.aten.batch_norm.default, batch_norm)
