@@ -29,7 +29,7 @@ _UNKNOWN = (LookupError, TypeError, RuntimeError)
 def copies_on_cpu(evidence: Evidence, call: ast.Call) -> bool:
     """The views that lead to it are taken again of a tensor with no data. False where they are not known."""
     with contextlib.suppress(*_UNKNOWN):
-        given = _replayed(evidence, tree.receiver(call))
+        given = _replayed(evidence, _parts(evidence, call)[0])
         result = _applied(evidence, given, call)
         return result.untyped_storage() is not given.untyped_storage()
     return False
@@ -40,8 +40,8 @@ def _replayed(evidence: Evidence, node: ast.expr) -> Any:
         return _replayed(evidence, node.value)[_known(evidence, node.slice)]
     if isinstance(node, ast.Attribute) and node.attr in _VIEWS:
         return getattr(_replayed(evidence, node.value), node.attr)
-    if isinstance(node, ast.Call) and tree.method_name(node) in _VIEWS:
-        return _applied(evidence, _replayed(evidence, tree.receiver(node)), node)
+    if isinstance(node, ast.Call) and evidence.program.callee(node) in _VIEWS:
+        return _applied(evidence, _replayed(evidence, _parts(evidence, node)[0]), node)
     if not objects.is_tensor(value := evidence.value(node)):
         raise LookupError
     origins = flow.origins(evidence.program, node)
@@ -54,7 +54,17 @@ def _replayed(evidence: Evidence, node: ast.expr) -> Any:
 
 def _applied(evidence: Evidence, tensor: Any, call: ast.Call) -> Any:
     keywords = {str(word.arg): _known(evidence, word.value) for word in call.keywords}
-    return getattr(tensor, tree.method_name(call))(*(_known(evidence, a) for a in call.args), **keywords)
+    arguments = (_known(evidence, part) for part in _parts(evidence, call)[1:])
+    return getattr(tensor, evidence.program.callee(call))(*arguments, **keywords)
+
+
+def _parts(evidence: Evidence, call: ast.Call) -> list[ast.expr]:
+    """The input and then the other arguments, of a method or of torch's function."""
+    return (
+        call.args
+        if evidence.program.called(call) or not tree.method_name(call)
+        else [tree.receiver(call), *call.args]
+    )
 
 
 def _known(evidence: Evidence, node: ast.expr | None) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
-from portnb.live.kernel_watch import KernelWatch
+from portnb.live.kernel_watch import KernelWatch, call_of
 from portnb.model import Fix
 from portnb.source import tree
 from portnb.source.program import Program
@@ -34,6 +34,7 @@ def is_written(program: Program, kernel: str) -> bool:
 def register(evidence: Evidence, kernel: str, use: ast.AST, redo: bool = False) -> Fix:
     """Call the recipe above the cell's statement that holds `use`."""
     edit, place = Editor(evidence), tree.top_statement(use)
-    edit.before(place, f"{edit.recipe(f'kernels.{kernel}', place)}()")
+    edit.recipe(f"kernels.{kernel.split()[0]}", place)
+    edit.before(place, call_of(kernel))
     live = partial(evidence.observations.of(KernelWatch).correct, kernel) if evidence.ran else None
     return edit.fix("Compute what the CPU computes.", live=live, redo=redo)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _FAR = 30  # standard deviations from zero, at which XLA's normalised output is 
 _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
 _LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape, and of all
+_BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 _BY_VALUE = ("correct_layer_norm", "correct_floor_division")
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
@@ -84,7 +86,7 @@ def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
     return any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
 
 
-# For each recipe, whether a call `(the op's name, *its arguments)` would give another value than the CPU's.
+# For each recipe, with its argument if it takes one: whether a call `(the op's name, *its arguments)` needs it.
 FAULTS: dict[str, Callable[..., Any]] = {
     "correct_batch_norm": lambda op, *args: _has_inexact_variance(*args),
     "correct_layer_norm": lambda op, *args: _is_far_from_zero(*args),
@@ -95,7 +97,20 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_cumsum": lambda op, x, *_, dtype=None: not (dtype or _is_fraction(x)) and x.element_size() < 4,
     "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),
     "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
+    "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
+    "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
+    "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,
+    "compute_on_cpu _linalg_svd": lambda op, x, *args, **_: x.dim() > 2,
+    "compute_on_cpu _embedding_bag_forward_only": lambda op, *args: args[4] == _BY_MAXIMUM,
+    "compute_on_cpu pdist": lambda op, x, p=2: p in (0, math.inf),
+    "compute_on_cpu roll": lambda op, x, *_: not x.numel(),
 }
+
+
+def call_of(name: str) -> str:
+    """The line that registers one of `FAULTS`."""
+    recipe, _, argument = name.partition(" ")
+    return f'{recipe}("{argument}")' if argument else f"{recipe}()"
 
 
 def _is_faulty(name: str, op: str, args: Any, kwargs: Any) -> bool:
@@ -113,7 +128,8 @@ def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
     """What a recipe would register, by op."""
     found: dict[Any, Callable[..., Any]] = {}
     variables = vars(_recipes()) | {"register_for_xla": found.__setitem__}
-    FunctionType(variables[name].__code__, variables)()
+    recipe, *arguments = name.split()
+    FunctionType(variables[recipe].__code__, variables)(*arguments)
     return found
 
 
@@ -175,5 +191,5 @@ class KernelWatch:
         if self._library is not None:
             self._library.reset()
             self._library = None
-        for name in _corrected:
-            getattr(_recipes(), name)()
+        for recipe, *arguments in map(str.split, _corrected):
+            getattr(_recipes(), recipe)(*arguments)

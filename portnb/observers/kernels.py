@@ -5,14 +5,20 @@ from __future__ import annotations
 import ast
 import sys
 import threading
+from collections.abc import Mapping
 from types import FrameType
+from typing import Any
 
 from portnb.facts import stack
 from portnb.fixes import kernels
-from portnb.live.kernel_watch import KernelWatch
+from portnb.live.kernel_watch import KernelWatch, call_of
 from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
 from portnb.source import pasting, tree
+
+
+def _is_pasted(name: str, variables: Mapping[str, Any]) -> bool:
+    return pasting.is_pasted_function(variables.get(name.split()[0]))
 
 
 class Kernels(Observer):
@@ -21,21 +27,24 @@ class Kernels(Observer):
         self._watch = run.observations.of(KernelWatch)
         self._waiting = run.triggers("kernel")
         self._triggers = {name: trigger for trigger in self._waiting for name in trigger.kernels}
+        self._by_line = {call_of(name): name for name in self._triggers}
         self._thread = threading.get_ident()  # a backward pass has another, while this one waits
 
     def starting(self) -> None:
         if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
             self._waiting, is_compiled = [], instrumentable.uses_dynamo(self.run.program)
             guard = sys.modules["torch"].compiler.disable if is_compiled else lambda kernel: kernel
-            names = {
-                name: pasting.is_pasted_function(self.run.namespace.get(name)) for name in self._triggers
-            }
+            names = {name: _is_pasted(name, self.run.namespace) for name in self._triggers}
             self._watch.start(names, self._heard, guard)
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()
-        name = tree.last_name(statement.value) if isinstance(statement, ast.Expr) else ""
-        if name in self._triggers and pasting.is_pasted_function(frame.f_globals.get(name)):
+        name = (
+            self._by_line.get(tree.text(statement).replace("'", '"'))
+            if isinstance(statement, ast.Expr)
+            else None
+        )
+        if name and _is_pasted(name, frame.f_globals):
             self._watch.correct(name)
 
     def _heard(self, name: str, op: str) -> None:

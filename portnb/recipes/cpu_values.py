@@ -22,3 +22,8 @@ def on_cpu(
     move, first = torch.utils._pytree.tree_map_only, torch.utils._pytree.tree_leaves(input)[0]
     args, kwargs = move(torch.Tensor, torch.Tensor.cpu, ((input, *args), kwargs))
     return move(torch.Tensor, lambda result: result.to(first.device), function(*args, **kwargs))
+
+
+def address_of(input: typing.Any) -> int:
+    """`input.data_ptr()`. On XLA that counts from the start of the tensor's storage, so most tensors give 0."""
+    return input.data_ptr() + (input.untyped_storage()._cdata << 48 if getattr(input, "is_xla", False) else 0)

@@ -155,3 +155,55 @@ def correct_resampling() -> None:
         register_for_xla(op.default, pool)
     for op in (torch.ops.aten.upsample_nearest2d, torch.ops.aten.upsample_bilinear2d):
         register_for_xla(op.vec, upsample)
+
+
+def correct_max_norm() -> None:
+    """XLA's `norm` gives 1 for `p=inf`, whatever the values. `vector_norm` is right."""
+
+    def norm(
+        original: typing.Callable, x: torch.Tensor, p: typing.Any = 2, *args: typing.Any, **dtype: typing.Any
+    ) -> torch.Tensor:
+        is_infinite = p in (torch.inf, -torch.inf)
+        return (torch.linalg.vector_norm if is_infinite else original)(x, p, *args, **dtype)
+
+    for kind in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype"):
+        register_for_xla(getattr(torch.ops.aten.norm, kind), norm)
+    register_for_xla(torch.ops.aten.dist.default, lambda _, x, y, p=2: (x - y).norm(p))
+
+
+def correct_bernoulli() -> None:
+    """XLA draws only zeros into a tensor of integers, and fails on booleans. This draws floats, and converts them."""
+
+    def draw(
+        original: typing.Callable, x: torch.Tensor, *args: typing.Any, **generator: typing.Any
+    ) -> torch.Tensor:
+        return original(x if x.is_floating_point() else x.float(), *args, **generator).to(x.dtype)
+
+    register_for_xla(torch.ops.aten.bernoulli.p, draw)
+    register_for_xla(
+        torch.ops.aten.bernoulli_.float, lambda fill, x, *args, **kw: x.copy_(draw(fill, x, *args, **kw))
+    )
+
+
+def correct_unbatched_loss() -> None:
+    """XLA's `nll_loss` and `cross_entropy` kill the process if the scores have no batch axis. This adds one."""
+
+    def nll_loss(
+        original: typing.Callable, scores: torch.Tensor, label: torch.Tensor, *args: typing.Any
+    ) -> torch.Tensor:
+        if scores.dim() != 1:
+            return original(scores, label, *args)
+        return original(scores[None], label.reshape(-1), *args).squeeze()
+
+    register_for_xla(torch.ops.aten.nll_loss.default, nll_loss)
+
+
+def compute_on_cpu(name: str) -> None:
+    """From now on this op, which XLA gets wrong, runs on CPU copies. Gradients pass through."""
+
+    def kernel(original: typing.Callable, *args: typing.Any, **kwargs: typing.Any) -> typing.Any:
+        move = functools.partial(torch.utils._pytree.tree_map_only, torch.Tensor)
+        return move(lambda result: result.to("xla"), op(*move(torch.Tensor.cpu, args), **kwargs))
+
+    op = getattr(torch.ops.aten, name).default
+    register_for_xla(op, kernel)

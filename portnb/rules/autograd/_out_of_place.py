@@ -8,11 +8,11 @@ from typing import Any
 
 from portnb.facts import effects
 from portnb.facts.answer import Answer
+from portnb.fixes import reclassing
 from portnb.live import moves, objects
 from portnb.live.autograd_trail import Seen, Trail, changed_by, expressions
 from portnb.model import Undo
 from portnb.rules import Editor, Evidence
-from portnb.rules.autograd import _substitutes
 from portnb.source import tree
 
 SUMMARY = "Make a new tensor instead of changing this one."
@@ -132,7 +132,7 @@ def rewrite_layers(edit: Editor, layers: dict[str, list[Any]]) -> tuple[list[ast
     """Turn `inplace` off in these layers' constructors. Returns those, and the action for the live layers."""
     calls = []
     for layer in layers:
-        for mention in _substitutes.layer_mentions(edit.program, layer):
+        for mention in reclassing.layer_mentions(edit.program, layer):
             if call := tree.call_of(mention):
                 given = tree.argument(call, None, "inplace") or next(iter(call.args[-1:]), None)
                 if given is not None and (tree.constant(given) is True or tree.keyword(call, "inplace")):

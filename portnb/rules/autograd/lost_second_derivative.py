@@ -18,10 +18,10 @@ import ast
 
 from portnb.facts import placement
 from portnb.facts.dataflow import upstream
+from portnb.fixes import reclassing
 from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_leave, on_source
-from portnb.rules.autograd import _substitutes
 from portnb.rules.autograd._failure import NEVER_RAN, Backward
 from portnb.source import tree
 from portnb.source.program import Program
@@ -68,12 +68,12 @@ def in_source(evidence: Evidence) -> Findings:
             edit.replace_callee(use, edit.recipe(_FUNCTIONS[program.called(use)], use))
             yield _finding(evidence, use, program.callee(use), behind[use], edit, NEVER_RAN)
     for layer, recipe in _LAYERS.items():
-        mentions = _substitutes.layer_mentions(program, layer)
+        mentions = reclassing.layer_mentions(program, layer)
         if mentions := [m for m in mentions if m in behind and _is_affected(program, tree.parent(m))]:
             edit, first = Editor(evidence), mentions[0]
             for mention in mentions:
                 edit.replace(mention, edit.recipe(recipe, mention))
-            live = _substitutes.reclass(evidence, layer, recipe)
+            live = reclassing.live_action(evidence, layer, recipe)
             yield _finding(
                 evidence, first, layer.rpartition(".")[2], behind[first], edit, NEVER_RAN, live=live
             )
@@ -110,8 +110,8 @@ def in_graph(evidence: Evidence, call: ast.Call) -> Findings:
             if same_op and _is_affected(program, use) and any(tree.statement_of(use) in m for m in makers):
                 edit.replace_callee(use, edit.recipe(_FUNCTIONS[program.called(use)], use))
         if layer in _LAYERS and makers:
-            _substitutes.reclass_in_source(evidence, edit, layer, _LAYERS[layer], makers[0])
-            live = _substitutes.reclass(evidence, layer, _LAYERS[layer])
+            reclassing.reclass_in_source(evidence, edit, layer, _LAYERS[layer], makers[0])
+            live = reclassing.live_action(evidence, layer, _LAYERS[layer])
         at = makers[0][-1] if makers else call
         yield _finding(evidence, at, op, call, edit, backward.graphs(failing), live=live, redo=True)
 

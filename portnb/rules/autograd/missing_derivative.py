@@ -20,10 +20,11 @@ import re
 from typing import Any
 
 from portnb.facts import dataflow
+from portnb.fixes import reclassing
 from portnb.live import autograd_graph, autograd_trail
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, on_error
-from portnb.rules.autograd import _cuts, _substitutes
+from portnb.rules.autograd import _cuts
 from portnb.rules.autograd._derivatives import ATTENTION, FLOOR, Op, op_named
 from portnb.rules.autograd._failure import Backward
 from portnb.source import tree
@@ -103,15 +104,15 @@ def _fix(backward: Backward, op: Op, uses: list[Any], makers: list[list[ast.stmt
             _floor(edit, use)
         elif op.recipe:
             edit.replace_callee(use, edit.recipe(op.recipe, use))
-    if op.layer and (layers := _substitutes.live_layers(evidence, op.layer)):
+    if op.layer and (layers := reclassing.live_layers(evidence, op.layer)):
         if any(getattr(layer, name, None) for layer in layers for name in _REFUSED):
             return None
-        if not _substitutes.layer_mentions(evidence.program, op.layer):
-            _substitutes.reclass_in_source(
+        if not reclassing.layer_mentions(evidence.program, op.layer):
+            reclassing.reclass_in_source(
                 evidence, edit, op.layer, op.layer_recipe, makers[0] if makers else []
             )
-        live = _substitutes.reclass(evidence, op.layer, op.layer_recipe)
-    for mention in _substitutes.layer_mentions(evidence.program, op.layer) if op.layer else ():
+        live = reclassing.live_action(evidence, op.layer, op.layer_recipe)
+    for mention in reclassing.layer_mentions(evidence.program, op.layer) if op.layer else ():
         edit.replace(mention, edit.recipe(op.layer_recipe, mention))
     summary = f"Compute `{op.name}` by an equivalent formula that has the derivative."
     if not edit.edits:

@@ -188,6 +188,7 @@ def weights_of_a_loss(evidence: Evidence, call: ast.Call) -> Findings:
     moved = (isinstance(n, ast.Call) and placement.destination(evidence, n) == "xla" for n in others)
     value = evidence.value(given[0])
     is_made_here = given[0] is call.func and bool(_LOSS.fullmatch(evidence.program.called(call.func)))
+    is_made_here = is_made_here and not placement.on_device(evidence, call.func).is_yes
     if not (is_made_here or objects.devices_of(value) == {"cpu"}):
         return
     if any(moved) or any("xla" in objects.devices_of(evidence.value(node)) for node in others):

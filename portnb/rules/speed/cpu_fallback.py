@@ -15,13 +15,12 @@ that a library calls, is named with the line that ran it.
 from __future__ import annotations
 
 import ast
-import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from portnb.facts import dataflow, sharing
 from portnb.facts.profile import Profile, TensorFact
+from portnb.fixes import reclassing
 from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.model import Undo
@@ -139,35 +138,18 @@ def _live_modules(evidence: Evidence) -> list[Any]:
     return list(objects.modules(evidence.variables).values())
 
 
-def _pasted(evidence: Evidence, at: ast.AST, name: str) -> Any:
-    """A recipe, once the fix has defined it beside a place."""
-    cell = tree.cell_of(at)
-    return vars(objects.lookup(cell.module))[name] if cell.path else (evidence.namespace or {})[name]
-
-
 def _layers(evidence: Evidence, edit: Editor, op: Op) -> tuple[list[ast.AST], Callable[[], Undo] | None]:
     """Swap the constructors of an op's layer, and the class of the layers that they have made."""
-    program, base = evidence.program, objects.lookup(f"torch.nn.{op.layer}")
-    calls = program.calls(f"torch.nn.{op.layer}") if op.layer else []
+    kind = f"torch.nn.{op.layer}"
+    calls = evidence.program.calls(kind) if op.layer else []
     if not calls or any(_declines(Profile(tree.statement_of(call)), call) for call in calls):
         return [], None
-    layers = [layer for layer in evidence.layers() if type(layer) is base]
+    layers = reclassing.live_layers(evidence, kind)
     if any(getattr(layer, option or "", None) for layer in layers for option in _REFUSED):
         return [], None
     for call in calls:
-        edit.replace(call.func, name := edit.recipe(op.layer_recipe, call))
-    return list(calls), partial(_swap_classes, layers, partial(_pasted, evidence, calls[0], name))
-
-
-def _swap_classes(layers: list[Any], recipe: Callable[[], type]) -> Undo:
-    references, base = weakref.WeakSet(layers), recipe().__base__
-
-    def assign(kind: Any) -> None:
-        for layer in references:
-            layer.__class__ = kind
-
-    assign(recipe())
-    return partial(assign, base)
+        edit.replace(call.func, edit.recipe(op.layer_recipe, call))
+    return list(calls), reclassing.live_action(evidence, kind, op.layer_recipe, home=tree.cell_of(calls[0]))
 
 
 def _weight_norms(evidence: Evidence, edit: Editor) -> tuple[list[ast.AST], Callable[[], None] | None]:
@@ -178,10 +160,10 @@ def _weight_norms(evidence: Evidence, edit: Editor) -> tuple[list[ast.AST], Call
         if "on_device(" not in tree.text(tree.statement_of(c))
     ]
     for call in calls:
-        edit.wrap(call, f"{(name := edit.recipe(WEIGHT_NORM.recipe, call))}(", ")")
+        edit.wrap(call, f"{edit.recipe(WEIGHT_NORM.recipe, call)}(", ")")
 
     def live() -> None:
         for module in _live_modules(evidence):
-            _pasted(evidence, calls[0], name)(module)
+            reclassing.recipe_object(WEIGHT_NORM.recipe, evidence.globals_of(tree.cell_of(calls[0])))(module)
 
     return list(calls), live if calls else None

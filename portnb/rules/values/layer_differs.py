@@ -20,14 +20,11 @@ The fix is safe: it gives the CPU's values from the first call on, and does noth
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from portnb.facts import library_objects
 from portnb.fixes import kernels, reclassing
-from portnb.live import objects
-from portnb.model import Undo
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_kernel, on_source
+from portnb.rules import Editor, Evidence, Findings, on_kernel, on_source
 from portnb.source import tree
 
 _TITLE = "A layer gives another result on XLA"
@@ -57,15 +54,12 @@ def dilated_pools(evidence: Evidence) -> Findings:
     for kind in ("MaxPool2d", "MaxPool3d"):
         for call in evidence.program.calls(f"torch.nn.{kind}"):
             given, recipe = tree.argument(call, 3, "dilation"), f"max_pooling.{kind}ByIndices"
-            is_dilated = given and evidence.known_value(given) not in (1, (1, 1), MISSING)
+            is_dilated = given and evidence.known_value(given) not in (1, (1, 1), (1, 1, 1))  # or not known
             if is_dilated and library_objects.reaches_xla(evidence):
                 (edit := Editor(evidence)).replace(call.func, edit.recipe(recipe, call))
-                fix = edit.fix("Pool by indices.", live=partial(_reclass, evidence, kind, recipe))
+                live = reclassing.live_action(
+                    evidence, f"torch.nn.{kind}", recipe, lambda pool: pool.dilation != 1
+                )
+                fix = edit.fix("Pool by indices.", live=live)
                 cause = f"On XLA the gradient of `{tree.brief(call, 50)}` leaves the dilation out."
                 yield evidence.finding(call, _TITLE, cause, fix)
-
-
-def _reclass(evidence: Evidence, kind: str, recipe: str) -> Undo:
-    old = objects.lookup(f"torch.nn.{kind}")
-    layers = [layer for layer in evidence.layers() if type(layer) is old and layer.dilation != 1]
-    return reclassing.reclass(layers, old, reclassing.recipe_object(recipe, evidence.namespace))

@@ -10,6 +10,11 @@
 | `//` | divides as float32, so is wrong from 2²⁴ on | a kernel, where the data is that large |
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
+| `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
+| `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
+| `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
+| singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
+| `data_ptr` | is 0 for every storage | add the storage's own address |
 | `arange` with a step like 0.1 | may give one value more | make it on the CPU |
 | `count_nonzero` | counts in the input's dtype | a sum |
 | `contiguous`, `reshape`, `flatten` of a transposition or columns | give a view, so a change reaches both | `clone` |
@@ -20,7 +25,7 @@
 A kernel is a pasted function that takes the place of XLA's own. Its calls are heard in libraries too.
 
 The fixes are safe: each gives the CPU's values. Where torch leaves the result open, as for the order of ties in
-`topk` and the signs of `svd`'s vectors, there is only a finding.
+`topk` and the signs of `linalg.svd`'s vectors, there is only a finding.
 """
 
 from __future__ import annotations
@@ -33,7 +38,7 @@ from typing import Any
 from portnb.facts import dataflow, placement, sharing, strides
 from portnb.fixes import host_call, kernels
 from portnb.live import objects
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_kernel, on_reach, on_source
+from portnb.rules import Editor, Evidence, Findings, on_kernel, on_reach, on_source
 from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
@@ -44,6 +49,13 @@ _KERNELS = {
     "correct_floor_division": "divides integers as float32, and these are too large for that",
     "correct_right_shift": "rounds a negative number up, and not down",
     "correct_devices": "ignores the argument that is on the CPU",
+    "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
+    "correct_bernoulli": "cannot draw into integers or booleans",
+    "correct_unbatched_loss": "kills the process if the scores have no batch axis",
+    "compute_on_cpu _linalg_svd": "mixes up the axes of a batch of matrices",
+    "compute_on_cpu _embedding_bag_forward_only": "gives 0 for a maximum that is negative",
+    "compute_on_cpu pdist": "gives other values for this `p`",
+    "compute_on_cpu roll": "kills the process if the tensor is empty",
 }
 _FLOAT_RESULTS = ("float", "double", "half", "softmax", "sigmoid", "exp", "log", "rand", "randn", "linspace")
 _KEEP_DTYPE = (
@@ -210,6 +222,11 @@ def _formula(name: str) -> Callable[[Editor, _Call], None]:
     return lambda edit, call: edit.replace_callee(call.node, edit.recipe(f"cpu_values.{name}", call.node))
 
 
+def _by_indices(edit: Editor, call: _Call) -> None:
+    name = edit.program.callee(call.node)
+    edit.replace_callee(call.node, edit.recipe(f"max_pooling.{name}_by_indices", call.node))
+
+
 def _on_cpu(edit: Editor, call: _Call) -> None:
     host_call.on_cpu(edit, call.node)
 
@@ -237,30 +254,23 @@ OPS = (
         lambda call: len(tree.arguments(call.node)) + call.is_method == 1,
     ),
     _Op("nn.functional.pixel_shuffle", "may take one factor for another", _on_cpu, _has_several_factors),
-    _Op(
-        "nn.functional.pdist",
-        _OTHER,
-        _on_cpu,
-        lambda call: call.argument(1, "p") and call.value(1, "p") not in (1, 2),
-    ),
-    _Op("norm", _OTHER, _on_cpu, lambda call: call.value(1, "p") == "nuc" and call.argument(2, "dim")),
+    _Op("data_ptr", "is the same for tensors that share nothing", _formula("address_of")),
     _Op("diag_embed linalg.diagonal", _OTHER, _on_cpu, lambda call: _is_not_last_two(call, -2, -1)),
     _Op("asin isneginf", _OTHER, _on_cpu, _is_bool, True),
-    _Op("linalg.inv_ex linalg.svdvals diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
+    _Op("linalg.inv_ex svd diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
     _Op("masked.amax masked.amin masked.argmax masked.argmin masked.logsumexp", _OTHER, _on_cpu),
-    _Op("native_dropout_backward", _OTHER, _on_cpu),
+    _Op("native_dropout native_dropout_backward", _OTHER, _on_cpu),
     _Op(
         "native_batch_norm _native_batch_norm_legit", "tracks the variance over n values and not n - 1", None
     ),
     _Op(
         "nn.functional.max_pool2d nn.functional.max_pool3d",
         "leaves the dilation out of its gradient",
-        _on_cpu,
-        lambda call: call.value(4, "dilation", 1) not in (1, (1, 1), MISSING),
+        _by_indices,
+        lambda call: call.value(4, "dilation", 1) not in (1, (1, 1), (1, 1, 1)),
     ),
-    _Op("linalg.matrix_rank", _OTHER, _on_cpu, lambda call: getattr(call.tensor, "ndim", 3) > 2, True),
     _Op("topk kthvalue cummax", "breaks ties in another way", None, _is_whole, True),
-    _Op("svd linalg.svd linalg.eigh", "may give its vectors the other sign", None),
+    _Op("linalg.svd linalg.eigh", "may give its vectors the other sign", None),
     _Op("__rpow__", "gives 0 for some negative integer powers", None),
 )
 _BY_NAME = {name: op for op in OPS for name in op.names.split()}
@@ -301,20 +311,29 @@ def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     yield evidence.finding(call.node, _TITLE, cause, kernels.register(evidence, call.kernel, call.statement))
 
 
+def _stepped_ranges(program: Program) -> list[ast.Call]:
+    calls = (call for call in program.calls("torch.arange") if not tree.keyword(call, "requires_grad"))
+    return [call for call in calls if tree.argument(call, 2, "step") and tree.keyword(call, "device")]
+
+
 @on_source(phase="reads")
-def fractional_steps(evidence: Evidence) -> Findings:
+def written_steps(evidence: Evidence) -> Findings:
+    for call in _stepped_ranges(evidence.program):
+        yield from () if evidence.program.has_run(call) else fractional_step(evidence, call)
+
+
+@on_reach(_stepped_ranges, times=3)
+def fractional_step(evidence: Evidence, call: ast.Call) -> Findings:
     """XLA adds the step up until it has reached the end, and ten times 0.1 falls short of 1."""
-    for call in evidence.program.calls("torch.arange"):
-        step, device = tree.argument(call, 2, "step"), tree.argument(call, None, "device")
-        if not (step and device) or evidence.program.has_run(call) or tree.keyword(call, "requires_grad"):
-            continue
-        value, is_there = evidence.known_value(step), placement.on_device(evidence, call)
-        is_inexact = value * 1024 % 1 if isinstance(value, float) else _dtype(evidence, step) == "float"
-        if is_inexact and not is_there.is_no and placement.uses_xla(evidence):
-            (edit := Editor(evidence)).drop_arguments(call, device)
-            edit.append(call, f".to({tree.text(device)})")
-            cause = f"On XLA `{tree.brief(call, 50)}` may give one value more."
-            yield evidence.finding(call, _TITLE, cause, edit.fix("Compute what the CPU computes."))
+    step, device = tree.argument(call, 2, "step"), tree.argument(call, None, "device")
+    if not (step and device) or placement.on_device(evidence, call).is_no or not placement.uses_xla(evidence):
+        return
+    is_exact = isinstance(written := tree.constant(step), float) and written * 1024 % 1 == 0
+    if not is_exact and (isinstance(evidence.known_value(step), float) or _dtype(evidence, step) == "float"):
+        (edit := Editor(evidence)).drop_arguments(call, device)
+        edit.append(call, f".to({tree.text(device)})")
+        cause = f"On XLA `{tree.brief(call, 50)}` may give one value more."
+        yield evidence.finding(call, _TITLE, cause, edit.fix("Compute what the CPU computes."))
 
 
 def _finding(evidence: Evidence, node: ast.Call, op: _Op) -> Findings:

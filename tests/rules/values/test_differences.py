@@ -49,6 +49,22 @@ OPS_THAT_DIFFER = [
     "x[0].norm('nuc', (1, 2))",
     "F.pdist(x[0, 0], p=float('inf'))",
     "torch.linalg.svdvals(x[0])",
+    "torch.linalg.matrix_norm(x[0, :, :3], 'nuc')",
+    "torch.linalg.matrix_rank(x[0])",
+    "torch.linalg.svd(x[0, :, :3].detach(), full_matrices=False).Vh.abs()",
+    "torch.svd(x[0, :, :3].detach()).V.abs()",
+    "x.norm(float('inf'))",
+    "torch.norm(x, -torch.inf, (1, 2), keepdim=True, dtype=torch.float64) + x.norm(dim=1).sum()",
+    "F.normalize(x, float('inf'))",
+    "F.pairwise_distance(x, x.flip(0), p=float('inf'))",
+    "x.dist(x.flip(0) * 2, float('inf'))",
+    "x.long().bernoulli_(0.9999999)",
+    "torch.bernoulli(x.byte(), 0.9999999)",
+    "(x > 0).bernoulli_(1.0)",
+    "torch.native_dropout(x.detach(), 1e-9, True)[0]",
+    "F.embedding_bag(torch.tensor([[0, 1]]).to(x.device), -x[0, 0].detach().abs(), mode='max')",
+    "torch.tensor(len({t.data_ptr() for t in (start.to(x.device), x, x.detach(), x[0], x[1])}))",
+    "(lambda gap: F.max_pool2d(x, 2, 2, dilation=gap))(2)",
     "(x > 0).asin()",
     "((x * 99).int() >> 4) & 15",
     "(x * 99).long() >> torch.arange(5).to(x.device)",
@@ -114,6 +130,8 @@ def test_an_op(new_shell, code):
         "part = x[:, 1:].reshape(-1)\npart[part < 0] = -100",
         "rest = x[:, :-1]\npart = rest.reshape(-1, x.shape[-1])\npart += 1",
         "part = x[0, 0].T.flatten()\nx += 1",
+        "part = torch.flatten(x[:, 1:])\npart[0] = 10",
+        "part = torch.reshape(torch.transpose(x, 0, 1), (8, 25))\nx += 1",
         "part = x.transpose(0, 1).contiguous()\nx += 1",
         "def shift(ids):\n    part = ids[..., 1:].contiguous()\n    return part.clamp_(min=0)\npart = shift(x)",
     ],
@@ -181,6 +199,36 @@ got = seen(model(batch), x, model)"""
     agrees_only_once_ported(new_shell, "", cell, "layer-differs")
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "F.cross_entropy(x[0, 0, 0], torch.tensor(2).to(x.device))",
+        "nn.NLLLoss(torch.arange(5.0).to(x.device), reduction='none')(x[0, 0, 0], torch.tensor(3).to(x.device))",
+        "x[:0].roll(1, 0).sum() + x.roll(1, 0)",
+    ],
+)
+def test_a_call_that_kills_the_process(new_shell, ported, code):
+    step = "x = start.clone().to({}).requires_grad_()\n{} = seen({}, x)"
+    setup, cell = SETUP + step.format("'cpu'", "wanted", code), step.format("device", "got", code)
+    assert new_shell(portnb=False).attempt(f"{setup}\n{cell}").error == "the kernel died"
+    assert ported(setup, cell, check="torch.testing.assert_close(got, wanted)").rules == ["op-differs"]
+
+
+@pytest.mark.parametrize(
+    ("body", "values", "rule"),
+    [
+        ("torch.arange(0, 1, given, device=x.device)", (0.25, 0.1), "op-differs"),
+        ("nn.MaxPool2d(2, dilation=given)(x).flatten()", (1, 2), "layer-differs"),
+    ],
+)
+def test_an_option_that_each_caller_chooses(new_shell, body, values, rule):
+    cell = f"""def run(x, given):
+    return {body}
+x = start.clone().to(WHERE).requires_grad_()
+got = seen(torch.cat([run(x, {values[0]}), run(x, {values[1]})]), x)"""
+    agrees_only_once_ported(new_shell, "", cell, rule)
+
+
 def test_a_dilated_pool_of_an_earlier_cell(ported):
     setup = "model = nn.Sequential(nn.MaxPool2d(1), nn.MaxPool2d(2, dilation=2))\n"
     step = "x = start.clone().to({}).requires_grad_()\n{} = seen(model(x), x)"
@@ -242,6 +290,10 @@ def test_what_xla_gets_right_is_left_alone(nb):
         mixed = torch.where(x > 0, 0, x), x.where(x > 0, whole), whole.clamp(0, 1)
         divided = whole // 2, 7 // (whole + 9), whole % 2
         steps = torch.arange(0, 1, 0.25, device=device), torch.arange(0, 1, 0.1)
+        strided = [torch.arange(0, 9, gap, device=device) for gap in (2, 3)]
+        norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
+        drawn, address = x.clone().bernoulli_(0.5), start.data_ptr()
+        losses = F.cross_entropy(x[0, 0], whole[0, 0, 0] * 0), F.embedding_bag(whole[0, 0] * 0, x[0, 0])
     """)
     assert result.findings == []
 
@@ -292,6 +344,7 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
     named = {*(name for op in OPS for name in op.names.split()), *ELUS}
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
+    heard += r"|norm|nn.*(pdist|embedding_bag)|linalg.(svdvals|matrix_rank|matrix_norm)"
     assert not [
         row for row in survey["differences"] if row["op"] not in named and not re.fullmatch(heard, row["op"])
     ]
