@@ -18,10 +18,11 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import training
+from portnb.facts import dataflow, training
 from portnb.facts.answer import Answer
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_graph import inputs, number, op_name, with_bases
@@ -31,7 +32,8 @@ from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._carried import carried_state
 from portnb.rules.autograd._failure import Backward, optimizer_of
-from portnb.source import tree
+from portnb.source import flow, tree
+from portnb.source.program import Program
 
 SOURCES = ("https://github.com/AggMan96/RK-Net/issues/9", "https://github.com/leftthomas/SRGAN/issues/89")
 _MESSAGE = "modified by an inplace operation"
@@ -213,22 +215,32 @@ def _by_layer(backward: Backward, stale: list[_Stale]) -> Finding | None:
 
 
 def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.Call | None:
-    """A call of one of these layers whose argument is read again, as the layer left it."""
+    """A call that starts with one of these layers, and whose argument is used again, as the layer left it."""
     program = evidence.program
     for call in program.nodes(ast.Call):
-        if (
-            call.args
-            and isinstance(given := call.args[0], ast.Name)
-            and program.value(call.func) in constructors
-        ):
-            now, end = set(program.bindings(given.id, given)), tree.span(call)[1]
-            later = [
-                n for n in tree.walk(tree.scope_of(call)) if isinstance(n, ast.Name) and n.id == given.id
-            ]
-            reads = [n for n in later if isinstance(n.ctx, ast.Load) and tree.span(n)[0] > end]
-            if any(now & set(program.bindings(given.id, read)) for read in reads):
+        given = call.args[0] if call.args else None
+        if isinstance(given, ast.Name) and {*_first_layers(program, call.func)} & {*constructors}:
+            uses = (use for b in program.bindings(given.id, given) for use in dataflow.uses(program, b))
+            start = tree.span(tree.statement_of(call))[0]  # in `x + layers(x)` too
+            if any(
+                use is not given
+                and tree.scope_of(use) is tree.scope_of(call)
+                and tree.span(use)[0] >= start
+                and not dataflow.tells_form(program, tree.parent(use))  # type: ignore[arg-type]
+                for use in uses
+            ):
                 return call
     return None
+
+
+def _first_layers(program: Program, node: ast.expr, depth: int = 8) -> Iterator[ast.expr]:
+    """What may get the input of a layer, of a `Sequential`, or of a list of layers."""
+    for made in flow.origins(program, node) if depth else ():
+        yield made
+        firsts = made.args[:1] if program.called(made) == "torch.nn.Sequential" else []  # type: ignore[attr-defined]
+        if isinstance(made, (ast.List, ast.Starred, ast.BinOp)):
+            firsts = tree.operands(made)[:1]
+        yield from (inner for first in firsts for inner in _first_layers(program, first, depth - 1))
 
 
 def _by_earlier_iteration(backward: Backward, stale: list[_Stale]) -> Finding | None:

@@ -50,6 +50,32 @@ def test_a_layer_with_inplace(repair):
     assert "`ReLU(inplace=True)` overwrites" in result.said
 
 
+SKIPPING = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        relu = nn.ReLU(True)
+        parts = [relu] + [nn.Tanh()]
+        self.down = nn.Sequential(*parts)
+    def forward(self, x):
+        h = (x @ w).tanh()
+        return {}
+block = Block()
+"""
+
+
+@pytest.mark.parametrize("skip", ["self.down(h) + h", "torch.cat([h, self.down(h)])"])
+def test_a_skip_connection_that_sees_a_layers_change_is_only_offered(started, skip):
+    started.run(SKIPPING.format(skip))
+    result = started.port("block(x).sum().backward()", fails=True)
+    assert result.status == "offered" and "would no longer change" in result.output
+
+
+def test_an_input_whose_shape_is_read_does_not_rely_on_the_change(repair):
+    setup, correct = SKIPPING.format("self.down(h) / h.shape[0]"), "((x @ w).tanh().relu().tanh() / 4)"
+    repair("block(x).sum().backward()", f"{correct}.sum().backward()", setup=setup)
+
+
 @pytest.mark.parametrize(
     ("cell", "correct"),
     [
