@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import effects, placement, sharing
+from portnb.facts import dataflow, effects, placement, sharing
 from portnb.facts import values as known
 from portnb.facts.answer import no
 from portnb.facts.evidence import Evidence
@@ -139,27 +139,48 @@ def _works_with(effect: effects.Effect) -> bool:
     return tree.last_name(effect.node) not in (*sharing.ON_ANY_DEVICE, "print")
 
 
-def losses(evidence: Evidence, module: Any, counts: Callable[[str], bool] | None = None) -> list[str]:
-    """What `.to` would lose, apart from optimizers, each as a phrase. `counts` picks among the variables."""
+def losses(
+    evidence: Evidence,
+    module: Any,
+    counts: Callable[[str], bool] | None = None,
+    restored: Callable[[list[str]], bool] = lambda names: False,
+) -> list[str]:
+    """What `.to` would lose, apart from optimizers, each as a phrase.
+
+    `counts` picks among the variables. `restored` says of a tie whether it is made again after the move.
+    """
     parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
     names = filter(counts, sharing.holders(evidence, parameters))
     held = [f"what `{name}` holds" for name in names if not _is_loop_variable(evidence, name, at)]
-    return _own_losses(module) + held[:2]
+    own, inside = set(map(id, parameters)), set(map(id, module.modules()))
+    outside = (layer for layer in evidence.layers() if id(layer) not in inside)
+    sharers = [layer for layer in outside if own.intersection(map(id, layer._parameters.values()))]
+    shared = [f"what a `{type(layer).__name__}` outside it holds" for layer in sharers[:1]]
+    return _own_losses(module, restored) + shared + held[:2]
 
 
 def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
-    """As `p` is after `for p in model.parameters()`."""
+    """As `p` is after `for p in model.parameters()`, if only that loop reads it."""
     bindings = list(evidence.program.every_binding(name, at or evidence.program.cell.tree))
     in_loops = (isinstance(tree.statement_of(b), ast.For) and not scopes.assigned(b) for b in bindings)
-    return bool(bindings) and all(in_loops) and objects.is_tensor(evidence.variables[name])
+    uses = (use for b in bindings for use in dataflow.uses(evidence.program, b))
+    loops = [tree.statement_of(binding) for binding in bindings]
+    is_read_outside = any(not any(tree.contains(loop, use) for loop in loops) for use in uses)
+    return (
+        bool(bindings)
+        and all(in_loops)
+        and not is_read_outside
+        and objects.is_tensor(evidence.variables[name])
+    )
 
 
-def _own_losses(module: Any) -> list[str]:
+def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda names: False) -> list[str]:
+    lost = [names for names in ties(module) if not restored(names)]
     named, listed = dict(module.named_parameters()), set(map(id, holders.held(module)))
     hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
     marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
     return [
-        *(f"the tie between `{names[0]}` and `{names[1]}`" for names in ties(module)[:2]),
+        *(f"the tie between `{names[0]}` and `{names[1]}`" for names in lost[:2]),
         *(f"the gradient hook on `{name}`" for name in hooked[:1]),
         *(f"the attributes of `{name}`" for name in marked[:1]),
         *[f"the model's own reference to `{name}`" for name, p in named.items() if id(p) in listed][:1],

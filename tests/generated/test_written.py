@@ -163,6 +163,77 @@ REPAIRED = {
             MOVE
             opt.zero_grad(); F.mse_loss(model(x) * model.gain + shift, y).backward(); opt.step()
     """,
+    "parameters that are moved in other ways": """
+        CHOOSE
+        def made():
+            return nn.Parameter(torch.ones(2)).float().to(device)
+        class Scale(nn.Module):
+            def __init__(self):
+                super().__init__()
+                start = nn.Parameter(torch.zeros(2))
+                self.shift = start.to(device)
+                self.gain = made()
+            def forward(self, x):
+                return x * self.gain + self.shift
+        model.append(Scale())
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+        probe = x.cpu().clone().detach().requires_grad_().to(device)
+        model(probe).sum().backward()
+    """,
+    "a copy whose source learns": """
+        CHOOSE
+        source = torch.ones(4, 3, requires_grad=True)
+        _moved = source.to(device)
+        _doubled = (source * 2).requires_grad_().to(device)
+        model(_moved + _doubled).sum().backward()
+    """,
+    **{
+        name: f"""
+        model.extend([nn.Linear(2, 2) for _ in range(4)])
+        {before}
+        CHOOSE
+        {after}
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+        total = float(({read}).sum())
+    """
+        for name, before, after, read in [
+            (
+                "a tie between two models",
+                "head = nn.Linear(2, 2); head.weight = model[3].weight",
+                "head.to(device)",
+                "head.weight",
+            ),
+            (
+                "two ties of which one is made again",
+                "model[4].weight, model[6].weight = model[3].weight, model[5].weight",
+                "model[4].weight = model[3].weight",
+                "loss",
+            ),
+            (
+                "a tie above another assignment",
+                "model[4].weight = model[3].weight",
+                "model[4].bias = None",
+                "loss",
+            ),
+            (
+                "a loop's variable that is read later",
+                "for first in model.parameters(): break",
+                "pass",
+                "first",
+            ),
+        ]
+    },
+    "a checkpoint with one part on the CPU": """
+        CHOOSE
+        torch.save({"weights": model.state_dict(), "bias": model[0].bias.detach().cpu()}, "saved.pt")
+        where = torch.load("saved.pt")["weights"]["0.bias"].device.type
+    """,
     "BatchNorm in an ensemble": """
         CHOOSE
         nets = {key: nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).to(device) for key in "ab"}

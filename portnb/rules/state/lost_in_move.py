@@ -39,7 +39,7 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
         return
     if parted := _parted(evidence, call, module):
         yield parted
-    elif losses := _lasting(module_move.losses(evidence, module), call):
+    elif losses := module_move.losses(evidence, module, restored=partial(_is_tied_again, call)):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
 
@@ -67,9 +67,9 @@ def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
 def in_source(evidence: Evidence) -> Findings:
     """The ties that a class shows, for a move that will not be watched or that an earlier cell has made."""
     for call in evidence.program.methods("to"):
-        if not (evidence.program.has_run(call) or evidence.namespace is None) or _is_tied_again(call):
+        if not (evidence.program.has_run(call) or evidence.namespace is None):
             continue
-        ties = list(_declared_ties(evidence, call))
+        ties = [names for names in _declared_ties(evidence, call) if not _is_tied_again(call, names)]
         if not ties or placement.destination(evidence, call) != "xla":
             continue
         model, edit, live = (
@@ -97,8 +97,8 @@ def held_before_the_move(evidence: Evidence) -> Findings:
         )  # see `in_source`
         if is_declared or placement.destination(evidence, call) != "xla":
             continue
-        losses = module_move.losses(evidence, model, partial(_is_bound_before, evidence, statement))
-        if losses := _lasting(losses, call):
+        counts = partial(_is_bound_before, evidence, statement)
+        if losses := module_move.losses(evidence, model, counts, partial(_is_tied_again, call)):
             yield _finding(Editor(evidence), call, losses, None)
 
 
@@ -118,10 +118,6 @@ def _moved_since(evidence: Evidence) -> Iterator[tuple[ast.Call, ast.stmt, Any]]
                 yield call, statement, model
 
 
-def _lasting(losses: list[str], call: ast.Call) -> list[str]:
-    return [loss for loss in losses if not (loss.startswith("the tie") and _is_tied_again(call))]
-
-
 def _is_bound_before(evidence: Evidence, statement: ast.stmt, name: str) -> bool:
     order = evidence.program.order
     places = [
@@ -138,14 +134,15 @@ def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Find
     return edit.evidence.finding(call, title, cause, edit.fix("Move the parameters in place.", live=live))
 
 
-def _is_tied_again(call: ast.Call) -> bool:
-    """Whether one of the next statements ties weights."""
+def _is_tied_again(call: ast.Call, names: list[str]) -> bool:
+    """Whether one of the next statements ties just these two weights, or is a model's own `tie_weights()`."""
     block, statement = tree.block_of(tree.statement_of(call)), tree.statement_of(call)
-    following = block[block.index(statement) + 1 :][:3]
-    return any(
-        re.fullmatch(r".*\.tie_weights\(\)|.+\.(weight|bias)\w* = [\w.\[\]]+", tree.text(s))
-        for s in following
-    )
+    for following in block[block.index(statement) + 1 :][:3]:
+        sides = re.sub(r"\[(\d+)\]", r".\1", tree.text(following)).split(" = ")
+        is_named = all(any(side.endswith(f".{name}") for side in sides) for name in names)
+        if is_named or sides[0].endswith(".tie_weights()"):
+            return True
+    return False
 
 
 def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:

@@ -14,13 +14,18 @@ The fix is safe: it is what the same code does on the CPU, and no other name hol
 from __future__ import annotations
 
 import ast
+import re
 
 from portnb.facts import dataflow, placement
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.source import pasting, tree
+from portnb.source import pasting, scopes, tree
 from portnb.source.program import Program
 
 MESSAGES = ("can't optimize a non-leaf Tensor",)
+_KEEPERS = (ast.Assign, ast.AnnAssign, ast.Return, ast.List, ast.ListComp, ast.Tuple, ast.Dict)
+_FACTORIES = re.compile(
+    r"torch\.((randn?|zeros|ones|full|empty)(_like)?|tensor|from_numpy|linspace|arange|eye)"
+)
 _PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 
 
@@ -28,21 +33,24 @@ _PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 def moved_leaf(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.methods("to"):
-        made, edit = tree.receiver(call), Editor(evidence)
-        is_whole = isinstance(tree.parent(call), ast.Assign) and not pasting.is_pasted(call)
-        if (
-            not is_whole
-            or program.has_run(call)
-            or not (_is_made_a_leaf(program, made) or _is_read_back(program, call))
-        ):
+        if not isinstance(tree.parent(call), _KEEPERS) or pasting.is_pasted(call) or program.has_run(call):
+            continue
+        given = tree.receiver(call)
+        while tree.method_name(given) == "float":
+            given = tree.receiver(given)
+        made, edit = _made_for(program, given), Editor(evidence)
+        if not (_is_made_a_leaf(program, made) or _is_read_back(program, call)):
             continue
         if placement.destination(evidence, call) != "xla":
             continue
         data = tree.argument(made, 0, "data") if isinstance(made, ast.Call) else None
         if data and program.called(made) in _PARAMETERS:
-            move = tree.span(made)[1], tree.span(call)[1]
-            edit.append(data, tree.cell_of(call).text[move[0] : move[1]])
-            edit.splice(call, *move, "")
+            move = tree.span(given)[1], tree.span(call)[1]
+            if made is given:
+                edit.append(data, tree.cell_of(call).text[move[0] : move[1]])
+                edit.splice(call, *move, "")
+            else:
+                edit.wrap(call, f"{edit.name(_PARAMETERS[0], call)}(", f", {tree.text(given)}.requires_grad)")
         else:
             edit.append(call, ".detach().requires_grad_()")
         cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
@@ -51,9 +59,30 @@ def moved_leaf(evidence: Evidence) -> Findings:
         )
 
 
+def _made_for(program: Program, given: ast.expr) -> ast.expr:
+    """What a function's variable was assigned, if nothing else reads it. Otherwise the expression itself."""
+    bindings = (isinstance(given, ast.Name) and scopes.local_bindings(given.id, given)) or []
+    is_alone = len(bindings) == 1 and dataflow.uses(program, bindings[0]) == [given]
+    is_once = is_alone and tree.parent(tree.statement_of(bindings[0])) is tree.parent(
+        tree.statement_of(given)
+    )
+    return program.value(given) if is_once and not tree.enclosing(given, tree.COMPREHENSIONS) else given
+
+
+def _has_no_history(program: Program, node: ast.expr) -> bool:
+    while tree.method_name(node) in ("clone", "float", "view", "reshape", "unsqueeze") and not program.called(
+        node
+    ):
+        node = tree.receiver(node)
+    return tree.method_name(node) == "detach" or bool(_FACTORIES.fullmatch(program.called(node)))
+
+
 def _is_made_a_leaf(program: Program, made: ast.expr) -> bool:
     if not isinstance(made, ast.Call):
         return False
+    if tree.method_name(made) == "requires_grad_":
+        is_on = tree.constant(tree.argument(made, 0, "requires_grad"), not tree.arguments(made)) is True
+        return is_on and _has_no_history(program, tree.receiver(made))
     asks = tree.constant(tree.argument(made, None, "requires_grad")) is True
     return program.called(made) in _PARAMETERS or (asks and program.called(made).startswith("torch."))
 

@@ -40,9 +40,9 @@ def saved_state(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in _saves(program):
         saved = tree.argument(call, 0, "obj")
-        if saved is None or not placement.uses_xla(evidence) or _is_moved(program, saved):
+        if saved is None or not placement.uses_xla(evidence):
             continue
-        parts = [node for origin in flow.origins(program, saved) for node in ast.walk(origin)]
+        parts = [node for part in _not_moved(program, saved) for node in ast.walk(part)]
         owners = [tree.receiver(node) for node in parts if tree.method_name(node) == "state_dict"]
         models = [owner for owner in owners if not training.is_optimizer(evidence, owner)]
         models = [model for model in models if not _is_scheduler(model)]
@@ -54,9 +54,10 @@ def saved_state(evidence: Evidence) -> Findings:
 @on_reach(_saves)
 def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
     saved = tree.argument(call, 0, "obj")
-    if saved is None or _is_moved(evidence.program, saved):
+    if saved is None:
         return
-    parts = [node for node in ast.walk(saved) if isinstance(node, (ast.Name, ast.Attribute))]
+    left = [part for part in _saved_parts(saved) if _not_moved(evidence.program, part)]
+    parts = [node for part in left for node in ast.walk(part) if isinstance(node, (ast.Name, ast.Attribute))]
     whole = [
         p
         for p in parts
@@ -88,9 +89,16 @@ def _is_scheduler(node: ast.expr) -> bool:
     return any(word in tree.text(node).lower() for word in ("sched", "scaler"))
 
 
-def _is_moved(program: Program, saved: ast.expr) -> bool:
-    parts = [node for origin in (saved, *flow.origins(program, saved)) for node in ast.walk(origin)]
-    return any(tree.method_name(n) == "cpu" or (isinstance(n, ast.Name) and n.id == "to_cpu") for n in parts)
+def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
+    """The parts of what is saved whose code copies nothing to the CPU."""
+
+    def copies(node: ast.AST) -> bool:
+        return tree.method_name(node) == "cpu" or getattr(node, "id", "") == "to_cpu"
+
+    origins = [] if program.callee(saved) == "to_cpu" else flow.origins(program, saved)
+    return [
+        part for origin in origins for part in _saved_parts(origin) if not any(map(copies, ast.walk(part)))
+    ]
 
 
 def _survives(evidence: Evidence, part: ast.expr) -> bool:
