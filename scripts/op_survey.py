@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 TARGET = Path(__file__).parent.parent / "portnb" / "facts" / "xla_differences.json"
-SAMPLES = {"float32": 14, "int64": 3, "bool": 3, "mixed": 3, "large": 2}  # at most, for each op
+SAMPLES = {"float32": 40, "frozen": 16, "int64": 3, "bool": 3, "mixed": 3, "large": 2}  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
 
@@ -59,6 +59,8 @@ def mixed(call):
 def variants(op, kind):
     if kind == "mixed":
         return [variant for call in samples(op, torch.float32, SAMPLES[kind]) for variant in mixed(call)]
+    if kind == "frozen":  # some ops have a kernel of their own for when no gradient is needed
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, samples(op, torch.float32, SAMPLES[kind]))
     if kind == "large":  # beyond the integers that float32 holds
         calls = samples(op, torch.int64, SAMPLES[kind]) * isinstance(op, BinaryUfuncInfo)
         return [with_one_changed(call, 0, lambda t: t * (2**27 + 5) + 1) for call in calls]

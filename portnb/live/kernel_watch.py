@@ -80,6 +80,12 @@ def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
 
 
+def _is_rounded(number: Any, like: Any) -> bool:
+    if not (isinstance(number, float) and math.isfinite(number) and _is_fraction(like)):
+        return False
+    return lookup("torch.tensor")(number, dtype=like.dtype, device="cpu").item() != number
+
+
 def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
     if op.startswith("avg_pool"):
         return any(args[5:]) and (args[3] or any(args[2]))
@@ -98,6 +104,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),
     "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
+    "correct_equality": lambda op, x, number: _is_rounded(number, x),
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
     "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,
     "compute_on_cpu _linalg_svd": lambda op, x, *args, **_: x.dim() > 2,

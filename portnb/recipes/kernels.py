@@ -171,6 +171,18 @@ def correct_max_norm() -> None:
     register_for_xla(torch.ops.aten.dist.default, lambda _, x, y, p=2: (x - y).norm(p))
 
 
+def correct_equality() -> None:
+    """XLA compares with a Python float as float64, so no float32 equals 0.1. This rounds the number first."""
+
+    def compare(original: typing.Callable, x: torch.Tensor, number: typing.Any) -> torch.Tensor:
+        if x.is_floating_point() and isinstance(number, float):
+            number = torch.tensor(number, dtype=x.dtype, device="cpu").item()
+        return original(x, number)
+
+    for op in (torch.ops.aten.eq, torch.ops.aten.ne):
+        register_for_xla(op.Scalar, compare)
+
+
 def correct_bernoulli() -> None:
     """XLA draws only zeros into a tensor of integers, and fails on booleans. This draws floats, and converts them."""
 

@@ -1,7 +1,8 @@
 """`import torch_xla` replaces `nn.GRU` with a version that runs only on plain XLA tensors.
 
 The replacement fails on the CPU, on packed sequences, under `torch.jit.script`, and with `bidirectional`
-given by position. torch's own class is still there, and runs on both devices:
+given by position. With no error it drops second derivatives, and `isinstance(layer, nn.GRU)` becomes false for a
+bidirectional layer and for one made before the import. torch's own class is still there, and runs on both devices:
 
     -self.gru = nn.GRU(16, 32)
     +self.gru = nn.modules.rnn.GRU(16, 32)
@@ -43,6 +44,29 @@ def fed_packed_sequences(evidence: Evidence) -> Findings:
     names = [name for name in _constructions(evidence) if tree.enclosing(name, ast.ClassDef) in packers]
     if names := refused(evidence, names, "AssertionError"):
         yield _finding(evidence, names[0], names, _live_layers(evidence), "takes no packed sequence")
+
+
+@on_source(phase="placement", after="no-device")
+def wrong_with_no_error(evidence: Evidence) -> Findings:
+    program = evidence.program
+    if not (names := refused(evidence, program.references("torch.nn.GRU"))):
+        return
+    made = [call for name in names if (call := tree.call_of(name))]
+    tests = [
+        name for name in names if not tree.call_of(name) and not isinstance(tree.parent(name), ast.ClassDef)
+    ]
+    has_stock = any(tree.may_be_on(call, "bidirectional") for call in made) or reclassing.live_layers(
+        evidence, _STOCK
+    )
+    if tests and has_stock:
+        limit = f"is not the class of every GRU here, which `{tree.brief(tree.statement_of(tests[0]), 50)}` expects"
+        yield _finding(evidence, tests[0], names, _live_layers(evidence), limit)
+    elif any(
+        tree.may_be_on(call, "create_graph")
+        for call in program.nodes(ast.Call)
+        if tree.keyword(call, "create_graph")
+    ) and (own := _constructions(evidence)):
+        yield _finding(evidence, own[0], names, _live_layers(evidence), "drops second derivatives")
 
 
 @on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]))

@@ -11,6 +11,7 @@
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
+| `==`, `!=` with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
 | singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
@@ -50,6 +51,7 @@ _KERNELS = {
     "correct_right_shift": "rounds a negative number up, and not down",
     "correct_devices": "ignores the argument that is on the CPU",
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
+    "correct_equality": "compares with this number as float64, so that nothing equals it",
     "correct_bernoulli": "cannot draw into integers or booleans",
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",
     "compute_on_cpu _linalg_svd": "mixes up the axes of a batch of matrices",

@@ -52,6 +52,32 @@ def test_packing_on_the_cpu_and_a_working_gru_stay(nb):
         nb.port("rnn.pack_padded_sequence(x * 2, lengths, enforce_sorted=False).to(device)").status == "clean"
     )
     assert nb.port("y = nn.GRU(2, 2).to(device)(x.to(device))[0]").status == "clean"
+    assert nb.port("is_gru = isinstance(nn.GRU(2, 2).to(device), nn.GRU)").status == "clean"
+
+
+@pytest.mark.parametrize(
+    ("cell", "check"),
+    [
+        (
+            "gru = nn.GRU(2, 2, bidirectional=True).to(device)\nknown = isinstance(gru, nn.GRU), type(gru) in [nn.GRU]",
+            "assert all(known)",
+        ),
+        (
+            "gru = nn.GRU(2, 2).to(device)\ngiven = x.to(device).requires_grad_()\n"
+            "[slope] = torch.autograd.grad(gru(given)[0].sum(), given, create_graph=True)\n"
+            "(slope.square().sum() + gru(given)[0].sum()).backward()",
+            "twin = nn.modules.rnn.GRU(2, 2)\ntwin.load_state_dict(gru.state_dict())\nx.requires_grad_()\n"
+            "[slope] = torch.autograd.grad(twin(x)[0].sum(), x, create_graph=True)\n"
+            "(slope.square().sum() + twin(x)[0].sum()).backward()\nsame(gru.weight_hh_l0.grad, twin.weight_hh_l0.grad)",
+        ),
+    ],
+    ids=["a test of its class", "a second derivative"],
+)
+def test_a_replaced_gru_that_raises_nothing(ported, new_shell, cell, check):
+    (plain := new_shell(portnb=False)).run(START)
+    plain.run(cell)
+    assert plain.attempt(check).error.startswith("AssertionError")
+    assert ported(START, cell, check=check).rules == ["replaced-gru"]
 
 
 @pytest.mark.parametrize(
