@@ -75,9 +75,15 @@ def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     if op.startswith("addc"):
         return not _is_fraction(args[1]) and value % 1 != 0
     first, *others = args[op == "where" :]
-    if op == "where" and not _is_fraction(first):
+    if op in ("where", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
         return first.dtype != lookup("torch.result_type")(first, *others)
     return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
+
+
+def _is_broadcast_across(x: Any, source: Any) -> bool:
+    if not is_tensor(source):
+        return x.dim() > 0
+    return source.is_xla != x.is_xla and source.shape != x.shape and source.numel() <= x.numel()
 
 
 def _is_rounded(number: Any, like: Any) -> bool:
@@ -99,6 +105,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_elu_gradient": lambda op, *args: True,
     "correct_resampling": _has_an_odd_option,
     "correct_devices": _ignores_an_argument,
+    "correct_copy": lambda op, x, source, *_: _is_broadcast_across(x, source),
     "correct_promotion": _loses_a_fraction,
     "correct_cumsum": lambda op, x, *_, dtype=None: not (dtype or _is_fraction(x)) and x.element_size() < 4,
     "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),

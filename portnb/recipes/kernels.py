@@ -95,8 +95,20 @@ def correct_devices() -> None:
         register_for_xla(op, moved)
 
 
+def correct_copy() -> None:
+    """Between the CPU and XLA, `copy_` does not broadcast: the target takes the source's shape. This expands it."""
+
+    def copy(
+        original: typing.Callable, x: torch.Tensor, source: typing.Any, *args: typing.Any
+    ) -> torch.Tensor:
+        source = source if torch.is_tensor(source) else torch.tensor(source, dtype=x.dtype)
+        return original(x, source if source.shape == x.shape else source.expand_as(x), *args)
+
+    register_for_xla(torch.ops.aten.copy_.default, copy)
+
+
 def correct_promotion() -> None:
-    """Given integers and fractions, these ops drop the fractions on XLA. This converts the integers first."""
+    """Given two dtypes, these ops keep the narrower on XLA, and so drop fractions or bits. This converts first."""
 
     def promoted(original: typing.Callable, *args: typing.Any, **kwargs: typing.Any) -> torch.Tensor:
         dtypes = (torch.result_type(args[0], x) for x in args if x is not None)
@@ -106,8 +118,9 @@ def correct_promotion() -> None:
     aten = torch.ops.aten
     for op in (aten.clamp, aten.clamp_min, aten.clamp_max, aten.addcmul, aten.addcdiv):
         register_for_xla(op.default, promoted)
-    register_for_xla(aten.remainder.Scalar, promoted)
-    register_for_xla(aten.remainder.Tensor, promoted)
+    for op in (aten.remainder, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
+        register_for_xla(op.Scalar, promoted)
+        register_for_xla(op.Tensor, promoted)
     register_for_xla(
         aten.where.self, lambda where, mask, *both: promoted(functools.partial(where, mask), *both)
     )

@@ -6,12 +6,13 @@
 | op | on XLA | the fix |
 | --- | --- | --- |
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first, or a kernel |
-| `clamp`, `where`, `%`, `addcmul` | given integers and fractions, drop the fractions | a kernel |
+| `clamp`, `where`, `%`, `addcmul`, `<<`, `^`, `bitwise_or` | keep the narrower of two dtypes | a kernel |
 | `//` | divides as float32, so is wrong from 2²⁴ on | a kernel, where the data is that large |
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
 | `==`, `!=` with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
+| `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
 | singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
@@ -46,12 +47,13 @@ from portnb.source.program import Program
 _TITLE = "An op gives another result on XLA"
 _KERNELS = {
     "correct_cumsum": "keeps the dtype of booleans and small integers",
-    "correct_promotion": "drops the fractions when it is given integers as well",
+    "correct_promotion": "keeps the narrower of two dtypes, and so drops fractions or bits",
     "correct_floor_division": "divides integers as float32, and these are too large for that",
     "correct_right_shift": "rounds a negative number up, and not down",
     "correct_devices": "ignores the argument that is on the CPU",
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
     "correct_equality": "compares with this number as float64, so that nothing equals it",
+    "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",
     "compute_on_cpu _linalg_svd": "mixes up the axes of a batch of matrices",

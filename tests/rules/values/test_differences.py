@@ -60,6 +60,11 @@ OPS_THAT_DIFFER = [
     "x.dist(x.flip(0) * 2, float('inf'))",
     "x.clamp(max=0.1) == 0.1",
     "x * (x.masked_fill(x < 0, -99.9) != -99.9)",
+    "(x * 2).copy_(torch.arange(5.0)) + 0",
+    "x.detach().clone().copy_(0.1).sum()",
+    "torch.ones(3, 5).copy_(x[0, 0, 0].detach()).sum()",
+    "((x > 0) << 3) | (x > 1)",
+    "(start > 0).to(x.device) ^ (x * 9).long()",
     "x.long().bernoulli_(0.9999999)",
     "torch.bernoulli(x.byte(), 0.9999999)",
     "(x > 0).bernoulli_(1.0)",
@@ -295,6 +300,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         strided = [torch.arange(0, 9, gap, device=device) for gap in (2, 3)]
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
+        copies = x.clone().copy_(start), x.clone().copy_(x[0]), x.sum().copy_(1), (x > 0) | (x > 1), whole << 2
         drawn, address = x.clone().bernoulli_(0.5), start.data_ptr()
         losses = F.cross_entropy(x[0, 0], whole[0, 0, 0] * 0), F.embedding_bag(whole[0, 0] * 0, x[0, 0])
     """)
