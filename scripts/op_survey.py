@@ -21,7 +21,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 TARGET = Path(__file__).parent.parent / "portnb" / "facts" / "xla_differences.json"
-SAMPLES = {"float32": 40, "frozen": 16, "int64": 3, "bool": 3, "mixed": 3, "large": 2}  # at most, for each op
+SAMPLES = {
+    "float32": 40,
+    "frozen": 16,
+    "int64": 3,
+    "bool": 3,
+    "complex64": 4,
+    "mixed": 3,
+    "large": 2,
+}  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
 
@@ -70,7 +78,7 @@ def variants(op, kind):
 def samples(op, dtype, most):
     """Small samples, spread over the op's options and ranks. Empty or scalar inputs only if there are no others."""
     torch.manual_seed(0)
-    differentiable = dtype.is_floating_point and op.supports_autograd
+    differentiable = (dtype.is_floating_point or dtype.is_complex) and op.supports_autograd
     calls = []
     with contextlib.suppress(Exception):  # some samples cannot be made in some dtypes
         for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 200):
@@ -91,9 +99,10 @@ def passes(op, call, device):
     result = op(*args, **{name: device if name == "device" else value for name, value in kwargs.items()})
     numbers = [leaf for leaf in tree_leaves(result) if isinstance(leaf, (int, float))]
     yield [t.detach().cpu() for t in tensors([result, copy])] + list(map(torch.tensor, numbers))
-    outputs = [t for t in tensors(result) if t.requires_grad and t.is_floating_point()]
+    outputs = [t for t in tensors(result) if t.requires_grad]
     if outputs and (inputs := [t for t in tensors(copy) if t.requires_grad]):
         weights = [torch.linspace(0.5, 1.5, t.numel()).view(t.shape).to(t) for t in outputs]
+        weights = [w * (1 + 0.5j) if w.is_complex() else w for w in weights]
         gradients = torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
         yield [gradient.cpu() for gradient in gradients]
 

@@ -35,11 +35,7 @@ _MANAGERS: tuple[Kind, ...] = ("accelerator", "arguments", "trainer", "lightning
 
 def are_used(program: Program) -> bool:
     """Whether any of these libraries is named at all. Most notebooks can skip the rest."""
-    if "libraries used" not in program.cache:
-        helpers = {cell for cell in map(tree.cell_of, program.statements) if cell.path}
-        named = program.mentioning(_PACKAGES) or any(re.search(_PACKAGES, cell.text) for cell in helpers)
-        program.cache["libraries used"] = bool(named)
-    return program.cache["libraries used"]
+    return program.mentions(_PACKAGES)
 
 
 def _short(dotted: str) -> str:

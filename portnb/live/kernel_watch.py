@@ -24,6 +24,7 @@ _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
 _LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape, and of all
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 _BY_VALUE = ("correct_layer_norm", "correct_floor_division")
+COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
 
@@ -118,6 +119,10 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "compute_on_cpu _embedding_bag_forward_only": lambda op, *args: args[4] == _BY_MAXIMUM,
     "compute_on_cpu pdist": lambda op, x, p=2: p in (0, math.inf),
     "compute_on_cpu roll": lambda op, x, *_: not x.numel(),
+    "compute_on_cpu _linalg_slogdet": lambda op, x: (
+        x.is_complex() or (x.requires_grad and lookup("torch").is_grad_enabled())
+    ),
+    **dict.fromkeys(COMPLEX, lambda op, x, *args, **_: is_tensor(x) and x.is_complex()),
 }
 
 

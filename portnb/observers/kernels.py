@@ -34,16 +34,16 @@ class Kernels(Observer):
         if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
             self._waiting, is_compiled = [], instrumentable.uses_dynamo(self.run.program)
             guard = sys.modules["torch"].compiler.disable if is_compiled else lambda kernel: kernel
-            names = {name: _is_pasted(name, self.run.namespace) for name in self._triggers}
+            names = {
+                name: _is_pasted(name, self.run.namespace)
+                for name, trigger in self._triggers.items()
+                if not trigger.mentioning or self.run.program.mentions(trigger.mentioning)
+            }
             self._watch.start(names, self._heard, guard)
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()
-        name = (
-            self._by_line.get(tree.text(statement).replace("'", '"'))
-            if isinstance(statement, ast.Expr)
-            else None
-        )
+        name = isinstance(statement, ast.Expr) and self._by_line.get(tree.text(statement).replace("'", '"'))
         if name and _is_pasted(name, frame.f_globals):
             self._watch.correct(name)
 

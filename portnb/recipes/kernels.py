@@ -210,6 +210,21 @@ def correct_bernoulli() -> None:
     )
 
 
+def correct_complex() -> None:
+    """XLA drops the imaginary part of a complex quotient, and does not conjugate in two backward passes."""
+
+    def divide(original: typing.Callable, x: typing.Any, y: typing.Any) -> torch.Tensor:
+        return x * (1 / y) if torch.is_tensor(x) and x.is_complex() else original(x, y)
+
+    def backward(original: typing.Callable, grad: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        return original(grad, output.conj().resolve_conj())
+
+    register_for_xla(torch.ops.aten.div.Tensor, divide)
+    register_for_xla(torch.ops.aten.div.Scalar, divide)
+    register_for_xla(torch.ops.aten.tanh_backward.default, backward)
+    register_for_xla(torch.ops.aten.sigmoid_backward.default, backward)
+
+
 def correct_unbatched_loss() -> None:
     """XLA's `nll_loss` and `cross_entropy` kill the process if the scores have no batch axis. This adds one."""
 

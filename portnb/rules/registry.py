@@ -40,6 +40,7 @@ class Trigger:
     select: Select | None = None
     times: int = 1
     kernels: tuple[str, ...] = ()
+    mentioning: str = ""
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -103,9 +104,12 @@ def on_move(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After 
     return _register("move", needs=needs, phase=phase, after=after)
 
 
-def on_kernel(*kernels: str) -> Callable[[F], F]:
-    """Call `rule(evidence, call)` before the first call on XLA that needs one of these `recipes.kernels`."""
-    return _register("kernel", kernels=kernels, needs="xla", after=())
+def on_kernel(*kernels: str, mentioning: str = "") -> Callable[[F], F]:
+    """Call `rule(evidence, call)` before the first call on XLA that needs one of these `recipes.kernels`.
+
+    Hearing a common op has a cost. With a pattern in `mentioning`, only a notebook that holds it pays that.
+    """
+    return _register("kernel", kernels=kernels, mentioning=mentioning, needs="xla", after=())
 
 
 def on_error(

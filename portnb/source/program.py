@@ -7,6 +7,7 @@ import bisect
 import builtins
 import inspect
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -147,6 +148,15 @@ class Program:
     def mentioning(self, pattern: str) -> list[Cell]:
         """The cells whose text holds a regular expression, or did before a fix."""
         return [self.cells[place] for place in self.places_of(self.cell_index.matching(pattern))]
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether any cell does, or a helper file in reach."""
+        if (key := ("mentions", pattern)) not in self.cache:
+            helpers = {cell for cell in map(tree.cell_of, self.statements) if cell.path}
+            self.cache[key] = bool(self.mentioning(pattern)) or any(
+                re.search(pattern, c.text) for c in helpers
+            )
+        return self.cache[key]
 
     # Names
 

@@ -1,4 +1,4 @@
-"""On XLA, `einsum` of complex tensors has a wrong gradient, and their `abs` stays complex.
+"""On XLA a complex quotient loses its imaginary part, `einsum` has a wrong gradient, and `abs` stays complex.
 
 The `einsum` raises nothing: the loss is right, and the model does not train. The `abs` fails if it needs a
 gradient, and otherwise gives a complex tensor where the CPU gives a real one.
@@ -7,6 +7,9 @@ gradient, and otherwise gives a complex tensor where the CPU gives a real one.
     +mixed = einsum_by_matmul("bim,iom->bom", modes, filters)
     -magnitude = spectrum.abs()
     +magnitude = complex_abs_by_parts(spectrum)
+
+Division, the gradients of `tanh` and `sigmoid`, and `linalg.inv` raise nothing either. They get a pasted
+kernel, as in `op-differs`, in a notebook that speaks of complex numbers, Fourier transforms or torchaudio.
 
 The fix is safe: values and gradients become those of the CPU, also where a magnitude is zero. It is made only
 where a complex tensor is seen on the device.
@@ -18,9 +21,11 @@ import ast
 from typing import Any
 
 from portnb.facts.dataflow import operands
+from portnb.fixes import kernels
 from portnb.live import autograd_graph, objects
+from portnb.live.kernel_watch import COMPLEX
 from portnb.model import Comparison, Finding
-from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_reach
+from portnb.rules import Editor, Evidence, Findings, on_error, on_kernel, on_leave, on_reach
 from portnb.rules.autograd._failure import NEVER_RAN, Backward, refused_op
 from portnb.source import tree
 from portnb.source.program import Program
@@ -28,13 +33,14 @@ from portnb.source.program import Program
 SIGN = "The tensor is complex and on the XLA device."
 SOURCES = ("https://github.com/pytorch/xla/issues/3302",)
 _ABS = ("abs", "absolute")
+_SIGNS = r"fft|complex|cfloat|cdouble|polar|stft|torchaudio|\b[\d.]+j\b"
 _MAKES_COMPLEX = {"fft", "fft2", "fftn", "ifft", "ifft2", "ifftn", "rfft", "rfft2", "rfftn", "stft"}
 _MAKES_COMPLEX |= {"complex", "polar", "view_as_complex"}
 
 
 def _uses(program: Program) -> list[ast.Call]:
     """Code that never mentions complex numbers is not stopped at."""
-    if not program.mentioning("fft|complex|cfloat|cdouble|polar|stft"):
+    if not program.mentions(_SIGNS):
         return []
     methods = [call for call in program.methods(*_ABS) if not program.called(call)]
     return program.calls("torch.einsum", "abs", *(f"torch.{name}" for name in _ABS)) + methods
@@ -67,6 +73,13 @@ def after_it_ran(evidence: Evidence, call: ast.Call) -> Findings:
         yield from _finding(
             evidence, call, Backward(evidence, call, result).graphs([result.grad_fn]), redo=True
         )
+
+
+@on_kernel(*COMPLEX, mentioning=_SIGNS)
+def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
+    cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which XLA gets wrong for complex numbers."
+    fix = kernels.register(evidence, call.kernel, call.statement)
+    yield evidence.finding(call.node, "A complex result is wrong on XLA", cause, fix)
 
 
 @on_error(r"abs does not support automatic differentiation for outputs with complex dtype")

@@ -16,6 +16,7 @@
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
 | singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
+| `slogdet`, `logdet` | fail in the backward pass | a kernel, or a call on the CPU |
 | `data_ptr` | is 0 for every storage | add the storage's own address |
 | `arange` with a step like 0.1 | may give one value more | make it on the CPU |
 | `count_nonzero` | counts in the input's dtype | a sum |
@@ -58,6 +59,7 @@ _KERNELS = {
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",
     "compute_on_cpu _linalg_svd": "mixes up the axes of a batch of matrices",
     "compute_on_cpu _embedding_bag_forward_only": "gives 0 for a maximum that is negative",
+    "compute_on_cpu _linalg_slogdet": "has no gradient, and no complex phase",
     "compute_on_cpu pdist": "gives other values for this `p`",
     "compute_on_cpu roll": "kills the process if the tensor is empty",
 }
@@ -151,6 +153,15 @@ def _is_whole(call: _Call) -> bool:
 
 def _is_bool(call: _Call) -> bool:
     return _dtype(call.evidence, call.argument(0, "input")) == "narrow"
+
+
+def _is_complex(call: _Call) -> bool:
+    values = map(call.evidence.value, ast.walk(call.node))
+    return any(objects.is_tensor(value) and value.is_complex() for value in values)
+
+
+def _may_learn(call: _Call) -> bool:
+    return bool(objects.lookup("torch").is_grad_enabled() and getattr(call.tensor, "requires_grad", True))
 
 
 def _is_not_last_two(call: _Call, dim1: int = 0, dim2: int = 1) -> bool:
@@ -260,6 +271,21 @@ OPS = (
     _Op("nn.functional.pixel_shuffle", "may take one factor for another", _on_cpu, _has_several_factors),
     _Op("data_ptr", "is the same for tensors that share nothing", _formula("address_of")),
     _Op("diag_embed linalg.diagonal", _OTHER, _on_cpu, lambda call: _is_not_last_two(call, -2, -1)),
+    _Op("inverse linalg.lstsq", _OTHER, _on_cpu, _is_complex, True),
+    _Op(
+        "logdet",
+        "has no gradient, and no complex phase",
+        _on_cpu,
+        lambda call: _is_complex(call) or _may_learn(call),
+        True,
+    ),
+    _Op(
+        "cdouble float_power",
+        "gives complex128, whose imaginary part is lost on the way to the CPU",
+        None,
+        _is_complex,
+        True,
+    ),
     _Op("asin isneginf", _OTHER, _on_cpu, _is_bool, True),
     _Op("linalg.inv_ex svd diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
     _Op("masked.amax masked.amin masked.argmax masked.argmin masked.logsumexp", _OTHER, _on_cpu),

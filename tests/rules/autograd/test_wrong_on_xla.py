@@ -56,3 +56,6 @@ def test_complex_gradients_match_the_cpu(loss, repair):
 def test_real_tensors_and_the_cpu_are_left_alone(started):
     started.run(XLA)
     assert started.port("on_host = torch.fft.fft(x).abs()\nv.abs().sum().backward()").rules == []
+    assert (
+        started.port("spectrum = torch.fft.fft(v) * 2\n(v / 2).tanh().inverse().sum().backward()").rules == []
+    )

@@ -65,6 +65,8 @@ OPS_THAT_DIFFER = [
     "torch.ones(3, 5).copy_(x[0, 0, 0].detach()).sum()",
     "((x > 0) << 3) | (x > 1)",
     "(start > 0).to(x.device) ^ (x * 9).long()",
+    "torch.slogdet(x)[1]",
+    "(x[0] @ x[0].mT + torch.eye(5).to(x.device)).logdet()",
     "x.long().bernoulli_(0.9999999)",
     "torch.bernoulli(x.byte(), 0.9999999)",
     "(x > 0).bernoulli_(1.0)",
@@ -189,6 +191,29 @@ def test_the_gradient_of_elu(new_shell, code):
 
 
 @pytest.mark.parametrize(
+    "code",
+    [
+        "z / 5",
+        "z / (z.flip(0) + 9)",
+        "z / 2j + x / 2",
+        "z * (x / (z + 9))",
+        "(z / (x.abs() + 1)).tanh()",
+        "(z * 0.1).sigmoid()",
+        "torch.linalg.inv(z[0, 0])",
+        "z[0, 0].inverse()",
+        "z[0, 0].logdet()",
+        "torch.linalg.slogdet(z[0, 0].detach()).sign",
+    ],
+)
+def test_complex_numbers(new_shell, code):
+    cell = f"""x = start.clone().to(WHERE).requires_grad_()
+z = torch.complex(x, x.flip(-1).flip(0) * 0.1)
+got = seen(torch.view_as_real(({code}).to(torch.cfloat)), x)"""
+    is_listed = code.startswith("z[") or "slogdet" in code
+    agrees_only_once_ported(new_shell, "", cell, "op-differs" if is_listed else "complex-gradient")
+
+
+@pytest.mark.parametrize(
     "code", ["row = codes[0]\nrow >>= 3", "def half(n):\n    return n >> 1\ncodes = half(codes) * half(4)"]
 )
 def test_a_shift_of_negative_numbers(new_shell, code):
@@ -301,6 +326,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
         copies = x.clone().copy_(start), x.clone().copy_(x[0]), x.sum().copy_(1), (x > 0) | (x > 1), whole << 2
+        volume = torch.slogdet(x), x.logdet(), x.inverse()
         drawn, address = x.clone().bernoulli_(0.5), start.data_ptr()
         losses = F.cross_entropy(x[0, 0], whole[0, 0, 0] * 0), F.embedding_bag(whole[0, 0] * 0, x[0, 0])
     """)
@@ -348,14 +374,26 @@ def test_a_result_that_torch_leaves_open_is_only_named(nb):
     assert result.status == "warned" and "ties" in result.said
 
 
+def test_a_wide_complex_number_is_only_named(nb):
+    nb.run(SETUP + "z = torch.tensor([1 + 2j]).to(device)")
+    result = nb.port("wide = z.cdouble()")
+    assert result.status == "warned" and "imaginary" in result.said
+    nb.run("assert wide.cpu().imag == 0")
+
+
 @pytest.mark.no_device
 def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
     named = {*(name for op in OPS for name in op.names.split()), *ELUS}
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
     heard += r"|norm|nn.*(pdist|embedding_bag)|linalg.(svdvals|matrix_rank|matrix_norm)"
-    assert not [
+    divide = r"corrcoef|cov|true_divide|gradient|logaddexp|sinc|sgn|.*trap.*|masked.mean"
+    for_complex = rf"{divide}|block_diag|einsum|.*tanh.*|sigmoid|linalg.(.*inv|matrix_power|slogdet)"
+    left = [
         row for row in survey["differences"] if row["op"] not in named and not re.fullmatch(heard, row["op"])
+    ]
+    assert not [
+        row for row in left if row["dtype"] != "complex64" or not re.fullmatch(for_complex, row["op"])
     ]
 
 

@@ -7,7 +7,6 @@ from portnb.engine import static
 from portnb.model import Options
 from portnb.source.cell import Cell
 
-pytestmark = pytest.mark.no_device
 LOGGED = """import logging
 import torch
 
