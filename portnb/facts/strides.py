@@ -60,11 +60,8 @@ def _applied(evidence: Evidence, tensor: Any, call: ast.Call) -> Any:
 
 def _parts(evidence: Evidence, call: ast.Call) -> list[ast.expr]:
     """The input and then the other arguments, of a method or of torch's function."""
-    return (
-        call.args
-        if evidence.program.called(call) or not tree.method_name(call)
-        else [tree.receiver(call), *call.args]
-    )
+    is_method = tree.method_name(call) and not evidence.program.called(call)
+    return [tree.receiver(call), *call.args] if is_method else call.args
 
 
 def _known(evidence: Evidence, node: ast.expr | None) -> Any:

@@ -8,7 +8,8 @@ from functools import partial
 
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
-from portnb.live.kernel_watch import KernelWatch, call_of
+from portnb.live.kernel_faults import call_of
+from portnb.live.kernel_watch import KernelWatch
 from portnb.model import Fix
 from portnb.source import tree
 from portnb.source.program import Program

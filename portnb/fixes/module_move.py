@@ -18,7 +18,7 @@ from portnb.facts.answer import no
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
 from portnb.live import holders, objects
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, tree
 
 _RECIPE = "placement.move_in_place"
 _TAKES_A_VIEW = re.compile(r"\.(data\b|detach\(|state_dict\()")
@@ -162,16 +162,13 @@ def losses(
 def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool:
     """As `p` is after `for p in model.parameters()`, if only that loop reads it."""
     bindings = list(evidence.program.every_binding(name, at or evidence.program.cell.tree))
-    in_loops = (isinstance(tree.statement_of(b), ast.For) and not scopes.assigned(b) for b in bindings)
-    uses = (use for b in bindings for use in dataflow.uses(evidence.program, b))
     loops = [tree.statement_of(binding) for binding in bindings]
-    is_read_outside = any(not any(tree.contains(loop, use) for loop in loops) for use in uses)
-    return (
-        bool(bindings)
-        and all(in_loops)
-        and not is_read_outside
-        and objects.is_tensor(evidence.variables[name])
-    )
+    if not all(isinstance(loop, ast.For) for loop in loops) or not objects.is_tensor(
+        evidence.variables[name]
+    ):
+        return False
+    uses = (use for binding in bindings for use in dataflow.uses(evidence.program, binding))
+    return bool(loops) and all(any(tree.contains(loop, use) for loop in loops) for use in uses)
 
 
 def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda names: False) -> list[str]:

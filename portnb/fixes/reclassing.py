@@ -1,4 +1,4 @@
-"""Puts a recipe's class in the place of a layer, in the source and live. Their weights, hooks and optimizers stay."""
+"""Puts a recipe's class in the place of a layer, in the source and live. Weights, hooks and optimizers stay."""
 
 from __future__ import annotations
 

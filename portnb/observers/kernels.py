@@ -11,7 +11,8 @@ from typing import Any
 
 from portnb.facts import stack
 from portnb.fixes import kernels
-from portnb.live.kernel_watch import KernelWatch, call_of
+from portnb.live.kernel_faults import call_of
+from portnb.live.kernel_watch import KernelWatch
 from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
 from portnb.source import pasting, tree

@@ -23,7 +23,7 @@ from typing import Any
 from portnb.facts.dataflow import operands
 from portnb.fixes import kernels
 from portnb.live import autograd_graph, objects
-from portnb.live.kernel_watch import COMPLEX
+from portnb.live.kernel_faults import COMPLEX
 from portnb.model import Comparison, Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_kernel, on_leave, on_reach
 from portnb.rules.autograd._failure import NEVER_RAN, Backward, refused_op

@@ -51,21 +51,13 @@ def wrong_with_no_error(evidence: Evidence) -> Findings:
     program = evidence.program
     if not (names := refused(evidence, program.references("torch.nn.GRU"))):
         return
-    made = [call for name in names if (call := tree.call_of(name))]
-    tests = [
-        name for name in names if not tree.call_of(name) and not isinstance(tree.parent(name), ast.ClassDef)
-    ]
-    has_stock = any(tree.may_be_on(call, "bidirectional") for call in made) or reclassing.live_layers(
-        evidence, _STOCK
-    )
-    if tests and has_stock:
-        limit = f"is not the class of every GRU here, which `{tree.brief(tree.statement_of(tests[0]), 50)}` expects"
-        yield _finding(evidence, tests[0], names, _live_layers(evidence), limit)
-    elif any(
-        tree.may_be_on(call, "create_graph")
-        for call in program.nodes(ast.Call)
-        if tree.keyword(call, "create_graph")
-    ) and (own := _constructions(evidence)):
+    on = {word.arg for word in program.nodes(ast.keyword) if tree.constant(word.value, True)}
+    tests = [n for n in names if not (tree.call_of(n) or isinstance(tree.parent(n), ast.ClassDef))]
+    if tests and ("bidirectional" in on or reclassing.live_layers(evidence, _STOCK)):
+        yield _finding(
+            evidence, tests[0], names, _live_layers(evidence), "is not the class of every GRU here"
+        )
+    elif "create_graph" in on and (own := _constructions(evidence)):
         yield _finding(evidence, own[0], names, _live_layers(evidence), "drops second derivatives")
 
 

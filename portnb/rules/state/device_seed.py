@@ -18,6 +18,7 @@ import ast
 import re
 
 from portnb.facts import placement
+from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
 from portnb.source import pasting, tree
@@ -78,11 +79,10 @@ def _findings(evidence: Evidence, draw: str) -> Findings:
         if not starts_late or tree.function_of(call):
             write(edit, call)
         if edit.edits:
-            has_run = evidence.ran or (
-                evidence.namespace is not None and tree.cell_of(call).key != program.cell.key
-            )
+            is_earlier = tree.cell_of(call).key != program.cell.key
+            has_run = evidence.ran or (evidence.namespace is not None and is_earlier)
             cause = f"`{tree.brief(call)}` is for the CPU, but {draw} draws its numbers on the XLA device."
-            live = _seed_now if has_run and write is _seed else None
+            live: Live | None = _seed_now if has_run and write is _seed else _note_now(evidence.made_by(call))
             fix = edit.fix("Seed the device too." if write is _seed else "Have the device follow.", live=live)
             yield evidence.finding(call, "The seed misses the device", cause, fix)
 
@@ -90,9 +90,8 @@ def _findings(evidence: Evidence, draw: str) -> Findings:
 def _seed(edit: Editor, seed: ast.Call) -> None:
     given = tree.argument(seed, 0, "seed")
     if given and isinstance(tree.parent(seed), _SIMPLE) and not _is_paired(edit.evidence, seed):
-        repeatable = isinstance(tree.parent(seed), ast.Expr) and not any(
-            isinstance(node, ast.Call) for node in ast.walk(given)
-        )
+        has_call = any(isinstance(node, ast.Call) for node in ast.walk(given))
+        repeatable = isinstance(tree.parent(seed), ast.Expr) and not has_call
         value = tree.text(given) if repeatable else f"{edit.name('torch.initial_seed', seed)}()"
         edit.after(seed, f"{edit.name('torch_xla.manual_seed', seed)}({value})")
 
@@ -107,13 +106,10 @@ def _fork(edit: Editor, fork: ast.Call) -> None:
 
 
 def _follow(edit: Editor, call: ast.Call) -> None:
-    if all(
-        map(pasting.is_pasted, edit.program.calls(_SEEDS_DEVICE[1]))
-    ):  # or the user restores the device too
-        edit.replace(
-            call.func,
-            edit.recipe(f"random_state.{edit.program.called(call).rpartition('.')[2]}_with_xla", call),
-        )
+    """Not where the user restores the device's state too."""
+    name = edit.program.called(call).rpartition(".")[2]
+    if all(map(pasting.is_pasted, edit.program.calls(_SEEDS_DEVICE[1]))):
+        edit.replace(call.func, edit.recipe(f"random_state.{name}_with_xla", call))
 
 
 _FIXES = {
@@ -131,6 +127,12 @@ _FIXES = {
 def _seed_now() -> None:
     xla.device()
     xla.set_random_state(objects.lookup("torch.initial_seed")() % 2**63)
+
+
+def _note_now(state: object) -> Live | None:
+    """For a state that an earlier cell has saved, before the device's first draw."""
+    is_state = objects.is_tensor(state)
+    return (lambda: vars(state).update(xla_state=xla.random_state())) if is_state else None
 
 
 def _is_paired(evidence: Evidence, seed: ast.Call) -> bool:

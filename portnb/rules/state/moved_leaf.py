@@ -26,6 +26,7 @@ _KEEPERS = (ast.Assign, ast.AnnAssign, ast.Return, ast.List, ast.ListComp, ast.T
 _FACTORIES = re.compile(
     r"torch\.((randn?|zeros|ones|full|empty)(_like)?|tensor|from_numpy|linspace|arange|eye)"
 )
+_PLAIN_METHODS = ("clone", "float", "view", "reshape", "unsqueeze")
 _PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 
 
@@ -62,17 +63,14 @@ def moved_leaf(evidence: Evidence) -> Findings:
 def _made_for(program: Program, given: ast.expr) -> ast.expr:
     """What a function's variable was assigned, if nothing else reads it. Otherwise the expression itself."""
     bindings = (isinstance(given, ast.Name) and scopes.local_bindings(given.id, given)) or []
-    is_alone = len(bindings) == 1 and dataflow.uses(program, bindings[0]) == [given]
-    is_once = is_alone and tree.parent(tree.statement_of(bindings[0])) is tree.parent(
-        tree.statement_of(given)
-    )
-    return program.value(given) if is_once and not tree.enclosing(given, tree.COMPREHENSIONS) else given
+    if len(bindings) != 1 or dataflow.uses(program, bindings[0]) != [given]:
+        return given
+    is_beside = tree.statement_of(bindings[0]) in tree.block_of(tree.statement_of(given))
+    return program.value(given) if is_beside and not tree.enclosing(given, tree.COMPREHENSIONS) else given
 
 
 def _has_no_history(program: Program, node: ast.expr) -> bool:
-    while tree.method_name(node) in ("clone", "float", "view", "reshape", "unsqueeze") and not program.called(
-        node
-    ):
+    while tree.method_name(node) in _PLAIN_METHODS and not program.called(node):
         node = tree.receiver(node)
     return tree.method_name(node) == "detach" or bool(_FACTORIES.fullmatch(program.called(node)))
 

@@ -78,6 +78,11 @@ def test_the_device_follows(new_shell, cell):
     assert nb.port(result.source).source == result.source
 
 
+def test_a_state_that_an_earlier_cell_saved(ported):
+    save, _, rest = CELLS["a restored state replays a mask"].strip().partition("\n")
+    ported(SETUP.replace("WHERE", repr("xla")) + save, rest, check="assert holds")
+
+
 def test_draws_on_the_cpu_are_left_alone(nb):
     nb.run(SETUP.replace("WHERE", repr("xla")))
     result = nb.port("""

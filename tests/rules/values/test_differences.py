@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import portnb
+from portnb.rules.values._ops import OPS
 from portnb.rules.values.elu_gradient import ELUS
-from portnb.rules.values.op_differs import OPS
 
 SETUP = """
 import copy

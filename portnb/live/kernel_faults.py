@@ -1,0 +1,127 @@
+"""Says from a call's own arguments whether XLA's kernel gets it wrong. `recipes/kernels.py` has the replacements."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from portnb.live.objects import is_tensor, lookup
+from portnb.targets import xla
+
+_FAR = 30  # standard deviations from zero, at which XLA's normalised output is off by 0.001
+_LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
+_SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
+_BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
+COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
+
+
+def _data(tensor: Any) -> list[Any]:
+    """A tensor, or the data that a few ops are about to make it from. No graph is run to read those."""
+    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
+        return []
+    is_small = not xla.needs_graph(tensor) or len(xla.graph_ops(tensor)) <= _SMALL_GRAPH
+    parts = xla.graph_inputs(tensor) if is_small else []
+    return [part for part in parts if 0 < part.numel() <= _MOST_READ and not xla.is_pending(part)]
+
+
+def _is_fraction(value: Any) -> bool:
+    return value.is_floating_point() if is_tensor(value) else isinstance(value, float)
+
+
+def _has_inexact_variance(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
+) -> bool:
+    if any(t is not None and (t.device, len(t)) != (x.device, x.shape[1]) for t in (weight, mean)):
+        return False  # it fails
+    return training and (x.dim() < 4 or (mean is not None and x.numel() < _LARGE_BATCH * x.shape[1]))
+
+
+def _is_far_from_zero(x: Any, *_: Any) -> bool:
+    data = [part for part in _data(x) if part.is_floating_point() and part.dim()]
+    rows = (part.cpu().float() for part in data if len(data) == 1 and part.shape[-1] > 1)
+    return any((row.mean(-1).abs() > _FAR * row.std(-1) + 10).any() for row in rows)
+
+
+def _divides_large_integers(*args: Any, rounding_mode: str | None = "floor") -> bool:
+    if not rounding_mode or any(map(_is_fraction, args)):
+        return False
+    numbers = (
+        [part.cpu().long().abs().max() for part in _data(args[0])] if is_tensor(args[0]) else [abs(args[0])]
+    )
+    return any(number >= 2**24 for number in numbers)
+
+
+def _ignores_an_argument(op: str, *args: Any) -> bool:
+    """With any other of its tensors on the CPU, each of these ops raises an error or is right."""
+    on_cpu = [tensor.is_cpu for tensor in args if is_tensor(tensor)]
+    if op == "triplet_margin_loss":
+        return any(on_cpu) and any(args[6:7])
+    return on_cpu == [False, False, True] or (op.startswith("clamp") and on_cpu == [False, True, False])
+
+
+def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
+    if op.startswith("addc"):
+        return not _is_fraction(args[1]) and value % 1 != 0
+    first, *others = args[op == "where" :]
+    if op in ("where", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
+        return first.dtype != lookup("torch.result_type")(first, *others)
+    return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
+
+
+def _is_broadcast_across(x: Any, source: Any) -> bool:
+    if not is_tensor(source):
+        return x.dim() > 0
+    return source.is_xla != x.is_xla and source.shape != x.shape and source.numel() <= x.numel()
+
+
+def _is_rounded(number: Any, like: Any) -> bool:
+    if not (isinstance(number, float) and math.isfinite(number) and _is_fraction(like)):
+        return False
+    return lookup("torch.tensor")(number, dtype=like.dtype, device="cpu").item() != number
+
+
+def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
+    if op.startswith("avg_pool"):
+        return any(args[5:]) and (args[3] or any(args[2]))
+    return any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
+
+
+# For each recipe, with its argument if it takes one: whether a call `(the op's name, *its arguments)` needs it.
+FAULTS: dict[str, Callable[..., Any]] = {
+    "correct_batch_norm": lambda op, *args: _has_inexact_variance(*args),
+    "correct_layer_norm": lambda op, *args: _is_far_from_zero(*args),
+    "correct_elu_gradient": lambda op, *args: True,
+    "correct_resampling": _has_an_odd_option,
+    "correct_devices": _ignores_an_argument,
+    "correct_copy": lambda op, x, source, *_: _is_broadcast_across(x, source),
+    "correct_promotion": _loses_a_fraction,
+    "correct_cumsum": lambda op, x, *_, dtype=None: not (dtype or _is_fraction(x)) and x.element_size() < 4,
+    "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),
+    "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
+    "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
+    "correct_equality": lambda op, x, number: _is_rounded(number, x),
+    "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
+    "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,
+    "compute_on_cpu _linalg_svd": lambda op, x, *args, **_: x.dim() > 2,
+    "compute_on_cpu _embedding_bag_forward_only": lambda op, *args: args[4] == _BY_MAXIMUM,
+    "compute_on_cpu pdist": lambda op, x, p=2: p in (0, math.inf),
+    "compute_on_cpu roll": lambda op, x, *_: not x.numel(),
+    "compute_on_cpu _linalg_slogdet": lambda op, x: (
+        x.is_complex() or (x.requires_grad and lookup("torch").is_grad_enabled())
+    ),
+    **dict.fromkeys(COMPLEX, lambda op, x, *args, **_: is_tensor(x) and x.is_complex()),
+}
+
+
+def call_of(name: str) -> str:
+    """The line that registers one of `FAULTS`."""
+    recipe, _, argument = name.partition(" ")
+    return f'{recipe}("{argument}")' if argument else f"{recipe}()"
+
+
+def is_faulty(name: str, op: str, args: Any, kwargs: Any) -> bool:
+    with contextlib.suppress(IndexError, TypeError):  # such arguments get torch's own error
+        return bool(FAULTS[name](op, *args, **kwargs))
+    return False

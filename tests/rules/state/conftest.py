@@ -1,0 +1,1 @@
+from round_trip import ported  # noqa: F401
