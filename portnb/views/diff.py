@@ -10,11 +10,12 @@ from portnb.views.markup import div, escape, fold
 
 FOLD_OVER_LINES = 40
 _LONGEST_COMPARED = 400  # characters of a line; comparing words takes quadratic time
+_SHOWN_BODY = 4  # indented lines of pasted definitions that are shown as they are
 _MOST_PAIRS = 100
 _HEADER = re.compile(r"^--- (.*)\n\+\+\+ .*\n(?=@@)", re.MULTILINE)
 _HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)")
 _WHOLE_HUNK = re.compile(r"^@@ -(\d+)\S* \+(\d+).*\n(?:(?!@@|--- ).*\n)*", re.MULTILINE)
-_DEFINITION = r'\+(?:def|class) .*\n(?:\+[ )].*\n){0,9}?\+    """.*\n(?:(?:\+\n)*\+ .*\n){4,}'
+_DEFINITION = r'\+(?:def|class) .*\n(?:\+[ )].*\n){0,9}?\+    """.*\n(?:(?:\+\n)*\+ .*\n)+'
 _PASTED = re.compile(rf"^(?:\+\n)*(?:{_DEFINITION}(?:\+\n)*)+", re.MULTILINE)
 _WORD = re.compile(r"\w+|\s+|.")
 # Inline, so that the colours outlive a front end that strips <style>.
@@ -26,7 +27,7 @@ def abridged(diff: str) -> str:
 
     def shortened(hunk: re.Match[str]) -> str:
         text, old, new = hunk[0], int(hunk[1]), int(hunk[2])
-        for pasted in reversed(list(_PASTED.finditer(text))):
+        for pasted in reversed([run for run in _PASTED.finditer(text) if run[0].count("\n+ ") > _SHOWN_BODY]):
             above = text[: pasted.end()].split("\n")[1:-1]
             after = [
                 start + sum(line[:1] != sign for line in above) for start, sign in ((old, "+"), (new, "-"))

@@ -27,7 +27,7 @@ from portnb.fixes import kernels, reclassing
 from portnb.rules import Editor, Evidence, Findings, on_kernel, on_source
 from portnb.source import tree
 
-_TITLE = "A layer gives another result on XLA"
+_TITLE = "`{}` gives another result on XLA"
 _HOW = {
     "correct_batch_norm": "BatchNorm, whose variance on XLA is over n values and not n - 1, and fails far from zero",
     "correct_layer_norm": "a normalisation, whose variance on XLA is wrong for values as far from zero as these",
@@ -45,7 +45,7 @@ def layer_differs(evidence: Evidence, call: kernels.Call) -> Findings:
     if call.op != "batch_norm" or not any(map(_corrects_itself, evidence.layers())):
         cause = f"`{tree.brief(call.node, 50)}` runs {_HOW[call.kernel].format(call.op)}."
         fix = kernels.register(evidence, call.kernel, call.statement)
-        yield evidence.finding(call.node, _TITLE, cause, fix)
+        yield evidence.finding(call.node, _TITLE.format(call.op), cause, fix)
 
 
 @on_source(phase="reads")
@@ -62,4 +62,4 @@ def dilated_pools(evidence: Evidence) -> Findings:
                 )
                 fix = edit.fix("Pool by indices.", live=live)
                 cause = f"On XLA the gradient of `{tree.brief(call, 50)}` leaves the dilation out."
-                yield evidence.finding(call, _TITLE, cause, fix)
+                yield evidence.finding(call, _TITLE.format(kind), cause, fix)

@@ -42,7 +42,7 @@ from portnb.rules.values._ops import Call, Op, dtype_of, listed_calls, widen
 from portnb.source import tree
 from portnb.source.program import Program
 
-_TITLE = "An op gives another result on XLA"
+_TITLE = "`{}` gives another result on XLA"
 _KERNELS = {
     "correct_cumsum": "keeps the dtype of booleans and small integers",
     "correct_promotion": "keeps the narrower of two dtypes, and so drops fractions or bits",
@@ -79,7 +79,8 @@ def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
 @on_kernel(*_KERNELS)
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which on XLA {_KERNELS[call.kernel]}."
-    yield evidence.finding(call.node, _TITLE, cause, kernels.register(evidence, call.kernel, call.statement))
+    fix = kernels.register(evidence, call.kernel, call.statement)
+    yield evidence.finding(call.node, _TITLE.format(call.op), cause, fix)
 
 
 def _stepped_ranges(program: Program) -> list[ast.Call]:
@@ -106,7 +107,9 @@ def fractional_step(evidence: Evidence, call: ast.Call) -> Findings:
         (edit := Editor(evidence)).drop_arguments(call, device)
         edit.append(call, f".to({tree.text(device)})")
         cause = f"On XLA `{tree.brief(call, 50)}` may give one value more."
-        yield evidence.finding(call, _TITLE, cause, edit.fix("Compute what the CPU computes."))
+        yield evidence.finding(
+            call, _TITLE.format("arange"), cause, edit.fix("Compute what the CPU computes.")
+        )
 
 
 def _finding(evidence: Evidence, node: ast.Call, op: Op) -> Findings:
@@ -121,4 +124,4 @@ def _finding(evidence: Evidence, node: ast.Call, op: Op) -> Findings:
         op.repair(edit, call)
     fix = edit.fix("Compute what the CPU computes.") if op.repair else None
     cause = f"On XLA `{tree.brief(node, 50)}` {op.how}."
-    yield evidence.finding(node, _TITLE, cause, fix)
+    yield evidence.finding(node, _TITLE.format(evidence.program.callee(node)), cause, fix)

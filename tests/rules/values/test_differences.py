@@ -368,6 +368,13 @@ def test_a_compiled_model(nb):
     nb.run("torch.testing.assert_close(model.running_var.cpu(), twin.running_var)")
 
 
+def test_a_report_gives_each_cause_and_folds_the_kernels(nb):
+    nb.run(SETUP + "x = start.to(device)")
+    shown = nb.port("largest = x.norm(torch.inf)\nfound = x == 0.1").output
+    assert "whatever the values" in shown and "nothing equals it" in shown
+    assert "define original_of, register_for_xla, correct_max_norm" in shown and "_dispatch" not in shown
+
+
 def test_a_result_that_torch_leaves_open_is_only_named(nb):
     nb.run(SETUP + "votes = torch.tensor([1, 3, 3, 0]).to(device)")
     result = nb.port("best = votes.topk(2)")
