@@ -229,6 +229,15 @@ REPAIRED = {
             ),
         ]
     },
+    "a head that is known by its parameters' ids": """
+        head = list(map(id, model[2].parameters()))
+        CHOOSE
+        opt = torch.optim.SGD([p for p in model.parameters() if id(p) not in head], lr=0.1)
+        del head
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a checkpoint with one part on the CPU": """
         CHOOSE
         torch.save({"weights": model.state_dict(), "bias": model[0].bias.detach().cpu()}, "saved.pt")
