@@ -7,7 +7,8 @@ The log file is never made, and `logging.info` prints nothing.
 
 Only the notebook's first such call is changed, since the others would have done nothing anyway.
 
-The fix is safe: the log is set up as it was before the import.
+The fix is safe: the log is set up as it was before the import. It is only offered where the call may run again, or
+the notebook adds handlers of its own, since `force` would then take those away.
 """
 
 from __future__ import annotations
@@ -15,9 +16,11 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import placement
+from portnb.facts.answer import no
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.versions import _history
 from portnb.source import scopes, tree
+from portnb.source.program import Program
 
 
 @on_source(phase="reads")
@@ -35,4 +38,10 @@ def set_up_after_the_import(evidence: Evidence) -> Findings:
         cause = (
             f"`import torch_xla` gives the root logger a handler, and then `{tree.brief(call)}` does nothing."
         )
+        if tree.function_of(call) or tree.loops_around(call) or _has_handlers(program, call):
+            edit.require(no("`force` also takes away the handlers that were set up before it"))
         yield evidence.finding(call, "The log would not be set up", cause, edit.fix("Replace that handler."))
+
+
+def _has_handlers(program: Program, call: ast.Call) -> bool:
+    return any(program.order(added) < program.order(call) for added in program.methods("addHandler"))

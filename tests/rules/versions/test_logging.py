@@ -43,3 +43,16 @@ def test_the_log_survives_the_import_that_a_fix_adds(nb, tmp_path):
 )
 def test_other_set_ups_stay(source, tmp_path):
     assert not static.check([Cell(source)], Options(), tmp_path).findings
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def set_up(name):\n    logging.basicConfig(filename=name)",
+        "for name in 'ab':\n    logging.basicConfig(filename=name)",
+        "logging.root.addHandler(logging.NullHandler())\nlogging.basicConfig(level=10)",
+    ],
+)
+def test_a_set_up_that_would_take_other_handlers_away_is_only_offered(code, tmp_path):
+    [finding] = static.check([Cell(f"import logging, torch_xla\n{code}")], Options(), tmp_path).findings
+    assert (finding.rule, finding.fix.safety) == ("logging-setup", "unsafe")
