@@ -38,13 +38,7 @@ def may_share(evidence: Evidence, first: ast.AST, second: ast.AST) -> Answer:
 
 def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
     """The live variables that hold one of these tensors, other than in a module or an optimizer, or its `id`."""
-    own = set(map(id, tensors))
-    names = [name for name, item in live.by_variable(evidence.variables) if id(item) in own]
-    lists = (
-        (n, v) for n, v in objects.user_variables(evidence.variables) if type(v) in (list, tuple, set, dict)
-    )
-    names += [name for name, items in lists if type(first := next(iter(items), None)) is int and first in own]
-    return list(dict.fromkeys(names))
+    return [name for name, value in objects.user_variables(evidence.variables) if live.refers_to(value, tensors)]
 
 
 def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:

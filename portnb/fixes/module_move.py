@@ -173,15 +173,22 @@ def _is_loop_variable(evidence: Evidence, name: str, at: ast.AST | None) -> bool
 
 def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda names: False) -> list[str]:
     lost = [names for names in ties(module) if not restored(names)]
-    named, listed = dict(module.named_parameters()), set(map(id, holders.held(module)))
+    named = dict(module.named_parameters())
     hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
     marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
+    listed = holders.refers_to(module, named.values())
     return [
         *(f"the tie between `{names[0]}` and `{names[1]}`" for names in lost[:2]),
         *(f"the gradient hook on `{name}`" for name in hooked[:1]),
         *(f"the attributes of `{name}`" for name in marked[:1]),
-        *[f"the model's own reference to `{name}`" for name, p in named.items() if id(p) in listed][:1],
+        *["what the model itself holds outside its layers"] * listed,
     ]
+
+
+def is_declared(module: Any, names: list[str]) -> bool:
+    """Whether a tie is among those that a transformers model lists, and so one that its `tie_weights` restores."""
+    listed = getattr(module, "all_tied_weights_keys", getattr(module, "_tied_weights_keys", None))
+    return len(set(names).difference(listed or ())) < 2
 
 
 def ties(module: Any) -> list[list[str]]:

@@ -21,16 +21,26 @@ _OWN_SLOTS = (
 )  # which `module.to` fills again
 
 
-def held(value: Any, depth: int = 6) -> Iterator[Any]:
+def held(value: Any) -> Iterator[Any]:
     """The tensors and arrays that a value holds, also through closures, classes, hooks and libraries' objects.
 
     Those in a module's own slots or in an optimizer are left out.
     """
+    return filter(_is_data, _within(value))
+
+
+def refers_to(value: Any, tensors: Iterable[Any]) -> bool:
+    """Whether a value holds one of these tensors, or its `id`."""
+    own = set(map(id, tensors))
+    return any((item if type(item) is int else id(item)) in own for item in _within(value))
+
+
+def _within(value: Any, depth: int = 6) -> Iterator[Any]:
     level, seen = [value], set[int]()
     for _ in range(depth + 1):
         level = [item for key, item in {id(item): item for item in level}.items() if key not in seen]
         seen.update(map(id, level))
-        yield from filter(_is_data, level)
+        yield from level
         level = list(itertools.islice((part for item in level for part in _referents(item)), _MOST))
 
 

@@ -14,6 +14,7 @@ _FAR = 30  # standard deviations from zero, at which XLA's normalised output is 
 _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
+DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
 
 
@@ -111,6 +112,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "compute_on_cpu _linalg_slogdet": lambda op, x: (
         x.is_complex() or (x.requires_grad and lookup("torch").is_grad_enabled())
     ),
+    DRAWS: lambda op, *args, generator=None, **_: not generator and (op != "native_dropout" or all(args[1:])),
     **dict.fromkeys(COMPLEX, lambda op, x, *args, **_: is_tensor(x) and x.is_complex()),
 }
 

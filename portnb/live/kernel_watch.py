@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-from portnb.live.kernel_faults import is_faulty
+from portnb.live.kernel_faults import DRAWS, is_faulty
 from portnb.live.objects import lookup
 
 _LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape, and of all
 _BY_VALUE = ("correct_layer_norm", "correct_floor_division")
+_FILLERS = "bernoulli bernoulli_ exponential_ multinomial native_dropout normal normal_ random_ randperm uniform_".split()
+_FACTORIES = ("rand", "randn", "randint", "rand_like", "randn_like", "randint_like")
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
 
@@ -26,10 +28,29 @@ def _recipes() -> Any:
 def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
     """What a recipe would register, by op."""
     found: dict[Any, Callable[..., Any]] = {}
+    if name == DRAWS:
+        return found
     variables = vars(_recipes()) | {"register_for_xla": found.__setitem__}
     recipe, *arguments = name.split()
     FunctionType(variables[recipe].__code__, variables)(*arguments)
     return found
+
+
+@cache
+def _draws() -> list[Any]:
+    """The ops that draw from the device's stream. The rest are made of these, or draw on the CPU."""
+    packets = (getattr(lookup("torch.ops.aten"), name) for name in (*_FILLERS, *_FACTORIES))
+    ops = (getattr(packet, kind) for packet in packets for kind in packet.overloads())
+    return [op for op in ops if not any(given.is_out for given in op._schema.arguments)]
+
+
+@cache
+def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
+    """The dispatch key at which an op can be heard, and the op below that. A factory passes no autograd key."""
+    keys = lookup("torch._C.DispatchKey")
+    if op.overloadpacket.__name__ in _FACTORIES or op.name() == "aten::normal.float_float":
+        return keys.XLA, partial(op._op_dk, keys.CompositeExplicitAutograd)
+    return keys.AutogradXLA, _recipes().original_of(op)
 
 
 def _is_replaced(op: Any) -> bool:
@@ -49,28 +70,32 @@ class KernelWatch:
 
         `heard` gets the recipe and the op, just before the first call that needs the one for the other.
         """
-        native, original_of = lookup("torch._C"), _recipes().original_of
+        native, by_op = lookup("torch._C"), defaultdict[Any, list[str]](list)
+        for name, is_pasted in names.items():
+            if any(map(_is_replaced, _kernels_of(name))):
+                if not (is_pasted or name in _corrected):
+                    continue  # the user has a kernel of their own
+                _corrected.add(name)
+            for op in _kernels_of(name):
+                by_op[op].append(name)
+        for op in _draws() if DRAWS in names else ():
+            by_op[op] += [DRAWS] * (op in by_op or not _is_replaced(op))
         # Unlike `torch.library`, this may stand in front of a kernel that an earlier cell has registered.
-        self._library = native._dispatch_library("IMPL", "aten", "AutogradXLA", __file__, 0)
+        self._library = native._dispatch_library("IMPL", "aten", "", __file__, 0)
         with warnings.catch_warnings(action="ignore"):
-            for name, is_pasted in names.items():
-                if any(_is_replaced(op) for op in _kernels_of(name)):
-                    if not (is_pasted or name in _corrected):
-                        continue  # the user has a kernel of their own
-                    _corrected.add(name)
-                for op, kernel in _kernels_of(name).items():
-                    hear = partial(
-                        self._hear, heard, name, op.overloadpacket.__name__, kernel, original_of(op)
-                    )
-                    self._library.impl(op.name(), native.DispatchKey.AutogradXLA, guard(hear), False)
+            for op in filter(by_op.get, by_op):
+                key, original = _place_of(op)
+                self._library.impl(op.name(), key, guard(partial(self._hear, heard, by_op[op], op, original)), False)
 
-    def _hear(
-        self, heard: Any, name: str, op: str, kernel: Any, original: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if name not in self._heard and self._may_look(name, args) and is_faulty(name, op, args, kwargs):
-            self._heard.add(name)
-            heard(name, op)
-        return kernel(original, *args, **kwargs) if name in _corrected else original(*args, **kwargs)
+    def _hear(self, heard: Any, names: list[str], op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        for name in names:
+            if name not in self._heard and self._may_look(name, args):
+                if is_faulty(name, called := op.overloadpacket.__name__, args, kwargs):
+                    self._heard.add(name)
+                    heard(name, called)
+        if names[0] in _corrected:
+            return _kernels_of(names[0])[op](original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def _may_look(self, name: str, args: tuple[Any, ...]) -> bool:
         if name not in _BY_VALUE:

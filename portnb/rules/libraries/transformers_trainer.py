@@ -198,8 +198,7 @@ def moved_by_the_trainer(evidence: Evidence, call: ast.Call) -> Findings:
     model = evidence.value(given)
     if given is None or not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
         return
-    losses = module_move.losses(evidence, model, restored=lambda names: hasattr(model, "tie_weights"))
-    losses = [x for x in losses if x.startswith(("the tie", "the gradient hook", "what "))]
+    losses = module_move.losses(evidence, model, restored=partial(module_move.is_declared, model))
     losses += ["those of its optimizer"] * bool(tree.keyword(call, "optimizers"))
     if losses and library_objects.reaches_xla(evidence):
         edit = Editor(evidence)

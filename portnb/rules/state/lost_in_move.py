@@ -39,7 +39,7 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
         return
     if parted := _parted(evidence, call, module):
         yield parted
-    elif losses := module_move.losses(evidence, module, restored=partial(_is_tied_again, call)):
+    elif losses := module_move.losses(evidence, module, restored=partial(_is_tied_again, evidence, call, module)):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
 
@@ -69,7 +69,7 @@ def in_source(evidence: Evidence) -> Findings:
     for call in evidence.program.methods("to"):
         if not (evidence.program.has_run(call) or evidence.namespace is None):
             continue
-        ties = [names for names in _declared_ties(evidence, call) if not _is_tied_again(call, names)]
+        ties = [names for names in _declared_ties(evidence, call) if not _is_tied_again(evidence, call, None, names)]
         if not ties or placement.destination(evidence, call) != "xla":
             continue
         model, edit, live = (
@@ -98,7 +98,7 @@ def held_before_the_move(evidence: Evidence) -> Findings:
         if is_declared or placement.destination(evidence, call) != "xla":
             continue
         counts = partial(_is_bound_before, evidence, statement)
-        if losses := module_move.losses(evidence, model, counts, partial(_is_tied_again, call)):
+        if losses := module_move.losses(evidence, model, counts, partial(_is_tied_again, evidence, call, model)):
             yield _finding(Editor(evidence), call, losses, None)
 
 
@@ -134,15 +134,25 @@ def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Find
     return edit.evidence.finding(call, title, cause, edit.fix("Move the parameters in place.", live=live))
 
 
-def _is_tied_again(call: ast.Call, names: list[str]) -> bool:
-    """Whether one of the next statements ties just these two weights, or is a model's own `tie_weights()`."""
+def _is_tied_again(evidence: Evidence, call: ast.Call, module: Any, names: list[str]) -> bool:
+    """Whether one of the next statements ties just these weights, itself or in a method of the moved model."""
     block, statement = tree.block_of(tree.statement_of(call)), tree.statement_of(call)
+    models = [tree.text(node) for node in (tree.receiver(call), moves.target_of(call)) if node]
     for following in block[block.index(statement) + 1 :][:3]:
-        sides = re.sub(r"\[(\d+)\]", r".\1", tree.text(following)).split(" = ")
-        is_named = all(any(side.endswith(f".{name}") for side in sides) for name in names)
-        if is_named or sides[0].endswith(".tie_weights()"):
+        if any(_ties(following, model, names) for model in models):
             return True
+        called = following.value if isinstance(following, ast.Expr) else None
+        if isinstance(called, ast.Call) and tree.method_name(called) and tree.text(tree.receiver(called)) in models:
+            if methods := flow.callees(evidence.program, called):
+                return all(any(_ties(line, "self", names) for line in method.body) for method in methods)
+            if tree.method_name(called) == "tie_weights":
+                return module_move.is_declared(module, names)
     return False
+
+
+def _ties(statement: ast.stmt, model: str, names: list[str]) -> bool:
+    sides = re.sub(r"\[(\d+)\]", r".\1", tree.text(statement)).split(" = ")
+    return set(sides) == {f"{model}.{name}" for name in names}
 
 
 def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:

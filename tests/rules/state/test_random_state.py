@@ -23,6 +23,35 @@ drawn, first = torch.rand(1).item(), F.dropout(ones).cpu()
 torch.set_rng_state(torch.load("state.pt"))
 holds = torch.rand(1).item() == drawn and first.equal(F.dropout(ones).cpu()) and round(drawn, 4) == 0.4963
 """,
+    "and a copy of one, across a sync": """
+F.dropout(ones)
+state = torch.get_rng_state().clone().tolist()
+torch_xla.sync()
+first = F.dropout(ones).cpu(), torch.randn(3, dtype=torch.float64)
+torch.set_rng_state(torch.ByteTensor(state))
+torch_xla.sync()
+holds = first[0].equal(F.dropout(ones).cpu()) and first[1].equal(torch.randn(3, dtype=torch.float64))
+""",
+    "a fork on a stack": """
+import contextlib
+with contextlib.ExitStack() as stack:
+    stack.enter_context(torch.random.fork_rng())
+    first = F.dropout(ones).cpu()
+holds = first.equal(F.dropout(ones).cpu())
+""",
+    "a method draws": """
+def sample():
+    torch.manual_seed(3)
+    return ones.multinomial(20, True).cpu()
+holds = sample().equal(sample())
+""",
+    "code out of sight draws": """
+noise, drop = eval("lambda x: torch.randn(9, device=x.device), lambda x: x.clone().bernoulli_(0.5)")
+torch.manual_seed(3)
+first = noise(ones).cpu(), drop(ones).cpu()
+torch.manual_seed(3)
+holds = first[0].equal(noise(ones).cpu()) and first[1].equal(drop(ones).cpu())
+""",
     "a fork leaves the stream alone": """
 with torch.random.fork_rng():
     first = F.dropout(ones).cpu()
@@ -88,9 +117,23 @@ def test_draws_on_the_cpu_are_left_alone(nb):
     result = nb.port("""
         torch.manual_seed(1)
         state = torch.get_rng_state()
-        with torch.random.fork_rng():
-            weight = nn.init.normal_(torch.empty(64)).uniform_()
-        torch.set_rng_state(state)
+        weight = nn.init.normal_(torch.empty(64)).uniform_()
         total = ones + weight.to(ones.device)
     """)
     assert result.findings == []
+
+
+def test_states_that_are_only_compared_stay_equal(nb):
+    nb.run(SETUP.replace("WHERE", repr("xla")))
+    nb.port("""
+        dropped = F.dropout(ones)
+        before = torch.get_rng_state()
+        torch_xla.sync()
+        assert torch.equal(before, torch.get_rng_state())
+    """)
+
+
+def test_a_state_that_is_restored_in_a_later_cell(ported):
+    first = 'state = torch.get_rng_state()\nfirst = eval("F.dropout")(ones).cpu()'
+    second = "torch.set_rng_state(state)\nholds = first.equal(F.dropout(ones).cpu())"
+    ported(SETUP.replace("WHERE", repr("xla")), first, second, check="assert holds")
