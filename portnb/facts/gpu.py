@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ from portnb.source.program import Program
 KINDS = ("cuda", "mlu", "npu")
 _AVAILABILITY = re.compile(r"torch\b.*\.(cuda|mlu|npu|mps|accelerator)\.(is_available|is_built|device_count)")
 _CONVERSIONS = ("bool", "int", "str", "torch.device")
-_SETS_FLAG = re.compile(r"""is_available|is_built|device_count|is_cpu|= True|["'](cuda|mlu|npu|mps|cpu)""")
+_SETS_FLAG = re.compile(
+    r"""is_available|is_built|device_count|is_cpu|get_device|= True|["'](cuda|mlu|npu|mps|cpu)"""
+)
 _CONDITIONS: tuple[type[ast.expr], ...] = (
     ast.BoolOp,
     ast.UnaryOp,
@@ -25,6 +28,7 @@ _CONDITIONS: tuple[type[ast.expr], ...] = (
     ast.Attribute,
     ast.Subscript,
 )
+_NUMBER_ON_CPU = {".get_device()": -1, "device.index": None}
 _DEEPEST = 12
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -81,8 +85,8 @@ def _outcome(program: Program, node: ast.expr, gpu: bool, depth: int) -> Any:
         return _comparison(program, node, compared[0], of(compared[1]), of(compared[2]), gpu)
     if is_question(program, node):
         return int(gpu) if called.endswith("count") else gpu
-    if isinstance(node, ast.Call) and called in _CONVERSIONS and node.args:
-        inner = of(node.args[0])
+    if converted := _converted(program, node):
+        called, inner = called or "str", of(converted)
         kinds = (
             {"bool": bool, "int": int} if isinstance(inner, int) else {"str": str, "torch.device": _Device}
         )
@@ -94,6 +98,21 @@ def _outcome(program: Program, node: ast.expr, gpu: bool, depth: int) -> Any:
         values = values[:1]  # the latest assignment is known to run
     results = {of(value) for value in values} if values else {program.constant_now(node)}
     return results.pop() if len(results) == 1 else None
+
+
+def _converted(program: Program, node: ast.expr) -> ast.expr | None:
+    """`x` in `str(x)`, `f"{x}"` and their kind."""
+    if (
+        isinstance(node, ast.JoinedStr)
+        and len(node.values) == 1
+        and isinstance(node.values[0], ast.FormattedValue)
+    ):
+        return node.values[0].value
+    return (
+        tree.argument(node, 0)
+        if isinstance(node, ast.Call) and program.called(node) in _CONVERSIONS
+        else None
+    )
 
 
 def _device_names(node: ast.expr) -> list[str]:
@@ -167,8 +186,8 @@ def sources(program: Program, test: ast.expr) -> list[ast.expr]:
             continue
         if isinstance(node, (ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Compare)) or _compared(node):
             more = tree.operands(node)
-        elif isinstance(node, ast.Call) and program.called(node) in _CONVERSIONS:
-            more = node.args[:1]
+        elif converted := _converted(program, node):
+            more = [converted]
         elif isinstance(node, ast.Attribute) and node.attr == "type":
             more = [node.value]
         else:
@@ -235,7 +254,12 @@ def _asks_for_cpu(program: Program, node: ast.expr) -> bool | None:
     """What `x.is_cpu`, `x.device.type != "cpu"` and their kind give for a tensor on the CPU."""
     if isinstance(node, ast.Attribute):
         return node.attr == "is_cpu" or None
-    how, *sides = _compared(node) or (None,)
+    how, *sides = _compared(node) or (ast.Eq,)
+    asked = tree.text(program.value(sides[0])) if sides else ""
+    for ending, on_cpu in _NUMBER_ON_CPU.items():
+        if asked.endswith(ending) and tree.constant(sides[1], "") in (None, -1, 0):
+            with contextlib.suppress(TypeError):
+                return _COMPARISONS[how](on_cpu, tree.constant(sides[1]))
     for side, other in zip(sides, sides[::-1], strict=True):
         named = outcome(program, side, False)
         is_device = isinstance(named, _Device)

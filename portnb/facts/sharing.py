@@ -38,7 +38,9 @@ def may_share(evidence: Evidence, first: ast.AST, second: ast.AST) -> Answer:
 
 def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
     """The live variables that hold one of these tensors, other than in a module or an optimizer, or its `id`."""
-    return [name for name, value in objects.user_variables(evidence.variables) if live.refers_to(value, tensors)]
+    return [
+        name for name, value in objects.user_variables(evidence.variables) if live.refers_to(value, tensors)
+    ]
 
 
 def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +14,23 @@ from portnb.targets import xla
 _FAR = 30  # standard deviations from zero, at which XLA's normalised output is off by 0.001
 _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
+_LOOKS, _MOST_LOOKS = 2, 64  # at the values of one shape, and of all
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
+looks: Counter[Any] = Counter()  # in this cell
 
 
-def _data(tensor: Any) -> list[Any]:
-    """A tensor, or the data that a few ops are about to make it from. No graph is run to read those."""
+def _data(tensor: Any, question: str) -> list[Any]:
+    """A tensor, or the data that a few ops are about to make it from, on the CPU. No graph is run to read those."""
     if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
+        return []
+    looks[key := (question, tensor.shape, tensor.dtype)] += 1
+    if looks[key] > _LOOKS or len(looks) > _MOST_LOOKS:
         return []
     is_small = not xla.needs_graph(tensor) or len(xla.graph_ops(tensor)) <= _SMALL_GRAPH
     parts = xla.graph_inputs(tensor) if is_small else []
-    return [part for part in parts if 0 < part.numel() <= _MOST_READ and not xla.is_pending(part)]
+    return [part.cpu() for part in parts if 0 < part.numel() <= _MOST_READ and not xla.is_pending(part)]
 
 
 def _is_fraction(value: Any) -> bool:
@@ -40,18 +46,19 @@ def _has_inexact_variance(
 
 
 def _is_far_from_zero(x: Any, *_: Any) -> bool:
-    data = [part for part in _data(x) if part.is_floating_point() and part.dim()]
-    rows = (part.cpu().float() for part in data if len(data) == 1 and part.shape[-1] > 1)
+    data = [part for part in _data(x, "mean") if part.is_floating_point() and part.dim()]
+    rows = (part.float() for part in data if len(data) == 1 and part.shape[-1] > 1)
     return any((row.mean(-1).abs() > _FAR * row.std(-1) + 10).any() for row in rows)
 
 
 def _divides_large_integers(*args: Any, rounding_mode: str | None = "floor") -> bool:
     if not rounding_mode or any(map(_is_fraction, args)):
         return False
-    numbers = (
-        [part.cpu().long().abs().max() for part in _data(args[0])] if is_tensor(args[0]) else [abs(args[0])]
-    )
-    return any(number >= 2**24 for number in numbers)
+    if not is_tensor(args[0]):
+        return abs(args[0]) >= 2**24
+    sizes = [max(1.0, part.double().abs().max().item()) for part in _data(args[0], "size")]
+    is_product = len(sizes) > 1 and "aten::mul" in xla.graph_ops(args[0])
+    return (math.prod(sizes) if is_product else sum(sizes)) >= 2**24
 
 
 def _ignores_an_argument(op: str, *args: Any) -> bool:
@@ -77,10 +84,26 @@ def _is_broadcast_across(x: Any, source: Any) -> bool:
     return source.is_xla != x.is_xla and source.shape != x.shape and source.numel() <= x.numel()
 
 
-def _is_rounded(number: Any, like: Any) -> bool:
-    if not (isinstance(number, float) and math.isfinite(number) and _is_fraction(like)):
+def _misses_an_equal(op: str, x: Any, number: Any) -> bool:
+    """For `<` and its kind only a value that is the number, as a grade or a count over ten may be, is misjudged."""
+    if not (isinstance(number, float) and math.isfinite(number) and _is_fraction(x)):
         return False
-    return lookup("torch.tensor")(number, dtype=like.dtype, device="cpu").item() != number
+    if lookup("torch.tensor")(number, dtype=x.dtype, device="cpu").item() == number:
+        return False
+    if op.startswith(("eq", "ne")):
+        return True
+    data = _data(x, f"holds {number}")
+    arrays = [part for part in data if part.dim()]
+    return any((part == number).any() for part in data) or (bool(arrays) and all(map(_is_whole, arrays)))
+
+
+def _is_whole(data: Any) -> bool:
+    return not _is_fraction(data) or bool((data == data.round()).all())
+
+
+def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> bool:
+    tensors = given if isinstance(given, list) else [given]
+    return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
 
 
 def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
@@ -102,7 +125,10 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_floor_division": lambda op, *args, **options: _divides_large_integers(*args, **options),
     "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
-    "correct_equality": lambda op, x, number: _is_rounded(number, x),
+    "correct_comparisons": _misses_an_equal,
+    "correct_index_fill": lambda op, x, dim, index, _: any(part.min() < 0 for part in _data(index, "sign")),
+    "correct_celu": lambda op, x, alpha=1: alpha != 1,
+    "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
     "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,
     "compute_on_cpu _linalg_svd": lambda op, x, *args, **_: x.dim() > 2,

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-from portnb.live.kernel_faults import DRAWS, is_faulty
+from portnb.live.kernel_faults import DRAWS, is_faulty, looks
 from portnb.live.objects import lookup
 
-_LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape, and of all
-_BY_VALUE = ("correct_layer_norm", "correct_floor_division")
-_FILLERS = "bernoulli bernoulli_ exponential_ multinomial native_dropout normal normal_ random_ randperm uniform_".split()
+_SAMPLERS = ("bernoulli", "multinomial", "native_dropout", "normal", "randperm")
+_FILLERS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _FACTORIES = ("rand", "randn", "randint", "rand_like", "randn_like", "randint_like")
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
@@ -30,7 +29,7 @@ def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
     found: dict[Any, Callable[..., Any]] = {}
     if name == DRAWS:
         return found
-    variables = vars(_recipes()) | {"register_for_xla": found.__setitem__}
+    variables = vars(_recipes()) | {"register_for_xla": lambda op, kernel, *key: found.update({op: kernel})}
     recipe, *arguments = name.split()
     FunctionType(variables[recipe].__code__, variables)(*arguments)
     return found
@@ -39,7 +38,7 @@ def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
 @cache
 def _draws() -> list[Any]:
     """The ops that draw from the device's stream. The rest are made of these, or draw on the CPU."""
-    packets = (getattr(lookup("torch.ops.aten"), name) for name in (*_FILLERS, *_FACTORIES))
+    packets = (getattr(lookup("torch.ops.aten"), name) for name in (*_SAMPLERS, *_FILLERS, *_FACTORIES))
     ops = (getattr(packet, kind) for packet in packets for kind in packet.overloads())
     return [op for op in ops if not any(given.is_out for given in op._schema.arguments)]
 
@@ -50,6 +49,10 @@ def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
     keys = lookup("torch._C.DispatchKey")
     if op.overloadpacket.__name__ in _FACTORIES or op.name() == "aten::normal.float_float":
         return keys.XLA, partial(op._op_dk, keys.CompositeExplicitAutograd)
+    if op.name() == "aten::_to_cpu":
+        return keys.BackendSelect, lambda xs: op._op_dk(
+            keys.XLA if any(x.is_xla for x in xs) else keys.CompositeImplicitAutograd, xs
+        )
     return keys.AutogradXLA, _recipes().original_of(op)
 
 
@@ -61,7 +64,6 @@ class KernelWatch:
     def __init__(self) -> None:
         self._library: Any = None
         self._heard: set[str] = set()
-        self._looks: Counter[Any] = Counter()
 
     def start(
         self, names: dict[str, bool], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
@@ -71,6 +73,7 @@ class KernelWatch:
         `heard` gets the recipe and the op, just before the first call that needs the one for the other.
         """
         native, by_op = lookup("torch._C"), defaultdict[Any, list[str]](list)
+        looks.clear()
         for name, is_pasted in names.items():
             if any(map(_is_replaced, _kernels_of(name))):
                 if not (is_pasted or name in _corrected):
@@ -85,24 +88,18 @@ class KernelWatch:
         with warnings.catch_warnings(action="ignore"):
             for op in filter(by_op.get, by_op):
                 key, original = _place_of(op)
-                self._library.impl(op.name(), key, guard(partial(self._hear, heard, by_op[op], op, original)), False)
+                self._library.impl(
+                    op.name(), key, guard(partial(self._hear, heard, by_op[op], op, original)), False
+                )
 
     def _hear(self, heard: Any, names: list[str], op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         for name in names:
-            if name not in self._heard and self._may_look(name, args):
-                if is_faulty(name, called := op.overloadpacket.__name__, args, kwargs):
-                    self._heard.add(name)
-                    heard(name, called)
+            if name not in self._heard and is_faulty(name, op.overloadpacket.__name__, args, kwargs):
+                self._heard.add(name)
+                heard(name, op.overloadpacket.__name__)
         if names[0] in _corrected:
             return _kernels_of(names[0])[op](original, *args, **kwargs)
         return original(*args, **kwargs)
-
-    def _may_look(self, name: str, args: tuple[Any, ...]) -> bool:
-        if name not in _BY_VALUE:
-            return True
-        key = name, getattr(args[0], "shape", None), getattr(args[0], "dtype", None)
-        self._looks[key] += 1
-        return self._looks[key] <= _LOOKS and len(self._looks) <= _MOST_LOOKS
 
     def correct(self, name: str) -> None:
         """Do what a call of this recipe would, if the watch did not hold its place."""

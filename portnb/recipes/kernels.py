@@ -13,10 +13,10 @@ def original_of(op: typing.Any) -> typing.Callable:
     return functools.partial(op._op_dk, keys.Autograd if is_basic else keys.CompositeImplicitAutograd)
 
 
-def register_for_xla(op: typing.Any, kernel: typing.Callable) -> None:
+def register_for_xla(op: typing.Any, kernel: typing.Callable, key: str = "AutogradXLA") -> None:
     """From now on, `op(*args)` of XLA tensors is `kernel(original, *args)`."""
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradXLA"):
-        torch.library.impl(op.name(), "AutogradXLA", functools.partial(kernel, original_of(op)))
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        torch.library.impl(op.name(), key, functools.partial(kernel, original_of(op)))
 
 
 def correct_batch_norm() -> None:
@@ -118,6 +118,8 @@ def correct_promotion() -> None:
     aten = torch.ops.aten
     for op in (aten.clamp, aten.clamp_min, aten.clamp_max, aten.addcmul, aten.addcdiv):
         register_for_xla(op.default, promoted)
+    for op in (aten.addcmul_, aten.addcdiv_):
+        register_for_xla(op.default, promoted)
     for op in (aten.remainder, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
         register_for_xla(op.Scalar, promoted)
         register_for_xla(op.Tensor, promoted)
@@ -139,13 +141,19 @@ def correct_cumsum() -> None:
 
 
 def correct_floor_division() -> None:
-    """XLA divides integers as float32, which is wrong from 2**24 on. This leaves that to the CPU."""
+    """XLA divides integers as float32, which is wrong from 2**24 on. This finds 22 bits at a time."""
 
     def divide(original: typing.Callable, x: typing.Any, y: typing.Any, **mode: typing.Any) -> torch.Tensor:
-        rounding = mode.get("rounding_mode", "floor")
-        if torch.result_type(x, y).is_floating_point or not rounding:
+        rounding, dtype = mode.get("rounding_mode", "floor"), torch.result_type(x, y)
+        if dtype.is_floating_point or not rounding:
             return original(x, y, **mode)
-        return torch.div(torch.as_tensor(x).cpu(), torch.as_tensor(y).cpu(), rounding_mode=rounding).to("xla")
+        x, y = (torch.as_tensor(part).to("xla", dtype) for part in (x, y))
+        quotient = torch.zeros_like(multiple := x - x.fmod(y))
+        for _ in range(3):
+            quotient = quotient + ((multiple - quotient * y).float() / y.float()).round().to(dtype)
+        return (
+            quotient - ((multiple != x) & ((x < 0) != (y < 0))).to(dtype) if rounding == "floor" else quotient
+        )
 
     aten = torch.ops.aten
     register_for_xla(aten.floor_divide.default, divide)
@@ -184,7 +192,7 @@ def correct_max_norm() -> None:
     register_for_xla(torch.ops.aten.dist.default, lambda _, x, y, p=2: (x - y).norm(p))
 
 
-def correct_equality() -> None:
+def correct_comparisons() -> None:
     """XLA compares with a Python float as float64, so no float32 equals 0.1. This rounds the number first."""
 
     def compare(original: typing.Callable, x: torch.Tensor, number: typing.Any) -> torch.Tensor:
@@ -192,8 +200,32 @@ def correct_equality() -> None:
             number = torch.tensor(number, dtype=x.dtype, device="cpu").item()
         return original(x, number)
 
-    for op in (torch.ops.aten.eq, torch.ops.aten.ne):
-        register_for_xla(op.Scalar, compare)
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        register_for_xla(getattr(torch.ops.aten, name).Scalar, compare)
+        register_for_xla(getattr(torch.ops.aten, name + "_").Scalar, compare)
+
+
+def correct_index_fill() -> None:
+    """XLA's `index_fill` ignores a negative index. This counts it from the end."""
+
+    def fill(
+        original: typing.Callable, x: torch.Tensor, dim: int, index: torch.Tensor, value: typing.Any
+    ) -> torch.Tensor:
+        return original(x, dim, index + (index < 0) * (x.shape[dim] if x.dim() else 1), value)
+
+    for op in (torch.ops.aten.index_fill, torch.ops.aten.index_fill_):
+        register_for_xla(op.int_Scalar, fill)
+        register_for_xla(op.int_Tensor, fill)
+
+
+def correct_celu() -> None:
+    """Of two graphs that differ only in `celu`'s `alpha`, XLA runs the first for both. This uses `elu`."""
+
+    def celu(original: typing.Callable, x: torch.Tensor, alpha: float = 1) -> torch.Tensor:
+        return torch.nn.functional.elu(x / alpha) * alpha
+
+    register_for_xla(torch.ops.aten.celu.default, celu)
+    register_for_xla(torch.ops.aten.celu_.default, lambda _, x, *alpha: x.copy_(celu(_, x, *alpha)))
 
 
 def correct_bernoulli() -> None:
@@ -223,6 +255,23 @@ def correct_complex() -> None:
     register_for_xla(torch.ops.aten.div.Scalar, divide)
     register_for_xla(torch.ops.aten.tanh_backward.default, backward)
     register_for_xla(torch.ops.aten.sigmoid_backward.default, backward)
+
+
+def correct_complex128() -> None:
+    """complex128 loses its imaginary part on the way to the CPU, where an FFT runs too. This sends real pairs."""
+
+    def fetched(x: torch.Tensor) -> torch.Tensor:
+        is_wide = x.device.type == "xla" and x.dtype == torch.complex128
+        return torch.view_as_complex(torch.view_as_real_copy(x.resolve_conj()).cpu()) if is_wide else x
+
+    def convert(original: typing.Callable, x: torch.Tensor, **options: typing.Any) -> torch.Tensor:
+        return original(fetched(x) if str(options.get("device")) == "cpu" else x, **options)
+
+    register_for_xla(torch.ops.aten._to_copy.default, convert)
+    # Each op that XLA leaves to the CPU calls this one, below autograd.
+    register_for_xla(
+        torch.ops.aten._to_cpu.default, lambda _, xs: [fetched(x).cpu() for x in xs], "BackendSelect"
+    )
 
 
 def correct_unbatched_loss() -> None:

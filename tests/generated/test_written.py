@@ -28,6 +28,27 @@ PIECES = {
     "STEP": "opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); opt.step()",
 }
 REPAIRED = {
+    "ids of parameters below another number": """
+        _frozen = {"ids": [0, *map(id, model[2].parameters())]}
+        CHOOSE
+        opt = torch.optim.SGD([p for p in model.parameters() if id(p) not in _frozen["ids"]], lr=0.1)
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
+    "a tie_weights that restores another tie": """
+        class Tied(nn.Sequential):
+            def tie_weights(self):
+                self[4].bias = self[3].bias
+        model = Tied(*model, nn.Linear(2, 2), nn.Linear(2, 2))
+        model[4].weight = model[3].weight
+        CHOOSE
+        model.tie_weights()
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a try around the training": """
         BUILD
         try:
@@ -137,6 +158,13 @@ REPAIRED = {
                 y = y * 7
             STEP
             last = host(loss.detach()).numpy()
+    """,
+    "other ways to ask for the device": """
+        CHOOSE
+        x = batches[0][0].to(device)
+        _index, _kind = x.get_device(), x.type()
+        answers = [1 if f"{device}" == "cpu" else 2, 1 if device.index is None else 2, 1 if _index < 0 else 2]
+        answers += [1 if _kind in ("torch.FloatTensor", "torch.HalfTensor") else 2, x.type() != "torch.FloatTensor"]
     """,
     "a test of the tensor's type": """
         CHOOSE

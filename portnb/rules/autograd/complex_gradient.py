@@ -8,7 +8,8 @@ gradient, and otherwise gives a complex tensor where the CPU gives a real one.
     -magnitude = spectrum.abs()
     +magnitude = complex_abs_by_parts(spectrum)
 
-Division, the gradients of `tanh` and `sigmoid`, and `linalg.inv` raise nothing either. They get a pasted
+Division, the gradients of `tanh` and `sigmoid`, `linalg.inv`, and complex128 on its way to the CPU, as for an
+FFT, raise nothing either. They get a pasted
 kernel, as in `op-differs`, in a notebook that speaks of complex numbers, Fourier transforms or torchaudio.
 
 The fix is safe: values and gradients become those of the CPU, also where a magnitude is zero. It is made only
@@ -75,7 +76,7 @@ def after_it_ran(evidence: Evidence, call: ast.Call) -> Findings:
         )
 
 
-@on_kernel(*COMPLEX, mentioning=_SIGNS)
+@on_kernel(*COMPLEX, "correct_complex128", mentioning=_SIGNS)
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which XLA gets wrong for complex numbers."
     fix = kernels.register(evidence, call.kernel, call.statement)

@@ -8,7 +8,8 @@ to it undoes the move that came just before.
     +ranks = ranks.to(logits)
     +labels = labels.to(device).to(torch.int64)
 
-`isinstance(x, torch.FloatTensor)` is false on XLA, so it gains a test of the dtype.
+`isinstance(x, torch.FloatTensor)` is false on XLA, so it gains a test of the dtype. `x.type()` loses its `xla.`
+where it is compared with such a name.
 
 A cast to a CPU type stays unless the tensor was just sent to the device, and it stays on the way to NumPy
 or beside another tensor that is on the CPU.
@@ -30,6 +31,7 @@ from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1772",)
 _TITLE = "XLA tensors have no type to cast to"
+_FALSE = "A test of the tensor's type is always false"
 
 
 @on_source(phase="placement", after="cuda-move")
@@ -90,9 +92,26 @@ def test_of_type(evidence: Evidence, call: ast.Call) -> Findings:
             call, "(", f" or {edit.name('torch.is_tensor', call)}({text}) and {text}.dtype in [{dtypes}])"
         )
         cause = f"`{tree.brief(kinds)}` names a device too, so `{tree.brief(call)}` is false on XLA."
-        yield evidence.finding(
-            call, "A test of the tensor's type is always false", cause, edit.fix("Test the dtype.")
-        )
+        yield evidence.finding(call, _FALSE, cause, edit.fix("Test the dtype."))
+
+
+@on_source(phase="placement")
+def names_of_types(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for test in program.nodes(ast.Compare) if program.methods("type") else ():
+        sides = [
+            program.value(part) for side in tree.operands(test) for part in getattr(side, "elts", [side])
+        ]
+        is_named = any(_cpu_type(program, side) for side in sides if isinstance(side, ast.Constant))
+        for asked in (s for s in sides if isinstance(s, ast.Call) and tree.method_name(s) == "type"):
+            if (
+                is_named
+                and placement.uses_xla(evidence)
+                and not placement.on_device(evidence, tree.receiver(asked)).is_no
+            ):
+                (edit := Editor(evidence)).append(asked, '.replace("xla.", "")')
+                cause = f"On XLA `{tree.brief(asked)}` names the device too, as in `torch.xla.FloatTensor`."
+                yield evidence.finding(test, _FALSE, cause, edit.fix("Leave the device out."))
 
 
 def _cast(edit: Editor, call: ast.Call, arguments: str) -> None:

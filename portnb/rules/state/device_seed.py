@@ -6,8 +6,8 @@
 `fork_rng`, `get_rng_state` and `set_rng_state` miss the device too, so a replayed dropout would get another mask.
 Pasted functions keep both states, in one tensor that may be copied or saved.
 
-These are added only where a state is restored, or where your code or a library's draws on the device. The device has a generator of its own kind, so
-its numbers never equal the CPU's or a GPU's; with the seed they repeat from run to run.
+These are added only where a state is restored, or where your code or a library's draws on the device. Its generator is
+of another kind, so its numbers never equal the CPU's or a GPU's; with the seed they repeat from run to run.
 
 The fix is safe.
 """
@@ -47,7 +47,9 @@ def unseeded_device(evidence: Evidence) -> Findings:
     """A restore cannot wait for a draw to be heard: by then the state has been saved."""
     if (calls := _cpu_only(evidence)) and placement.uses_xla(evidence):
         draw = _draw_on_device(evidence)
-        if draw or any(evidence.program.called(call).endswith(("set_rng_state", "fork_rng")) for call in calls):
+        if draw or any(
+            evidence.program.called(call).endswith(("set_rng_state", "fork_rng")) for call in calls
+        ):
             yield from _findings(evidence, draw)
 
 
@@ -108,11 +110,18 @@ def _follow(edit: Editor, call: ast.Call) -> Live | None:
 def _are_compared(program: Program) -> bool:
     """Two states would differ by the device's part after any sync, with no draw between them."""
     tests = [*program.nodes(ast.Compare), *program.methods("equal", "eq", "allclose", "assert_close")]
-    given = (origin for test in tests for part in tree.operands(test) for origin in flow.origins(program, part))
+    given = (
+        origin for test in tests for part in tree.operands(test) for origin in flow.origins(program, part)
+    )
     return any(program.called(origin).endswith("get_rng_state") for origin in given)
 
 
-_SEEDS = ("torch.manual_seed", "torch.random.manual_seed", "transformers.set_seed", "transformers.trainer_utils.set_seed")
+_SEEDS = (
+    "torch.manual_seed",
+    "torch.random.manual_seed",
+    "transformers.set_seed",
+    "transformers.trainer_utils.set_seed",
+)
 _FIXES = dict.fromkeys(_SEEDS, _seed) | {
     f"{home}.{name}": _follow
     for home in ("torch", "torch.random")
@@ -137,9 +146,7 @@ def _is_paired(evidence: Evidence, seed: ast.Call) -> bool:
 
 def _is_added(evidence: Evidence, call: ast.Call) -> bool:
     """Whether a seed of the device belongs to another seed of the CPU, in its own cell."""
-    return any(
-        tree.cell_of(seed) is tree.cell_of(call) for seed in evidence.program.calls(*_SEEDS)
-    )
+    return any(tree.cell_of(seed) is tree.cell_of(call) for seed in evidence.program.calls(*_SEEDS))
 
 
 def _draw_on_device(evidence: Evidence) -> str:

@@ -39,7 +39,9 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
         return
     if parted := _parted(evidence, call, module):
         yield parted
-    elif losses := module_move.losses(evidence, module, restored=partial(_is_tied_again, evidence, call, module)):
+    elif losses := module_move.losses(
+        evidence, module, restored=partial(_is_tied_again, evidence, call, module)
+    ):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
 
@@ -69,7 +71,11 @@ def in_source(evidence: Evidence) -> Findings:
     for call in evidence.program.methods("to"):
         if not (evidence.program.has_run(call) or evidence.namespace is None):
             continue
-        ties = [names for names in _declared_ties(evidence, call) if not _is_tied_again(evidence, call, None, names)]
+        ties = [
+            names
+            for names in _declared_ties(evidence, call)
+            if not _is_tied_again(evidence, call, None, names)
+        ]
         if not ties or placement.destination(evidence, call) != "xla":
             continue
         model, edit, live = (
@@ -98,7 +104,9 @@ def held_before_the_move(evidence: Evidence) -> Findings:
         if is_declared or placement.destination(evidence, call) != "xla":
             continue
         counts = partial(_is_bound_before, evidence, statement)
-        if losses := module_move.losses(evidence, model, counts, partial(_is_tied_again, evidence, call, model)):
+        if losses := module_move.losses(
+            evidence, model, counts, partial(_is_tied_again, evidence, call, model)
+        ):
             yield _finding(Editor(evidence), call, losses, None)
 
 
@@ -142,7 +150,11 @@ def _is_tied_again(evidence: Evidence, call: ast.Call, module: Any, names: list[
         if any(_ties(following, model, names) for model in models):
             return True
         called = following.value if isinstance(following, ast.Expr) else None
-        if isinstance(called, ast.Call) and tree.method_name(called) and tree.text(tree.receiver(called)) in models:
+        if (
+            isinstance(called, ast.Call)
+            and tree.method_name(called)
+            and tree.text(tree.receiver(called)) in models
+        ):
             if methods := flow.callees(evidence.program, called):
                 return all(any(_ties(line, "self", names) for line in method.body) for method in methods)
             if tree.method_name(called) == "tie_weights":

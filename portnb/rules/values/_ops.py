@@ -230,13 +230,6 @@ OPS = (
         lambda call: _is_complex(call) or _may_learn(call),
         True,
     ),
-    Op(
-        "cdouble float_power",
-        "gives complex128, whose imaginary part is lost on the way to the CPU",
-        None,
-        _is_complex,
-        True,
-    ),
     Op("asin isneginf", _OTHER, _on_cpu, _is_bool, True),
     Op("linalg.inv_ex svd diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
     Op("masked.amax masked.amin masked.argmax masked.argmin masked.logsumexp", _OTHER, _on_cpu),

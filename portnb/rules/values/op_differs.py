@@ -11,7 +11,9 @@
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
-| `==`, `!=` with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
+| `==`, `>=` and their kind with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
+| `index_fill` | ignores a negative index | a kernel |
+| `celu` | may take the `alpha` of another graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
@@ -50,7 +52,9 @@ _KERNELS = {
     "correct_right_shift": "rounds a negative number up, and not down",
     "correct_devices": "ignores the argument that is on the CPU",
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
-    "correct_equality": "compares with this number as float64, so that nothing equals it",
+    "correct_comparisons": "compares with this number as float64, so that nothing equals it",
+    "correct_index_fill": "ignores a negative index",
+    "correct_celu": "may take another call's `alpha`",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",

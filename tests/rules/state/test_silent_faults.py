@@ -173,6 +173,17 @@ def test_a_tie_in_a_model_that_is_moved_as_it_is_made(nb):
     assert nb.port(result.source).status == "clean"
 
 
+def test_a_tie_that_the_models_own_method_restores_is_left_alone(nb):
+    nb.run("""
+        class Tied(nn.Sequential):
+            def share(self):
+                self[1].weight = self[0].weight
+        net = Tied(nn.Linear(3, 3), nn.Linear(3, 3))
+        net.share()
+    """)
+    assert nb.port("net.to(device)\nnet.share()\nassert net[0].weight is net[1].weight").findings == []
+
+
 def test_one_layer_used_twice_is_no_tie(nb):
     assert nb.port("layer = nn.Linear(3, 3)\nnet = nn.Sequential(layer, layer).to(device)").status == "clean"
 

@@ -9,6 +9,7 @@ import pytest
 import portnb
 from portnb.rules.values._ops import OPS
 from portnb.rules.values.elu_gradient import ELUS
+from portnb.source.pasting import recipe_code
 
 SETUP = """
 import copy
@@ -59,6 +60,14 @@ OPS_THAT_DIFFER = [
     "F.pairwise_distance(x, x.flip(0), p=float('inf'))",
     "x.dist(x.flip(0) * 2, float('inf'))",
     "x.clamp(max=0.1) == 0.1",
+    "x.detach().clamp(max=0.1).eq_(0.1)",
+    "torch.tensor([0.6, 0.7, 0.8]).to(x.device) >= 0.7",
+    "torch.tensor([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0]]).to(x.device).float().mean(1) > 0.2",
+    "x.index_fill(1, torch.tensor([0, -1]).to(x.device), 3)",
+    "(x * 2).index_fill_(-1, torch.tensor([-2]).to(x.device), x.detach().sum())",
+    "torch.stack([F.celu(x.detach(), alpha).cpu() for alpha in (1.0, 3.0)])",
+    "x.detach().clone().addcmul_(x.long(), x.detach(), value=0.5)",
+    "(torch.tensor([9001, -30011]).to(x.device) * 40009 + 40008) // 40009 % 10",
     "x * (x.masked_fill(x < 0, -99.9) != -99.9)",
     "(x * 2).copy_(torch.arange(5.0)) + 0",
     "x.detach().clone().copy_(0.1).sum()",
@@ -324,6 +333,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         steps = torch.arange(0, 1, 0.25, device=device), torch.arange(0, 1, 0.1)
         strided = [torch.arange(0, 9, gap, device=device) for gap in (2, 3)]
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
+        ordered = x > 0.1, x.sigmoid() <= 0.3, x.index_fill(1, torch.tensor([1]).to(device), 0), F.celu(x)
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
         copies = x.clone().copy_(start), x.clone().copy_(x[0]), x.sum().copy_(1), (x > 0) | (x > 1), whole << 2
         volume = torch.slogdet(x), x.logdet(), x.inverse()
@@ -381,11 +391,35 @@ def test_a_result_that_torch_leaves_open_is_only_named(nb):
     assert result.status == "warned" and "ties" in result.said
 
 
-def test_a_wide_complex_number_is_only_named(nb):
-    nb.run(SETUP + "z = torch.tensor([1 + 2j]).to(device)")
-    result = nb.port("wide = z.cdouble()")
-    assert result.status == "warned" and "imaginary" in result.said
-    nb.run("assert wide.cpu().imag == 0")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.view_as_real(torch.fft.fft(x).cpu())",
+        "torch.fft.irfft(torch.fft.rfft(x) * 1j)",
+        "(torch.complex(x, x.flip(0)) * 2).angle()",
+        "torch.tensor(torch.complex(x, x)[0, 0, 0, 0].item().imag)",
+        "torch.view_as_real(torch.complex(x, x).detach().conj().cpu().resolve_conj())",
+    ],
+)
+def test_complex128_keeps_its_imaginary_part(new_shell, code):
+    cell = f"x = start.double().to(WHERE).requires_grad_()\ngot = seen({code}, x)"
+    agrees_only_once_ported(new_shell, "", cell, "complex-gradient")
+
+
+def test_floor_division_is_exact_for_every_size(plain):
+    plain.run(f"""{SETUP}
+{chr(10).join(recipe_code("kernels.correct_floor_division"))}
+correct_floor_division()
+x, y = (torch.randint(-2**62, 2**62, (5000,)) >> torch.randint(62, (5000,)) for _ in range(2))
+y[y == 0] = 3
+x = torch.cat([x, x // y * y, x // y * y - 1])
+for dtype in (torch.int64, torch.int32, torch.uint8):
+    a, b = x.to(dtype), y.repeat(3).to(dtype) | 1
+    for mode in ("floor", "trunc"):
+        got = a.to(device).div(b.to(device), rounding_mode=mode).cpu()
+        assert got.dtype == dtype and got.equal(a.div(b, rounding_mode=mode)), (dtype, mode)
+assert (2**40 // y.to(device)).cpu().equal(2**40 // y) and (x.to(device) // 7).cpu().equal(x // 7)
+""")
 
 
 @pytest.mark.no_device
@@ -395,7 +429,8 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
     heard += r"|norm|nn.*(pdist|embedding_bag)|linalg.(svdvals|matrix_rank|matrix_norm)"
     divide = r"corrcoef|cov|true_divide|gradient|logaddexp|sinc|sgn|.*trap.*|masked.mean"
-    for_complex = rf"{divide}|block_diag|einsum|.*tanh.*|sigmoid|linalg.(.*inv|matrix_power|slogdet)"
+    for_complex = rf"{divide}|block_diag|cdouble|float_power"
+    for_complex += r"|einsum|.*tanh.*|sigmoid|linalg.(.*inv|matrix_power|slogdet)"
     left = [
         row for row in survey["differences"] if row["op"] not in named and not re.fullmatch(heard, row["op"])
     ]
