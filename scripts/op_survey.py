@@ -18,7 +18,7 @@ import torch_xla
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 TARGET = Path(__file__).parent.parent / "portnb" / "facts" / "xla_differences.json"
 SAMPLES = {
@@ -29,6 +29,7 @@ SAMPLES = {
     "complex64": 4,
     "mixed": 3,
     "large": 2,
+    "retuned": 6,
 }  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
@@ -64,7 +65,23 @@ def mixed(call):
         yield from (with_one_changed(whole, other, lambda t: 1.5) for other in floats[1:])
 
 
+def retuned(call):
+    """The call, and then the same shapes with one option changed. XLA may take the second graph for the first."""
+    leaves, form = tree_flatten(call)
+    yield call
+    for position, old in enumerate(leaves):
+        others = (
+            {bool: [not old], int: [old + 1, old - 1], float: [old / 2 + 0.125]}
+            if type(old) in (bool, int, float)
+            else {}
+        )
+        for new in others.get(type(old), ()):
+            yield tree_unflatten([*leaves[:position], new, *leaves[position + 1 :]], form)
+
+
 def variants(op, kind):
+    if kind == "retuned":
+        return [variant for call in samples(op, torch.float32, SAMPLES[kind]) for variant in retuned(call)]
     if kind == "mixed":
         return [variant for call in samples(op, torch.float32, SAMPLES[kind]) for variant in mixed(call)]
     if kind == "frozen":  # some ops have a kernel of their own for when no gradient is needed

@@ -79,7 +79,14 @@ class Slicer:
         return successor.before if successor and not self.fix.live else []
 
     def _makes_a_model(self, does: Effects) -> bool:
-        values = (self.variables.get(name) for name in does.names("bind"))
+        """Or a tensor that an optimizer holds."""
+        values = [self.variables.get(name) for name in does.names("bind")]
+        if leaves := [
+            tensor for tensor in objects.tensors_in(values) if tensor.requires_grad and tensor.is_leaf
+        ]:
+            optimizers = list(objects.optimizers(self.evidence.variables).values())
+            if not set(leaves).isdisjoint(objects.tensors_in(optimizers)):
+                return True
         kinds = ("torch.nn.Module", "torch.optim.Optimizer", "torch.nn.Parameter")
         return any(objects.is_instance(v, *kinds) and not objects.is_instance(v, *_TRACES) for v in values)
 

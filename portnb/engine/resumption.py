@@ -53,7 +53,8 @@ def perform(redo: Redo, run: Run, variables: Mapping[str, Any], assign: Assign) 
     try:
         for statements, start in redo.statements:
             _put_back(start, assign)
-            run(statements)
+            if statements:  # the fix may have taken it out
+                run(statements)
     finally:
         for handle in handles:
             handle.remove()

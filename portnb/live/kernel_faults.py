@@ -19,6 +19,7 @@ _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
 looks: Counter[Any] = Counter()  # in this cell
+_options: dict[Any, Any] = {}  # for as long as XLA keeps its graphs
 
 
 def _data(tensor: Any, question: str) -> list[Any]:
@@ -101,6 +102,13 @@ def _is_whole(data: Any) -> bool:
     return not _is_fraction(data) or bool((data == data.round()).all())
 
 
+def _has_another_option(op: str, x: Any, option: Any = 1, *others: Any, **_: Any) -> bool:
+    """Than an earlier call with the same shapes. What a plain cell has called is not known."""
+    key = op.rstrip("_"), x.shape, *(other.shape for other in others)
+    option = option % max(x.dim(), 1) if op.startswith("index") else option
+    return _options.setdefault(key, option) != option
+
+
 def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> bool:
     tensors = given if isinstance(given, list) else [given]
     return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
@@ -108,7 +116,8 @@ def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> b
 
 def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
     if op.startswith("avg_pool"):
-        return any(args[5:]) and (args[3] or any(args[2]))
+        exceeds = any(args[3:4]) and min(x.shape[-len(args[0]) :]) < max(args[0])
+        return exceeds or (any(args[5:]) and (args[3] or any(args[2])))
     return any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
 
 
@@ -127,9 +136,11 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
     "correct_comparisons": _misses_an_equal,
     "correct_index_fill": lambda op, x, dim, index, _: any(part.min() < 0 for part in _data(index, "sign")),
-    "correct_celu": lambda op, x, alpha=1: alpha != 1,
+    "correct_reused_graphs": _has_another_option,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
+    "correct_histc": lambda op, x, *args: not _is_fraction(x),
+    "correct_grouped_mm": lambda op, *args: True,
     "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,
     "compute_on_cpu _linalg_svd": lambda op, x, *args, **_: x.dim() > 2,
     "compute_on_cpu _embedding_bag_forward_only": lambda op, *args: args[4] == _BY_MAXIMUM,

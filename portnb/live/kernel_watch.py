@@ -56,6 +56,11 @@ def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
     return keys.AutogradXLA, _recipes().original_of(op)
 
 
+def _register(name: str) -> None:
+    recipe, *arguments = name.split()
+    getattr(_recipes(), recipe)(*arguments)
+
+
 def _is_replaced(op: Any) -> bool:
     return lookup("torch._C")._dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradXLA")
 
@@ -64,6 +69,7 @@ class KernelWatch:
     def __init__(self) -> None:
         self._library: Any = None
         self._heard: set[str] = set()
+        self._held: set[str] = set()
 
     def start(
         self, names: dict[str, bool], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
@@ -79,6 +85,7 @@ class KernelWatch:
                 if not (is_pasted or name in _corrected):
                     continue  # the user has a kernel of their own
                 _corrected.add(name)
+            self._held.add(name)
             for op in _kernels_of(name):
                 by_op[op].append(name)
         for op in _draws() if DRAWS in names else ():
@@ -105,12 +112,12 @@ class KernelWatch:
         """Do what a call of this recipe would, if the watch did not hold its place."""
         self._heard.add(name)
         _corrected.add(name)
-        if self._library is None:
-            self.stop()
+        if name not in self._held:
+            _register(name)
 
     def stop(self) -> None:
         if self._library is not None:
             self._library.reset()
-            self._library = None
-        for recipe, *arguments in map(str.split, _corrected):
-            getattr(_recipes(), recipe)(*arguments)
+        self._library, self._held = None, set()
+        for name in _corrected:
+            _register(name)

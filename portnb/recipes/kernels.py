@@ -163,10 +163,11 @@ def correct_floor_division() -> None:
 
 
 def correct_resampling() -> None:
-    """XLA has its own idea of `divisor_override`, and of a `scale_factor` that gives no whole size."""
+    """XLA has its own idea of `divisor_override`, of a window that exceeds its input, and of a fractional size."""
 
     def pool(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
-        return original(x.cpu(), *args).to(x.device) if any(args[5:]) else original(x, *args)
+        is_odd = any(args[5:]) or (any(args[3:4]) and min(x.shape[-len(args[0]) :]) < max(args[0]))
+        return original(x.cpu(), *args).to(x.device) if is_odd else original(x, *args)
 
     def upsample(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
         is_odd = any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
@@ -218,14 +219,29 @@ def correct_index_fill() -> None:
         register_for_xla(op.int_Tensor, fill)
 
 
-def correct_celu() -> None:
-    """Of two graphs that differ only in `celu`'s `alpha`, XLA runs the first for both. This uses `elu`."""
+def correct_reused_graphs() -> None:
+    """XLA takes two graphs that differ only in an option of these ops for one. These forms show the option."""
 
     def celu(original: typing.Callable, x: torch.Tensor, alpha: float = 1) -> torch.Tensor:
         return torch.nn.functional.elu(x / alpha) * alpha
 
-    register_for_xla(torch.ops.aten.celu.default, celu)
-    register_for_xla(torch.ops.aten.celu_.default, lambda _, x, *alpha: x.copy_(celu(_, x, *alpha)))
+    def pixel_shuffle(original: typing.Callable, x: torch.Tensor, n: int) -> torch.Tensor:
+        blocks = x.unflatten(-3, (-1, n, n)).movedim((-4, -3), (-3, -1))
+        return blocks.flatten(-4, -3).flatten(-2).clone()
+
+    def by_index(
+        original: typing.Callable, x: torch.Tensor, dim: int, *args: typing.Any, **alpha: typing.Any
+    ) -> torch.Tensor:
+        return original(x.transpose(0, dim), 0, args[0], args[1].transpose(0, dim), **alpha).transpose(0, dim)
+
+    aten = torch.ops.aten
+    register_for_xla(aten.celu.default, celu)
+    register_for_xla(aten.celu_.default, lambda _, x, *alpha: x.copy_(celu(_, x, *alpha)))
+    register_for_xla(aten.pixel_shuffle.default, pixel_shuffle)
+    register_for_xla(aten.index_add.default, by_index)
+    register_for_xla(aten.index_copy.default, by_index)
+    for op in (aten.index_add_, aten.index_copy_):
+        register_for_xla(op.default, lambda *args, **alpha: (by_index(*args, **alpha), args[1])[1])
 
 
 def correct_bernoulli() -> None:
@@ -285,6 +301,38 @@ def correct_unbatched_loss() -> None:
         return original(scores[None], label.reshape(-1), *args).squeeze()
 
     register_for_xla(torch.ops.aten.nll_loss.default, nll_loss)
+
+
+def correct_histc() -> None:
+    """A GPU counts integers too. XLA leaves `histc` to the CPU, which takes only floats."""
+
+    def histc(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
+        return original(x, *args) if x.is_floating_point() else original(x.cpu().double(), *args).to(x)
+
+    register_for_xla(torch.ops.aten.histc.default, histc)
+
+
+def correct_grouped_mm() -> None:
+    """`grouped_mm` kills the process on XLA. Here every expert takes every row, so that no shape changes."""
+
+    def grouped(
+        original: typing.Callable, x: torch.Tensor, w: torch.Tensor, *args: typing.Any
+    ) -> torch.Tensor:
+        if (x.dim(), w.dim(), len(args)) != (2, 3, 1):
+            return torch._grouped_mm(*(t.cpu() if torch.is_tensor(t) else t for t in (x, w, *args))).to("xla")
+        owner = (torch.arange(len(x), device=x.device)[:, None] >= args[0]).sum(1, keepdim=True)
+        return functools.reduce(torch.add, (x.where(owner == i, 0) @ one for i, one in enumerate(w)))
+
+    register_for_xla(torch.ops.aten._grouped_mm.default, grouped)
+
+
+def correct_slices() -> None:
+    """XLA refuses a slice that counts back past the start. This stops there, as the CPU does."""
+
+    def sliced(original: typing.Callable, x: torch.Tensor, dim: int = 0, *bounds: typing.Any) -> torch.Tensor:
+        return original(x, dim, *(bound and max(bound, -x.shape[dim]) for bound in bounds))
+
+    register_for_xla(torch.ops.aten.slice.Tensor, sliced)
 
 
 def compute_on_cpu(name: str) -> None:

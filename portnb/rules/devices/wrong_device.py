@@ -280,8 +280,9 @@ def learnable_tensor(evidence: Evidence) -> Findings:
             and tree.text(node.value) == "self"
         ):
             value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
-        if any(value is leaf for leaf in leaves) and relocation.make_learnable(node, value):
-            leaves = [leaf for leaf in leaves if leaf is not value]
+        held = set(filter(objects.is_tensor, value if type(value) in (list, tuple) else [value]))
+        if held.intersection(leaves) and relocation.make_learnable(node, value):
+            leaves = [leaf for leaf in leaves if leaf not in held]
             names.append(f"`{tree.brief(node, 40)}`")
     if names or leaves:
         cause = (

@@ -6,14 +6,19 @@ while the tensor is shorter than that, as a prompt is at the start of text gener
     -context = tokens[:, -window:]
     +context = tokens[:, -min(window, tokens.shape[1]):]
 
+Where a library takes the slice, a pasted kernel does the same for every slice.
+
 The fix is safe: it is what the CPU does.
 """
 
 from __future__ import annotations
 
 import ast
+import linecache
+import re
 
 from portnb.facts import effects
+from portnb.fixes import kernels
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error
 from portnb.source import tree
@@ -22,7 +27,25 @@ SIGN = "The failing line has a slice with a negative bound."
 SOURCES = ("https://docs.python.org/3/library/stdtypes.html#common-sequence-operations",)
 
 
-@on_error(r"Value out of range \(expected to be in range of \[-\d+, -?\d+\], but got -\d+\)")
+_REFUSED = r"Value out of range \(expected to be in range of \[-\d+, -?\d+\], but got -\d+\)"
+_TITLE, _KERNEL = "A slice reaches past the start", "correct_slices"
+
+
+@on_error(_REFUSED)
+def in_a_library(evidence: Evidence) -> Findings:
+    if not evidence.library_calls() or kernels.is_written(evidence.program, _KERNEL):
+        return
+    frame, node = evidence.raised_through[-1], evidence.site.node
+    if re.search(r"\[[^\]]*:", linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+        cause = (
+            f"Inside `{tree.brief(node)}`, a slice in `{frame.f_code.co_name}` counts back past the start."
+        )
+        yield evidence.finding(
+            node, _TITLE, cause, kernels.register(evidence, _KERNEL, evidence.stack[0].node)
+        )
+
+
+@on_error(_REFUSED)
 def negative_bound(evidence: Evidence) -> Findings:
     node = evidence.site.node
     node = node.target if isinstance(node, ast.AugAssign) else node
@@ -51,7 +74,7 @@ def negative_bound(evidence: Evidence) -> Findings:
         "stops at the start, and XLA raises."
     )
     fix = edit.fix("Limit the bound to the tensor's size.")
-    yield evidence.finding(node, "A slice reaches past the start", cause, fix)
+    yield evidence.finding(node, _TITLE, cause, fix)
 
 
 def _slices(evidence: Evidence, node: ast.Subscript) -> list[tuple[ast.Slice, int]]:

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import dataflow, effects
+from portnb.facts import dataflow, effects, sharing
 from portnb.facts.profile import Profile, TensorFact
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.source import tree
@@ -71,6 +71,9 @@ def _scale_always(edit: Editor, profile: Profile, branch: ast.stmt) -> bool:
         return False
     if body.of_kind("unknown") or any(effect.node in loops for effect in body.of_kind("write")):
         return False
+    renewed = [node.value.left for node in tree.walk(branch) if isinstance(node, ast.Assign)]  # type: ignore[attr-defined]
+    if not all(_can_renew(evidence, old) for old in renewed):
+        return False
     lines: list[str] = []
     names: dict[ast.expr, str] = {}
     for operand, neutral in changes:
@@ -79,6 +82,13 @@ def _scale_always(edit: Editor, profile: Profile, branch: ast.stmt) -> bool:
         lines.append(f"{names[operand]} = {where}({condition}, {tree.text(operand)}, {neutral})")
     edit.replace(branch, "\n".join([*lines, *(with_variables(item, names) for item in branch.body)]))
     return True
+
+
+def _can_renew(evidence: Evidence, old: ast.expr) -> bool:
+    """`x = x * 1` parts `x` from the others that hold its tensor."""
+    if isinstance(old, ast.Name):
+        return sharing.can_rebind(evidence, old).is_yes
+    return tree.text(old).endswith((".grad", ".grad.data"))
 
 
 def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statement: ast.stmt) -> bool:
@@ -99,7 +109,9 @@ def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statem
         return False
     if not (condition and len(sides) == 2 and all(_is_factor(profile, side) for side in sides)):
         return False
-    if not any(_tensors(profile, side) for side in sides) or not _only_multiplies(evidence, target):
+    if not any(_tensors(profile, side) for side in sides) or not _only_multiplies(evidence, profile, target):
+        return False
+    if not all(sharing.can_copy(evidence, side).is_yes for side in sides if profile.tensor(side)):
         return False
     if _varies(
         evidence, profile, [*sides, *filter(None, [getattr(statement, "test", getattr(value, "test", None))])]
@@ -110,13 +122,20 @@ def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statem
     return True
 
 
-def _only_multiplies(evidence: Evidence, target: ast.expr) -> bool:
-    """Whether a variable is only an operand of arithmetic, where a new tensor does as well as a number."""
-    takers = ((use, tree.parent(use)) for use in dataflow.uses(evidence.program, target))
+def _only_multiplies(evidence: Evidence, profile: Profile, target: ast.expr) -> bool:
+    """Whether a variable only meets tensors in arithmetic, where a new tensor does as well as a number."""
+
+    def meets_a_tensor(use: ast.expr) -> bool:
+        around = tree.parent(use)
+        if not (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS):
+            return False
+        others = [part for part in tree.operands(around) if part is not use]  # type: ignore[arg-type]
+        is_met = any(_tensors(profile, part) or ".grad" in tree.text(part) for part in others)
+        return is_met or (isinstance(around, ast.BinOp) and meets_a_tensor(around))
+
+    uses = dataflow.uses(evidence.program, target)
     return isinstance(target, ast.Name) and all(
-        isinstance(use.ctx, ast.Load)
-        and (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS)
-        for use, around in takers
+        isinstance(u.ctx, ast.Load) and meets_a_tensor(u) for u in uses
     )
 
 

@@ -123,11 +123,6 @@ def _is_not_last_two(call: Call, dim1: int = 0, dim2: int = 1) -> bool:
     return axes != (-2, -1) and (rank is None or (rank > 2 and axes != (rank - 2, rank - 1)))
 
 
-def _has_several_factors(call: Call) -> bool:
-    calls = call.evidence.program.calls("torch.nn.functional.pixel_shuffle", "torch.pixel_shuffle")
-    return len({tree.constant(tree.argument(other, 1, "upscale_factor")) for other in calls}) > 1
-
-
 def _shows_as_a_view(call: Call) -> bool:
     """XLA has no strides, so there every tensor is contiguous already."""
     given = call.argument(0, "input")
@@ -219,7 +214,6 @@ OPS = (
         _name_axes,
         lambda call: len(tree.arguments(call.node)) + call.is_method == 1,
     ),
-    Op("nn.functional.pixel_shuffle", "may take one factor for another", _on_cpu, _has_several_factors),
     Op("data_ptr", "is the same for tensors that share nothing", _formula("address_of")),
     Op("diag_embed linalg.diagonal", _OTHER, _on_cpu, lambda call: _is_not_last_two(call, -2, -1)),
     Op("inverse linalg.lstsq", _OTHER, _on_cpu, _is_complex, True),

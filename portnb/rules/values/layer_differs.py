@@ -5,7 +5,7 @@
 | BatchNorm, InstanceNorm | for n values in a channel, the running variance is (n - 1) / n of torch's |
 | `BatchNorm1d`, `InstanceNorm1d` | for values far from zero, such as years, the output is wrong or NaN |
 | `LayerNorm`, `GroupNorm` | the same, which portnb sees where they are given the raw data |
-| `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge |
+| `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge, and `ceil_mode` another shape if the input is small |
 | `MaxPool2d`, `MaxPool3d` | the gradient leaves `dilation` out. A subclass that pools by indices takes their place |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 
@@ -31,7 +31,7 @@ _TITLE = "`{}` gives another result on XLA"
 _HOW = {
     "correct_batch_norm": "BatchNorm, whose variance on XLA is over n values and not n - 1, and fails far from zero",
     "correct_layer_norm": "a normalisation, whose variance on XLA is wrong for values as far from zero as these",
-    "correct_resampling": "`{}`, whose `divisor_override` or fractional `scale_factor` XLA applies in another way",
+    "correct_resampling": "`{}`, whose `divisor_override`, `ceil_mode` or fractional `scale_factor` differs on XLA",
 }
 
 

@@ -13,9 +13,11 @@
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
 | `==`, `>=` and their kind with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
-| `celu` | may take the `alpha` of another graph | a kernel |
+| `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
+| `histc` of integers | fails | a kernel |
+| `grouped_mm`, in a mixture of experts | kills the process | a kernel, in which every expert takes every row |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
 | singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
 | `slogdet`, `logdet` | fail in the backward pass | a kernel, or a call on the CPU |
@@ -54,9 +56,11 @@ _KERNELS = {
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
     "correct_comparisons": "compares with this number as float64, so that nothing equals it",
     "correct_index_fill": "ignores a negative index",
-    "correct_celu": "may take another call's `alpha`",
+    "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
+    "correct_histc": "fails on integers",
+    "correct_grouped_mm": "kills the process",
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",
     "compute_on_cpu _linalg_svd": "mixes up the axes of a batch of matrices",
     "compute_on_cpu _embedding_bag_forward_only": "gives 0 for a maximum that is negative",

@@ -24,6 +24,21 @@ def test_events_and_streams_wait_for_the_work(repairs):
     repairs("cuda-timing", DEVICE, cell, check=check)
 
 
+def test_events_that_an_earlier_cell_made(repairs):
+    made = "start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)"
+    cell = "start.record()\nout = x.to(device)\nend.record()\nwaited = [torch.cuda.synchronize()]"
+    repairs("cuda-timing", DEVICE, made, cell, check="assert start.elapsed_time(end) > 0")
+
+
+def test_attention_gets_one_dtype_under_autocast(repairs):
+    cell = """
+        heads, inner = x.to(device)[None], nn.Linear(3, 3).to(device)
+        with torch.autocast("xla"):
+            out = nn.functional.scaled_dot_product_attention(heads, heads, inner(heads))
+    """
+    repairs("cuda-autocast", DEVICE, cell, check="assert out.cpu().dtype == torch.bfloat16")
+
+
 def test_questions_are_put_to_xla(repairs):
     cell = """
         torch.cuda.set_device(0)

@@ -60,6 +60,9 @@ OPS_THAT_DIFFER = [
     "F.pairwise_distance(x, x.flip(0), p=float('inf'))",
     "x.dist(x.flip(0) * 2, float('inf'))",
     "x.clamp(max=0.1) == 0.1",
+    "torch.cat([nn.PixelShuffle(n)(x.repeat(1, 9, 1, 1)).cpu().flatten() for n in (2, 3)])",
+    "torch.stack([x[0, 0].index_add(d, torch.arange(5).flip(0).to(x.device), x[1, 0], alpha=2).cpu() for d in (0, 1)])",
+    "torch.stack([x[0, 0].clone().index_copy_(d, torch.arange(5).flip(0).to(x.device), x[1, 0]).cpu() for d in (0, -1)])",
     "x.detach().clamp(max=0.1).eq_(0.1)",
     "torch.tensor([0.6, 0.7, 0.8]).to(x.device) >= 0.7",
     "torch.tensor([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0]]).to(x.device).float().mean(1) > 0.2",
@@ -96,6 +99,7 @@ LAYERS_THAT_DIFFER = [
     "ChannelsLast(5)",
     "nn.Sequential(nn.BatchNorm2d(4), Frozen(4))",
     "nn.AvgPool2d(3, 1, 1, True, False, 2)",
+    "nn.AvgPool2d(6, 3, ceil_mode=True)",
     "nn.Upsample(scale_factor=1.7)",
     "nn.Upsample(scale_factor=1.7, mode='bilinear')",
     "Counting(scale_factor=1.7)",
@@ -427,7 +431,7 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     survey = json.loads((Path(portnb.__file__).parent / "facts/xla_differences.json").read_bytes())
     named = {*(name for op in OPS for name in op.names.split()), *ELUS}
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
-    heard += r"|norm|nn.*(pdist|embedding_bag)|linalg.(svdvals|matrix_rank|matrix_norm)"
+    heard += r"|norm|nn.*(pdist|embedding_bag|pixel_shuffle)|linalg.(svdvals|matrix_rank|matrix_norm)"
     divide = r"corrcoef|cov|true_divide|gradient|logaddexp|sinc|sgn|.*trap.*|masked.mean"
     for_complex = rf"{divide}|block_diag|cdouble|float_power"
     for_complex += r"|einsum|.*tanh.*|sigmoid|linalg.(.*inv|matrix_power|slogdet)"

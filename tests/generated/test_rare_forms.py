@@ -1,0 +1,320 @@
+"""Rarer forms of the faults that rules repair. Each is compared with its CPU run, and must meet its rule."""
+
+import textwrap
+
+import pytest
+from shells import HAS_XLA
+
+from generated.runner import judge
+from generated.test_written import TRAIN, after_a_plain_cell, notebook
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+# By rule and name. A line of `---` ends a plain cell.
+FORMS = {
+    ("wrong-device", "a leaf that a method takes"): """
+        CHOOSE
+        w = torch.ones(2, requires_grad=True)
+        opt = torch.optim.SGD([w, *model.parameters()], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); loss = F.mse_loss(model(x).mul(w), y); loss.backward(); opt.step()
+    """,
+    ("wrong-device", "a leaf in each of two layers"): """
+        class M(nn.Module):
+            def __init__(self):
+                super().__init__(); self.net = nn.Linear(3, 3); self.w = torch.ones(3, requires_grad=True)
+            def forward(self, x):
+                return self.net(x) * self.w.exp()
+        model = nn.Sequential(M(), M(), model)
+        CHOOSE
+        opt = torch.optim.SGD([model[0].w, model[1].w, *model.parameters()], lr=0.1)
+        TRAIN
+    """,
+    ("wrong-device", "a leaf that asks for a gradient later"): """
+        CHOOSE
+        w = torch.randn(2) * 0.1
+        w.requires_grad = True
+        opt = torch.optim.Adam([w, *model.parameters()], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); loss = F.mse_loss(model(x) * w.exp(), y); loss.backward(); opt.step()
+    """,
+    ("wrong-device", "a parameter whose gradients add up"): """
+        CHOOSE
+        w = nn.Parameter(torch.randn(2))
+        opt = torch.optim.SGD([w, *model.parameters()], lr=0.1)
+        for x, y in batches:
+            MOVE
+            loss = F.mse_loss(model(x) * w.exp(), y); loss.backward()
+        opt.step()
+    """,
+    ("wrong-device", "leaves in a list"): """
+        CHOOSE
+        ws = [torch.ones(2, requires_grad=True), torch.zeros(2, requires_grad=True)]
+        opt = torch.optim.SGD([*ws, *model.parameters()], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); loss = F.mse_loss(model(x) * ws[0] + ws[1], y); loss.backward(); opt.step()
+    """,
+    ("wrong-device", "an earlier cell's leaf that the CPU uses too"): """
+        w = torch.ones(2, requires_grad=True)
+        ---
+        CHOOSE
+        opt = torch.optim.SGD([w, *model.parameters()], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); loss = F.mse_loss(model(x) * w.exp(), y) + (w - torch.ones(2) * 3).pow(2).sum(); loss.backward(); opt.step()
+    """,
+    ("wrong-device", "a state in a tuple"): """
+        rnn = nn.LSTM(3, 2)
+        CHOOSE
+        rnn.to(device); opt = torch.optim.SGD(rnn.parameters(), lr=0.1)
+        state = (torch.zeros(1, 2), torch.randn(1, 2))
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); out, state = rnn(x, state); F.mse_loss(out, y).backward(); opt.step(); state = tuple(s.detach() for s in state)
+    """,
+    ("wrong-device", "a failure in a finally"): """
+        CHOOSE
+        log = []
+        def f(x):
+            try:
+                log.append(1)
+            finally:
+                return model(x)
+        got = f(batches[0][0])
+    """,
+    ("wrong-device", "a failure in a handler's loop"): """
+        CHOOSE
+        log = []
+        def f(x):
+            try:
+                log.append(1); raise KeyError
+            except KeyError:
+                for i in range(2):
+                    log.append(i)
+                else:
+                    return model(x)
+        got = f(batches[0][0])
+    """,
+    ("wrong-device", "an operand that a later one changes"): """
+        CHOOSE
+        q = [batches[0][0], batches[1][0], batches[2][0]]
+        got = len(q) * model(q.pop())
+    """,
+    ("lost-in-move", "a tie in an earlier cell's class"): """
+        class T(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a = nn.Linear(3, 2); self.b = nn.Linear(2, 2); self.c = nn.Linear(2, 2)
+                self.c.weight = self.b.weight
+            def forward(self, x):
+                return self.c(self.b(self.a(x)))
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        model = T().to(device)
+        opt = torch.optim.Adam(model.parameters(), lr=0.1)
+        ---
+        TRAIN
+    """,
+    ("complex-gradient", "the abs of a helper's spectrum"): """
+        CHOOSE
+        def spec(x): return torch.fft.rfft(x) * 2
+        x = batches[0][0].to(device)
+        got = spec(x).abs()
+    """,
+    ("complex-gradient", "an einsum of a helper's spectrum"): """
+        CHOOSE
+        w = torch.randn(2, 2, 2).to(device).requires_grad_()
+        def spec(x): return torch.fft.rfft(x) * 2
+        for x, y in batches:
+            out = torch.einsum("bi,io->bo", spec(x.to(device)), torch.view_as_complex(w * 1))
+            torch.view_as_real(out).pow(2).sum().backward()
+        del out
+    """,
+    ("cuda-guard", "moves in conditional expressions"): """
+        model = model.cuda() if torch.cuda.is_available() else model
+        BUILD
+        for x, y in batches:
+            x, y = (x.cuda(), y.cuda()) if torch.cuda.is_available() else (x, y)
+            STEP
+    """,
+    ("cuda-guard", "a guard in an elif"): """
+        mode = "train"
+        if mode == "eval":
+            model.eval()
+        elif torch.cuda.is_available():
+            model.cuda(); lr = 0.5
+        else:
+            lr = 0.1
+        opt = torch.optim.SGD(model.parameters(), lr=lr)
+        for x, y in batches:
+            if mode == "eval": break
+            elif torch.cuda.is_available(): x, y = x.cuda(), y.cuda()
+            STEP
+    """,
+    ("cuda-guard", "a guard beside another flag"): """
+        force = False
+        if force or not torch.cuda.is_available():
+            scale = 1
+        else:
+            scale = 1; model.cuda()
+        BUILD
+        for x, y in batches:
+            if not (force or not torch.cuda.is_available()):
+                x, y = x.cuda(), y.cuda()
+            STEP
+    """,
+    ("cuda-guard", "a flag in an earlier cell's object"): """
+        class Tr:
+            def __init__(self):
+                self.gpu = torch.cuda.is_available()
+                self.lr = 0.5 if self.gpu else 0.1
+                if self.gpu:
+                    model.cuda()
+                self.opt = torch.optim.SGD(model.parameters(), lr=self.lr)
+            def fit(self):
+                for x, y in batches:
+                    if self.gpu:
+                        x, y = x.cuda(), y.cuda()
+                    x = x * (2 if self.gpu else 1)
+                    self.opt.zero_grad(); F.mse_loss(model(x), y).backward(); self.opt.step()
+        _t = Tr()
+        ---
+        _t.fit()
+    """,
+    ("cuda-guard", "a pair that an earlier cell would have moved"): """
+        X, Y = batches[0]
+        if torch.cuda.is_available():
+            model.cuda()
+            X, Y = X.cuda(), Y.cuda()
+        BUILD
+        ---
+        for _ in range(3):
+            x, y = X, Y
+            STEP
+    """,
+    ("tensor-branch", "a factor from a conditional expression"): """
+        CHOOSE
+        BUILD
+        for x, y in batches * 4:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x), y).backward()
+            norm = model[0].weight.grad.norm()
+            scale = 0.1 / norm if norm > 0.1 else 1.0
+            model[0].weight.grad *= scale
+            opt.step()
+        del scale
+    """,
+    ("tensor-branch", "a loss that a branch scales"): """
+        CHOOSE
+        BUILD
+        for x, y in batches * 4:
+            MOVE
+            opt.zero_grad(); loss = F.mse_loss(model(x), y)
+            base = y.abs().mean()
+            if base > 0.8:
+                loss /= base
+            loss.backward(); opt.step()
+    """,
+    ("host-read", "a chosen tensor that changes afterwards"): """
+        CHOOSE
+        BUILD
+        level = torch.tensor(1.0).to(device)
+        for x, y in batches * 4:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x), y).backward()
+            norm = model[0].weight.grad.norm()
+            scale = level if norm > 0.01 else norm
+            level.mul_(0.8)
+            model[0].weight.grad *= scale
+            opt.step()
+    """,
+    ("host-read", "a batch that a branch may renew"): """
+        CHOOSE
+        BUILD
+        _data = [(x.clone().to(device), y.to(device)) for x, y in batches]
+        for x, y in _data * 5:
+            top = x.abs().max()
+            if top > 100:
+                x = x / top
+            x *= 0.9
+            STEP
+    """,
+    ("host-read", "a factor that may stay a number"): """
+        CHOOSE
+        BUILD
+        for x, y in batches * 4:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x), y).backward()
+            norm = model[0].weight.grad.norm()
+            scale = min(1.0, 100 / norm)
+            z = scale * 2
+            model[0].weight.grad *= scale
+            opt.step()
+        kind = type(z).__name__
+        del scale, z
+    """,
+    ("boolean-mask", "selections in a dict of lists"): """
+        CHOOSE
+        BUILD
+        kept = {"p": [], "y": []}
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            STEP
+            with torch.no_grad():
+                out = model(x); m = y > (i / 10 - 0.8)
+                kept["p"].append(out[m]); kept["y"].append(y[m])
+        score = float(np.mean([(a - b).abs().sum().item() for a, b in zip(kept["p"], kept["y"])]))
+    """,
+    ("boolean-mask", "selections in an object's list"): """
+        class Meter:
+            def __init__(self): self.parts = []
+            def add(self, part): self.parts.append(part)
+            def mean(self): return torch.cat(self.parts).mean().item()
+        _m = Meter()
+        CHOOSE
+        BUILD
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            STEP
+            _m.add(y[y > (i / 10 - 0.8)])
+        score = _m.mean()
+    """,
+    ("boolean-mask", "a selection among the values of a dict"): """
+        CHOOSE
+        BUILD
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            STEP
+            info = {"pos": y[y > (i / 10 - 0.8)], "n": i}
+            for k, v in info.items():
+                print("log:", k, v.sum().item() if k == "pos" else v)
+    """,
+    ("boolean-mask", "a selection on one side of a condition"): """
+        CHOOSE
+        BUILD
+        tot = 0
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            STEP
+            part = y[y > (i / 10 - 0.8)] if i % 2 else y[0]
+            tot += part.sum().item()
+    """,
+    ("sparse-gradient", "a sparse lookup in a bare table"): """
+        CHOOSE
+        table = torch.randn(5, 3).to(device).requires_grad_()
+        opt = torch.optim.SGD([table, *model.parameters()], lr=0.1)
+        for _, y in batches:
+            x, y = F.embedding(torch.tensor([0, 1, 1, 4]).to(device), table, sparse=True), y.to(device)
+            STEP
+        table.grad = None
+    """,
+}
+
+
+@pytest.mark.parametrize(("rule", "name"), FORMS)
+def test_the_port_computes_what_the_cpu_does(rule, name):
+    cells = textwrap.dedent(FORMS[rule, name]).replace("TRAIN", TRAIN).split("---")
+    verdict = judge(after_a_plain_cell(*cells) if cells[1:] else notebook(*cells))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+    assert rule in {finding["rule"] for finding in verdict.runs["ported"].report["findings"]}
