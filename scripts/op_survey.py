@@ -30,6 +30,8 @@ SAMPLES = {
     "mixed": 3,
     "large": 2,
     "retuned": 6,
+    "paired": 8,
+    "in place": 6,
 }  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
@@ -80,6 +82,11 @@ def retuned(call):
 
 
 def variants(op, kind):
+    if kind == "paired":
+        return samples(op, torch.float32, SAMPLES[kind]) or samples(op, torch.int64, SAMPLES[kind])
+    if kind == "in place":
+        kinds = ("frozen", "int64", "mixed", "large") if op.inplace_variant else ()
+        return [call for other in kinds for call in variants(op, other)[: SAMPLES[kind]]]
     if kind == "retuned":
         return [variant for call in samples(op, torch.float32, SAMPLES[kind]) for variant in retuned(call)]
     if kind == "mixed":
@@ -105,6 +112,18 @@ def samples(op, dtype, most):
     calls = list({repr(tree_map_only(torch.Tensor, torch.Tensor.dim, call)): call for call in calls}.values())
     count = min(most, len(calls))
     return [calls[index * (len(calls) - 1) // max(count - 1, 1)] for index in range(count)]
+
+
+def paired(op):
+    """The op, given tensors that are one of two results, as the indices of a maximum are."""
+
+    def call(*args, **kwargs):
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: t[None].max(0).values if t.numel() else t, (args, kwargs)
+        )
+        return op(*args, **kwargs)
+
+    return call
 
 
 def passes(op, call, device):
@@ -148,7 +167,8 @@ def described(call):
 
 
 def compare(op, kind, pipe):
-    for call in variants(op, kind):
+    calls, op = variants(op, kind), {"paired": paired(op), "in place": op.inplace_variant}.get(kind, op)
+    for call in calls:
         expected = []
         try:
             with Draws() as draws:

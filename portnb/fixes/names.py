@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from portnb.facts.evidence import Evidence
 from portnb.facts.placement import XLA_DEVICE_CALLS
 from portnb.model import Need
-from portnb.source import scopes, tree
-from portnb.source.pasting import recipe_code
+from portnb.source import pasting, scopes, tree
 
 # Modules that `import torch` or `import torch_xla` does not bring, with the import that is usual for each.
 _IMPORTS = {
@@ -111,20 +110,32 @@ class Names:
         return self.program.called(node) in XLA_DEVICE_CALLS or literal in ("xla", "xla:0")
 
     def recipe(self, dotted: str, at: ast.AST) -> str:
-        """Paste `module.name` from portnb/recipes above a place, unless it is there. Returns its name."""
-        for code in recipe_code(dotted):
+        """Paste `module.name` from portnb/recipes above a place, unless it is there. Returns its name.
+
+        A definition whose name the user has given to something else gets another.
+        """
+        codes = pasting.recipe_code(dotted)
+        taken = [own.name for code in codes if self._is_taken(own := ast.parse(code).body[0], at)]  # type: ignore[attr-defined]
+        for code in (pasting.renamed(code, taken) for code in codes):
             statement = ast.parse(code).body[0]
             if isinstance(statement, ast.Import):
                 alias = statement.names[0]
-                known = (
-                    "." not in alias.name and self._imported(at).get(alias.asname or alias.name) == alias.name
-                )
+                known = "." not in alias.name and self._imported(at).get(alias.name) == alias.name
             else:
                 bindings = self.program.bindings(statement.name, at)  # type: ignore[attr-defined]
                 known = any(self._holds(b, at) and ast.dump(b) == ast.dump(statement) for b in bindings)
             if not known:
                 self.need(code, at)
-        return dotted.rpartition(".")[2]
+        return pasting.renamed(dotted.rpartition(".")[2], taken)
+
+    def _is_taken(self, definition: ast.stmt, at: ast.AST) -> bool:
+        """By anything but that recipe, in any of its versions."""
+        if isinstance(definition, ast.Import):
+            return False
+        name = definition.name  # type: ignore[attr-defined]
+        if bindings := list(self.program.every_binding(name, at)):
+            return any(pasting.signature(binding) != pasting.signature(definition) for binding in bindings)
+        return bool(self.program.starred(name, at))
 
     def need(self, code: str, at: ast.AST) -> None:
         """Add an import or a definition at top level, above a place."""

@@ -12,7 +12,7 @@ from portnb.fixes.editor import Editor
 from portnb.live import objects
 from portnb.live.moves import Variable, together
 from portnb.model import Undo
-from portnb.source import tree
+from portnb.source import pasting, tree
 from portnb.source.cell import Cell
 from portnb.source.program import Program
 
@@ -20,8 +20,9 @@ from portnb.source.program import Program
 def recipe_object(dotted: str, variables: Mapping[str, Any] | None = None) -> Any:
     """The recipe `module.name`: the copy that a fix has pasted among these variables, or else portnb's own."""
     module, _, name = dotted.partition(".")
-    if variables and name in variables:
-        return variables[name]
+    for pasted in (name + pasting.SUFFIX, name):
+        if variables and pasted in variables:
+            return variables[pasted]
     return getattr(importlib.import_module(f"portnb.recipes.{module}"), name)
 
 

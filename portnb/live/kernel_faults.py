@@ -105,8 +105,18 @@ def _is_whole(data: Any) -> bool:
 def _has_another_option(op: str, x: Any, option: Any = 1, *others: Any, **_: Any) -> bool:
     """Than an earlier call with the same shapes. What a plain cell has called is not known."""
     key = op.rstrip("_"), x.shape, *(other.shape for other in others)
-    option = option % max(x.dim(), 1) if op.startswith("index") else option
     return _options.setdefault(key, option) != option
+
+
+def _mistakes_indices(op: str, x: Any, *args: Any, **_: Any) -> bool:
+    index = args[op != "embedding"]
+    if index.is_xla and index.dim() == 1 and xla.is_one_of_several(index):
+        return True
+    if op.startswith("index_fill"):
+        return any(part.min() < 0 for part in _data(index, "sign"))
+    return op.startswith(("index_add", "index_copy")) and _has_another_option(
+        op, x, args[0] % max(x.dim(), 1), *args[1:]
+    )
 
 
 def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> bool:
@@ -135,7 +145,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
     "correct_comparisons": _misses_an_equal,
-    "correct_index_fill": lambda op, x, dim, index, _: any(part.min() < 0 for part in _data(index, "sign")),
+    "correct_indices": _mistakes_indices,
     "correct_reused_graphs": _has_another_option,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),

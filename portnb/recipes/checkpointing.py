@@ -4,7 +4,6 @@ import sys
 import typing
 
 import torch.utils.checkpoint
-import torch_xla.core.xla_model as xm
 
 
 def checkpoint_on_xla(
@@ -14,6 +13,8 @@ def checkpoint_on_xla(
     **kwargs: typing.Any,
 ) -> typing.Any:
     """torch's `checkpoint`, with XLA's random state and autocast, and a barrier that keeps the saving."""
+    import torch_xla.core.xla_model as xm
+
     trees = torch.utils._pytree
     own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
     options = {name: kwargs.pop(name) for name in own if name in kwargs}

@@ -3,12 +3,13 @@
 import typing
 
 import torch
-import torch_xla.distributed.spmd as xs
-import torch_xla.runtime as xr
 
 
 def split_over_cores(batch: typing.Any) -> typing.Any:
     """Give each core a share of the rows of a batch that is on the device. XLA sums the gradients."""
+    import torch_xla.distributed.spmd as xs
+    import torch_xla.runtime as xr
+
     cores = xr.global_runtime_device_count()
     if not isinstance(batch, torch.Tensor):
         for part in batch.values() if hasattr(batch, "values") else ():

@@ -1,6 +1,5 @@
 """What the first torch_xla API did, with ordinary autograd on today's torch-xla."""
 
-import copy
 import typing
 
 import torch
@@ -9,6 +8,8 @@ import torch_xla
 
 def copy_to_xla(model: torch.nn.Module) -> torch.nn.Module:
     """A copy of a model on the XLA device. The original stays where it is."""
+    import copy
+
     twin, device = copy.deepcopy(model), torch_xla.device()
     moved: dict = {}
     for module in twin.modules():  # `twin.to(device)` would untie shared weights, and refuses a trace

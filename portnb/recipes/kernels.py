@@ -206,17 +206,37 @@ def correct_comparisons() -> None:
         register_for_xla(getattr(torch.ops.aten, name + "_").Scalar, compare)
 
 
-def correct_index_fill() -> None:
-    """XLA's `index_fill` ignores a negative index. This counts it from the end."""
+def correct_indices() -> None:
+    """XLA dies of indices straight from `max` or `sort`. It may also ignore a negative one, or reuse an old `dim`."""
 
-    def fill(
-        original: typing.Callable, x: torch.Tensor, dim: int, index: torch.Tensor, value: typing.Any
+    def along(
+        original: typing.Callable,
+        x: torch.Tensor,
+        dim: int,
+        index: torch.Tensor,
+        *args: typing.Any,
+        **options: typing.Any,
     ) -> torch.Tensor:
-        return original(x, dim, index + (index < 0) * (x.shape[dim] if x.dim() else 1), value)
+        if dim and torch.is_tensor(args[0]) and args[0].dim():
+            turned = along(
+                original, x.transpose(0, dim), 0, index, args[0].transpose(0, dim), *args[1:], **options
+            )
+            return turned.transpose(0, dim)
+        is_fill = not (torch.is_tensor(args[0]) and args[0].dim()) and x.dim() > 0
+        return original(
+            x, dim, index + (index < 0) * x.shape[dim] if is_fill else index + 0, *args, **options
+        )
 
-    for op in (torch.ops.aten.index_fill, torch.ops.aten.index_fill_):
-        register_for_xla(op.int_Scalar, fill)
-        register_for_xla(op.int_Tensor, fill)
+    aten = torch.ops.aten
+    register_for_xla(aten.embedding.default, lambda embed, table, ids, *args: embed(table, ids + 0, *args))
+    register_for_xla(aten.index_select.default, lambda select, x, dim, index: select(x, dim, index + 0))
+    for name in ("add.default", "copy.default", "reduce.default", "fill.int_Scalar", "fill.int_Tensor"):
+        kind, overload = name.split(".")
+        register_for_xla(getattr(getattr(aten, f"index_{kind}"), overload), along)
+        register_for_xla(
+            getattr(getattr(aten, f"index_{kind}_"), overload),
+            lambda *args, **options: (along(*args, **options), args[1])[1],
+        )
 
 
 def correct_reused_graphs() -> None:
@@ -229,19 +249,10 @@ def correct_reused_graphs() -> None:
         blocks = x.unflatten(-3, (-1, n, n)).movedim((-4, -3), (-3, -1))
         return blocks.flatten(-4, -3).flatten(-2).clone()
 
-    def by_index(
-        original: typing.Callable, x: torch.Tensor, dim: int, *args: typing.Any, **alpha: typing.Any
-    ) -> torch.Tensor:
-        return original(x.transpose(0, dim), 0, args[0], args[1].transpose(0, dim), **alpha).transpose(0, dim)
-
     aten = torch.ops.aten
     register_for_xla(aten.celu.default, celu)
     register_for_xla(aten.celu_.default, lambda _, x, *alpha: x.copy_(celu(_, x, *alpha)))
     register_for_xla(aten.pixel_shuffle.default, pixel_shuffle)
-    register_for_xla(aten.index_add.default, by_index)
-    register_for_xla(aten.index_copy.default, by_index)
-    for op in (aten.index_add_, aten.index_copy_):
-        register_for_xla(op.default, lambda *args, **alpha: (by_index(*args, **alpha), args[1])[1])
 
 
 def correct_bernoulli() -> None:
@@ -319,11 +330,12 @@ def correct_grouped_mm() -> None:
         original: typing.Callable, x: torch.Tensor, w: torch.Tensor, *args: typing.Any
     ) -> torch.Tensor:
         if (x.dim(), w.dim(), len(args)) != (2, 3, 1):
-            return torch._grouped_mm(*(t.cpu() if torch.is_tensor(t) else t for t in (x, w, *args))).to("xla")
+            return op(*(t.cpu() if torch.is_tensor(t) else t for t in (x, w, *args))).to("xla")
         owner = (torch.arange(len(x), device=x.device)[:, None] >= args[0]).sum(1, keepdim=True)
         return functools.reduce(torch.add, (x.where(owner == i, 0) @ one for i, one in enumerate(w)))
 
-    register_for_xla(torch.ops.aten._grouped_mm.default, grouped)
+    op = torch.ops.aten._grouped_mm.default
+    register_for_xla(op, grouped)
 
 
 def correct_slices() -> None:

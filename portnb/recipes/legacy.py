@@ -1,6 +1,5 @@
 """Autograd functions in the style that torch dropped in 1.5."""
 
-import copy
 import typing
 
 import torch
@@ -20,6 +19,8 @@ class LegacyCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: typing.Any, *gradients: typing.Any) -> tuple:
+        import copy
+
         function = copy.copy(ctx.function)
         function.saved_tensors = function.saved_variables = ctx.saved_tensors
         result = function.backward(*gradients)
@@ -30,4 +31,6 @@ class LegacyFunction:
     """The base of an autograd function that is made and then called, with `forward(self, ...)`."""
 
     def __call__(self, *inputs: typing.Any) -> typing.Any:
+        import copy
+
         return LegacyCall.apply(copy.copy(self), *inputs)

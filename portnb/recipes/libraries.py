@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import os
-import types
 import typing
 
 import torch
@@ -90,6 +89,8 @@ def with_xla_autocast(owner: typing.Any, precision: object = None) -> typing.Any
 
 def without_inference_mode(owner: typing.Any) -> typing.Any:
     """XLA cannot run in inference mode, so a model's or a module's functions get `no_grad` in its place."""
+    import types
+
     is_module = inspect.ismodule(owner)
     for name, function in inspect.getmembers(owner if is_module else type(owner), inspect.isfunction):
         held = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}

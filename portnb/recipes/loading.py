@@ -1,6 +1,5 @@
 """Putting a loaded checkpoint on a device."""
 
-import copy
 import typing
 
 import torch
@@ -8,6 +7,8 @@ import torch
 
 def on_device(value: typing.Any, device: torch.device | str) -> typing.Any:
     """What `map_location=device` would give: every tensor and module inside `value`, moved."""
+    import copy
+
     if isinstance(value, torch.Tensor):
         moved = value.detach().to(device).requires_grad_(value.requires_grad)
         return torch.nn.Parameter(moved, value.requires_grad) if type(value) is torch.nn.Parameter else moved

@@ -3,7 +3,6 @@
 Any other index, or input, is handled as the code that they replace handled it.
 """
 
-import copy
 import typing
 
 import torch
@@ -82,6 +81,8 @@ def loss_where(
     loss: typing.Any, input: typing.Any, target: typing.Any, mask: typing.Any, **options: typing.Any
 ) -> typing.Any:
     """`loss(input[mask], target[mask], **options)`, with fixed shapes for a boolean mask and torch's usual losses."""
+    import copy
+
     nn, F = torch.nn, torch.nn.functional
     is_module = isinstance(loss, nn.Module)
     kind, settings = (type(loss), {**vars(loss), **loss._buffers}) if is_module else (loss, options)

@@ -1,13 +1,12 @@
 """Moving things between devices without losing anything."""
 
-import copy
-import gc
-
 import torch
 
 
 def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | str) -> object:
     """`.to(device)` makes new parameters on XLA. This moves the old ones, so all that holds them follows."""
+    import gc
+
     tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
     kind = torch.device(device).type
     moving = [t for t in tensors if t.device.type != kind and not torch.nn.parameter.is_lazy(t)]
@@ -34,6 +33,8 @@ def to_keeping_parameters(value: torch.nn.Module | torch.Tensor, device: torch.d
 
 def to_cpu(value: object) -> object:
     """A value with each of its tensors on the CPU, also inside lists, tuples, dicts and modules."""
+    import copy
+
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if isinstance(value, torch.nn.Module):

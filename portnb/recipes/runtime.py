@@ -1,14 +1,12 @@
 """Stand-ins for CUDA's events, streams and device information."""
 
-import time
-import types
-
 import torch_xla
-import torch_xla.core.xla_model as xm
 
 
 def wait_for_device() -> None:
     """Run what has been recorded, and wait until the device has finished it."""
+    import torch_xla.core.xla_model as xm
+
     torch_xla.sync()
     xm.wait_device_ops()
 
@@ -17,6 +15,8 @@ class XlaEvent:
     """A `torch.cuda.Event` for XLA: it waits for the device, then reads the host's clock."""
 
     def record(self, stream: object = None) -> None:
+        import time
+
         wait_for_device()
         self.seconds = time.perf_counter()
 
@@ -51,6 +51,8 @@ class XlaStream:
 
 def xla_memory() -> tuple[float, float]:
     """The device's free and total bytes. They are NaN on a backend that does not report them."""
+    import torch_xla.core.xla_model as xm
+
     try:
         memory = xm.get_memory_info(torch_xla.device())
     except RuntimeError:
@@ -58,6 +60,10 @@ def xla_memory() -> tuple[float, float]:
     return memory["bytes_limit"] - int(memory["bytes_used"]), memory["bytes_limit"]
 
 
-def xla_properties() -> types.SimpleNamespace:
+def xla_properties() -> object:
     """The device's name and its memory in bytes."""
+    import types
+
+    import torch_xla.core.xla_model as xm
+
     return types.SimpleNamespace(name=xm.xla_device_kind(), total_memory=xla_memory()[1])

@@ -1,6 +1,5 @@
 """Indexing and padding that give XLA the same graph at every step."""
 
-import numbers
 import typing
 
 import torch
@@ -15,6 +14,8 @@ class MovingIndex:
 
     def split(self, index: typing.Any) -> typing.Any:
         """The moving axis, the rows along it, and the index to apply to those."""
+        import numbers
+
         parts, at = list(index) if type(index) is tuple else [index], self.position
         plain = all(
             p is ... or isinstance(p, slice | numbers.Integral) and type(p) is not bool for p in parts
@@ -44,6 +45,8 @@ class MovingIndex:
 
 def pow_by_data(base: typing.Any, exponent: typing.Any) -> typing.Any:
     """`base ** exponent`. A number beside a float tensor reaches XLA as data, so changing it compiles nothing."""
+    import numbers
+
     pair = [base, exponent]
     for at, (number, other) in enumerate([(base, exponent), (exponent, base)]):
         if isinstance(number, numbers.Real) and getattr(other, "is_xla", False) and other.is_floating_point():
@@ -107,6 +110,8 @@ class TokenBuffer:
 
 def paste_box(target: typing.Any, box: tuple, source: typing.Any, source_box: tuple | None = None) -> None:
     """`target[box] = source[source_box]`. The box reaches XLA as a mask, so moving it compiles nothing."""
+    import numbers
+
     whole = tuple(slice(None) if isinstance(part, slice) else part for part in source_box or ())
     values = source if source_box is None else source[whole]
     fits = isinstance(values, numbers.Real) if source_box is None else values.shape == target.shape

@@ -1,7 +1,6 @@
 """Tracing a model without changing it."""
 
 import contextlib
-import copy
 import typing
 
 import torch
@@ -21,6 +20,8 @@ def in_eval_mode(model: torch.nn.Module) -> typing.Iterator[None]:
 
 def trace_on_cpu(model: torch.nn.Module, example_inputs: typing.Any, **options: typing.Any) -> typing.Any:
     """`torch.jit.trace` of a CPU copy, since XLA hides convolutions. The trace shares the model's weights."""
+    import copy
+
     tree_map_only = torch.utils._pytree.tree_map_only
     inputs, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (example_inputs, options))
     traced = torch.jit.trace(copy.deepcopy(model).cpu(), inputs, **options)

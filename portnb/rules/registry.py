@@ -167,7 +167,3 @@ def stages(moment: Moment) -> list[list[Trigger]]:
             found.append([trigger for trigger in alike if trigger in ready])
             sorter.done(*ready)
     return found
-
-
-def triggers(moment: Moment) -> list[Trigger]:
-    return [trigger for stage in stages(moment) for trigger in stage]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -11,6 +12,7 @@ from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
+SUFFIX = "_ported"  # for a recipe whose name is taken
 MOVES = (
     "move_in_place",
     "to_keeping_parameters",
@@ -42,8 +44,28 @@ def recipe_code(dotted: str) -> tuple[str, ...]:
     return tuple(tree.text(statement) for statement in _module(module).tree.body if statement in wanted)
 
 
+def renamed(code: str, names: list[str]) -> str:
+    return re.sub(rf"(?<![\w.])({'|'.join(names)})\b", rf"\1{SUFFIX}", code) if names else code
+
+
+def _as_written(text: str) -> str:
+    return re.sub(rf"{SUFFIX}\b", "", text).replace("\r", "")
+
+
+def signature(node: ast.AST) -> list[str] | None:
+    """What the versions of a recipe have in common: a docstring, and its first parameter or its bases."""
+    if not isinstance(node, (ast.FunctionDef, ast.ClassDef)) or ast.get_docstring(node) is None:
+        return None
+    return (
+        list(map(ast.unparse, node.bases))
+        if isinstance(node, ast.ClassDef)
+        else [a.arg for a in node.args.args[:1]]
+    )
+
+
 def imports_of(definition: str) -> list[str]:
     """The imports that a pasted definition relies on."""
+    definition = _as_written(definition)
     name = ast.parse(definition).body[0].name  # type: ignore[attr-defined]
     module = next(path.stem for path in sorted(_FOLDER.glob("*.py")) if definition in _module(path.stem).text)
     return [code for code in recipe_code(f"{module}.{name}") if code.startswith("import ")]
@@ -70,4 +92,4 @@ def is_pasted(node: ast.AST) -> bool:
     top = tree.top_statement(node)
     described = isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)) and ast.get_docstring(top) is not None
     is_move = getattr(top, "name", "") in MOVES and "makes new parameters on XLA" in tree.text(top)
-    return described and (is_move or "\n" + tree.text(top).replace("\r", "") in _all_text())
+    return described and (is_move or "\n" + _as_written(tree.text(top)) in _all_text())

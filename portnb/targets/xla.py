@@ -129,6 +129,11 @@ def graph_ops(tensor: Any) -> list[str]:
     return re.findall(r" (\w+::\w+)\(", _native()._get_xla_tensors_text([tensor]))
 
 
+def is_one_of_several(tensor: Any) -> bool:
+    """Whether a tensor waits for an op with several results, as the indices of a maximum do."""
+    return "num_outputs=" in _native()._get_xla_tensor_debug_info(tensor)
+
+
 def graph_inputs(tensor: Any) -> list[Any]:
     return _native()._get_tensors_xla_device_data_node([tensor])[1]
 

@@ -63,7 +63,8 @@ FORMS = {
         opt = torch.optim.SGD([w, *model.parameters()], lr=0.1)
         for x, y in batches:
             MOVE
-            opt.zero_grad(); loss = F.mse_loss(model(x) * w.exp(), y) + (w - torch.ones(2) * 3).pow(2).sum(); loss.backward(); opt.step()
+            opt.zero_grad(); loss = F.mse_loss(model(x) * w.exp(), y) + (w - torch.ones(2) * 3).pow(2).sum()
+            loss.backward(); opt.step()
     """,
     ("wrong-device", "a state in a tuple"): """
         rnn = nn.LSTM(3, 2)
@@ -72,7 +73,8 @@ FORMS = {
         state = (torch.zeros(1, 2), torch.randn(1, 2))
         for x, y in batches:
             MOVE
-            opt.zero_grad(); out, state = rnn(x, state); F.mse_loss(out, y).backward(); opt.step(); state = tuple(s.detach() for s in state)
+            opt.zero_grad(); out, state = rnn(x, state); F.mse_loss(out, y).backward(); opt.step()
+            state = tuple(s.detach() for s in state)
     """,
     ("wrong-device", "a failure in a finally"): """
         CHOOSE
@@ -308,6 +310,127 @@ FORMS = {
             x, y = F.embedding(torch.tensor([0, 1, 1, 4]).to(device), table, sparse=True), y.to(device)
             STEP
         table.grad = None
+    """,
+    ("lost-in-move", "a tied model that moves and changes its dtype"): """
+        model.extend([nn.Linear(2, 2), nn.Linear(2, 2)]); model[4].weight = model[3].weight
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        model = model.to(device, torch.float64)
+        BUILD
+        for x, y in batches:
+            x, y = x.to(device, torch.float64), y.to(device, torch.float64)
+            STEP
+    """,
+    ("lost-in-move", "a variable with the name of a module that a recipe imports"): """
+        gc = 0.5; typing = 2
+        model.extend([nn.Linear(2, 2), nn.Linear(2, 2)]); model[4].weight = model[3].weight
+        CHOOSE
+        BUILD
+        TRAIN
+        got = gc * typing
+    """,
+    ("device-seed", "a variable named xm"): """
+        xm = 3; torch_xla = "mine"
+        CHOOSE
+        _s = torch.get_rng_state(); torch.set_rng_state(_s)
+        BUILD
+        TRAIN
+    """,
+    ("portable-checkpoint", "a function of the user's with a recipe's name"): """
+        def to_cpu(t):
+            return t.detach().cpu().numpy().tolist()
+        CHOOSE
+        torch.save({"m": model.state_dict(), "w": [model[0].weight]}, "_c.pt")
+        import os; os.remove("_c.pt")
+        got = to_cpu(model[0].bias)
+    """,
+    ("op-differs", "an earlier cell's flag with a recipe's name"): """
+        on_cpu = False
+        ---
+        CHOOSE
+        got = torch.svd(batches[0][0].to(device)).S * (2 if on_cpu else 3)
+    """,
+    ("op-differs", "a parameter with a recipe's name"): """
+        CHOOSE
+        def f(x, on_cpu=False):
+            return torch.svd(x).S * (2 if on_cpu else 3)
+        got = f(batches[0][0].to(device))
+    """,
+    ("op-differs", "a variable with the name of a recipe's helper"): """
+        original_of = {1: 2}
+        from copy import copy
+        from time import time
+        CHOOSE
+        got = torch.tensor([.1]).to(device) == 0.1
+        n = copy(original_of)[1]
+        torch.save(model, "_c.pt"); import os; os.remove("_c.pt")
+    """,
+    ("wrong-device", "an operand of an augmented assignment"): """
+        CHOOSE
+        bias = torch.ones(2, 2)
+        for x, y in batches:
+            out = model(x.to(device)).detach()
+            out @= bias
+    """,
+    ("wrong-device", "a mask that is negated"): """
+        class M(nn.Module):
+            def __init__(self):
+                super().__init__(); self.mask = torch.ones(4, 2).triu().bool(); self.net = model
+            def forward(self, x):
+                return self.net(x).masked_fill(~self.mask[:len(x)], 0)
+        model = M()
+        CHOOSE
+        BUILD
+        TRAIN
+    """,
+    ("wrong-device", "a pair of outputs"): """
+        CHOOSE
+        x = batches[0][0].to(device)
+        v, i = torch.zeros(4), torch.zeros(4, dtype=torch.long)
+        torch.max(x, 1, out=(v, i))
+    """,
+    ("host-conversion", "a comprehension's variable"): """
+        CHOOSE
+        got = [p.detach().numpy().sum() for p in model.parameters()]
+        got2 = [np.asarray(p) for p in model.state_dict().values()]
+    """,
+    ("boolean-mask", "a selection that another caller broadcasts"): """
+        CHOOSE
+        BUILD
+        def part(a, m):
+            return torch.masked_select(a, m).sum()
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            opt.zero_grad(); loss = part(model(x) ** 2, y > (i / 10 - 0.8))
+            loss.backward(); opt.step()
+        got = part(y, y[:1] > 0)
+    """,
+    ("baked-number", "powers as functions"): """
+        CHOOSE
+        BUILD
+        for i, (x, y) in enumerate(batches * 5):
+            MOVE
+            opt.zero_grad()
+            loss = torch.pow((model(x) - y).relu(), 1 + i / 4).mean() + pow(0.5 + i / 10, model(x)).mean()
+            loss.backward(); opt.step()
+    """,
+    ("moving-index", "rows that meet other rows"): """
+        CHOOSE
+        out = model(batches[0][0].to(device)).detach(); y = batches[0][1].to(device)
+        for i in range(4):
+            print("log:", (out[i] @ y[i]).item(), out[i].argmax().item() == y[i].argmax().item())
+    """,
+    ("slice-past-start", "a slice after a mask"): """
+        CHOOSE
+        x = torch.arange(24.).view(2, 3, 4).to(device); m = x[..., 0] > 5
+        got = x[m, -9:]
+    """,
+    ("moved-leaf", "a leaf that is shaped first"): """
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu"); model.to(device)
+        w = torch.ones(2).float().unsqueeze(0).requires_grad_().to(device)
+        opt = torch.optim.SGD([w], lr=0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x) * w, y).backward(); opt.step()
     """,
 }
 

@@ -34,7 +34,7 @@ from portnb.source.program import Program
 SIGN = "The tensor is complex and on the XLA device."
 SOURCES = ("https://github.com/pytorch/xla/issues/3302",)
 _ABS = ("abs", "absolute")
-_SIGNS = r"fft|complex|cfloat|cdouble|polar|stft|torchaudio|\b[\d.]+j\b"
+_SIGNS = r"fft|complex|cfloat|cdouble|polar|stft|eig|torchaudio|\b[\d.]+j\b"
 _MAKES_COMPLEX = {"fft", "fft2", "fftn", "ifft", "ifft2", "ifftn", "rfft", "rfft2", "rfftn", "stft"}
 _MAKES_COMPLEX |= {"complex", "polar", "view_as_complex"}
 

@@ -280,7 +280,11 @@ def learnable_tensor(evidence: Evidence) -> Findings:
             and tree.text(node.value) == "self"
         ):
             value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
-        held = set(filter(objects.is_tensor, value if type(value) in (list, tuple) else [value]))
+        held = (
+            set()
+            if objects.is_module(value) or objects.is_optimizer(value)
+            else set(objects.tensors_in(value, 1))
+        )
         if held.intersection(leaves) and relocation.make_learnable(node, value):
             leaves = [leaf for leaf in leaves if leaf not in held]
             names.append(f"`{tree.brief(node, 40)}`")

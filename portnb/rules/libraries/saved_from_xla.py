@@ -63,9 +63,10 @@ def _saved(program: Program, call: ast.Call) -> tuple[ast.expr | None, bool]:
     if any(tree.text(item.context_expr).startswith("weights_on_cpu(") for item in contexts):
         return None, False
     if given is None or parameter == "model":
-        return given or (None if parameter else tree.receiver(call)), False
+        model = given or (None if parameter else tree.receiver(call))
+        return None if tree.last_name(model).startswith("to_cpu") else model, False
     parts = (node for origin in (given, *flow.origins(program, given)) for node in ast.walk(origin))
-    return None if any(tree.last_name(node) in ("cpu", "to_cpu") for node in parts) else given, True
+    return None if any(tree.last_name(node).startswith(("cpu", "to_cpu")) for node in parts) else given, True
 
 
 @on_source()

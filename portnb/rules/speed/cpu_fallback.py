@@ -15,6 +15,7 @@ that a library calls, is named with the line that ran it.
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -157,7 +158,7 @@ def _weight_norms(evidence: Evidence, edit: Editor) -> tuple[list[ast.AST], Call
     calls = [
         c
         for c in program.calls(*WEIGHT_NORM.functions)
-        if "on_device(" not in tree.text(tree.statement_of(c))
+        if not re.search(r"\bon_device\w*\(", tree.text(tree.statement_of(c)))
     ]
     for call in calls:
         edit.wrap(call, f"{edit.recipe(WEIGHT_NORM.recipe, call)}(", ")")

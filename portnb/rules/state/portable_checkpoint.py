@@ -93,9 +93,9 @@ def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
     """The parts of what is saved whose code copies nothing to the CPU."""
 
     def copies(node: ast.AST) -> bool:
-        return tree.method_name(node) == "cpu" or getattr(node, "id", "") == "to_cpu"
+        return tree.method_name(node) == "cpu" or getattr(node, "id", "").startswith("to_cpu")
 
-    origins = [] if program.callee(saved) == "to_cpu" else flow.origins(program, saved)
+    origins = [] if tree.last_name(saved).startswith("to_cpu") else flow.origins(program, saved)
     return [
         part for origin in origins for part in _saved_parts(origin) if not any(map(copies, ast.walk(part)))
     ]

@@ -203,7 +203,7 @@ class Op:
 
 _OTHER = "gives other values"
 OPS = (
-    Op("cumsum", "keeps the dtype of booleans and small integers", widen, _is_narrow_for_all, True),
+    Op("cumsum trace", "keeps the dtype of booleans and small integers", widen, _is_narrow_for_all, True),
     Op("contiguous", "gives a view where the CPU makes a copy", _clone, _shows_as_a_view),
     Op("reshape flatten", "gives a view where the CPU makes a copy", _clone, _copies_to_reshape, True),
     Op("count_nonzero", "counts in the dtype of its input", _formula("count_nonzero_by_sum")),

@@ -5,7 +5,7 @@
 | BatchNorm, InstanceNorm | for n values in a channel, the running variance is (n - 1) / n of torch's |
 | `BatchNorm1d`, `InstanceNorm1d` | for values far from zero, such as years, the output is wrong or NaN |
 | `LayerNorm`, `GroupNorm` | the same, which portnb sees where they are given the raw data |
-| `AvgPool2d`, `AvgPool3d` | `divisor_override` gives other values at a padded edge, and `ceil_mode` another shape if the input is small |
+| `AvgPool2d`, `AvgPool3d` | `divisor_override` at a padded edge, and `ceil_mode` on an input smaller than the window |
 | `MaxPool2d`, `MaxPool3d` | the gradient leaves `dilation` out. A subclass that pools by indices takes their place |
 | `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
 

@@ -192,6 +192,13 @@ def test_a_seed_is_left_alone_where_the_device_draws_nothing(nb):
     assert nb.port("torch.manual_seed(1)\nnoise = torch.randn(3).to(device)").status == "clean"
 
 
+def test_a_checkpoint_with_an_optimizer_is_wrapped_once(nb):
+    nb.run("net = nn.Linear(3, 3).to(device)\nadam = torch.optim.Adam(net.parameters())")
+    result = nb.port('torch.save({"net": net.state_dict(), "adam": adam.state_dict()}, "all.pt")')
+    assert 'torch.save(to_cpu({"net"' in result.source and result.status == "repaired"
+    nb.run('assert torch.load("all.pt")["net"]["bias"].is_cpu')
+
+
 def test_a_whole_module_is_saved_from_the_cpu(nb):
     nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(model, 'whole.pt')")
     nb.run("assert torch.load('whole.pt', weights_only=False)[0].weight.device.type == 'cpu'")

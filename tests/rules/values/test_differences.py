@@ -32,6 +32,7 @@ OPS_THAT_DIFFER = [
     "torch.cumsum(x.ne(0).byte().flatten(), dim=0)",
     "(lambda *masks: torch.stack(masks))(x > 0, x > 1).cumsum(-1)",
     "(x > 0).count_nonzero()",
+    "(x[0, 0].abs() + 99).byte().trace()",
     "x.diagonal(1)",
     "F.max_pool2d(x, 2, 2, dilation=2)",
     "torch.amax(x)",
@@ -62,7 +63,7 @@ OPS_THAT_DIFFER = [
     "x.clamp(max=0.1) == 0.1",
     "torch.cat([nn.PixelShuffle(n)(x.repeat(1, 9, 1, 1)).cpu().flatten() for n in (2, 3)])",
     "torch.stack([x[0, 0].index_add(d, torch.arange(5).flip(0).to(x.device), x[1, 0], alpha=2).cpu() for d in (0, 1)])",
-    "torch.stack([x[0, 0].clone().index_copy_(d, torch.arange(5).flip(0).to(x.device), x[1, 0]).cpu() for d in (0, -1)])",
+    "torch.stack([(x[0, 0] * 1).index_copy_(d, x[0, 0, 0].argsort() + 0, x[1, 0]).cpu() for d in (0, -1)])",
     "x.detach().clamp(max=0.1).eq_(0.1)",
     "torch.tensor([0.6, 0.7, 0.8]).to(x.device) >= 0.7",
     "torch.tensor([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0]]).to(x.device).float().mean(1) > 0.2",
@@ -250,6 +251,12 @@ got = seen(model(batch), x, model)"""
         "F.cross_entropy(x[0, 0, 0], torch.tensor(2).to(x.device))",
         "nn.NLLLoss(torch.arange(5.0).to(x.device), reduction='none')(x[0, 0, 0], torch.tensor(3).to(x.device))",
         "x[:0].roll(1, 0).sum() + x.roll(1, 0)",
+        "F.embedding(x[0, 0].max(1)[1], x[1, 1])",
+        "x.index_select(2, x[0, 0, 0].argsort().int().long()) + x.index_select(2, x[0, 0, 0].argsort())",
+        "x.index_add(-1, x[0, 0, 0].sort().indices, x * 2, alpha=3)",
+        "(x * 2).index_fill_(3, x[0, 0, 0].topk(2).indices, 7)",
+        "(x * 2).index_copy_(2, x[0, 0, 0].argsort(), x)",
+        "x.index_reduce(1, x[0, :, 0, 0].argsort(), x * 2, 'amax')",
     ],
 )
 def test_a_call_that_kills_the_process(new_shell, ported, code):
@@ -338,6 +345,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         strided = [torch.arange(0, 9, gap, device=device) for gap in (2, 3)]
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
         ordered = x > 0.1, x.sigmoid() <= 0.3, x.index_fill(1, torch.tensor([1]).to(device), 0), F.celu(x)
+        looked_up = F.embedding(x[0, 0].argmax(1), x[0, 0]), F.embedding(x[0].max(1)[1], x[0, 0])
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
         copies = x.clone().copy_(start), x.clone().copy_(x[0]), x.sum().copy_(1), (x > 0) | (x > 1), whole << 2
         volume = torch.slogdet(x), x.logdet(), x.inverse()
