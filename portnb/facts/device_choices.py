@@ -241,7 +241,7 @@ def _literals(program: Program) -> Iterator[Choice]:
         first = tree.argument(node, 0) if isinstance(node, ast.Call) else None
         indexed = program.called(node) == "torch.device" and type(tree.constant(first)) is int
         named = device_text(node) in ACCELERATORS and (node in used or _is_named_device(node))
-        if (indexed or named) and not placement.only_with_accelerator(program, node):
+        if (indexed or named) and not gpu.is_skipped_here(program, node):
             whole = _outermost(program, node)
             yield Choice(whole, whole)
 

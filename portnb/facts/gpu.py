@@ -314,6 +314,11 @@ def never_runs(program: Program, node: ast.AST) -> bool:
     return _is_skipped(program, node, gpu=True)
 
 
+def is_skipped_here(program: Program, node: ast.AST) -> bool:
+    """Whether a node is skipped where there is no GPU."""
+    return _is_skipped(program, node, gpu=False)
+
+
 def is_caught(program: Program, node: ast.AST) -> bool:
     """Whether a `try` is there to find out if a node works. One around a loop or a training step is not."""
     if not flow.is_guarded(program, node, "RuntimeError", "AssertionError", "AttributeError"):
@@ -325,7 +330,7 @@ def is_caught(program: Program, node: ast.AST) -> bool:
 
 def is_reached(program: Program, node: ast.AST) -> bool:
     """Whether a node may run without a GPU, outside the user's own `try`."""
-    return not _is_skipped(program, node, gpu=False) and not is_caught(program, node)
+    return not is_skipped_here(program, node) and not is_caught(program, node)
 
 
 def needs_gpu(program: Program, test: ast.expr, wanted: bool) -> bool:

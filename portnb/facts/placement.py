@@ -21,9 +21,6 @@ LAUNCHERS = (  # each starts a process for every chip
     "torch_xla.launch",
 )
 ACCELERATORS = ("cuda", "mlu", "npu", "mps")
-_AVAILABILITY = re.compile(
-    r"torch(_mlu|_npu)?\.(backends\.)?(cuda|mlu|npu|mps|accelerator)\.(is_available|device_count)"
-)
 _MANAGERS = ("lightning", "pytorch_lightning", "accelerate", "fastai", "ignite", "skorch")
 _ON_HOST = re.compile(
     r"len|int|float|bool|str|range|(numpy|math|random|pandas|sklearn|scipy)\..*|torch\.from_numpy"
@@ -94,49 +91,6 @@ def device_argument(program: Program, call: ast.Call) -> ast.expr | None:
         tree.method_name(call) in ("to", "to_empty") or program.called(call) == "torch.set_default_device"
     )
     return tree.argument(call, 0 if by_position else None, "device")
-
-
-def asks_for_accelerator(program: Program, test: ast.expr) -> bool:
-    """Whether a condition asks, directly or through variables, if a GPU or its kind is there."""
-    seen, pending = set(), [test]
-    while pending:
-        for node in ast.walk(pending.pop()):
-            if _AVAILABILITY.fullmatch(program.called(node)):
-                return True
-            if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not program.qualified(node):
-                fresh = [
-                    origin
-                    for origin in flow.origins(program, node)
-                    if origin not in seen and origin is not node
-                ]
-                seen.update(fresh)
-                pending += fresh
-    return False
-
-
-def only_with_accelerator(program: Program, node: ast.AST) -> bool:
-    """Whether a node stands in a branch of a condition that asks for a GPU. On a TPU it may never run."""
-    for around in tree.ancestors(node):
-        if isinstance(around, (ast.If, ast.IfExp)) and node is not around.test:
-            negated = isinstance(around.test, ast.UnaryOp) and isinstance(around.test.op, ast.Not)
-            taken = node in (around.body if isinstance(around, ast.If) else [around.body])
-            if taken != negated and (
-                asks_for_accelerator(program, around.test) or _compares_device(around.test)
-            ):
-                return True
-        node = around
-    return False
-
-
-def _compares_device(test: ast.expr) -> bool:
-    """`device.type == "cuda"`, `"cuda" in str(device)`, `x.is_cuda`."""
-    for node in ast.walk(test):
-        compares = isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.In))
-        if compares and any(device_text(part) in ACCELERATORS for part in ast.walk(node)):
-            return True
-        if isinstance(node, ast.Attribute) and node.attr == "is_cuda":
-            return True
-    return False
 
 
 def destination(evidence: Evidence, call: ast.Call) -> str:

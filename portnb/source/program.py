@@ -150,12 +150,11 @@ class Program:
         return [self.cells[place] for place in self.places_of(self.cell_index.matching(pattern))]
 
     def mentions(self, pattern: str) -> bool:
-        """Whether any cell does, or a helper file in reach."""
+        """Whether the user wrote it in any cell, or in a helper file in reach. Fixes do not count."""
         if (key := ("mentions", pattern)) not in self.cache:
             helpers = {cell for cell in map(tree.cell_of, self.statements) if cell.path}
-            self.cache[key] = bool(self.mentioning(pattern)) or any(
-                re.search(pattern, c.text) for c in helpers
-            )
+            cells = (*self.mentioning(pattern), *helpers)
+            self.cache[key] = any(re.search(pattern, cell.original.text) for cell in cells)
         return self.cache[key]
 
     # Names

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.facts.device_choices import choices
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
@@ -40,7 +40,7 @@ def asks_for_gpu(evidence: Evidence) -> Findings:
     nodes: list[ast.AST] = [part for part in devices if placement.device_text(part) == "cuda"]
     nodes = [node for node in nodes if tree.parent(node) not in nodes]
     for call in (*program.methods("cuda"), *program.calls(*_GPU_ONLY)):
-        is_left = placement.only_with_accelerator(program, call) or flow.is_guarded(program, call)
+        is_left = gpu.is_skipped_here(program, call) or flow.is_guarded(program, call)
         if not is_left and not flow.methods_named(program, "cuda"):
             nodes.append(call)
     for node in nodes:

@@ -17,8 +17,9 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
-from portnb.facts import placement
+from portnb.facts import dataflow, placement
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_end
 from portnb.source import flow, tree
@@ -105,21 +106,10 @@ def _is_new(program: Program, node: ast.AST) -> bool:
     return tree.text(node) not in cell.text
 
 
-def _is_placed(evidence: Evidence, node: ast.AST, returned: list[ast.Call], depth: int = 6) -> bool:
-    """Whether a value may come from the device. The calls in `returned` bring theirs back."""
-    if not depth or node in returned or tree.method_name(node) in ("cpu", "item", "tolist", "numpy", "size"):
-        return False
-    if isinstance(node, ast.Attribute) and node.attr in ("shape", "device"):
-        return node.attr == "device"
-    if isinstance(node, ast.expr) and (placement.is_xla(evidence, node) or _is_moved_model(evidence, node)):
-        return True
-    if isinstance(node, ast.Name):
-        statements = map(tree.statement_of, evidence.program.bindings(node.id, node))
-        origins = [getattr(s, "iter", None) or getattr(s, "value", s) for s in statements]
-        return any(_is_placed(evidence, origin, returned, depth - 1) for origin in origins if origin)
-    if any(_is_placed(evidence, part, returned, depth - 1) for part in _returned_by(evidence.program, node)):
-        return True
-    return any(_is_placed(evidence, part, returned, depth) for part in ast.iter_child_nodes(node))
+def _is_placed(evidence: Evidence, node: ast.expr, returned: list[ast.Call]) -> bool:
+    """By the source, as the live values are from before the move. The calls in `returned` bring theirs back."""
+    is_back = any(call in dataflow.upstream(evidence.program, node) for call in returned)
+    return bool(placement.on_device(replace(evidence, namespace=None), node).value) and not is_back
 
 
 def _is_cpu_call(evidence: Evidence, call: ast.Call) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.live import moves
 from portnb.live.moves import Variable
 from portnb.rules import Evidence
@@ -20,7 +20,7 @@ def refused(evidence: Evidence, nodes: list[tree.T], *errors: str) -> list[tree.
         node
         for node in nodes
         if not flow.is_guarded(program, node, "RuntimeError", *errors)
-        and not placement.only_with_accelerator(program, node)
+        and not gpu.is_skipped_here(program, node)
     ]
 
 

@@ -18,7 +18,7 @@ import ast
 import re
 from functools import partial
 
-from portnb.facts import placement
+from portnb.facts import gpu, placement
 from portnb.fixes import kernels, wrapping
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
@@ -63,7 +63,7 @@ def _cpu_only(evidence: Evidence) -> list[ast.Call]:
     """The calls that seed, save or restore the CPU's generator, and not the device's."""
     program = evidence.program
     calls = (call for call in program.calls(*_FIXES) if not pasting.is_pasted(call))
-    return [call for call in calls if not placement.only_with_accelerator(program, call)]
+    return [call for call in calls if not gpu.is_skipped_here(program, call)]
 
 
 def _findings(evidence: Evidence, draw: str) -> Findings:

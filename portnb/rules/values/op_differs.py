@@ -12,7 +12,7 @@
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
 | `==`, `>=` and their kind with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
-| `embedding`, `index_select` and their kind | kill the process, given indices straight from `max` or `sort` | a kernel |
+| `embedding`, `index_select` and their kind | die of indices straight from `max` or `sort` | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |

@@ -10,12 +10,6 @@ from portnb.source import scopes, tree
 from portnb.source.program import Program
 
 
-def mentions(program: Program, pattern: str) -> bool:
-    """Whether the user wrote something in any cell, or in a helper file in reach. Fixes do not count."""
-    helpers = {cell for statement in program.statements if (cell := tree.cell_of(statement)).path}
-    return any(re.search(pattern, cell.original.text) for cell in (*program.mentioning(pattern), *helpers))
-
-
 def nodes_near(program: Program, pattern: str, kind: type[tree.T]) -> Iterator[tree.T]:
     """The nodes of a type in the cells whose text holds a pattern, in the order of the notebook."""
     for cell in program.mentioning(pattern):

@@ -67,7 +67,7 @@ def named_earlier(evidence: Evidence) -> Findings:
     program = evidence.program
     for node in _later_cores(program):
         if evidence.namespace is None:
-            if _history.mentions(program, "COLAB_TPU_ADDR|XRT_|xrt_|env-setup|cloud-tpu-client"):
+            if program.mentions("COLAB_TPU_ADDR|XRT_|xrt_|env-setup|cloud-tpu-client"):
                 yield from _missing(evidence, node, 1)
         elif program.has_run(node):
             yield from _missing(evidence, node, xla_cores.count())

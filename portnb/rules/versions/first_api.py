@@ -44,7 +44,7 @@ _GONE = "belongs to the first torch_xla API, which has been removed"
 @on_source(phase="versions", after="renamed-api")
 def first_api(evidence: Evidence) -> Findings:
     program = evidence.program
-    if not _history.mentions(program, "|".join(_NAMES)):
+    if not program.mentions("|".join(_NAMES)):
         return
     yield from _imports(evidence)
     for call in program.nodes(ast.Call):

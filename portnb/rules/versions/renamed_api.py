@@ -128,7 +128,7 @@ def _is_used(program: Program, alias: ast.alias) -> bool:
 @on_source(phase="versions", after="xrt-settings")
 def old_names(evidence: Evidence) -> Findings:
     program = evidence.program
-    if not _history.mentions(program, "torch_xla"):
+    if not program.mentions("torch_xla"):
         return
     nodes: list[ast.Attribute | ast.Name] = [*program.nodes(ast.Attribute), *program.nodes(ast.Name)]
     for node in nodes:
@@ -166,7 +166,7 @@ def _old_meaning(program: Program, node: ast.expr) -> str:
 @on_source(phase="versions", after="xrt-settings")
 def old_arguments(evidence: Evidence) -> Findings:
     program = evidence.program
-    if not _history.mentions(program, "torch_xla"):
+    if not program.mentions("torch_xla"):
         return
     bare = [change.now for change in changes().values() if change.drop_arguments]
     for call in program.calls(*bare, f"{_XM}.get_local_ordinal", f"{_XM}.get_xla_supported_devices"):

@@ -22,7 +22,6 @@ from portnb.facts import removal
 from portnb.facts.library import XRT_SETTINGS
 from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.rules.versions import _history
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -42,9 +41,7 @@ def xrt_settings(evidence: Evidence) -> Findings:
         if program.has_run(use) or flow.is_guarded(program, use, "KeyError", "AssertionError"):
             continue
         name = next(XRT_SETTINGS.finditer(tree.text(use)))[0]
-        if name == "TPU_NAME" and (
-            isinstance(use, ast.Call) or not _history.mentions(program, "torch_xla|XRT_")
-        ):
+        if name == "TPU_NAME" and (isinstance(use, ast.Call) or not program.mentions("torch_xla|XRT_")):
             continue
         cause = (
             f"`{name}` belonged to XRT, which reached the TPU over the network. Today's runtime does not "
@@ -123,7 +120,7 @@ def _is_about_xla(program: Program, test: ast.expr) -> bool:
     if re.search(r"\b(tf|tensorflow|jax)\b", code):
         return False
     own = re.search(r"xla|\braise\b|\bexit\b", code) is not None
-    return own or _history.mentions(program, "torch_xla")
+    return own or program.mentions("torch_xla")
 
 
 def _is_behind_test(program: Program, use: ast.expr) -> bool:
