@@ -83,8 +83,13 @@ class Names:
         """A variable name that the user's code does not use."""
         candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         return next(
-            candidate for candidate in candidates if not any(self.program.every_binding(candidate, at))
+            c for c in candidates if not (any(self.program.every_binding(c, at)) or self._is_unseen(c, at))
         )
+
+    def _is_unseen(self, name: str, at: ast.AST) -> bool:
+        """Whether a name that no cell binds may have come from a `*` import or a script."""
+        is_live = name in (self._namespace or ()) and self.program.mentions(r"import \*|%run")
+        return is_live or bool(self.program.starred(name, at))
 
     def device(self, at: ast.AST) -> str:
         """The user's own variable for the XLA device, if one is in sight. Otherwise `torch_xla.device()`."""
@@ -135,7 +140,7 @@ class Names:
         name = definition.name  # type: ignore[attr-defined]
         if bindings := list(self.program.every_binding(name, at)):
             return any(pasting.signature(binding) != pasting.signature(definition) for binding in bindings)
-        return bool(self.program.starred(name, at))
+        return self._is_unseen(name, at)
 
     def need(self, code: str, at: ast.AST) -> None:
         """Add an import or a definition at top level, above a place."""

@@ -15,6 +15,7 @@ _FAR = 30  # standard deviations from zero, at which XLA's normalised output is 
 _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
 _LOOKS, _MOST_LOOKS = 2, 64  # at the values of one shape, and of all
+_LEAST_SHARE, _COMPARISONS = 1e-3, {f"aten::{op}" for op in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
@@ -22,12 +23,16 @@ looks: Counter[Any] = Counter()  # in this cell
 _options: dict[Any, Any] = {}  # for as long as XLA keeps its graphs
 
 
+def _may_look(tensor: Any, question: str) -> bool:
+    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
+        return False
+    looks[key := (question, tensor.shape, tensor.dtype)] += 1
+    return looks[key] <= _LOOKS and len(looks) <= _MOST_LOOKS
+
+
 def _data(tensor: Any, question: str) -> list[Any]:
     """A tensor, or the data that a few ops are about to make it from, on the CPU. No graph is run to read those."""
-    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
-        return []
-    looks[key := (question, tensor.shape, tensor.dtype)] += 1
-    if looks[key] > _LOOKS or len(looks) > _MOST_LOOKS:
+    if not _may_look(tensor, question):
         return []
     is_small = not xla.needs_graph(tensor) or len(xla.graph_ops(tensor)) <= _SMALL_GRAPH
     parts = xla.graph_inputs(tensor) if is_small else []
@@ -74,7 +79,7 @@ def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     if op.startswith("addc"):
         return not _is_fraction(args[1]) and value % 1 != 0
     first, *others = args[op == "where" :]
-    if op in ("where", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
+    if op in ("where", "bitwise_and", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
         return first.dtype != lookup("torch.result_type")(first, *others)
     return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
 
@@ -93,6 +98,10 @@ def _misses_an_equal(op: str, x: Any, number: Any) -> bool:
         return False
     if op.startswith(("eq", "ne")):
         return True
+    if abs(number) < _LEAST_SHARE:  # a tolerance
+        return False
+    if not x.dim() and _may_look(x, f"share {number}") and _COMPARISONS.intersection(xla.graph_ops(x)[-8:]):
+        return True  # an accuracy
     data = _data(x, f"holds {number}")
     arrays = [part for part in data if part.dim()]
     return any((part == number).any() for part in data) or (bool(arrays) and all(map(_is_whole, arrays)))
@@ -149,6 +158,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_reused_graphs": _has_another_option,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
+    "correct_fill_diagonal": lambda op, x, *args: x._is_view(),
     "correct_histc": lambda op, x, *args: not _is_fraction(x),
     "correct_grouped_mm": lambda op, *args: True,
     "correct_unbatched_loss": lambda op, scores, *_: scores.dim() == 1,

@@ -120,7 +120,7 @@ def correct_promotion() -> None:
         register_for_xla(op.default, promoted)
     for op in (aten.addcmul_, aten.addcdiv_):
         register_for_xla(op.default, promoted)
-    for op in (aten.remainder, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
+    for op in (aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
         register_for_xla(op.Scalar, promoted)
         register_for_xla(op.Tensor, promoted)
     register_for_xla(
@@ -312,6 +312,12 @@ def correct_unbatched_loss() -> None:
         return original(scores[None], label.reshape(-1), *args).squeeze()
 
     register_for_xla(torch.ops.aten.nll_loss.default, nll_loss)
+
+
+def correct_fill_diagonal() -> None:
+    """On XLA `fill_diagonal_` of a slice fails, or fills other places. This fills a copy, and writes that back."""
+    op = torch.ops.aten.fill_diagonal_.default
+    register_for_xla(op, lambda fill, x, *args: x.copy_(fill(x.clone(), *args)))
 
 
 def correct_histc() -> None:

@@ -432,6 +432,28 @@ FORMS = {
             MOVE
             opt.zero_grad(); F.mse_loss(model(x) * w, y).backward(); opt.step()
     """,
+    ("op-differs", "codes from the nearest of a table"): """
+        book = nn.Embedding(5, 2)
+        CHOOSE
+        book.to(device); opt = torch.optim.SGD([*model.parameters(), *book.parameters()], lr=0.1)
+        for x, y in batches * 2:
+            MOVE
+            z = model(x); _, k = (z[:, None] - book.weight).pow(2).sum(-1).min(1); q = book(k)
+            opt.zero_grad(); (F.mse_loss(z + (q - z).detach(), y) + F.mse_loss(q, z.detach())).backward()
+            opt.step()
+    """,
+    ("op-differs", "an accuracy that just meets its goal"): """
+        CHOOSE
+        hits = (model(torch.randn(10, 3).to(device))[:, 0] * 0 + torch.arange(10).to(device)) < 7
+        good = bool(hits.float().mean() >= 0.7)
+    """,
+    ("device-seed", "a fork as a decorator"): """
+        CHOOSE
+        _x = torch.ones(64).to(device)
+        @torch.random.fork_rng(devices=[])
+        def _f(): return F.dropout(_x).cpu()
+        same = bool((_f() == _f()).all())
+    """,
 }
 
 

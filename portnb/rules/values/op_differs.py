@@ -6,7 +6,7 @@
 | op | on XLA | the fix |
 | --- | --- | --- |
 | `cumsum` of booleans or small integers | keeps their dtype | widen them first, or a kernel |
-| `clamp`, `where`, `%`, `addcmul`, `<<`, `^`, `bitwise_or` | keep the narrower of two dtypes | a kernel |
+| `clamp`, `where`, `%`, `addcmul`, `<<`, `&`, `^`, `bitwise_or` | keep the narrower of two dtypes | a kernel |
 | `//` | divides as float32, so is wrong from 2²⁴ on | a kernel, where the data is that large |
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
@@ -17,6 +17,7 @@
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
+| `fill_diagonal_` of a slice | fails, or fills other places | a kernel |
 | `histc` of integers | fails | a kernel |
 | `grouped_mm`, in a mixture of experts | kills the process | a kernel, in which every expert takes every row |
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
@@ -60,6 +61,7 @@ _KERNELS = {
     "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
+    "correct_fill_diagonal": "fails on a slice, or fills other places",
     "correct_histc": "fails on integers",
     "correct_grouped_mm": "kills the process",
     "correct_unbatched_loss": "kills the process if the scores have no batch axis",

@@ -199,6 +199,13 @@ def test_a_checkpoint_with_an_optimizer_is_wrapped_once(nb):
     nb.run('assert torch.load("all.pt")["net"]["bias"].is_cpu')
 
 
+def test_a_name_from_a_star_import_is_not_overwritten(nb):
+    nb.run('open("own.py", "w").write("def to_cpu(x): return 5")\nfrom own import *')
+    nb.run("w = torch.ones(2).to(device)")
+    assert "to_cpu_ported(" in nb.port('torch.save((w, [1]), "w.pt")').source
+    nb.run('assert to_cpu(1) == 5 and torch.load("w.pt")[0].is_cpu')
+
+
 def test_a_whole_module_is_saved_from_the_cpu(nb):
     nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(model, 'whole.pt')")
     nb.run("assert torch.load('whole.pt', weights_only=False)[0].weight.device.type == 'cpu'")

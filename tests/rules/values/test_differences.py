@@ -32,6 +32,9 @@ OPS_THAT_DIFFER = [
     "torch.cumsum(x.ne(0).byte().flatten(), dim=0)",
     "(lambda *masks: torch.stack(masks))(x > 0, x > 1).cumsum(-1)",
     "(x > 0).count_nonzero()",
+    "(start > 0).to(x.device) & (x * 9).long()",
+    "(x * 2)[1, 2].fill_diagonal_(7)",
+    "(lambda y: (y[:, 1:2].fill_diagonal_(7), y)[1])(x[0, 0] * 2)",
     "(x[0, 0].abs() + 99).byte().trace()",
     "x.diagonal(1)",
     "F.max_pool2d(x, 2, 2, dilation=2)",
@@ -346,6 +349,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
         ordered = x > 0.1, x.sigmoid() <= 0.3, x.index_fill(1, torch.tensor([1]).to(device), 0), F.celu(x)
         looked_up = F.embedding(x[0, 0].argmax(1), x[0, 0]), F.embedding(x[0].max(1)[1], x[0, 0])
+        filled, both = x[0, 0].clone().fill_diagonal_(0), (x > 0) & (x < 1)
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
         copies = x.clone().copy_(start), x.clone().copy_(x[0]), x.sum().copy_(1), (x > 0) | (x > 1), whole << 2
         volume = torch.slogdet(x), x.logdet(), x.inverse()
@@ -440,6 +444,13 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     named = {*(name for op in OPS for name in op.names.split()), *ELUS}
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
     heard += r"|norm|nn.*(pdist|embedding_bag|pixel_shuffle)|linalg.(svdvals|matrix_rank|matrix_norm)"
+    heard += r"|index_(add|copy|select)"
+    named |= {"resize_", "grid_sampler_3d"}  # their samples read memory that nothing has set
+    named |= {
+        "as_strided",
+        "as_strided_copy",
+        "max_pool2d_with_indices_backward",
+    }  # docs/checks.md lists these
     divide = r"corrcoef|cov|true_divide|gradient|logaddexp|sinc|sgn|.*trap.*|masked.mean"
     for_complex = rf"{divide}|block_diag|cdouble|float_power"
     for_complex += r"|einsum|.*tanh.*|sigmoid|linalg.(.*inv|matrix_power|slogdet)"
