@@ -11,7 +11,7 @@ from portnb.fixes.editor import Editor
 from portnb.live.kernel_faults import call_of
 from portnb.live.kernel_watch import KernelWatch
 from portnb.model import Fix
-from portnb.source import tree
+from portnb.source import pasting, tree
 from portnb.source.program import Program
 
 
@@ -27,15 +27,16 @@ class Call:
 
 def is_written(program: Program, kernel: str) -> bool:
     """An earlier cell's call does not count: that text may not be in the notebook any more."""
-    return f"{kernel}()" in program.cell.text and any(
-        tree.text(call.func) == kernel and not program.has_run(call) for call in program.nodes(ast.Call)
+    calls = program.nodes(ast.Call) if kernel in program.cell.text else []
+    return any(
+        pasting.as_written(tree.text(call.func)) == kernel and not program.has_run(call) for call in calls
     )
 
 
 def register(evidence: Evidence, kernel: str, use: ast.AST, redo: bool = False) -> Fix:
     """Call the recipe above the cell's statement that holds `use`."""
     edit, place = Editor(evidence), tree.top_statement(use)
-    edit.recipe(f"kernels.{kernel.split()[0]}", place)
-    edit.before(place, call_of(kernel))
+    recipe = kernel.split()[0]
+    edit.before(place, call_of(kernel).replace(recipe, edit.recipe(f"kernels.{recipe}", place)))
     live = partial(evidence.observations.of(KernelWatch).correct, kernel) if evidence.ran else None
     return edit.fix("Compute what the CPU computes.", live=live, redo=redo)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,25 +14,25 @@ from portnb.targets import xla
 _FAR = 30  # standard deviations from zero, at which XLA's normalised output is off by 0.001
 _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is off by less than 0.01%
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
-_LOOKS, _MOST_LOOKS = 2, 64  # at the values of one shape, and of all
+_LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape; shapes
 _LEAST_SHARE, _COMPARISONS = 1e-3, {f"aten::{op}" for op in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
-looks: Counter[Any] = Counter()  # in this cell
+looks: dict[str, Counter[Any]] = defaultdict(Counter)  # for each question, in this cell
 _options: dict[Any, Any] = {}  # for as long as XLA keeps its graphs
 
 
-def _may_look(tensor: Any, question: str) -> bool:
-    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla:
+def _may_look(tensor: Any, question: str, number: float = 0) -> bool:
+    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla or len(looks[question]) >= _MOST_LOOKS:
         return False
-    looks[key := (question, tensor.shape, tensor.dtype)] += 1
-    return looks[key] <= _LOOKS and len(looks) <= _MOST_LOOKS
+    looks[question][key := (number, tensor.shape, tensor.dtype)] += 1
+    return looks[question][key] <= _LOOKS
 
 
-def _data(tensor: Any, question: str) -> list[Any]:
+def _data(tensor: Any, question: str, number: float = 0) -> list[Any]:
     """A tensor, or the data that a few ops are about to make it from, on the CPU. No graph is run to read those."""
-    if not _may_look(tensor, question):
+    if not _may_look(tensor, question, number):
         return []
     is_small = not xla.needs_graph(tensor) or len(xla.graph_ops(tensor)) <= _SMALL_GRAPH
     parts = xla.graph_inputs(tensor) if is_small else []
@@ -100,9 +100,9 @@ def _misses_an_equal(op: str, x: Any, number: Any) -> bool:
         return True
     if abs(number) < _LEAST_SHARE:  # a tolerance
         return False
-    if not x.dim() and _may_look(x, f"share {number}") and _COMPARISONS.intersection(xla.graph_ops(x)[-8:]):
+    if not x.dim() and _may_look(x, "share", number) and _COMPARISONS.intersection(xla.graph_ops(x)[-8:]):
         return True  # an accuracy
-    data = _data(x, f"holds {number}")
+    data = _data(x, "equal", number)
     arrays = [part for part in data if part.dim()]
     return any((part == number).any() for part in data) or (bool(arrays) and all(map(_is_whole, arrays)))
 
@@ -154,7 +154,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_right_shift": lambda op, x, bits: x.dtype.is_signed,
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
     "correct_comparisons": _misses_an_equal,
-    "correct_indices": _mistakes_indices,
+    "correct_index_ops": _mistakes_indices,
     "correct_reused_graphs": _has_another_option,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),

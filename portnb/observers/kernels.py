@@ -19,7 +19,8 @@ from portnb.source import pasting, tree
 
 
 def _is_pasted(name: str, variables: Mapping[str, Any]) -> bool:
-    return pasting.is_pasted_function(variables.get(name.split()[0]))
+    recipe = name.split()[0]
+    return pasting.is_pasted_function(variables.get(recipe + pasting.SUFFIX, variables.get(recipe)))
 
 
 class Kernels(Observer):
@@ -44,7 +45,8 @@ class Kernels(Observer):
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()
-        name = isinstance(statement, ast.Expr) and self._by_line.get(tree.text(statement).replace("'", '"'))
+        line = tree.text(statement).replace("'", '"') if isinstance(statement, ast.Expr) else ""
+        name = self._by_line.get(line.replace(f"{pasting.SUFFIX}(", "("))
         if name and _is_pasted(name, frame.f_globals):
             self._watch.correct(name)
 

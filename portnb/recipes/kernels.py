@@ -206,7 +206,7 @@ def correct_comparisons() -> None:
         register_for_xla(getattr(torch.ops.aten, name + "_").Scalar, compare)
 
 
-def correct_indices() -> None:
+def correct_index_ops() -> None:
     """XLA dies of indices straight from `max` or `sort`. It may also ignore a negative one, or reuse an old `dim`."""
 
     def along(

@@ -48,7 +48,7 @@ def renamed(code: str, names: list[str]) -> str:
     return re.sub(rf"(?<![\w.])({'|'.join(names)})\b", rf"\1{SUFFIX}", code) if names else code
 
 
-def _as_written(text: str) -> str:
+def as_written(text: str) -> str:
     return re.sub(rf"{SUFFIX}\b", "", text).replace("\r", "")
 
 
@@ -65,7 +65,7 @@ def signature(node: ast.AST) -> list[str] | None:
 
 def imports_of(definition: str) -> list[str]:
     """The imports that a pasted definition relies on."""
-    definition = _as_written(definition)
+    definition = as_written(definition)
     name = ast.parse(definition).body[0].name  # type: ignore[attr-defined]
     module = next(path.stem for path in sorted(_FOLDER.glob("*.py")) if definition in _module(path.stem).text)
     return [code for code in recipe_code(f"{module}.{name}") if code.startswith("import ")]
@@ -82,7 +82,7 @@ def is_pasted_function(live: object) -> bool:
     return (
         type(live) is FunctionType
         and bool(doc)
-        and f"\ndef {name}(" in _all_text()
+        and f"\ndef {as_written(name)}(" in _all_text()
         and str(doc) in _all_text()
     )
 
@@ -92,4 +92,4 @@ def is_pasted(node: ast.AST) -> bool:
     top = tree.top_statement(node)
     described = isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)) and ast.get_docstring(top) is not None
     is_move = getattr(top, "name", "") in MOVES and "makes new parameters on XLA" in tree.text(top)
-    return described and (is_move or "\n" + _as_written(tree.text(top)) in _all_text())
+    return described and (is_move or "\n" + as_written(tree.text(top)) in _all_text())

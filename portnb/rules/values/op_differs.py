@@ -57,7 +57,7 @@ _KERNELS = {
     "correct_devices": "ignores the argument that is on the CPU",
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
     "correct_comparisons": "compares with this number as float64, so that nothing equals it",
-    "correct_indices": "dies of indices straight from `max` or `sort`, and may misread a negative one or `dim`",
+    "correct_index_ops": "dies of indices straight from `max` or `sort`, and may misread a negative one or `dim`",
     "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",

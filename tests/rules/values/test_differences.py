@@ -381,6 +381,13 @@ def test_a_ported_cell_registers_its_kernel_in_a_new_session(nb, new_shell):
     fresh.run("assert low.max() == start.long().to(device).clamp(min=9.5).max() == 9.5")
 
 
+def test_a_kernel_whose_name_is_taken(new_shell):
+    cell = (
+        "correct_comparisons = 3\ngot = (start.to(WHERE).clamp(max=0.1) == 0.1).cpu() * correct_comparisons"
+    )
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
+
+
 def test_a_kernel_of_the_users_own_stays(nb):
     nb.run(SETUP + "torch.library.impl('aten::elu_backward', 'AutogradXLA', lambda grad, *rest: grad * 7)")
     assert nb.port("x = start.to(device).requires_grad_()\nF.elu(x).sum().backward()").findings == []
