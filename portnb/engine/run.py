@@ -79,8 +79,12 @@ class Run:
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
             error = interruption
-        finally:
-            self._finish()
+        while True:  # no `suppress`, whose own calls an Interrupt could hit
+            try:
+                self._finish()
+                break
+            except KeyboardInterrupt:
+                continue
         if error:
             error.__traceback__ = stack.users_traceback(error.__traceback__)
             self.recovery.report(error)
@@ -133,14 +137,9 @@ class Run:
     def _finish(self) -> None:
         """Take back every hook. Each step can be repeated, so an Interrupt only delays it."""
         steps = [self.runtime.close, *(o.finish for o in self.dispatcher.observers), self.recovery.finish]
-        steps += [self.functions.release, self._forget_hidden_variables]
-        while steps:
-            try:
-                with self.contained("clean-up"):
-                    steps[0]()
-                del steps[0]
-            except KeyboardInterrupt:
-                continue
+        for step in (*steps, self.functions.release, self._forget_hidden_variables):
+            with self.contained("clean-up"):
+                step()
 
     # What observers may ask
 

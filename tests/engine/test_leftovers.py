@@ -55,6 +55,13 @@ def test_an_interrupt_at_any_moment_leaves_everything_in_order(nb):
     assert interrupted > 10
 
 
+def test_an_interrupt_as_the_clean_up_begins(nb):
+    nb.run(SETUP)
+    nb.run("is_in_the_run = lambda frame: frame.f_code.co_qualname == 'Run._finish'\ninterrupt_at(1)")
+    nb.attempt("%%port_tpu --quiet\nfor _ in range(2):\n    step()")
+    nb.run("assert sys.getprofile() is None and settings() == before, settings()")
+
+
 def test_reports_and_errors_pin_no_tensors(nb):
     nb.run(
         SETUP + "\nalive = weakref.WeakSet()\ndef big():\n    alive.add(t := torch.ones(9, 2))\n    return t"
