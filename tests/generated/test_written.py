@@ -450,6 +450,14 @@ def test_a_view_of_the_weights_is_not_left_behind_by_a_move_that_was_skipped():
     assert verdict.outcome in ACCEPTABLE, verdict.detail
 
 
+def test_nor_where_the_ported_cell_only_defines_the_step():
+    earlier = "if torch.cuda.is_available():\n    model.cuda()\nBUILD\nrow = model[2].weight.detach()[0]"
+    made = after_a_plain_cell(earlier, "def fit(x, y):\n    x, y = x.cuda(), y.cuda()\n    STEP")
+    later = notebook("fit(*batches[0])\ntotal = row.sum().item()").cells[1]
+    verdict = judge(replace(made, cells=(*made.cells, later)))
+    assert verdict.outcome in ACCEPTABLE, verdict.detail
+
+
 TRANSPOSED_TIE = (
     "model.extend([nn.Linear(2, 3), nn.Linear(3, 2)])\nmodel[4].weight = nn.Parameter(model[3].weight.t())\n"
 )

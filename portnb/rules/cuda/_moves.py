@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from portnb.facts import effects, gpu, placement, sharing
+from portnb.facts import effects, gpu, placement, sharing, training
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects
@@ -129,6 +129,8 @@ def catch_up(edit: Editor, calls: Sequence[ast.Call]) -> Live | None:
         is_changed = effects.cell_changes(evidence, value)
         tensors = [tensor for tensor in objects.tensors_in(value) if tensor.is_cpu and is_changed]
         if objects.is_module(value):
+            if training.optimizer_steps(evidence):  # also in a function that a later cell will call
+                tensors = [tensor for tensor in objects.tensors_in(value) if tensor.is_cpu]
             edit.require(~sharing.has_views_since_a_move(evidence, tensors))
         elif tensors and not sharing.has_views(evidence, tensors).is_no:
             continue  # it stays with its views, until a statement needs it on the device
