@@ -128,7 +128,7 @@ class Shell:
         assert result.error is None, f"{result.error}\n{result.output}"
         return result
 
-    def port(self, code, options="", fails=False, converges=True):
+    def port(self, code, options="", fails=False):
         """Run a cell under `%%port_tpu`. It must fail only if `fails`; None allows either."""
         result = self.attempt(f"%%port_tpu {options}\n" + textwrap.dedent(code).strip("\n"))
         assert result.error != "the kernel died"
@@ -136,7 +136,7 @@ class Shell:
         assert fails is None or (result.error is not None) == fails, f"{result.error}\n{result.output}"
         notes = result.report["notes"] if result.report else []
         assert not [note for note in notes if "crashed" in note or "could not be" in note], result.output
-        assert not converges or "kept leading to more fixes" not in result.output, result.output
+        assert "kept leading to more fixes" not in result.output, result.output
         return result
 
     def cells(self):

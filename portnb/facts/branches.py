@@ -153,7 +153,7 @@ class Branches:
         """`x` for `x.cuda()`, `x.to(device)`, `DataParallel(x)` and `x.module`."""
         if not isinstance(node, ast.Call):
             return node.value if isinstance(node, ast.Attribute) and node.attr == "module" else None
-        if _WRAPPERS.fullmatch(self.program.called(node)) or placement.is_pasted_move(node):
+        if _WRAPPERS.fullmatch(self.program.called(node)) or placement.is_pasted_move(self.program, node):
             return tree.argument(node, 0, "module")
         casts = tree.method_name(node) == "to" and (len(node.args) > 1 or tree.keyword(node, "dtype"))
         return tree.receiver(node) if self._is_move(node) and not casts else None

@@ -85,7 +85,7 @@ def is_xla(evidence: Evidence, node: ast.expr) -> bool:
 
 def device_argument(program: Program, call: ast.Call) -> ast.expr | None:
     """What may be the device in `x.to(device)`, `torch.zeros(..., device=device)` or `set_default_device`."""
-    if is_pasted_move(call):
+    if is_pasted_move(program, call):
         return tree.argument(call, 1, "device")
     by_position = (
         tree.method_name(call) in ("to", "to_empty") or program.called(call) == "torch.set_default_device"
@@ -109,6 +109,11 @@ def destination(evidence: Evidence, call: ast.Call) -> str:
         if device_kinds(evidence.program, given) == {"cpu"}
         else ""
     )
+
+
+def copies_to_cpu(program: Program, node: ast.AST) -> bool:
+    """Whether some code calls `.cpu()`, itself or in a function of the notebook's."""
+    return any(tree.method_name(inner) == "cpu" for inner in flow.runs(program, [node]))
 
 
 def on_device(evidence: Evidence, node: ast.expr) -> Answer:
@@ -200,11 +205,11 @@ def _moves_before(evidence: Evidence, node: ast.expr) -> list[ast.Call]:
     program = evidence.program
     is_live = evidence.value(node) is not MISSING
     if "moves" not in program.cache:
-        pasted = filter(is_pasted_move, program.nodes(ast.Call))
+        pasted = (call for call in program.nodes(ast.Call) if is_pasted_move(program, call))
         program.cache["moves"] = [*program.methods("to", "cpu"), *pasted]
     found = []
     for call in program.cache["moves"]:
-        moved = call.args[0] if is_pasted_move(call) else tree.receiver(call)
+        moved = call.args[0] if is_pasted_move(program, call) else tree.receiver(call)
         if not (isinstance(tree.parent(call), ast.Expr) and tree.same(moved, node)):
             continue
         if tree.function_of(call) is tree.function_of(node):
@@ -212,7 +217,7 @@ def _moves_before(evidence: Evidence, node: ast.expr) -> list[ast.Call]:
         else:
             applies = tree.function_of(call) is None
         if applies and program.means_the_same(moved, node) and not (is_live and program.has_run(call)):
-            found += [call] if is_pasted_move(call) or destination(evidence, call) else []
+            found += [call] if is_pasted_move(program, call) or destination(evidence, call) else []
     return sorted(found, key=program.order)
 
 
@@ -284,8 +289,9 @@ def uses_xla(evidence: Evidence) -> bool:
     return program.cache["uses xla"]
 
 
-def is_pasted_move(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Name) and call.func.id in pasting.MOVES and bool(call.args)
+def is_pasted_move(program: Program, call: ast.Call) -> bool:
+    is_named = pasting.name_called(call) in pasting.MOVES and bool(call.args)
+    return is_named and all(map(pasting.is_pasted, program.bindings(tree.text(call.func), call)))
 
 
 def of_every_cell(evidence: Evidence) -> Evidence:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import dataflow, effects, placement
+from portnb.facts import dataflow, effects
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no, unknown, yes
 from portnb.facts.evaluation import ADDERS, Scope
@@ -43,28 +42,26 @@ def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
     ]
 
 
+def in_memory_of(tensors: Sequence[Any], held: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Those of some variables' tensors and arrays that are in the memory of these tensors."""
+    places = frozenset(place for tensor in tensors for place in known.memory_of(tensor))
+    shared = ((name, item) for name, item in held if known.overlap(frozenset(known.memory_of(item)), places))
+    return shared if tensors else iter(())
+
+
 def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
     """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
+    own, held = set(map(id, tensors)), in_memory_of(tensors, live.by_variable(evidence.variables))
+    return would_come_apart(tensors, (name for name, item in held if id(item) not in own))
+
+
+def would_come_apart(tensors: Sequence[Any], left_behind: Iterable[str]) -> Answer:
+    """Whether a move would part these tensors from each other, or from one of some variables."""
     if len(tensors) > 1 and live.overlapping(tensors):
         return yes("two of its tensors share their memory, and would come apart", "observed")
-    own, places = set(map(id, tensors)), frozenset(p for tensor in tensors for p in known.memory_of(tensor))
-    for name, item in live.by_variable(evidence.variables) if tensors else ():
-        if id(item) not in own and known.overlap(frozenset(known.memory_of(item)), places):
-            return yes(f"`{name}` shares its memory, and would no longer follow it", "observed")
+    for name in left_behind:
+        return yes(f"`{name}` shares its memory, and would no longer follow it", "observed")
     return no(basis="observed")
-
-
-def has_views_since_a_move(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
-    """For tensors whose earlier move did nothing. What `.cpu()` or `.numpy()` gave is a copy on a GPU too."""
-    if not tensors:
-        return no(basis="observed")
-    program = placement.of_every_cell(evidence).program
-    ran = (s for s in program.statements if evidence.program.has_run(s) and not isinstance(s, tree.FUNCTIONS))
-    copied = {
-        name for s in ran if re.search(r"\.(cpu|numpy)\(", tree.text(s)) for name in tree.names_written(s)
-    }
-    others = {name: value for name, value in (evidence.namespace or {}).items() if name not in copied}
-    return has_views(replace(evidence, namespace=others), tensors)
 
 
 def is_temporary(evidence: Evidence, node: ast.expr) -> bool:
@@ -151,9 +148,8 @@ def _is_held(evidence: Evidence, node: ast.expr, rebound: str) -> bool:
     home = tree.function_of(node) or (tree.top_statement(node) if rebound else node)
     if not _is_made_by(evidence, memory(evidence, node), home):
         return True
-    places = frozenset(p for t in objects.tensors_in(evidence.value(node)) for p in known.memory_of(t))
-    others = (item for name, item in live.by_variable(evidence.namespace or {}) if name != rebound)
-    return any(known.overlap(frozenset(known.memory_of(item)), places) for item in others)
+    held = in_memory_of(objects.tensors_in(evidence.value(node)), live.by_variable(evidence.namespace or {}))
+    return any(name != rebound for name, _ in held)
 
 
 def _afterwards(

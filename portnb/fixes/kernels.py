@@ -28,9 +28,7 @@ class Call:
 def is_written(program: Program, kernel: str) -> bool:
     """An earlier cell's call does not count: that text may not be in the notebook any more."""
     calls = program.nodes(ast.Call) if kernel in program.cell.text else []
-    return any(
-        pasting.as_written(tree.text(call.func)) == kernel and not program.has_run(call) for call in calls
-    )
+    return any(pasting.name_called(call) == kernel and not program.has_run(call) for call in calls)
 
 
 def register(evidence: Evidence, kernel: str, use: ast.AST, redo: bool = False) -> Fix:

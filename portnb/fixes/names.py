@@ -120,7 +120,7 @@ class Names:
         A definition whose name the user has given to something else gets another.
         """
         codes = pasting.recipe_code(dotted)
-        taken = [own.name for code in codes if self._is_taken(own := ast.parse(code).body[0], at)]  # type: ignore[attr-defined]
+        taken = [name for name in pasting.defined_in("\n".join(codes)) if self._is_taken(name, at)]
         for code in (pasting.renamed(code, taken) for code in codes):
             statement = ast.parse(code).body[0]
             if isinstance(statement, ast.Import):
@@ -133,13 +133,10 @@ class Names:
                 self.need(code, at)
         return pasting.renamed(dotted.rpartition(".")[2], taken)
 
-    def _is_taken(self, definition: ast.stmt, at: ast.AST) -> bool:
-        """By anything but that recipe, in any of its versions."""
-        if isinstance(definition, ast.Import):
-            return False
-        name = definition.name  # type: ignore[attr-defined]
+    def _is_taken(self, name: str, at: ast.AST) -> bool:
+        """By anything but that recipe, word for word."""
         if bindings := list(self.program.every_binding(name, at)):
-            return any(pasting.signature(binding) != pasting.signature(definition) for binding in bindings)
+            return not all(tree.top_statement(b) is b and pasting.is_pasted(b) for b in bindings)
         return self._is_unseen(name, at)
 
     def need(self, code: str, at: ast.AST) -> None:

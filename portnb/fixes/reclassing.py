@@ -20,10 +20,9 @@ from portnb.source.program import Program
 def recipe_object(dotted: str, variables: Mapping[str, Any] | None = None) -> Any:
     """The recipe `module.name`: the copy that a fix has pasted among these variables, or else portnb's own."""
     module, _, name = dotted.partition(".")
-    for pasted in (name + pasting.SUFFIX, name):
-        if variables and pasted in variables:
-            return variables[pasted]
-    return getattr(importlib.import_module(f"portnb.recipes.{module}"), name)
+    return pasting.among(variables or {}, name) or getattr(
+        importlib.import_module(f"portnb.recipes.{module}"), name
+    )
 
 
 def heir(layer: Any, base: type) -> type:

@@ -10,7 +10,7 @@ from typing import Any
 from portnb.facts.evidence import MISSING, Evidence
 from portnb.fixes.editor import Editor, Live
 from portnb.fixes.reclassing import recipe_object
-from portnb.source import tree
+from portnb.source import pasting, tree
 
 
 def _wrappers(node: ast.expr) -> list[ast.Call]:
@@ -23,7 +23,7 @@ def _wrappers(node: ast.expr) -> list[ast.Call]:
 
 
 def is_wrapped(node: ast.expr, recipe: str) -> bool:
-    return any(tree.text(call.func) == recipe.partition(".")[2] for call in _wrappers(node))
+    return any(pasting.name_called(call) == recipe.partition(".")[2] for call in _wrappers(node))
 
 
 def made(evidence: Evidence, node: ast.expr) -> Any:

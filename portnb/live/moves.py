@@ -63,6 +63,18 @@ def moved(value: Any, device: Any, *, copy: bool = True) -> Any:
     return value
 
 
+def start_within(view: Any, tensor: Any) -> int | None:
+    """Where a view begins among a CPU tensor's elements, if it is one run of them and outside any graph."""
+    if not objects.is_tensor(view) or view.requires_grad or view.dtype != tensor.dtype:
+        return None
+    if not all(
+        t.is_cpu and t.layout == objects.lookup("torch.strided") and t.is_contiguous() for t in (view, tensor)
+    ):
+        return None
+    start = (view.data_ptr() - tensor.data_ptr()) // tensor.element_size()
+    return start if 0 <= start <= tensor.numel() - view.numel() else None
+
+
 class Variable:
     """A place that holds a value: a name in a frame or a namespace, an attribute, or an item."""
 
@@ -100,8 +112,35 @@ class Variable:
 
         return undo if self.lasts else None
 
-    def move(self, device: Any, *, copy: bool = True) -> Undo | None:
-        """Move what the variable holds. The undo moves back whatever it holds by then."""
+    def move(self, device: Any, *, copy: bool = True, views: Iterable[Any] = ()) -> Undo | None:
+        """Move what the variable holds, with views of it. The undo moves back whatever it holds by then."""
+        links = [
+            (weakref.ref(view), index, start)
+            for index, tensor in enumerate(objects.tensors_in(self.read()))
+            for view in views
+            if (start := start_within(view, tensor)) is not None
+        ]
+        undo = self._move(device, copy)
+        if not links:
+            return undo
+        bases = self._link(links)
+
+        def undo_both() -> None:
+            same = list(map(id, objects.tensors_in(self.read()))) == [id(base()) for base in bases]
+            together([undo])()
+            self._link(links if same else [])
+
+        return undo_both
+
+    def _link(self, links: list[tuple[Any, int, int]]) -> list[Any]:
+        tensors = objects.tensors_in(self.read())
+        for reference, index, start in links:
+            if (view := reference()) is not None and view is not tensors[index]:
+                part = tensors[index].detach().view(-1)[start : start + view.numel()]
+                objects.lookup("torch._C._swap_tensor_impl")(view, part.view(view.shape))
+        return list(map(weakref.ref, tensors))
+
+    def _move(self, device: Any, copy: bool) -> Undo | None:
         value = self.read()
         if objects.is_module(value):
             return in_place(value, device)

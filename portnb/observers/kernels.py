@@ -19,8 +19,7 @@ from portnb.source import pasting, tree
 
 
 def _is_pasted(name: str, variables: Mapping[str, Any]) -> bool:
-    recipe = name.split()[0]
-    return pasting.is_pasted_function(variables.get(recipe + pasting.SUFFIX, variables.get(recipe)))
+    return pasting.is_pasted_function(pasting.among(variables, name.split()[0]))
 
 
 class Kernels(Observer):
@@ -46,7 +45,7 @@ class Kernels(Observer):
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()
         line = tree.text(statement).replace("'", '"') if isinstance(statement, ast.Expr) else ""
-        name = self._by_line.get(line.replace(f"{pasting.SUFFIX}(", "("))
+        name = self._by_line.get(pasting.as_written(line))
         if name and _is_pasted(name, frame.f_globals):
             self._watch.correct(name)
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 from portnb.source import scopes, tree
 from portnb.source.cell import Cell
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
-SUFFIX = "_ported"  # for a recipe whose name is taken
+_SUFFIX = "_ported"  # for a recipe whose name is taken
 MOVES = (
     "move_in_place",
     "to_keeping_parameters",
@@ -44,52 +48,66 @@ def recipe_code(dotted: str) -> tuple[str, ...]:
     return tuple(tree.text(statement) for statement in _module(module).tree.body if statement in wanted)
 
 
+def defined_in(code: str) -> list[str]:
+    return re.findall(r"(?m)^(?:def|class) (\w+)", code)
+
+
 def renamed(code: str, names: list[str]) -> str:
-    return re.sub(rf"(?<![\w.])({'|'.join(names)})\b", rf"\1{SUFFIX}", code) if names else code
+    return re.sub(rf"(?<![\w.])({'|'.join(names)})\b", rf"\1{_SUFFIX}", code) if names else code
 
 
 def as_written(text: str) -> str:
-    return re.sub(rf"{SUFFIX}\b", "", text).replace("\r", "")
+    return re.sub(rf"{_SUFFIX}\b", "", text).replace("\r", "")
 
 
-def signature(node: ast.AST) -> list[str] | None:
-    """What the versions of a recipe have in common: a docstring, and its first parameter or its bases."""
-    if not isinstance(node, (ast.FunctionDef, ast.ClassDef)) or ast.get_docstring(node) is None:
-        return None
-    return (
-        list(map(ast.unparse, node.bases))
-        if isinstance(node, ast.ClassDef)
-        else [a.arg for a in node.args.args[:1]]
-    )
+def among(variables: Mapping[str, Any], name: str) -> Any:
+    """What a recipe's name stands for in a namespace, or None."""
+    return variables.get(name + _SUFFIX, variables.get(name))
+
+
+def name_called(node: ast.AST | None) -> str:
+    """The name that a call calls, without what a paste has added to it."""
+    return as_written(node.func.id) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
 
 
 def imports_of(definition: str) -> list[str]:
     """The imports that a pasted definition relies on."""
-    definition = as_written(definition)
-    name = ast.parse(definition).body[0].name  # type: ignore[attr-defined]
-    module = next(path.stem for path in sorted(_FOLDER.glob("*.py")) if definition in _module(path.stem).text)
-    return [code for code in recipe_code(f"{module}.{name}") if code.startswith("import ")]
+    name = as_written(ast.parse(definition).body[0].name)  # type: ignore[attr-defined]
+    codes = (code for module in _homes().get(name, ()) for code in recipe_code(f"{module}.{name}"))
+    return [code for code in codes if code.startswith("import ")]
 
 
 @cache
-def _all_text() -> str:
-    return "".join(path.read_text(encoding="utf-8") for path in _FOLDER.glob("*.py"))
+def _homes() -> dict[str, list[str]]:
+    """The modules that define each name."""
+    found = defaultdict(list)
+    for path in sorted(_FOLDER.glob("*.py")):
+        for name in defined_in(path.read_text(encoding="utf-8")):
+            found[name].append(path.stem)
+    return dict(found)
+
+
+def _originals(name: str) -> list[Any]:
+    name = as_written(name)
+    return [scopes.bound_in(_module(module).tree)[name][0] for module in _homes().get(name, ())]
 
 
 def is_pasted_function(live: object) -> bool:
     """Whether a live function is a recipe that a fix has pasted."""
-    name, doc = getattr(live, "__name__", ""), getattr(live, "__doc__", None)
-    return (
-        type(live) is FunctionType
-        and bool(doc)
-        and f"\ndef {as_written(name)}(" in _all_text()
-        and str(doc) in _all_text()
-    )
+    if type(live) is not FunctionType or not live.__doc__:
+        return False
+    return any(ast.get_docstring(own) == inspect.getdoc(live) for own in _originals(live.__name__))
 
 
 def is_pasted(node: ast.AST) -> bool:
-    """Whether a node stands in a recipe that a fix has pasted. That code is right as it is."""
-    top = tree.top_statement(node)
-    described = isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)) and ast.get_docstring(top) is not None
-    is_move = getattr(top, "name", "") in MOVES and "makes new parameters on XLA" in tree.text(top)
-    return described and (is_move or "\n" + as_written(tree.text(top)) in _all_text())
+    """Whether a node stands in a recipe that a fix has pasted, however it is laid out. That code is right."""
+    return _is_recipe(tree.top_statement(node))
+
+
+@tree.remembered
+def _is_recipe(top: ast.AST) -> bool:
+    if not isinstance(top, (*tree.FUNCTIONS, ast.ClassDef)):
+        return False
+    if top.name in MOVES and "makes new parameters on XLA" in tree.text(top):
+        return True
+    return any(ast.unparse(own) == as_written(ast.unparse(top)) for own in _originals(top.name))

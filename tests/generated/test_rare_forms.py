@@ -336,12 +336,24 @@ FORMS = {
         TRAIN
     """,
     ("portable-checkpoint", "a function of the user's with a recipe's name"): """
-        def to_cpu(t):
-            return t.detach().cpu().numpy().tolist()
+        def to_cpu(value):
+            "A list of numbers."
+            return value.detach().cpu().numpy().tolist()
         CHOOSE
         torch.save({"m": model.state_dict(), "w": [model[0].weight]}, "_c.pt")
         import os; os.remove("_c.pt")
         got = to_cpu(model[0].bias)
+    """,
+    ("optimizer-before-move", "a move of the user's with a recipe's name"): """
+        def move_model(model, device):
+            return model.to(device)
+        move_in_place = "mine"
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        BUILD
+        first = model[0].weight
+        move_model(model, device)
+        TRAIN
+        total = first.sum().item()
     """,
     ("op-differs", "an earlier cell's flag with a recipe's name"): """
         on_cpu = False

@@ -444,18 +444,47 @@ def test_parameters_that_are_held_after_the_move_leave_it_plain(nb):
     assert "device-choice" in result.output and "lost-in-move" not in result.output
 
 
-def test_a_view_of_the_weights_is_not_left_behind_by_a_move_that_was_skipped():
-    earlier = "if torch.cuda.is_available():\n    model.to('cuda')\nBUILD\nrow = model[2].weight.detach()[0]"
-    verdict = judge(after_a_plain_cell(earlier, "for x, y in batches:\n    STEP\ntotal = row.sum().item()"))
+PLACINGS = {
+    "chosen": (DEVICE + "table = torch.zeros(3, 2).to(device)\nmodel.to(device)\n", "MOVE"),
+    "skipped": (
+        "table = torch.zeros(3, 2)\nif torch.cuda.is_available():\n    model.cuda()\n    table = table.cuda()\n",
+        "x, y = x.cuda(), y.cuda()",
+    ),
+}
+
+
+def trained_by_a_later_cell(placing, view):
+    earlier, move = PLACINGS[placing]
+    earlier = f"model.append(nn.BatchNorm1d(2))\n{earlier}BUILD\nview = {view}"
+    made = after_a_plain_cell(earlier, f"def fit(x, y):\n    {move}\n    y = y + table[0]\n    STEP")
+    later = notebook("table += 1\nfit(*batches[0])\ntotal = view.sum().item()").cells[1]
+    return judge(replace(made, cells=(*made.cells, later)))
+
+
+@pytest.mark.parametrize("placing", PLACINGS)
+@pytest.mark.parametrize(
+    "view", ["model[2].weight.detach()[1]", "model[3].running_mean", "table[1:]", "table[:, 1]"]
+)
+def test_a_view_from_an_earlier_cell_follows_what_a_later_cell_changes(placing, view):
+    verdict = trained_by_a_later_cell(placing, view)
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+@pytest.mark.parametrize("placing", PLACINGS)
+def test_a_view_of_the_weights_that_cannot_go_along_is_not_left_behind(placing):
+    verdict = trained_by_a_later_cell(placing, "model[2].weight.detach()[:, 1]")
     assert verdict.outcome in ACCEPTABLE, verdict.detail
 
 
-def test_nor_where_the_ported_cell_only_defines_the_step():
-    earlier = "if torch.cuda.is_available():\n    model.cuda()\nBUILD\nrow = model[2].weight.detach()[0]"
-    made = after_a_plain_cell(earlier, "def fit(x, y):\n    x, y = x.cuda(), y.cuda()\n    STEP")
-    later = notebook("fit(*batches[0])\ntotal = row.sum().item()").cells[1]
-    verdict = judge(replace(made, cells=(*made.cells, later)))
-    assert verdict.outcome in ACCEPTABLE, verdict.detail
+def test_a_state_dict_goes_along_and_comes_back_with_an_undo(nb):
+    setup, plain, ported = after_a_plain_cell("CHOOSE\nBUILD\nstate = model.state_dict()", TRAIN).cells
+    nb.run(setup.source)
+    nb.run(plain.source)
+    nb.port(ported.source)
+    follows = "assert torch.equal(state['0.weight'], model[0].weight) and state['0.weight']"
+    nb.run(f"{follows}.is_xla")
+    nb.run("%port_tpu undo")
+    nb.run(f"model[0].weight.data.add_(1)\n{follows}.is_cpu")
 
 
 TRANSPOSED_TIE = (

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 
-from portnb.facts import effects, gpu, placement, sharing, training
+from portnb.facts import gpu, placement
 from portnb.fixes.device_variable import DeviceEditor
-from portnb.fixes.editor import Live
-from portnb.live import moves, objects
-from portnb.model import Undo
+from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence
 from portnb.rules.cuda import _gpu
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, tree
 from portnb.source.program import Program
-from portnb.targets import xla
 
 DTYPES = {
     "FloatTensor": "float32",
@@ -115,82 +111,3 @@ def device(edit: Editor, at: ast.AST) -> str:
     if running and any(base.endswith(".LightningModule") for base in bases):
         return "self.device"
     return edit.device(at)
-
-
-def catch_up(edit: Editor, calls: Sequence[ast.Call]) -> Live | None:
-    """Moves what these calls would have moved, had they done so when earlier cells ran."""
-    evidence, here = edit.evidence, edit.program.cell.key
-    earlier = [call for call in calls if tree.cell_of(call).key != here]
-    if not earlier or evidence.namespace is None:
-        return None
-    moving: list[tuple[moves.Variable, bool]] = []  # each with whether it gets a copy
-    for variable, is_new in _held(evidence, earlier):
-        value = variable.read()
-        is_changed = effects.cell_changes(evidence, value)
-        tensors = [tensor for tensor in objects.tensors_in(value) if tensor.is_cpu and is_changed]
-        if objects.is_module(value):
-            if training.optimizer_steps(evidence):  # also in a function that a later cell will call
-                tensors = [tensor for tensor in objects.tensors_in(value) if tensor.is_cpu]
-            edit.require(~sharing.has_views_since_a_move(evidence, tensors))
-        elif tensors and not sharing.has_views(evidence, tensors).is_no:
-            continue  # it stays with its views, until a statement needs it on the device
-        moving.append((variable, not is_new and not is_changed))
-    return partial(_move, moving)
-
-
-def _move(moving: list[tuple[moves.Variable, bool]]) -> Undo:
-    return moves.together([variable.move(xla.device(), copy=copy) for variable, copy in moving])
-
-
-def _held(evidence: Evidence, calls: list[ast.Call]) -> list[tuple[moves.Variable, bool]]:
-    """The variables that the calls would have put on a GPU, each with whether its statement made its value."""
-    program = evidence.program
-    ran = [s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)]
-    targets: list[ast.expr] = []
-    for call in calls:
-        if program.has_run(call):
-            targets += _holders(call)
-        else:  # as in `model = build()`
-            built = (s for s in ran if isinstance(s, ast.Assign) and call in flow.runs(program, [s]))
-            targets += [
-                s.targets[0]
-                for s in built
-                if objects.is_module(_read(evidence, s.targets[0])) or _gives(program, s.value, call)
-            ]
-    return [
-        (variable, (made := scopes.assigned(target)) is not None and sharing.is_temporary(evidence, made))
-        for target in targets
-        if (variable := evidence.variable(target)) and objects.tensors_in(variable.read())
-    ]
-
-
-def _gives(program: Program, build: ast.expr, move: ast.Call) -> bool:
-    """Whether a call, with its own arguments and a GPU, would have returned what a move inside it made."""
-
-    def holds(test: ast.expr, wanted: bool) -> bool:
-        given = [node for node in gpu.sources(program, test) if tree.contains(build, node)]
-        result = gpu.outcome(program, given[0] if given and isinstance(test, ast.Name) else test, True)
-        return result is not None and bool(result) == wanted
-
-    return move in flow.origins(program, build) and all(holds(*guard) for guard in gpu.conditions(move))
-
-
-def _read(evidence: Evidence, target: ast.expr) -> object:
-    variable = evidence.variable(target)
-    return variable.read() if variable else MISSING
-
-
-def _holders(call: ast.Call) -> list[ast.expr]:
-    statement = tree.statement_of(call)
-    if isinstance(statement, ast.Expr) and statement.value is call and tree.method_name(call):
-        return [tree.receiver(call)]
-    if not isinstance(statement, ast.Assign) or "cpu" in map(tree.method_name, tree.ancestors(call)):
-        return []
-    target, value = statement.targets[0], statement.value
-    if not isinstance(target, ast.Tuple):
-        return [target]
-    if isinstance(value, ast.Tuple):
-        return [
-            part for part, given in zip(target.elts, value.elts, strict=False) if tree.contains(given, call)
-        ]
-    return target.elts

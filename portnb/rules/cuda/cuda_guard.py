@@ -31,6 +31,7 @@ from functools import partial
 from portnb.facts import effects, gpu, placement
 from portnb.facts.branches import Branches
 from portnb.fixes import guards
+from portnb.fixes.catch_up import catch_up
 from portnb.fixes.editor import Live
 from portnb.live import moves
 from portnb.model import Undo
@@ -62,7 +63,7 @@ def guarded_moves(evidence: Evidence) -> Findings:
         moved = [
             n for nodes in alike for n in nodes if isinstance(n, ast.Call) and tree.method_name(n) != "cpu"
         ]
-        steps = list(filter(None, [set_flags, _moves.catch_up(edit, moved)]))
+        steps = list(filter(None, [set_flags, catch_up(edit, moved)]))
         live = partial(_in_order, steps) if steps else None
         fix = edit.fix("Do for XLA what was done for a GPU.", live=live)
         cause = f"`{tree.brief(work[0])}` waits on `{tree.brief(test)}`, and a TPU runtime has no GPU."

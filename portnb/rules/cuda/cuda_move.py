@@ -20,6 +20,7 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import gpu, placement
+from portnb.fixes.catch_up import catch_up
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.cuda import _gpu, _moves
@@ -89,7 +90,7 @@ def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
                 device = f"{device} if isinstance({text}, int) else {text}"
             edit.replace(given, device)
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
-    fix = edit.fix("Move it to the XLA device.", live=_moves.catch_up(edit, calls))
+    fix = edit.fix("Move it to the XLA device.", live=catch_up(edit, calls))
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
 
 

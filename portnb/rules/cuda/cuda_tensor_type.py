@@ -18,6 +18,7 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import gpu
+from portnb.fixes.catch_up import catch_up
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import tree
@@ -37,7 +38,7 @@ def gpu_tensor_types(evidence: Evidence) -> Findings:
         cause = (
             f"`{tree.brief(calls[0])}` is meant to use a GPU's `{names[calls[0]]}`, and XLA has no such type."
         )
-        live = _moves.catch_up(edit, calls)
+        live = catch_up(edit, calls)
         fix = edit.fix("Name the dtype and the XLA device.", live=live)
         yield evidence.finding(calls[0], "This tensor type lives on a GPU", cause, fix)
 

@@ -24,6 +24,7 @@ import ast
 import re
 
 from portnb.facts import effects, placement
+from portnb.fixes.catch_up import catch_up
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.cuda import _gpu, _moves
 from portnb.source import flow, tree
@@ -49,7 +50,7 @@ def casts_by_type(evidence: Evidence) -> Findings:
         elif (name := _cpu_type(program, given)) and _undoes_a_move(evidence, call):
             _cast(edit, call, edit.name(f"torch.{_moves.DTYPES[name]}", call))
             cause = f"`{name}` is a CPU type, so `{tree.brief(call)}` takes the tensor off the device again."
-            fix = edit.fix("Change only the dtype.", live=_moves.catch_up(edit, [call]))
+            fix = edit.fix("Change only the dtype.", live=catch_up(edit, [call]))
             yield evidence.finding(call, "The cast undoes the move", cause, fix)
 
 

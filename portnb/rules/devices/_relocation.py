@@ -139,10 +139,10 @@ class Relocation:
             return False
         program, own = placement.of_every_cell(self.evidence).program, set(map(id, model.parameters()))
         for call in program.nodes(ast.Call):
-            is_move = placement.is_pasted_move(call) or tree.method_name(call) == "to"
+            is_move = placement.is_pasted_move(self.program, call) or tree.method_name(call) == "to"
             if is_move and program.order(call) > program.order(source):
                 other = self.evidence.value(
-                    call.args[0] if placement.is_pasted_move(call) else tree.receiver(call)
+                    call.args[0] if placement.is_pasted_move(self.program, call) else tree.receiver(call)
                 )
                 if objects.is_module(other) and not own.isdisjoint(map(id, other.parameters())):
                     return True

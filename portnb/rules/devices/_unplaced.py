@@ -146,7 +146,7 @@ def _can_move(evidence: Evidence, model: ast.expr) -> bool:
     program, value = evidence.program, evidence.value(model)
     if _MEANT_FOR_HOST.search(tree.text(model)) or tree.enclosing(model, ast.Lambda):
         return False
-    pasted = (call.args[0] for call in program.nodes(ast.Call) if placement.is_pasted_move(call))
+    pasted = (call.args[0] for call in program.nodes(ast.Call) if placement.is_pasted_move(program, call))
     moved_later = any(tree.same(other, model) and program.means_the_same(model, other) for other in pasted)
     if moved_later or placement.on_device(evidence, model).value:
         return False

@@ -56,7 +56,10 @@ def updated_by_hand(evidence: Evidence, loop: ast.stmt) -> Findings:
     if _placed.has_a_place(evidence) or placement.is_managed(evidence.program, loop):
         return
     calls = (node for s in tree.block_of(loop) for node in tree.walk(s) if isinstance(node, ast.Call))
-    if any(placement.is_pasted_move(call) or tree.last_name(call) == "swap_tensors" for call in calls):
+    if any(
+        placement.is_pasted_move(evidence.program, call) or tree.last_name(call) == "swap_tensors"
+        for call in calls
+    ):
         return
     names = " and ".join(f"`{tree.brief(leaf, 40)}`" for leaf in leaves[:3])
     cause = (

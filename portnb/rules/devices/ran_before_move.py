@@ -80,7 +80,7 @@ def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
         values += [part for value in values for part in _returned_by(program, value)]
     made = set(itertools.chain.from_iterable(map(ast.walk, values)))
     for call in program.nodes(ast.Call):
-        if placement.is_pasted_move(call) and len(call.args) > 1:
+        if placement.is_pasted_move(program, call) and len(call.args) > 1:
             moved, device = call.args[:2]
         elif tree.method_name(call) == "to" and (given := placement.device_argument(program, call)):
             moved, device = tree.receiver(call), given
@@ -143,7 +143,7 @@ def _gives_one_tensor(evidence: Evidence, call: ast.Call) -> bool:
 
 
 def _hands_model_to_cpu_code(evidence: Evidence, call: ast.Call) -> bool:
-    if not flow.definitions(evidence.program, call.func) or placement.is_pasted_move(call):
+    if not flow.definitions(evidence.program, call.func) or placement.is_pasted_move(evidence.program, call):
         return False
     if not any(_is_moved_model(evidence, given) for given in tree.arguments(call)):
         return False

@@ -60,13 +60,13 @@ def _saved(program: Program, call: ast.Call) -> tuple[ast.expr | None, bool]:
     parameter = _FUNCTIONS.get(program.called(call))
     given = tree.argument(call, 0, parameter) if parameter else tree.argument(call, None, "state_dict")
     contexts = (i for around in tree.ancestors(call) if isinstance(around, ast.With) for i in around.items)
-    if any(tree.text(item.context_expr).startswith("weights_on_cpu(") for item in contexts):
+    if any(pasting.name_called(item.context_expr) == "weights_on_cpu" for item in contexts):
         return None, False
     if given is None or parameter == "model":
         model = given or (None if parameter else tree.receiver(call))
-        return None if tree.last_name(model).startswith("to_cpu") else model, False
-    parts = (node for origin in (given, *flow.origins(program, given)) for node in ast.walk(origin))
-    return None if any(tree.last_name(node).startswith(("cpu", "to_cpu")) for node in parts) else given, True
+        return None if model and placement.copies_to_cpu(program, model) else model, False
+    is_copy = any(placement.copies_to_cpu(program, part) for part in (given, *flow.origins(program, given)))
+    return None if is_copy else given, True
 
 
 @on_source()
@@ -125,7 +125,7 @@ def class_among_hyperparameters(evidence: Evidence, call: ast.Call) -> Findings:
     if library_objects.of_value(trainer) != "lightning" or "XLA" not in type(trainer.strategy).__name__:
         return
     classes = [name for name, value in getattr(model, "hparams", {}).items() if isinstance(value, type)]
-    if classes and "use_plain_checkpoints(" not in tree.cell_of(call).text:
+    if classes and "use_plain_checkpoints" not in tree.cell_of(call).text:
         edit = Editor(evidence)
         recipe = edit.recipe("libraries.use_plain_checkpoints", call)
         edit.before(call, f"{recipe}({tree.text(tree.receiver(call))})")

@@ -114,7 +114,9 @@ def on_device(evidence: Evidence, unit: Unit) -> bool:
     """Whether a step may work with anything that is on the XLA device."""
     program = evidence.program
     settings = program.calls("torch.set_default_device", "torch.utils.swap_tensors")
-    settings += [c for c in program.nodes(ast.Call) if placement.is_pasted_move(c) and tree.loops_around(c)]
+    settings += [
+        c for c in program.nodes(ast.Call) if placement.is_pasted_move(program, c) and tree.loops_around(c)
+    ]
     if any(places(evidence, node) for call in settings for node in ast.walk(call)):
         return True
     for node in flow.runs(program, unit.body):

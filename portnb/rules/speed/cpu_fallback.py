@@ -15,13 +15,12 @@ that a library calls, is named with the line that ran it.
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable
 from typing import Any
 
 from portnb.facts import dataflow, sharing
 from portnb.facts.profile import Profile, TensorFact
-from portnb.fixes import reclassing
+from portnb.fixes import reclassing, wrapping
 from portnb.fixes.editor import Live
 from portnb.live import objects
 from portnb.model import Undo
@@ -156,9 +155,7 @@ def _layers(evidence: Evidence, edit: Editor, op: Op) -> tuple[list[ast.AST], Ca
 def _weight_norms(evidence: Evidence, edit: Editor) -> tuple[list[ast.AST], Callable[[], None] | None]:
     program = evidence.program
     calls = [
-        c
-        for c in program.calls(*WEIGHT_NORM.functions)
-        if not re.search(r"\bon_device\w*\(", tree.text(tree.statement_of(c)))
+        c for c in program.calls(*WEIGHT_NORM.functions) if not wrapping.is_wrapped(c, WEIGHT_NORM.recipe)
     ]
     for call in calls:
         edit.wrap(call, f"{edit.recipe(WEIGHT_NORM.recipe, call)}(", ")")

@@ -17,7 +17,7 @@ from portnb.facts import training
 from portnb.facts.profile import Profile, TensorFact
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_loop
-from portnb.source import tree
+from portnb.source import pasting, tree
 
 _FEWEST_ROWS = 16  # below that, no row is trimmed
 _RISK = "Up to an eighth of each batch, at its end, is left out."
@@ -32,7 +32,7 @@ def varying_rows(evidence: Evidence, profile: Profile) -> Findings:
     loop = profile.loop
     if not isinstance(loop, ast.For) or profile.explained - {"host-read", "cpu-fallback"}:
         return
-    if "trim_to_bucket(" in tree.text(loop.body[0]):
+    if "trim_to_bucket" in map(pasting.name_called, tree.walk(loop.body[0])):
         return
     names = [node for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
     parts = {name.id: value for name in names if type(value := evidence.value(name)) is not int}

@@ -46,7 +46,7 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
         yield _finding(Editor(evidence), call, losses, live)
 
 
-@on_reach(lambda program: filter(placement.is_pasted_move, program.nodes(ast.Call)))
+@on_reach(lambda program: [c for c in program.nodes(ast.Call) if placement.is_pasted_move(program, c)])
 def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
     """That keeps all but a shared memory, which the source of a model that is not yet made does not show."""
     module, device = evidence.value(call.args[0]), placement.device_argument(evidence.program, call)

@@ -91,14 +91,9 @@ def _is_scheduler(node: ast.expr) -> bool:
 
 def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
     """The parts of what is saved whose code copies nothing to the CPU."""
-
-    def copies(node: ast.AST) -> bool:
-        return tree.method_name(node) == "cpu" or getattr(node, "id", "").startswith("to_cpu")
-
-    origins = [] if tree.last_name(saved).startswith("to_cpu") else flow.origins(program, saved)
-    return [
-        part for origin in origins for part in _saved_parts(origin) if not any(map(copies, ast.walk(part)))
-    ]
+    is_copy = isinstance(saved, ast.Call) and placement.copies_to_cpu(program, saved)
+    origins = [] if is_copy else flow.origins(program, saved)
+    return [p for origin in origins for p in _saved_parts(origin) if not placement.copies_to_cpu(program, p)]
 
 
 def _survives(evidence: Evidence, part: ast.expr) -> bool:
