@@ -64,6 +64,14 @@ def would_come_apart(tensors: Sequence[Any], left_behind: Iterable[str]) -> Answ
     return no(basis="observed")
 
 
+def keeps_gradients(evidence: Evidence) -> bool:
+    """Whether any code keeps a weight's gradient, or a view of one, other than as its `.grad`."""
+    statements = {tree.statement_of(n) for n in evidence.program.nodes(ast.Attribute) if n.attr == "grad"}
+    kept = [s.value for s in statements if isinstance(s, (ast.Assign, ast.Return)) and s.value]
+    kept += [a for s in statements for c in tree.walk(s) if tree.method_name(c) in ADDERS for a in c.args]  # type: ignore[attr-defined]
+    return any(known.GRADIENTS in memory(evidence, value) for value in kept)
+
+
 def is_temporary(evidence: Evidence, node: ast.expr) -> bool:
     """Whether an expression makes the memory of its value, so that nothing else holds that yet."""
     return _is_made_by(evidence, memory(evidence, node), node)

@@ -45,8 +45,9 @@ def catch_up(edit: Editor, moving: Collection[ast.Call]) -> Live | None:
             is_module = objects.is_module(value := variable.read())
             tensors = [tensor for tensor in objects.tensors_in(value) if id(tensor) not in seen]
             seen.update(map(id, tensors if is_module else ()))
-            copy = not (is_module or is_new or effects.cell_changes(evidence, value))
-            views, left = _sharers(live.program, top, [t for t in tensors if t.is_cpu], held, copy)
+            is_own = is_module or is_new or effects.cell_changes(evidence, value)
+            views, left = _sharers(live.program, top, [t for t in tensors if t.is_cpu], held, is_own)
+            copy = not is_own and set(map(id, views)).isdisjoint(map(id, tensors))
             apart = sharing.would_come_apart(tensors, left)
             if is_module:
                 edit.require(~apart)
@@ -56,19 +57,20 @@ def catch_up(edit: Editor, moving: Collection[ast.Call]) -> Live | None:
 
 
 def _sharers(
-    program: Program, top: ast.stmt, tensors: list[Any], held: list[tuple[str, Any]], copy: bool
+    program: Program, top: ast.stmt, tensors: list[Any], held: list[tuple[str, Any]], is_own: bool
 ) -> tuple[list[Any], list[str]]:
-    """The views that can go along with the tensors that `top` placed, and the variables that would be left."""
+    """The views that can go along with the tensors that `top` placed, and the variables that would be left.
+
+    Unless they are `top`'s own, they are copies, as on a GPU, and what held their memory before may stay.
+    """
     views, left = [], []
     for name, item in sharing.in_memory_of(tensors, held):
         since, is_same = _bound_since(program, name, top), any(item is tensor for tensor in tensors)
         if since and re.search(r"\.(cpu|numpy)\(", tree.text(since)):
             continue  # a copy, on a GPU too
-        if is_same and (item.requires_grad or not since):
-            continue
-        if since and not (is_same and copy) and any(moves.start_within(item, t) is not None for t in tensors):
+        if since and (is_same or any(moves.start_within(item, t) is not None for t in tensors)):
             views.append(item)
-        elif since or not copy:
+        elif not is_same and (since or is_own):
             left.append(name)
     return views, left
 

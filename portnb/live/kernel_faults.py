@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from portnb.live.objects import is_tensor, lookup
@@ -79,6 +80,9 @@ def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     if op.startswith("addc"):
         return not _is_fraction(args[1]) and value % 1 != 0
     first, *others = args[op == "where" :]
+    if f"aten::{op}" in _COMPARISONS:  # a tensor of one number does not widen the other on the CPU
+        widest = lookup("torch.promote_types")(first.dtype, others[0].dtype)
+        return widest.is_floating_point and widest != lookup("torch.result_type")(*args)
     if op in ("where", "bitwise_and", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
         return first.dtype != lookup("torch.result_type")(first, *others)
     return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
@@ -94,7 +98,7 @@ def _misses_an_equal(op: str, x: Any, number: Any) -> bool:
     """For `<` and its kind only a value that is the number, as a grade or a count over ten may be, is misjudged."""
     if not (isinstance(number, float) and math.isfinite(number) and _is_fraction(x)):
         return False
-    if lookup("torch.tensor")(number, dtype=x.dtype, device="cpu").item() == number:
+    if _is_exact(number, x.dtype):
         return False
     if op.startswith(("eq", "ne")):
         return True
@@ -105,6 +109,11 @@ def _misses_an_equal(op: str, x: Any, number: Any) -> bool:
     data = _data(x, "equal", number)
     arrays = [part for part in data if part.dim()]
     return any((part == number).any() for part in data) or (bool(arrays) and all(map(_is_whole, arrays)))
+
+
+@lru_cache
+def _is_exact(number: float, dtype: Any) -> bool:
+    return bool(lookup("torch.tensor")(number, dtype=dtype, device="cpu").item() == number)
 
 
 def _is_whole(data: Any) -> bool:

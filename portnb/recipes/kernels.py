@@ -108,10 +108,10 @@ def correct_copy() -> None:
 
 
 def correct_promotion() -> None:
-    """Given two dtypes, these ops keep the narrower on XLA, and so drop fractions or bits. This converts first."""
+    """Given two dtypes, these ops choose another on XLA, and so drop fractions or miss equals. This converts first."""
 
     def promoted(original: typing.Callable, *args: typing.Any, **kwargs: typing.Any) -> torch.Tensor:
-        dtypes = (torch.result_type(args[0], x) for x in args if x is not None)
+        dtypes = [torch.result_type(args[0], x) for x in args[1:] if x is not None] or [args[0].dtype]
         dtype = functools.reduce(torch.promote_types, dtypes)
         return original(*(x.to(dtype) if torch.is_tensor(x) else x for x in args), **kwargs)
 
@@ -122,6 +122,8 @@ def correct_promotion() -> None:
         register_for_xla(op.default, promoted)
     for op in (aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
         register_for_xla(op.Scalar, promoted)
+        register_for_xla(op.Tensor, promoted)
+    for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
         register_for_xla(op.Tensor, promoted)
     register_for_xla(
         aten.where.self, lambda where, mask, *both: promoted(functools.partial(where, mask), *both)

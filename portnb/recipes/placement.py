@@ -12,8 +12,10 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
     moving = [t for t in tensors if t.device.type != kind and not torch.nn.parameter.is_lazy(t)]
     for old in moving:
         new = old.detach().to(device).requires_grad_(old.requires_grad)
-        new.grad = None if old.grad is None else old.grad.to(device)
         # The core of `torch.utils.swap_tensors`, which refuses an RNN's weights and those in a kept graph.
+        if (grad := old.grad) is not None:
+            torch._C._swap_tensor_impl(grad, grad.to(device))
+        new.grad = grad
         torch._C._swap_tensor_impl(old, new)
         old._backward_hooks = old._backward_hooks  # registers them again
         old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks

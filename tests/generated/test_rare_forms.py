@@ -218,6 +218,61 @@ FORMS = {
                 loss /= base
             loss.backward(); opt.step()
     """,
+    ("host-read", "a counter whose name starts as a gradient's"): """
+        import types
+        _stats = types.SimpleNamespace(grad_clips=0)
+        CHOOSE
+        BUILD
+        for x, y in batches * 3:
+            MOVE
+            opt.zero_grad(); F.mse_loss(model(x), y).backward()
+            norm = model[0].weight.grad.norm()
+            if norm > 0.1:
+                _stats.grad_clips += 1
+                model[0].weight.grad.mul_(0.1 / norm)
+            opt.step()
+        print("log:", repr(_stats.grad_clips))
+    """,
+    ("host-read", "gradients that a function keeps across a branch"): """
+        CHOOSE
+        BUILD
+        def step(x, y):
+            opt.zero_grad(); F.mse_loss(model(x), y).backward()
+            grads = [p.grad for p in model.parameters()]
+            norm = torch.stack([g.norm() for g in grads]).norm()
+            if norm > 500:
+                for p in model.parameters():
+                    p.grad = p.grad * (500 / norm)
+            for g in grads:
+                g.mul_(0.5)
+            opt.step()
+        for x, y in batches * 3:
+            MOVE
+            step(x, y)
+    """,
+    ("device-choice", "a gradient that an earlier cell holds"): """
+        CHOOSE
+        BUILD
+        x, y = batches[0]
+        MOVE
+        STEP
+        g = model[0].weight.grad
+        ---
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(set_to_none=False); F.mse_loss(model(x), y).backward(); g.zero_(); opt.step()
+    """,
+    ("device-choice", "a dataset of tensors that an earlier cell placed"): """
+        CHOOSE
+        BUILD
+        X, Y = torch.randn(12, 3), torch.randn(12, 2)
+        X, Y = X.to(device), Y.to(device)
+        _loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 4)
+        ---
+        for x, y in _loader:
+            STEP
+        assert x.device == X.device
+    """,
     ("host-read", "a chosen tensor that changes afterwards"): """
         CHOOSE
         BUILD

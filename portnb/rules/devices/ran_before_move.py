@@ -108,7 +108,7 @@ def _is_new(program: Program, node: ast.AST) -> bool:
 
 def _is_placed(evidence: Evidence, node: ast.expr, returned: list[ast.Call]) -> bool:
     """By the source, as the live values are from before the move. The calls in `returned` bring theirs back."""
-    is_back = any(call in dataflow.upstream(evidence.program, node) for call in returned)
+    is_back = bool(returned) and not set(returned).isdisjoint(dataflow.upstream(evidence.program, node))
     return bool(placement.on_device(replace(evidence, namespace=None), node).value) and not is_back
 
 

@@ -88,7 +88,11 @@ def _can_renew(evidence: Evidence, old: ast.expr) -> bool:
     """`x = x * 1` parts `x` from the others that hold its tensor."""
     if isinstance(old, ast.Name):
         return sharing.can_rebind(evidence, old).is_yes
-    return tree.text(old).endswith((".grad", ".grad.data"))
+    return _is_gradient(old) and not sharing.keeps_gradients(evidence)
+
+
+def _is_gradient(node: ast.expr) -> bool:
+    return ast.unparse(node).endswith((".grad", ".grad.data"))
 
 
 def _choose_on_device(evidence: Evidence, edit: Editor, profile: Profile, statement: ast.stmt) -> bool:
@@ -130,7 +134,7 @@ def _only_multiplies(evidence: Evidence, profile: Profile, target: ast.expr) -> 
         if not (isinstance(around, (ast.BinOp, ast.AugAssign)) or tree.method_name(around) in _METHODS):
             return False
         others = [part for part in tree.operands(around) if part is not use]  # type: ignore[arg-type]
-        is_met = any(_tensors(profile, part) or ".grad" in tree.text(part) for part in others)
+        is_met = any(_tensors(profile, part) or _is_gradient(part) for part in others)
         return is_met or (isinstance(around, ast.BinOp) and meets_a_tensor(around))
 
     uses = dataflow.uses(evidence.program, target)
@@ -234,5 +238,5 @@ def _change(profile: Profile, statement: ast.stmt) -> list[Change]:
         case _:
             return []
     known = profile.tensor(target)
-    floating = "float" in known.dtype if known else ".grad" in tree.text(target)
+    floating = "float" in known.dtype if known else _is_gradient(target)
     return [(operand, neutral)] if neutral is not None and floating and _is_factor(profile, operand) else []

@@ -11,7 +11,7 @@
 | `>>` | rounds a negative number up | a kernel |
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
-| `==`, `>=` and their kind with a number like 0.1 | compare as float64, so nothing is equal | a kernel |
+| `==`, `>=` and their kind with a number like 0.1, also as a tensor | compare as float64, so none is equal | a kernel |
 | `embedding`, `index_select` and their kind | die of indices straight from `max` or `sort` | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
@@ -51,7 +51,7 @@ from portnb.source.program import Program
 _TITLE = "`{}` gives another result on XLA"
 _KERNELS = {
     "correct_cumsum": "keeps the dtype of booleans and small integers",
-    "correct_promotion": "keeps the narrower of two dtypes, and so drops fractions or bits",
+    "correct_promotion": "chooses the wrong one of two dtypes",
     "correct_floor_division": "divides integers as float32, and these are too large for that",
     "correct_right_shift": "rounds a negative number up, and not down",
     "correct_devices": "ignores the argument that is on the CPU",

@@ -64,6 +64,8 @@ OPS_THAT_DIFFER = [
     "F.pairwise_distance(x, x.flip(0), p=float('inf'))",
     "x.dist(x.flip(0) * 2, float('inf'))",
     "x.clamp(max=0.1) == 0.1",
+    "x.clamp(max=0.7) >= torch.tensor(0.7, dtype=torch.float64)",
+    "torch.tensor(0.1, dtype=torch.float64).to(x.device) == x.clamp(max=0.1)",
     "torch.cat([nn.PixelShuffle(n)(x.repeat(1, 9, 1, 1)).cpu().flatten() for n in (2, 3)])",
     "torch.stack([x[0, 0].index_add(d, torch.arange(5).flip(0).to(x.device), x[1, 0], alpha=2).cpu() for d in (0, 1)])",
     "torch.stack([(x[0, 0] * 1).index_copy_(d, x[0, 0, 0].argsort() + 0, x[1, 0]).cpu() for d in (0, -1)])",
