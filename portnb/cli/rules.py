@@ -25,6 +25,7 @@ _MOMENTS = {
     "error": "after an error",
     "loop": "by measuring a loop",
     "end": "when the cell ends",
+    "stop": "when the cell ends",
 }
 _INDENTED = re.compile(r"(?<=\n\n)(?: {4}.*(?:\n+(?= {4})|$))+", re.MULTILINE)
 _INTRODUCTION = """\

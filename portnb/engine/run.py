@@ -77,6 +77,7 @@ class Run:
             error, self.recovery.hidden = self.recovery.hidden or error, None
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
+            self.runtime.unheard(self.consult, "stop")
         except BaseException as interruption:  # an Interrupt that arrived while portnb's own code was running
             error = interruption
         while True:  # no `suppress`, whose own calls an Interrupt could hit

@@ -55,10 +55,6 @@ class Limits(Observer):
                 if mode is not self._mode:
                     native._push_on_torch_function_stack(mode)
             self._mode = None
-        if self.run.observations.of(Violations):  # the cell stopped early, and what it did run still counts
-            for trigger in self.run.triggers("end"):
-                if trigger.rule == _RULE:
-                    self.run.ask(trigger)
 
     def amend(self, report: Report) -> Report:
         if self.run.options.target == "xla":

@@ -17,6 +17,7 @@ from portnb.rules.registry import (
     on_move,
     on_reach,
     on_source,
+    on_stop,
 )
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Findings",
     "Site",
     "on_end",
+    "on_stop",
     "on_error",
     "on_failed_step",
     "on_kernel",

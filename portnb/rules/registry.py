@@ -18,7 +18,7 @@ from portnb.model import Finding
 from portnb.source.program import Program
 
 Findings = Iterator[Finding]
-Moment = Literal["source", "reach", "leave", "move", "kernel", "error", "loop", "end", "failed step"]
+Moment = Literal["source", "reach", "leave", "move", "kernel", "error", "loop", "end", "stop", "failed step"]
 Needs = Literal["xla", "torch", "target"]  # torch-xla as the target; nothing but torch; another `--target`
 SourcePhase = Literal["versions", "device", "placement", "state", "syncs", "reads"]
 RunPhase = Literal["specific", "general", "explanation", "fallback"]  # for every moment of a running cell
@@ -127,6 +127,11 @@ def on_loop(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After 
 def on_end(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:
     """Call `rule(evidence)` when the cell has run to its end."""
     return _register("end", needs=needs, phase=phase, after=after)
+
+
+def on_stop(*, needs: Needs = "xla") -> Callable[[F], F]:
+    """Call `rule(evidence)` last of all, also after an error or an Interrupt. It must not read the device."""
+    return _register("stop", needs=needs, after=())
 
 
 def on_failed_step(pattern: str) -> Callable[[F], F]:

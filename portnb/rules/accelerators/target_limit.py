@@ -21,14 +21,14 @@ from collections import defaultdict
 
 from portnb.facts.violations import LimitViolation, Violations, latest
 from portnb.model import Comparison, Finding, Fix
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_end, on_source
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_source, on_stop
 from portnb.rules.accelerators import _calls, _layers
 from portnb.rules.accelerators._recipe_check import as_called, check_recipe
 from portnb.source import tree
 from portnb.targets import table
 
 
-@on_end(needs="target")
+@on_stop(needs="target")
 def seen_running(evidence: Evidence) -> Findings:
     violations = evidence.observations.of(Violations)
     places: dict[tuple[str, _layers.Origin | ast.AST], list[LimitViolation]] = defaultdict(list)

@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from portnb.facts import dataflow, placement
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_end
+from portnb.rules import Editor, Evidence, Findings, on_stop
 from portnb.source import flow, tree
 from portnb.source.cell import Cell
 from portnb.source.program import Program
@@ -31,7 +31,7 @@ _GIVE_SEVERAL = ("torch.nn.RNNBase", "torch.nn.MultiheadAttention", "transformer
 _TENSOR_ATTRIBUTES = ("shape", "dtype", "data", "T")
 
 
-@on_end()
+@on_stop()
 def ran_before_move(evidence: Evidence) -> Findings:
     cells = list(_ran_before_an_edit(evidence.program))
     if cells:

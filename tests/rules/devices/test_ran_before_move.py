@@ -42,6 +42,17 @@ def test_a_cell_that_suits_any_device_is_left_alone(nb, cell):
     assert "ran-before-move" not in ported(nb, cell).rules
 
 
+@pytest.mark.parametrize("ending", ["raise ValueError('diverged')", "raise KeyboardInterrupt"])
+def test_the_earlier_cell_is_ported_however_this_one_ends(nb, plain, ending):
+    nb.run(SETUP)
+    nb.run("before = model(rows).sum().item()")
+    nb.port(f"out = model(rows.to(device))\n{ending}", fails=True)
+    for source in nb.cells()[:-1]:
+        plain.run(source)
+    assert float(plain.run("before").value) == pytest.approx(float(nb.run("before").value), 1e-5)
+    plain.run("assert model.weight.is_xla")
+
+
 def test_a_function_that_knows_no_device_is_named(nb):
     result = ported(nb, "def score(net):\n    return net(rows).sum()\nbefore = score(model)")
     assert "`score(model)` has run only on the CPU" in result.said
