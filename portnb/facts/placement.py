@@ -173,12 +173,12 @@ def _written(evidence: Evidence, node: ast.expr) -> Answer:
         return _at(node, False)
     if isinstance(node, ast.IfExp):
         return _agreed(node, (on_device(evidence, part) for part in (node.body, node.orelse)))
-    if isinstance(node, ast.Subscript):
-        return on_device(evidence, node.value)
-    if not isinstance(node, (ast.Name, ast.Attribute)):
+    if not isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
         return _of_parts(evidence, tree.operands(node))
     if moves := _moves_before(evidence, node):
         return _result(evidence, moves[-1])
+    if isinstance(node, ast.Subscript):
+        return on_device(evidence, node.value)
     if isinstance(node, ast.Attribute):
         if getters := [method for method in flow.methods_named(program, node.attr) if method.decorator_list]:
             return _agreed(

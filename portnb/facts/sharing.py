@@ -51,8 +51,12 @@ def in_memory_of(tensors: Sequence[Any], held: Iterable[tuple[str, Any]]) -> Ite
 
 def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
     """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
+    return would_come_apart(tensors, viewers(evidence, tensors))
+
+
+def viewers(evidence: Evidence, tensors: Sequence[Any]) -> Iterator[str]:
     own, held = set(map(id, tensors)), in_memory_of(tensors, live.by_variable(evidence.variables))
-    return would_come_apart(tensors, (name for name, item in held if id(item) not in own))
+    return (name for name, item in held if id(item) not in own)
 
 
 def would_come_apart(tensors: Sequence[Any], left_behind: Iterable[str]) -> Answer:
@@ -98,6 +102,12 @@ def can_rebind(evidence: Evidence, name: ast.Name) -> Answer:
         if own.intersection(program.bindings(use.id, use))
     ]
     return every(_conflicts(evidence, name, uses, name.id))
+
+
+def is_read_later(evidence: Evidence, name: str, node: ast.AST) -> bool:
+    """Whether code in reach that may run after a node reads a variable."""
+    pieces = _afterwards(evidence, node, False)
+    return any(name in effects.of_nodes(evidence, nodes).names("read") for nodes in pieces)
 
 
 def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: str) -> Iterator[Answer]:

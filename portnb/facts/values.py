@@ -130,8 +130,11 @@ def memory_of(live: Any) -> list[int | range]:
             live = live.base
         start = live.__array_interface__["data"][0]
         return [id(live), range(start, start + live.nbytes)]
-    lazy = objects.is_instance(live, "torch.nn.parameter.UninitializedTensorMixin")
-    if objects.is_tensor(live) and not lazy and objects.lookup("torch._C._has_storage")(live):
+    if (
+        objects.is_tensor(live)
+        and not objects.is_lazy(live)
+        and objects.lookup("torch._C._has_storage")(live)
+    ):
         storage = live.untyped_storage()
         if not live.is_cpu or objects.lookup("torch._is_functional_tensor")(live):
             return [id(live), storage._cdata]

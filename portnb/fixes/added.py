@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
 from portnb.model import Edit, Need
@@ -23,6 +24,11 @@ def devices(program: Program) -> list[ast.Call]:
     nodes = (n for cell in _cells_given(program, _DEVICE) for s in cell.tree.body for n in tree.all_nodes(s))
     calls = (node for node in nodes if isinstance(node, ast.Call) and tree.text(node) == _DEVICE)
     return [c for c in calls if isinstance(tree.parent(c), ast.keyword) or tree.method_name(tree.parent(c))]
+
+
+def is_added_move(call: ast.Call) -> bool:
+    """Whether a move stands in a cell that, as its user wrote it, moves nothing."""
+    return not re.search(r"\.(to|cuda|mlu|npu)\(|move_", tree.cell_of(call).original.text)
 
 
 def device_variable(program: Program) -> ast.Name | None:

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from portnb.facts import dataflow, effects, placement, sharing
 from portnb.facts import values as known
-from portnb.facts.answer import no
+from portnb.facts.answer import Answer, every, no
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
 from portnb.live import holders, objects
 from portnb.source import flow, tree
+from portnb.source.program import Program
 
 _RECIPE = "placement.move_in_place"
 _TAKES_A_VIEW = re.compile(r"\.(data\b|detach\(|state_dict\()")
@@ -29,13 +30,14 @@ class Move:
     model: ast.expr
     at: ast.Call | ast.stmt  # the call that makes it, or the statement above which it moves
     in_place: bool = False
-    holding: tuple[ast.stmt, ...] = ()  # the statements above the move that keep some of its memory
 
 
 def plan(evidence: Evidence, model: ast.expr) -> Move:
     """How to have a module on the device by the time of this mention."""
-    values, live = evidence.program.values(model), evidence.value(model)
-    made = values[0] if len(values) == 1 and isinstance(values[0], ast.Call) else None
+    program, live = evidence.program, evidence.value(model)
+    values, is_variable = program.values(model), isinstance(model, ast.Name)
+    has_one_source = len(values) == 1 and not (is_variable and len(_bindings(program, model)) > 1)
+    made = values[0] if has_one_source and isinstance(values[0], ast.Call) else None
     before = statements_between(evidence, made, model)
     on_cpu = uses_on_cpu(evidence, model, before)
     is_module = objects.is_module(live)
@@ -46,12 +48,27 @@ def plan(evidence: Evidence, model: ast.expr) -> Move:
     count = before.index(on_cpu[-1]) + 1 if on_cpu else 0
     assignments = (s for s in before[:count] if isinstance(s, ast.Assign))
     shares = {s: sharing.may_share(evidence, s.value, model).value for s in assignments}
-    holding = tuple(s for s in shares if shares[s])
+    holding = [s for s in shares if shares[s]]
     in_doubt = [s for s in shares if shares[s] is None and tree.names_read(model) & tree.names_read(s)]
-    users = (s for s in before[count:] if tree.text(model) in tree.text(s))
+    users = (s for s in before[count:] if is_bound_by(program, model, s) and tree.text(model) in tree.text(s))
     to_come = [s for s in (*holding, *in_doubt) if not (is_module and evidence.program.has_run(s))]
     in_place = bool(to_come or (is_module and losses(evidence, live)))
-    return Move(model, next(users, tree.statement_of(model)), in_place, holding)
+    return Move(model, next(users, tree.statement_of(model)), in_place)
+
+
+def _bindings(program: Program, model: ast.expr) -> list[ast.AST]:
+    return [
+        b for node in ast.walk(model) if isinstance(node, ast.Name) for b in program.bindings(node.id, node)
+    ]
+
+
+def is_bound_by(program: Program, model: ast.expr, statement: ast.stmt) -> bool:
+    """Whether a mention would stand for the same module just above an earlier statement, or one around it."""
+    names, start, here = tree.names_read(model), program.order(statement), program.order(model)
+    stores = (n for n in tree.walk(tree.scope_of(model)) if isinstance(getattr(n, "ctx", None), ast.Store))
+    own = [n for n in stores if getattr(n, "id", "") in names or tree.same(n, model)]
+    bindings = (*_bindings(program, model), *own)
+    return not any(start <= program.order(b) < here or tree.contains(statement, b) for b in bindings)
 
 
 def move(edit: Editor, planned: Move) -> None:
@@ -62,10 +79,27 @@ def move(edit: Editor, planned: Move) -> None:
         edit.before(at, f"{edit.recipe(_RECIPE, at)}({name}, {device})")
     else:
         edit.before(at, f"{name}.to({device})")
-    edit.require(~sharing.has_views(edit.evidence, objects.tensors_in(edit.evidence.value(planned.model))))
-    for statement in planned.holding:
-        if _TAKES_A_VIEW.search(tree.text(statement)):
-            edit.require(no(f"`{tree.brief(statement)}` shares its memory, and would no longer follow it"))
+    edit.require(every(_leaves_no_view(edit.evidence, planned)))
+
+
+def _leaves_no_view(evidence: Evidence, planned: Move) -> Iterator[Answer]:
+    """Of whichever module the mention stands for: one that is live, or one that is still to be taken."""
+    whole = placement.of_every_cell(evidence)
+    for value in (evidence.value(planned.model), *(v.live for v in effects.values_of(whole, planned.model))):
+        yield ~sharing.has_views(evidence, objects.tensors_in(value) if objects.is_module(value) else [])
+    for statement in _leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
+        is_view = isinstance(statement, ast.Assign) and _TAKES_A_VIEW.search(tree.text(statement))
+        if is_view and sharing.may_share(whole, statement.value, planned.model).value:  # type: ignore[attr-defined]
+            yield no(f"`{tree.brief(statement)}` shares its memory, and would no longer follow it")
+
+
+def _leading_to(evidence: Evidence, node: ast.AST) -> list[ast.stmt]:
+    """The statements above a node, and above each call that leads to it."""
+    places = [node]
+    for place in places:  # it grows
+        if function := tree.function_of(place):
+            places += [call for call in flow.callers(evidence.program, function) if call not in places]
+    return [statement for place in places for statement in statements_between(evidence, None, place)]
 
 
 def keep_parameters(edit: Editor, call: ast.Call) -> None:
@@ -176,11 +210,13 @@ def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda name
     named = dict(module.named_parameters())
     hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
     marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
+    lazy = [name for name, p in named.items() if objects.is_lazy(p)]
     listed = holders.refers_to(module, named.values())
     return [
         *(f"the tie between `{names[0]}` and `{names[1]}`" for names in lost[:2]),
         *(f"the gradient hook on `{name}`" for name in hooked[:1]),
         *(f"the attributes of `{name}`" for name in marked[:1]),
+        *(f"the mark that `{name}` is still to be initialised" for name in lazy[:1]),
         *["what the model itself holds outside its layers"] * listed,
     ]
 

@@ -31,8 +31,7 @@ def tensors(variables: Mapping[str, Any]) -> list[tuple[Holding, Any]]:
     """Each XLA tensor in reach, once. A destroyed tensor has no shape, but its storage still knows its size."""
     found: dict[int, tuple[Holding, Any]] = {}
     for path, role, tensor in sorted(_named(variables), key=lambda item: item[1] == "other tensors"):
-        lazy = objects.is_instance(tensor, "torch.nn.parameter.UninitializedTensorMixin")
-        if tensor.is_xla and not lazy and id(tensor) not in found:
+        if tensor.is_xla and not objects.is_lazy(tensor) and id(tensor) not in found:
             has_own = tensor._base is None and objects.lookup("torch._C._has_storage")(tensor)
             size = tensor.untyped_storage().nbytes() if has_own else 0
             found[id(tensor)] = Holding(path, role, size), tensor

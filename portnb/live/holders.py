@@ -68,9 +68,7 @@ def _referents(value: Any) -> list[Any]:
 def overlapping(tensors: Iterable[Any]) -> list[Any]:
     """Two of these CPU tensors that have an element in common, as after `Parameter(weight.t())`, if any have."""
     torch = objects.lookup("torch")
-    dense = (
-        t for t in tensors if t.is_cpu and t.layout == torch.strided and not torch.nn.parameter.is_lazy(t)
-    )
+    dense = (t for t in tensors if t.is_cpu and t.layout == torch.strided and not objects.is_lazy(t))
     ordered = sorted({id(t): t for t in dense if t.numel()}.values(), key=lambda tensor: tensor.data_ptr())
     for first, second in itertools.pairwise(ordered):
         start = (second.data_ptr() - first.data_ptr()) // first.element_size()

@@ -33,10 +33,7 @@ class Learning:
         self.optimizer = weakref.ref(optimizer)
         self.steps = 0
         self.had_rate = False
-        lazy = "torch.nn.parameter.UninitializedTensorMixin"
-        wanted = [
-            p for p in objects.tensors_in(optimizer) if p.requires_grad and not objects.is_instance(p, lazy)
-        ]
+        wanted = [p for p in objects.tensors_in(optimizer) if p.requires_grad and not objects.is_lazy(p)]
         self.count = len(wanted)
         self._without_gradient = [weakref.ref(parameter) for parameter in wanted]
         small = [

@@ -65,7 +65,12 @@ def moved(value: Any, device: Any, *, copy: bool = True) -> Any:
 
 def start_within(view: Any, tensor: Any) -> int | None:
     """Where a view begins among a CPU tensor's elements, if it is one run of them and outside any graph."""
-    if not objects.is_tensor(view) or view.requires_grad or view.dtype != tensor.dtype:
+    if (
+        not objects.is_tensor(view)
+        or view.requires_grad
+        or objects.is_lazy(tensor)
+        or view.dtype != tensor.dtype
+    ):
         return None
     if not all(
         t.is_cpu and t.layout == objects.lookup("torch.strided") and t.is_contiguous() for t in (view, tensor)

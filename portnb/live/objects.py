@@ -61,6 +61,11 @@ def is_users(kind: type | types.FunctionType) -> bool:
     return isinstance(path, str) and "-packages" not in path and not kind.__module__.startswith("portnb")
 
 
+def is_lazy(value: Any) -> bool:
+    """A parameter or buffer of a lazy layer that has not run. It has no shape, and refuses nearly every call."""
+    return is_instance(value, "torch.nn.parameter.UninitializedTensorMixin")
+
+
 def tensors_in(value: Any, depth: int = 3) -> list[Any]:
     """The tensors of a value that is one, or a list, tuple or dict of them. A module gives its own."""
     if is_tensor(value):

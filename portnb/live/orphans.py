@@ -19,7 +19,8 @@ def orphans(optimizer: Any, variables: Mapping[str, Any]) -> list[Any]:
             path.endswith("]") and objects.is_instance(value, "torch.nn.Parameter")
         ):
             held.add(id(value))
-    return [p for p in objects.tensors_in(optimizer) if id(p) not in held and p.requires_grad]
+    learning = (p for p in objects.tensors_in(optimizer) if p.requires_grad and not objects.is_lazy(p))
+    return [parameter for parameter in learning if id(parameter) not in held]
 
 
 def were_moved(old: list[Any], optimizer: Any, model: Any) -> bool:

@@ -9,9 +9,9 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
 
     tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
     kind = torch.device(device).type
-    moving = [t for t in tensors if t.device.type != kind and not torch.nn.parameter.is_lazy(t)]
+    moving = [t for t in tensors if t.device.type != kind]
     for old in moving:
-        new = old.detach().to(device).requires_grad_(old.requires_grad)
+        new = old.data.to(device).requires_grad_(old.requires_grad)
         # The core of `torch.utils.swap_tensors`, which refuses an RNN's weights and those in a kept graph.
         if (grad := old.grad) is not None:
             torch._C._swap_tensor_impl(grad, grad.to(device))

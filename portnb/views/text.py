@@ -37,7 +37,10 @@ def render(report: Report, in_notebook: bool = False) -> str:
 def _clean(report: Report) -> list[str]:
     line = f"portnb: {wording.clean_line(report)}"
     if report.checks and all(check.outcome == "matched" for check in report.checks):
-        return [f"{line} Matched: {', '.join(check.item for check in report.checks)}.", *_notes(report)]
+        return [
+            f"{line} Matched: {', '.join(dict.fromkeys(check.item for check in report.checks))}.",
+            *_notes(report),
+        ]
     return [line, *_checks(report), *_notes(report)]
 
 

@@ -24,21 +24,42 @@ class Unplaced:
     step: ast.Call
 
 
-def unplaced(evidence: Evidence) -> list[Unplaced]:
-    """The models that this cell trains, if nothing in reach says where."""
-    program = evidence.program
-    steps = training.optimizer_steps(evidence)
+def steps_without_device(evidence: Evidence) -> list[ast.Call]:
+    """The optimizer steps that this cell takes, if nothing in reach says where."""
+    program, steps = evidence.program, training.optimizer_steps(evidence)
     if not steps or _placed.has_a_place(evidence):
         return []
-    running = set(flow.runs(program, _to_run(program)))
+    entered = [tree.function_of(site.statement) for site in evidence.stack]  # also as a library's callback
+    running = set(flow.runs(program, [*_to_run(program), *(s for f in entered if f for s in f.body)]))
     steps = [step for step in steps if step in running and not placement.is_managed(program, step)]
-    steps = [step for step in steps if not training.only_traces_rates(step)]
+    return [step for step in steps if not training.only_traces_rates(step)]
+
+
+def trained_on_cpu(evidence: Evidence, statement: ast.stmt) -> Iterator[ast.expr]:
+    """The live models that a statement is about to call on the CPU, and whose parameters an optimizer holds."""
+    for call in (node for node in tree.walk(statement) if isinstance(node, ast.Call)):
+        module = evidence.value(model := _batches.model_of(evidence.program, call))
+        if objects.is_module(module) and objects.devices_of(module) == {"cpu"}:
+            optimizers = objects.optimizers(evidence.variables).values()
+            held = {id(parameter) for optimizer in optimizers for parameter in objects.tensors_in(optimizer)}
+            if not held.isdisjoint(map(id, module.parameters())) and _can_move(evidence, model):
+                yield model
+
+
+def unplaced(evidence: Evidence) -> list[Unplaced]:
+    """The models that this cell trains, if nothing in reach says where."""
+    program, steps = evidence.program, steps_without_device(evidence)
     found: dict[tuple[ast.AST, str], Unplaced] = {}
     for call in program.nodes(ast.Call) if steps else ():
         if _builds_optimizer(program, call) and not placement.is_managed(program, call):
             for model in _models(program, call):
                 first = _first_needed(program, model)
-                if _can_move(evidence, model) and (first is model or _is_beside(program, first, model)):
+                is_whole = not _is_still_built(program, model)
+                if (
+                    is_whole
+                    and _can_move(evidence, model)
+                    and (first is model or _is_beside(program, first, model))
+                ):
                     found.setdefault(_identity(program, model), Unplaced(first, call, steps[0]))
     return list(found.values())
 
@@ -74,6 +95,14 @@ def _builds_optimizer(program: Program, call: ast.Call) -> bool:
         return training.builds_optimizer(program, call)
     kinds = (program.qualified(origin) for origin in flow.origins(program, call.func))
     return any(re.fullmatch(r"torch\.optim\.[A-Z]\w+", kind) for kind in kinds)
+
+
+def _is_still_built(program: Program, model: ast.expr) -> bool:
+    """`self`, in an `__init__` that goes on to make layers or tensors."""
+    function = tree.function_of(model) if tree.text(model) == "self" else None
+    calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)] if function else []
+    later = (call for call in calls if tree.span(call) > tree.span(model))
+    return any(re.fullmatch(r"torch\.(?!optim|device).*(?<!Loss)", program.called(node)) for node in later)
 
 
 def _first_needed(program: Program, model: ast.expr) -> ast.expr:
@@ -116,7 +145,7 @@ def _models(program: Program, optimizer: ast.Call) -> Iterator[ast.expr]:
     while pending:
         for node in ast.walk(pending.pop(0)):
             if tree.method_name(node) in ("parameters", "named_parameters"):
-                yield from _whole_model(tree.receiver(node))
+                yield from _whole_model(program, tree.receiver(node))
             elif isinstance(node, ast.Name) and not _is_owner(node):
                 fresh = [value for value in program.values(node) if value not in seen]
                 seen.update(fresh)
@@ -127,14 +156,15 @@ def _is_owner(node: ast.AST) -> bool:
     return isinstance(tree.parent(node), (ast.Attribute, ast.Subscript))
 
 
-def _whole_model(part: ast.expr) -> Iterator[ast.expr]:
+def _whole_model(program: Program, part: ast.expr) -> Iterator[ast.expr]:
     """`model` for `model.head`, and `self.model` for `self.model.head`."""
     root = tree.root_name(part)
     if root is None or any(isinstance(node, ast.Call) for node in ast.walk(part)):
         return
     owner, around = tree.enclosing(root, ast.ClassDef), tree.parent(root)
     is_module = owner is not None and any(tree.text(base).endswith("Module") for base in owner.bases)
-    if root is not part and isinstance(around, ast.Subscript):
+    is_called = any(tree.same(call.func, root) for call in program.nodes(ast.Call))
+    if root is not part and isinstance(around, ast.Subscript) and not is_called:
         yield part  # one of a list or dict of models
     elif root is not part and root.id == "self" and not is_module and isinstance(around, ast.Attribute):
         yield around

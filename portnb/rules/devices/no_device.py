@@ -11,8 +11,9 @@ Then it is the CPU, and the TPU stays idle.
          loss = criterion(model(rows), labels)
 
 The model moves after it has been initialised, and before anything takes its parameters. One that has worked on
-the CPU since its optimizer was built moves by a pasted `move_in_place`, and keeps what both have learned. Batches
-move where they meet the model, in validation too, so the data stays where it was prepared.
+the CPU since its optimizer was built moves by a pasted `move_in_place`, and keeps what both have learned. So does
+one whose optimizer is built in a way that only the run shows, as in a comprehension. Batches move where they meet the
+model, in validation too, so the data stays where it was prepared.
 
 A target network moves with the one that it copies. A layer's own flag, as in `if self.cuda: mask = mask.cuda()`,
 chooses no device for the model, and neither does an earlier fix that moved another model.
@@ -37,16 +38,18 @@ from portnb.facts.values import GRADIENTS
 from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
+from portnb.model import Finding
 from portnb.rules import MISSING, Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _batches
 from portnb.rules.devices._following import FollowingEditor
-from portnb.rules.devices._unplaced import Unplaced, twins, unplaced
+from portnb.rules.devices._unplaced import Unplaced, steps_without_device, trained_on_cpu, twins, unplaced
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
 
 class _Progress:
     moved = False  # this rule has moved a model in the running cell
+    waits = False  # or has only offered to
 
 
 @on_source(phase="placement", after="vendor-call")
@@ -55,7 +58,6 @@ def training_without_device(evidence: Evidence) -> Findings:
     if not found:
         return
     program = evidence.program
-    evidence.observations.of(_Progress).moved = True
     late = [item for item in found if _can_move_late(evidence, item)]
     late = late if any(_was_used_on_cpu(evidence, item) for item in late) else []  # they move together
     planned = [
@@ -69,17 +71,48 @@ def training_without_device(evidence: Evidence) -> Findings:
     edit = DeviceEditor(evidence, [*places, *filter(tree.function_of, statements)])
     for move in planned:
         module_move.move(edit, move)
-    for array in _views_in_numpy(evidence, movers):
-        edit.require(sharing.can_copy(evidence, array))
     if evidence.namespace is None:
         _batches.move_by_source(edit, statements, movers)
     earlier = [move.model for move in planned if tree.cell_of(move.at).key != program.cell.key]
     modules = _live_modules(evidence, earlier) if evidence.namespace is not None else []
+    yield _finding(edit, [item.model for item in found], found[0].step, modules)
+
+
+@on_reach(_batches.step_statements)
+def model_on_host(evidence: Evidence, statement: ast.stmt) -> Findings:
+    """Where the source does not show whose parameters an optimizer gets, the live objects do."""
+    program, models = evidence.program, list(trained_on_cpu(evidence, statement))
+    if (
+        not (models and (steps := steps_without_device(evidence)))
+        or evidence.observations.of(_Progress).waits
+    ):
+        return
+    loops = tree.loops_around(statement)
+    planned = [
+        module_move.Move(
+            m, [statement, *(s for s in loops if module_move.is_bound_by(program, m, s))][-1], True
+        )
+        for m in {tree.text(model): model for model in models}.values()
+    ]
+    edit = DeviceEditor(evidence, [move.at for move in planned])
+    for move in planned:
+        module_move.move(edit, move)
+    yield _finding(edit, models, steps[0], list(map(evidence.value, models)))
+
+
+def _finding(edit: DeviceEditor, models: list[ast.expr], step: ast.Call, modules: list[Any]) -> Finding:
+    """`modules` are live, and their move in the source will not run."""
+    evidence = edit.evidence
+    for array in _views_in_numpy(evidence, models):
+        edit.require(sharing.can_copy(evidence, array))
+    edit.require(~sharing.has_views(evidence, [t for module in modules for t in objects.tensors_in(module)]))
     live = (lambda: moves.together([moves.in_place(m, "xla") for m in modules])) if modules else None
-    models = " and ".join(dict.fromkeys(f"`{tree.brief(item.model)}`" for item in found))
-    cause = f"Nothing names a device for {models}, so `{tree.brief(found[0].step)}` would train on the CPU."
+    names = " and ".join(dict.fromkeys(f"`{tree.brief(model)}`" for model in models))
+    cause = f"Nothing names a device for {names}, so `{tree.brief(step)}` would train on the CPU."
     fix = edit.fix("Move the model to the XLA device.", live=live)
-    yield evidence.finding(found[0].step, "The TPU would stay idle", cause, fix)
+    progress = evidence.observations.of(_Progress)
+    progress.moved, progress.waits = True, bool(fix.risk)
+    return evidence.finding(step, "The TPU would stay idle", cause, fix)
 
 
 def _views_in_numpy(evidence: Evidence, models: list[ast.expr]) -> Iterator[ast.expr]:

@@ -28,7 +28,7 @@ from portnb.facts.reads import StepReads, is_in_place
 from portnb.facts.training import Unit, is_backward
 from portnb.fixes.deferral import Deferral
 from portnb.live import objects
-from portnb.rules import Editor, Evidence, Findings, on_loop, on_source
+from portnb.rules import Editor, Evidence, Findings, on_loop, on_reach, on_source
 from portnb.rules.speed import _syncs
 from portnb.source import flow, tree
 from portnb.targets import xla
@@ -43,9 +43,12 @@ Test = Callable[[ast.AST], bool]
 @on_source(phase="syncs")
 def unsynced_step(evidence: Evidence) -> Findings:
     program = evidence.program
-    if not (program.nodes(*tree.LOOPS) or program.methods("step")) or not placement.uses_xla(evidence):
-        return
-    steps = set(training.optimizer_steps(evidence))
+    if (program.nodes(*tree.LOOPS) or program.methods("step")) and placement.uses_xla(evidence):
+        yield from _unsynced(evidence)
+
+
+def _unsynced(evidence: Evidence, running: ast.Call | None = None) -> Findings:
+    program, steps = evidence.program, set(training.optimizer_steps(evidence))
 
     def trains(node: ast.AST) -> bool:
         return node in steps or is_backward(program, node)
@@ -59,9 +62,10 @@ def unsynced_step(evidence: Evidence) -> Findings:
     ]
     for unit, at, works, title in found:
         if (
-            program.has_run(unit.body[0])
+            running not in (None, at)
+            or program.has_run(unit.body[0])
             or _syncs.has_boundary(evidence, unit)
-            or not _syncs.on_device(evidence, unit)
+            or not (running or _syncs.on_device(evidence, unit))
         ):
             continue
         edit = Editor(evidence)
@@ -72,6 +76,14 @@ def unsynced_step(evidence: Evidence) -> Findings:
                 "so each iteration adds to one graph, which is compiled anew whenever a value is read."
             )
             yield evidence.finding(at, title, cause, edit.fix(_SUMMARY))
+
+
+@on_reach(lambda program: program.methods("step"), phase="general")
+def step_that_has_moved(evidence: Evidence, call: ast.Call) -> Findings:
+    """A fix has put the step on the device only since the cell began, or only the live objects show it there."""
+    optimizer = evidence.value(tree.receiver(call))
+    if objects.is_optimizer(optimizer) and "xla" in objects.devices_of(optimizer):
+        yield from _unsynced(evidence, call)
 
 
 @on_source(phase="syncs")

@@ -2,6 +2,7 @@
 
 The move makes a new parameter for each layer. Two layers that shared one now train two. Hooks and attributes
 stay on the old tensors, and so does a list that is kept for clipping or for a moving average. Nothing raises.
+A lazy layer, such as `nn.LazyLinear`, is left with an empty weight, and fails at its first call.
 
     -model = LanguageModel().to(device)
     +model = move_in_place(LanguageModel(), device)
@@ -10,26 +11,29 @@ That function is pasted above it. It keeps each parameter the object that it was
 
 The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
 since been trained apart are tied again only on request. Two parameters in one memory, as after
-`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
+`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move. It does too where a move that
+portnb has added would leave behind a view of the weights that the cell goes on to read. Another such view is named.
 """
 
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement
+from portnb.facts import placement, sharing
 from portnb.facts.answer import no
-from portnb.fixes import module_move
+from portnb.fixes import added, module_move
 from portnb.live import holders, moves, objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_move, on_reach, on_source
+from portnb.rules import Editor, Evidence, Findings, on_error, on_move, on_reach, on_source
 from portnb.source import flow, pasting, tree
 
+MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 
 
@@ -39,7 +43,9 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
         return
     if parted := _parted(evidence, call, module):
         yield parted
-    elif losses := module_move.losses(
+    if parted and parted.halts:
+        return
+    if losses := module_move.losses(
         evidence, module, restored=partial(_is_tied_again, evidence, call, module)
     ):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
@@ -54,15 +60,43 @@ def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
         yield from filter(None, [_parted(evidence, call, module)])
 
 
+@on_error(f"{MESSAGES[0]}|weight should have at least three dimensions")
+def lazy_layer_was_emptied(evidence: Evidence) -> Findings:
+    """By a move that was not watched."""
+    for layer in evidence.layers():
+        weight = layer._parameters.get("weight")
+        if weight is not None and weight.is_xla and not objects.is_lazy(weight) and weight.shape == (0,):
+            cause = (
+                f"A lazy `{type(layer).__name__}` moved to XLA before its first call, and got an empty weight. "
+                "Run the cell that makes and moves it under `%%port_tpu`."
+            )
+            yield evidence.finding(evidence.site.node, "A lazy layer has no weights", cause)
+            return
+
+
 def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
     if not (pair := holders.overlapping(module.parameters())):
-        return None
+        return _view_left_behind(evidence, call, module) if added.is_added_move(call) else None
     one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))
     cause = (
         f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
         "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
     )
     return replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
+
+
+def _view_left_behind(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
+    """A table that frozen weights were made from, and that nothing reads again, is of no concern."""
+    names = dict.fromkeys(sharing.viewers(evidence, objects.tensors_in(module)))
+    read = [name for name in names if sharing.is_read_later(evidence, name, call)]
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not (name := next(itertools.chain(read, sharing.viewers(evidence, learning)), None)):
+        return None
+    cause = (
+        f"`{name}` shares the memory of a model's weights, and after `{tree.brief(call)}` no longer follows them. "
+        "Take it after the move, or make it a copy with `.clone()` or `.copy()`."
+    )
+    return replace(evidence.finding(call, "A view of the weights is left behind", cause), halts=bool(read))
 
 
 @on_source(after="optimizer-before-move")
@@ -163,21 +197,28 @@ def _is_tied_again(evidence: Evidence, call: ast.Call, module: Any, names: list[
 
 
 def _ties(statement: ast.stmt, model: str, names: list[str]) -> bool:
-    sides = re.sub(r"\[(\d+)\]", r".\1", tree.text(statement)).split(" = ")
-    return set(sides) == {f"{model}.{name}" for name in names}
+    return set(_dotted(statement).split(" = ")) == {f"{model}.{name}" for name in names}
+
+
+def _dotted(statement: ast.stmt) -> str:
+    return re.sub(r"\[(\d+)\]", r".\1", tree.text(statement))
 
 
 def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
-    """`self.head.weight = self.embedding.weight`, in the `__init__` of the model's class."""
-    for owner in flow.classes_of(evidence.program, tree.receiver(call))[:1]:
-        for method in (
-            item for item in owner.body if isinstance(item, ast.FunctionDef) and item.name == "__init__"
-        ):
-            for statement in method.body:
-                if tie := re.fullmatch(
-                    r"self\.([\w.]+\.weight) = self\.([\w.]+\.weight)", tree.text(statement)
-                ):
-                    yield [tie[2], tie[1]]
+    """`self.head.weight = self.embedding.weight` in the `__init__` of the model's class, or the like above the move."""
+    program, model = placement.of_every_cell(evidence).program, tree.receiver(call)
+    methods = (item for owner in flow.classes_of(evidence.program, model)[:1] for item in owner.body)
+    own = [
+        ("self", s)
+        for m in methods
+        if isinstance(m, ast.FunctionDef) and m.name == "__init__"
+        for s in m.body
+    ]
+    made = program.values(model)
+    above = module_move.statements_between(evidence, made[0], call) if len(made) == 1 else []
+    for owner, statement in (*own, *((re.escape(tree.text(model)), s) for s in above)):
+        if tie := re.fullmatch(rf"{owner}\.([\w.]+\.weight) = {owner}\.([\w.]+\.weight)", _dotted(statement)):
+            yield [tie[2], tie[1]]
 
 
 def _differ(model: Any, ties: list[list[str]]) -> bool:

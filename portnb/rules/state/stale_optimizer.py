@@ -41,8 +41,7 @@ def holds_orphans(evidence: Evidence, call: ast.Call) -> Findings:
     if not objects.is_optimizer(optimizer) or id(optimizer) in seen:
         return
     seen.add(id(optimizer))
-    lost = [p for p in orphans.orphans(optimizer, evidence.variables) if p.grad is None or optimizer.state]
-    if not lost:
+    if not (lost := orphans.orphans(optimizer, evidence.variables)):
         return
     trained = {id(p) for o in objects.optimizers(evidence.variables).values() for p in objects.tensors_in(o)}
     sizes = {parameter.shape[1:] for parameter in lost}
@@ -62,6 +61,8 @@ def holds_orphans(evidence: Evidence, call: ast.Call) -> Findings:
         return  # not-learning reports it, with no guess at a fix
     path, model = meant[0], candidates[meant[0]]
     moved = orphans.were_moved(lost, optimizer, model)
+    if not (moved or optimizer.state or any(parameter.grad is None for parameter in lost)):
+        return  # they get gradients, from a model that is out of sight
     cause = (
         f"`{path}` was {'moved' if moved else 'built again or changed'} after `{tree.brief(node)}` was made. "
         f"{len(lost)} of the optimizer's {len(objects.tensors_in(optimizer))} parameters are no longer the "

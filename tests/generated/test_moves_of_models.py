@@ -1,0 +1,235 @@
+"""However a notebook makes its models and optimizers, they train on XLA as on the CPU, and nothing is left behind."""
+
+import textwrap
+from dataclasses import replace
+
+import pytest
+from shells import HAS_XLA
+
+from generated.runner import judge
+from generated.test_written import notebook
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+LOOP = "for x, y in batches: STEP"
+FIT = """
+def fit(model):
+    BUILD
+    for x, y in batches:
+        STEP
+"""
+
+
+def cells(text):
+    """Cells are parted by `---`, and one that starts with `# plain` is not ported."""
+    parts = textwrap.dedent(text).replace("LOOP", LOOP).replace("FIT", FIT).split("---")
+    own = [replace(notebook(part).cells[1], ported="# plain" not in part) for part in parts]
+    return replace(notebook("pass"), cells=(notebook("pass").cells[0], *own))
+
+
+REPAIRED = {
+    "a loop over a dict of models": """
+        models = {"a": nn.Linear(3, 2), "b": nn.Linear(3, 2)}
+        for name, model in models.items():
+            BUILD
+            LOOP
+    """,
+    "a model from either branch": """
+        model_kind = "small"
+        if model_kind == "small":
+            model = nn.Linear(3, 2)
+        else:
+            model = nn.Linear(3, 3)
+        BUILD
+        LOOP
+    """,
+    "a model among several results": """
+        def make_model(): return nn.Linear(3, 2), 0.1
+        model, rate = make_model()
+        BUILD
+        LOOP
+    """,
+    "a model by its index": """
+        models = [nn.Linear(3, 2), nn.Linear(3, 2)]
+        for i in range(2):
+            opt = torch.optim.SGD(models[i].parameters(), 0.1)
+            model = models[i]
+            LOOP
+    """,
+    "a global that a function sets": """
+        def start():
+            global model, opt
+            model = nn.Linear(3, 2)
+            BUILD
+        start()
+        LOOP
+    """,
+    "a model that is given or else made": """
+        def fit(model=None):
+            if model is None:
+                model = nn.Linear(3, 2)
+            BUILD
+            LOOP
+            return model
+        first, second = fit(), fit(model)
+    """,
+    "a new head of a Sequential": """
+        model.requires_grad_(False)
+        model[2] = nn.Linear(5, 2)
+        opt = torch.optim.SGD(model[2].parameters(), 0.1)
+        LOOP
+    """,
+    "optimizers from a comprehension": """
+        # plain
+        models = [nn.Linear(3, 2) for _ in range(2)]
+        opts = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in models]
+        ---
+        for x, y in batches:
+            for model, opt in zip(models, opts):
+                STEP
+    """,
+    "an optimizer's class from a loop": """
+        for kind in (torch.optim.SGD, torch.optim.Adagrad):
+            model = nn.Linear(3, 2)
+            opt = kind(model.parameters(), 0.1)
+            LOOP
+    """,
+    "parameters that a loop gathers": """
+        params = []
+        for layer in model:
+            params += list(layer.parameters())
+        opt = torch.optim.SGD(params, 0.1)
+        LOOP
+    """,
+    "a function that only a library calls": """
+        def score(rate):
+            opt = torch.optim.SGD(model.parameters(), rate)
+            LOOP
+            return loss.item()
+        best = min([0.1, 0.01], key=score)
+    """,
+    "an optimizer above the last layer": """
+        # plain
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first = nn.Linear(3, 4)
+                self.opt = torch.optim.SGD(self.parameters(), 0.1)
+                self.last = nn.Linear(4, 2)
+            def forward(self, x):
+                return self.last(self.first(x))
+        model = Net()
+        opt = model.opt
+        ---
+        LOOP
+    """,
+    "a copy of the weights above a helper": "FIT\nstart = copy.deepcopy(model.state_dict())\nfit(model)",
+    "frozen weights that were made from a table": """
+        table = torch.randn(5, 3)
+        model = nn.Sequential(nn.Embedding.from_pretrained(table), model)
+        batches = [(x.argmax(1), y) for x, y in batches]
+        BUILD
+        LOOP
+    """,
+    "lazy layers": """
+        state = model.state_dict()
+        model = nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(2))
+        CHOOSE
+        model.load_state_dict(state)
+        BUILD
+        LOOP
+    """,
+    "a plain cell's trip to the CPU": """
+        CHOOSE
+        BUILD
+        for x, y in batches: MOVE; STEP
+        ---
+        # plain
+        model.cpu(); seen = model(batches[0][0]).detach(); model.to(device)
+        ---
+        for x, y in batches: MOVE; STEP
+    """,
+    "such a trip after a move in place": """
+        BUILD
+        before = model(batches[0][0])
+        CHOOSE
+        for x, y in batches: MOVE; STEP
+        ---
+        # plain
+        model.cpu(); seen = model(batches[0][0]).detach(); model.to(device)
+        ---
+        for x, y in batches: MOVE; STEP
+    """,
+    "a plain cell that ties and moves": """
+        CHOOSE
+        ---
+        # plain
+        model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        model[2].weight = model[1].weight
+        model.to(device)
+        BUILD
+        ---
+        for x, y in batches: MOVE; STEP
+    """,
+}
+WITH_A_VIEW = {
+    "of a model that a function built": """
+        # plain
+        def build():
+            net = nn.Linear(3, 2)
+            return net, torch.optim.SGD(net.parameters(), 0.1)
+        model, opt = build()
+        view = model.weight.detach()[0]
+        ---
+        LOOP
+    """,
+    "of a helper's argument": "FIT\nview = model.state_dict()['0.weight']\nfit(model)",
+    "in an earlier cell's array": "# plain\nFIT\nview = model[0].weight.detach().numpy()\n---\nfit(model)",
+    "of one of several models": """
+        models = [model, copy.deepcopy(model)]
+        view = models[1][0].weight.data[0]
+        for model in models:
+            BUILD
+            LOOP
+    """,
+    "that only the run shows to be trained": """
+        view = model[0].weight.data[0]
+        opt = getattr(torch.optim, "SGD")(model.parameters(), 0.1)
+        LOOP
+    """,
+}
+
+
+@pytest.mark.parametrize("name", REPAIRED)
+def test_it_trains_on_xla_as_on_the_cpu(name):
+    verdict = judge(cells(REPAIRED[name]))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+    assert "torch_xla.sync()" in "".join(verdict.runs["ported"].sources)
+
+
+@pytest.mark.parametrize("name", WITH_A_VIEW)
+def test_a_move_that_would_leave_a_view_behind_is_only_offered(name):
+    verdict = judge(cells(WITH_A_VIEW[name]))
+    assert verdict.outcome == "unchanged", verdict.detail
+    assert "`view" in verdict.runs["ported"].output
+
+
+def test_a_helper_that_has_been_ported_stops_before_it_parts_a_later_view():
+    later = "other = nn.Linear(3, 2)\nview = other.weight.data[0]\nfit(other)\ntotal = view.sum().item()"
+    verdict = judge(cells(f"FIT\nfit(model)\n---\n{later}"))
+    assert verdict.outcome == "stopped" and "`view` shares the memory" in verdict.detail
+
+
+def test_a_model_that_no_optimizer_holds_stays_on_the_cpu():
+    start = "x = batches[0][0].requires_grad_()\nopt = torch.optim.SGD([x], 0.1)\n"
+    assert judge(cells(start + "model(x).sum().backward()\nopt.step()")).outcome == "unchanged"
+
+
+@pytest.mark.parametrize("layer", ["nn.LazyLinear(2)", "nn.LazyConv1d(2, 2)"])
+def test_a_lazy_layer_learns_and_one_that_a_plain_cell_has_emptied_is_named(nb, layer):
+    nb.run("import torch, torch_xla\nfrom torch import nn\ndevice = torch_xla.device()")
+    make = f"model = {layer}.to(device)\nopt = torch.optim.SGD(model.parameters(), 0.1)\n"
+    step = "out = model(torch.ones(1, 2, 3, device=device))\nout.sum().backward()\nopt.step()"
+    nb.run(make)
+    assert "A lazy layer has no weights" in nb.port(step, fails=True).output
+    nb.port(make + step)
+    nb.run("assert model.weight.is_xla and model(torch.ones(1, 2, 3, device=device)).sum() < out.sum()")
