@@ -151,7 +151,9 @@ def _placed(evidence: Evidence, call: ast.Call, top: ast.stmt) -> list[Variable]
     found = [variable for target in targets for variable in variables(evidence, target)]
     if tree.function_of(call) and isinstance(top, ast.Assign):  # as in `model = build(device)`
         is_given = _gives(program, top.value, call)
-        found += [v for v in variables(evidence, top.targets[0]) if is_given or objects.is_module(v.read())]
+        found += [
+            v for v in variables(evidence, top.targets[0]) if is_given or objects.modules({"made": v.read()})
+        ]
     return found
 
 

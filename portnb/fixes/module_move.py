@@ -210,13 +210,14 @@ def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda name
     named = dict(module.named_parameters())
     hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
     marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
-    lazy = [name for name, p in named.items() if objects.is_lazy(p)]
+    plain = objects.lookup("torch.nn.Parameter")
+    special = [name for name, p in named.items() if plain in type(p).__mro__[1:]]  # as a lazy layer's are
     listed = holders.refers_to(module, named.values())
     return [
         *(f"the tie between `{names[0]}` and `{names[1]}`" for names in lost[:2]),
         *(f"the gradient hook on `{name}`" for name in hooked[:1]),
         *(f"the attributes of `{name}`" for name in marked[:1]),
-        *(f"the mark that `{name}` is still to be initialised" for name in lazy[:1]),
+        *(f"the class of `{name}`, `{type(named[name]).__name__}`" for name in special[:1]),
         *["what the model itself holds outside its layers"] * listed,
     ]
 

@@ -138,6 +138,27 @@ REPAIRED = {
         BUILD
         LOOP
     """,
+    "models that a plain cell's helper would have placed": """
+        # plain
+        on_gpu = torch.cuda.is_available()
+        def place(value): return value.cuda() if on_gpu else value
+        models = [place(layer) for layer in model]
+        BUILD
+        ---
+        for x, y in batches:
+            opt.zero_grad(); F.mse_loss(models[2](models[0](place(x))), place(y)).backward(); opt.step()
+    """,
+    "a parameter's own class": """
+        class Bounded(nn.Parameter):
+            def project(self): self.data.clamp_(-0.1, 0.1)
+        model[0].weight = Bounded(model[0].weight.data.clone())
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE; STEP
+            for p in model.parameters():
+                if isinstance(p, Bounded): p.project()
+    """,
     "a plain cell's trip to the CPU": """
         CHOOSE
         BUILD

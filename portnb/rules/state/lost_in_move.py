@@ -1,7 +1,7 @@
 """Tied weights come apart when a model moves to XLA, and whatever holds its parameters is left behind.
 
-The move makes a new parameter for each layer. Two layers that shared one now train two. Hooks and attributes
-stay on the old tensors, and so does a list that is kept for clipping or for a moving average. Nothing raises.
+The move makes a new parameter for each layer. Two layers that shared one now train two. Hooks, attributes and a
+subclass stay on the old tensors, and so does a list that is kept for clipping or for a moving average. Nothing raises.
 A lazy layer, such as `nn.LazyLinear`, is left with an empty weight, and fails at its first call.
 
     -model = LanguageModel().to(device)
