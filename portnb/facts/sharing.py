@@ -14,7 +14,7 @@ from portnb.facts.evaluation import ADDERS, Scope
 from portnb.facts.evidence import Evidence
 from portnb.facts.interpreter import Effect, Interpreter, in_order
 from portnb.facts.values import Memory, Value
-from portnb.live import frames, objects
+from portnb.live import autograd_graph, frames, objects
 from portnb.live import holders as live
 from portnb.source import flow, scopes, tree
 
@@ -40,6 +40,17 @@ def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
     return [
         name for name, value in objects.user_variables(evidence.variables) if live.refers_to(value, tensors)
     ]
+
+
+def computed_from(evidence: Evidence, parameters: Sequence[Any]) -> Iterator[str]:
+    """The live variables that hold a graph which leads to one of these parameters, and that are still to be read."""
+    program, own = evidence.program, set(map(id, parameters))
+    at = evidence.stack[-1].node if evidence.stack else program.cell.tree.body[0]
+    for name, value in objects.user_variables(evidence.variables):
+        if not own.isdisjoint(id(autograd_graph.leaf(node)) for node in autograd_graph.walk(value)):
+            uses = (use for binding in program.bindings(name, at) for use in dataflow.uses(program, binding))
+            if any(tree.function_of(use) or program.order(use) >= program.order(at) for use in uses):
+                yield name
 
 
 def in_memory_of(tensors: Sequence[Any], held: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

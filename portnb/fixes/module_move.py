@@ -50,7 +50,9 @@ def plan(evidence: Evidence, model: ast.expr) -> Move:
     shares = {s: sharing.may_share(evidence, s.value, model).value for s in assignments}
     holding = [s for s in shares if shares[s]]
     in_doubt = [s for s in shares if shares[s] is None and tree.names_read(model) & tree.names_read(s)]
-    users = (s for s in before[count:] if is_bound_by(program, model, s) and tree.text(model) in tree.text(s))
+    users = (
+        s for s in before[count:] if is_same_above(program, model, s) and tree.text(model) in tree.text(s)
+    )
     to_come = [s for s in (*holding, *in_doubt) if not (is_module and evidence.program.has_run(s))]
     in_place = bool(to_come or (is_module and losses(evidence, live)))
     return Move(model, next(users, tree.statement_of(model)), in_place)
@@ -62,7 +64,7 @@ def _bindings(program: Program, model: ast.expr) -> list[ast.AST]:
     ]
 
 
-def is_bound_by(program: Program, model: ast.expr, statement: ast.stmt) -> bool:
+def is_same_above(program: Program, model: ast.expr, statement: ast.stmt) -> bool:
     """Whether a mention would stand for the same module just above an earlier statement, or one around it."""
     names, start, here = tree.names_read(model), program.order(statement), program.order(model)
     stores = (n for n in tree.walk(tree.scope_of(model)) if isinstance(getattr(n, "ctx", None), ast.Store))
@@ -186,6 +188,8 @@ def losses(
     parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
     names = filter(counts, sharing.holders(evidence, parameters))
     held = [f"what `{name}` holds" for name in names if not _is_loop_variable(evidence, name, at)]
+    graphs = filter(counts, sharing.computed_from(evidence, parameters))
+    held += [f"what `{name}` was computed from" for name in graphs]
     own, inside = set(map(id, parameters)), set(map(id, module.modules()))
     outside = (layer for layer in evidence.layers() if id(layer) not in inside)
     sharers = [layer for layer in outside if own.intersection(map(id, layer._parameters.values()))]

@@ -19,6 +19,8 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
         torch._C._swap_tensor_impl(old, new)
         old._backward_hooks = old._backward_hooks  # registers them again
         old._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+        if old.requires_grad:  # a loss that was begun before the move still leads to the other tensor
+            new.register_hook(lambda grad, moved=old: moved.backward(grad.to(moved.device)))
     learn = any(t.requires_grad for t in moving)
     for found in [o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer)] if learn else ():
         if set(moving) & set(vars(found).get("state", ())):

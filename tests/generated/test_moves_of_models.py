@@ -180,6 +180,41 @@ REPAIRED = {
         ---
         for x, y in batches: MOVE; STEP
     """,
+    "a penalty above the forward pass": """
+        opt = getattr(torch.optim, "SGD")(model.parameters(), 0.1)
+        for x, y in batches:
+            penalty = sum(p.pow(2).sum() for p in model.parameters())
+            loss = F.mse_loss(model(x), y) + penalty
+            for p, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+                p.grad = grad
+            opt.step()
+    """,
+    "a penalty before the helper that calls the model": """
+        opt = getattr(torch.optim, "SGD")(model.parameters(), 0.1)
+        model[0].weight.register_hook(lambda grad: 2 * grad)
+        def error(x, y):
+            return F.mse_loss(model(x), y)
+        for x, y in batches:
+            opt.zero_grad(); (model[0].weight.pow(2).sum() + error(x, y)).backward(); opt.step()
+    """,
+    "a penalty above the user's move": """
+        penalty = model[0].weight.pow(2).sum()
+        CHOOSE
+        BUILD
+        x, y = batches[0]
+        MOVE
+        (F.mse_loss(model(x), y) + penalty).backward(); opt.step()
+        for x, y in batches: MOVE; STEP
+    """,
+    "two models with one trunk": """
+        other = nn.Sequential(model[0], nn.Linear(5, 2))
+        opts = [torch.optim.SGD(m.parameters(), 0.1) for m in (other, model)]
+        for x, y in batches:
+            loss = F.mse_loss(other(x), y)
+            loss = loss + F.mse_loss(model(x), y)
+            loss.backward()
+            for opt in opts: opt.step()
+    """,
     "a plain cell that ties and moves": """
         CHOOSE
         ---
@@ -238,6 +273,28 @@ def test_a_helper_that_has_been_ported_stops_before_it_parts_a_later_view():
     later = "other = nn.Linear(3, 2)\nview = other.weight.data[0]\nfit(other)\ntotal = view.sum().item()"
     verdict = judge(cells(f"FIT\nfit(model)\n---\n{later}"))
     assert verdict.outcome == "stopped" and "`view` shares the memory" in verdict.detail
+
+
+def test_a_trial_that_is_not_read_again_leaves_a_plain_move():
+    verdict = judge(
+        cells("loss = model(batches[0][0]).sum()\nCHOOSE\nBUILD\nfor x, y in batches: MOVE; STEP")
+    )
+    assert verdict.outcome == "repaired" and "move_in_place" not in verdict.runs["ported"].sources[1]
+
+
+def test_a_gradient_that_a_move_in_the_step_would_split_is_only_offered():
+    verdict = judge(
+        cells("""
+        opt = getattr(torch.optim, "SGD")(model.parameters(), 0.1)
+        def error(x, y):
+            return F.mse_loss(model(x), y)
+        for x, y in batches:
+            penalty = model[2].bias.pow(2).sum()
+            model[2].bias.grad, = torch.autograd.grad(error(x, y) + penalty, model[2].bias)
+            opt.step()
+        """)
+    )
+    assert verdict.outcome == "unchanged" and "`penalty`" in verdict.runs["ported"].output
 
 
 def test_a_model_that_no_optimizer_holds_stays_on_the_cpu():

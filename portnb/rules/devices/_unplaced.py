@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from portnb.facts import placement, training
+from portnb.fixes import module_move
 from portnb.live import objects
 from portnb.rules import MISSING, Evidence
 from portnb.rules.devices import _batches, _placed
@@ -36,10 +37,15 @@ def steps_without_device(evidence: Evidence) -> list[ast.Call]:
 
 
 def trained_on_cpu(evidence: Evidence, statement: ast.stmt) -> Iterator[ast.expr]:
-    """The live models that a statement is about to call on the CPU, and whose parameters an optimizer holds."""
-    for call in (node for node in tree.walk(statement) if isinstance(node, ast.Call)):
-        module = evidence.value(model := _batches.model_of(evidence.program, call))
-        if objects.is_module(module) and objects.devices_of(module) == {"cpu"}:
+    """The live models that a block is about to call on the CPU, and whose parameters an optimizer holds."""
+    program, block = evidence.program, tree.block_of(statement)
+    ahead = block[block.index(statement) :] if tree.loops_around(statement) else [statement]
+    for call in (node for part in ahead for node in tree.walk(part) if isinstance(node, ast.Call)):
+        module = evidence.value(model := _batches.model_of(program, call))
+        is_on_cpu = objects.is_module(module) and "cpu" in objects.devices_of(module)
+        if is_on_cpu and (
+            tree.contains(statement, call) or module_move.is_same_above(program, model, statement)
+        ):
             optimizers = objects.optimizers(evidence.variables).values()
             held = {id(parameter) for optimizer in optimizers for parameter in objects.tensors_in(optimizer)}
             if not held.isdisjoint(map(id, module.parameters())) and _can_move(evidence, model):

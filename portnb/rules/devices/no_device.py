@@ -33,7 +33,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing
+from portnb.facts import placement, sharing, training
+from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
 from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
@@ -90,13 +91,17 @@ def model_on_host(evidence: Evidence, statement: ast.stmt) -> Findings:
     loops = tree.loops_around(statement)
     planned = [
         module_move.Move(
-            m, [statement, *(s for s in loops if module_move.is_bound_by(program, m, s))][-1], True
+            m, [statement, *(s for s in loops if module_move.is_same_above(program, m, s))][-1], True
         )
         for m in {tree.text(model): model for model in models}.values()
     ]
     edit = DeviceEditor(evidence, [move.at for move in planned])
     for move in planned:
         module_move.move(edit, move)
+    weights = objects.tensors_in(list(map(evidence.value, models)))
+    if program.calls(training.GRAD) or any(weight._post_accumulate_grad_hooks for weight in weights):
+        for name in sharing.computed_from(evidence, weights):
+            edit.require(no(f"`{name}` was computed before the move, so its gradient would arrive apart"))
     yield _finding(edit, models, steps[0], list(map(evidence.value, models)))
 
 

@@ -1,8 +1,9 @@
 """Tied weights come apart when a model moves to XLA, and whatever holds its parameters is left behind.
 
 The move makes a new parameter for each layer. Two layers that shared one now train two. Hooks, attributes and a
-subclass stay on the old tensors, and so does a list that is kept for clipping or for a moving average. Nothing raises.
-A lazy layer, such as `nn.LazyLinear`, is left with an empty weight, and fails at its first call.
+subclass stay on the old tensors, and so does a list that is kept for clipping or for a moving average. A loss that was
+begun before the move sends its gradient there. Nothing raises. A lazy layer, such as `nn.LazyLinear`, is left with an
+empty weight, and fails at its first call.
 
     -model = LanguageModel().to(device)
     +model = move_in_place(LanguageModel(), device)
