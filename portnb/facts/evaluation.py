@@ -111,7 +111,8 @@ class Evaluator:
         if isinstance(node, ast.Starred):
             return self.items(self.values(node.value, scope), node)
         if isinstance(node, (ast.List, ast.Tuple, ast.Set, ast.Dict)):
-            return fresh("container", node, self.all_of(tree.operands(node), scope))
+            made = fresh("container", node, self.all_of(tree.operands(node), scope))[0]
+            return (replace(made, slots=tuple(self.values(part, scope) for part in _in_place(node))),)
         if isinstance(node, tree.COMPREHENSIONS):
             parts = self.all_of(tree.operands(node), scope)
             return fresh("iterator" if isinstance(node, ast.GeneratorExp) else "container", node, parts)
@@ -170,7 +171,11 @@ class Evaluator:
         if isinstance(around, ast.withitem):
             return self.values(around.context_expr, scope)
         if isinstance(around, (ast.Tuple, ast.List)):
-            return self.items(self._bound(around, scope), around)
+            places, found = _in_place(around), list[Value]()
+            for whole in self._bound(around, scope):
+                is_exact = places and len(whole.slots) == len(places)
+                found += whole.slots[places.index(binding)] if is_exact else self.items([whole], around)
+            return merged(found)
         if isinstance(around, ast.Starred):
             return fresh("container", around, self._bound(around, scope))
         return CONSTANT if isinstance(binding, ast.ExceptHandler) else UNKNOWN
@@ -349,6 +354,12 @@ class Evaluator:
         if owner.name.endswith("Loader") and owner.name.startswith(("torch.", "torch_xla.")):
             return fresh("tensor", at)  # or a list or dict of them, which is unpacked and indexed alike
         return UNKNOWN
+
+
+def _in_place(node: ast.AST) -> list[ast.AST]:
+    """The items of a tuple, if each has a fixed place."""
+    items: list[ast.AST] = [*node.elts] if isinstance(node, ast.Tuple) else []
+    return [] if any(isinstance(item, ast.Starred) for item in items) else items
 
 
 def wrapped_by(bar: Value) -> Values:

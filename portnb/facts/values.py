@@ -50,6 +50,7 @@ class Value:
     scope: Any = None  # where that function was defined
     live: Any = field(default=MISSING, compare=False, repr=False)
     identity: int = 0  # the id of `live`
+    slots: tuple[Values, ...] = ()  # the parts of a tuple, in order
 
     def __hash__(self) -> int:
         return self._hash

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import effects, placement, sharing
+from portnb.facts import dataflow, effects, placement, sharing
 from portnb.facts.answer import Answer, every, no, yes
 from portnb.facts.evidence import MISSING
 from portnb.fixes.editor import Editor
@@ -87,7 +87,8 @@ def _may_be_anything(edit: Editor, node: ast.expr) -> bool:
     """What one caller gave a function says nothing of its other callers, or of those in later cells."""
     while isinstance(node, ast.Subscript) and not tree.method_call_on(node):
         node = node.value
-    return _parameter(edit, node) is not None
+    behind = dataflow.upstream(edit.program, node) if tree.function_of(node) else ()
+    return _parameter(edit, node) is not None or any(_suits_every_caller(edit, part).is_no for part in behind)
 
 
 def _suits_every_caller(edit: Editor, node: ast.expr) -> Answer:

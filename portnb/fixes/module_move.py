@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import dataflow, effects, placement, sharing
+from portnb.facts import dataflow, effects, history, placement, sharing
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no
 from portnb.facts.evidence import Evidence
@@ -38,7 +38,7 @@ def plan(evidence: Evidence, model: ast.expr) -> Move:
     values, is_variable = program.values(model), isinstance(model, ast.Name)
     has_one_source = len(values) == 1 and not (is_variable and len(_bindings(program, model)) > 1)
     made = values[0] if has_one_source and isinstance(values[0], ast.Call) else None
-    before = statements_between(evidence, made, model)
+    before = history.statements_between(evidence, made, model)
     on_cpu = uses_on_cpu(evidence, model, before)
     is_module = objects.is_module(live)
     if made and not on_cpu and tree.function_of(made) is tree.function_of(model):
@@ -88,7 +88,8 @@ def _leaves_no_view(evidence: Evidence, planned: Move) -> Iterator[Answer]:
     """Of whichever module the mention stands for: one that is live, or one that is still to be taken."""
     whole = placement.of_every_cell(evidence)
     for value in (evidence.value(planned.model), *(v.live for v in effects.values_of(whole, planned.model))):
-        yield ~sharing.has_views(evidence, objects.tensors_in(value) if objects.is_module(value) else [])
+        is_moved = objects.is_module(value) or objects.is_tensor(value)
+        yield ~sharing.has_views(evidence, objects.tensors_in(value) if is_moved else [])
     for statement in _leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
         is_view = isinstance(statement, ast.Assign) and _TAKES_A_VIEW.search(tree.text(statement))
         if is_view and sharing.may_share(whole, statement.value, planned.model).value:  # type: ignore[attr-defined]
@@ -101,7 +102,7 @@ def _leading_to(evidence: Evidence, node: ast.AST) -> list[ast.stmt]:
     for place in places:  # it grows
         if function := tree.function_of(place):
             places += [call for call in flow.callers(evidence.program, function) if call not in places]
-    return [statement for place in places for statement in statements_between(evidence, None, place)]
+    return [statement for place in places for statement in history.statements_between(evidence, None, place)]
 
 
 def keep_parameters(edit: Editor, call: ast.Call) -> None:
@@ -130,18 +131,6 @@ def _may_be_data(evidence: Evidence, node: ast.expr) -> bool:
 def changes_device(evidence: Evidence, call: ast.Call, module: Any) -> bool:
     goal, parameter = placement.destination(evidence, call), next(module.parameters(), None)
     return parameter is not None and {goal, parameter.device.type} == {"cpu", "xla"}
-
-
-def statements_between(evidence: Evidence, start: ast.AST | None, end: ast.AST) -> list[ast.stmt]:
-    """The statements that lead up to a node in its function, or in the notebook, from below `start`."""
-    program, found = placement.of_every_cell(evidence).program, list[ast.stmt]()
-    for around in (a for a in (end, *tree.ancestors(end)) if isinstance(a, ast.stmt)):
-        if around is tree.function_of(end):
-            break
-        is_top = isinstance(tree.parent(around), ast.Module)
-        block = program.statements if is_top else tree.block_of(around)
-        found[:0] = [s for s in block if program.order(s) < program.order(around)]
-    return [s for s in found if start is None or program.order(s) > program.order(start)]
 
 
 def uses_on_cpu(evidence: Evidence, model: ast.expr, statements: Iterable[ast.stmt]) -> list[ast.stmt]:

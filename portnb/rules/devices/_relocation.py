@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing, training
-from portnb.fixes import copies
+from portnb.facts import history, placement, sharing, training
+from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
@@ -63,6 +63,9 @@ class Relocation:
     def make_learnable(self, node: ast.expr, value: Any) -> bool:
         """For a leaf, which may be found when no frame that uses it is running any more."""
         sources = self.program.values(node)
+        target = moves.target_of(sources[0]) if len(sources) == 1 else None
+        if target and isinstance(node, ast.Name) and self._moves_late(node, target, value):
+            return True
         if len(sources) != 1 or self._names_device(sources[0]) or not self._make_on_device(sources[0], value):
             return False
         holders = [self.evidence.variable(node)] if self.evidence.value(node) is value else []
@@ -119,9 +122,32 @@ class Relocation:
             return False  # where that branch is not taken, it comes from elsewhere
         if self.program.has_run(binding) and not self._is_lasting(node, value):
             return False
+        if self._moves_late(node, binding, value):
+            return True
+        if self._was_used(source, value):
+            return False
         if not (self._can_start_on_device(source, value) and self._make_on_device(source, value)):
             return False
         self._move_live(node, source)
+        return True
+
+    def _moves_late(self, node: ast.Name, binding: ast.AST, value: Any) -> bool:
+        """A model or a leaf that has worked on the CPU moves in place, below the code that it worked in."""
+        if objects.is_module(value):
+            order = self.program.order
+            since = [s for s in history.finished(self.evidence) if order(s) > order(binding)]
+            was_used = bool(module_move.uses_on_cpu(self.evidence, node, since))
+        else:
+            is_leaf = objects.is_tensor(value) and value.is_leaf and value.requires_grad
+            was_used = is_leaf and history.was_used(self.evidence, binding)
+        if not was_used or tree.function_of(binding):
+            return False
+        above = tree.top_statement(self.evidence.stack[0].statement)
+        if tree.contains(above, binding):
+            return False
+        module_move.move(self.edit, module_move.Move(node, above, in_place=True))
+        self.done.append(f"move `{node.id}` in place, since it has worked on the CPU")
+        self._lives.append(partial(moves.in_place, value, "xla"))
         return True
 
     def _can_start_on_device(self, source: ast.expr, value: Any) -> bool:
@@ -132,6 +158,12 @@ class Relocation:
             return False
         learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
         return learns or sharing.can_copy(self.evidence, source).is_yes
+
+    def _was_used(self, source: ast.expr, value: Any) -> bool:
+        """Whether finished code has had a plain tensor on the CPU, and may fail with one on the device."""
+        learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
+        target = moves.target_of(source)
+        return not learns and target is not None and history.was_used(self.evidence, target)
 
     def _shares_layers_that_move_later(self, source: ast.expr, model: Any) -> bool:
         """`.to` where it is made would renew those layers, and part them from their optimizer."""
@@ -221,8 +253,9 @@ class Relocation:
         if given not in self._followed:
             self._followed.add(given)
             self.move(given, known)
-            # This has the call made again, since its frame holds the tensor that it was given.
-            self.edit.wrap(given, "", "")
+            if not objects.is_module(known):  # which moves in place
+                # This has the call made again, since its frame holds the tensor that it was given.
+                self.edit.wrap(given, "", "")
         return True
 
     def _parameter(self, node: ast.Name, parameter: ast.arg, value: Any) -> bool:
@@ -274,10 +307,10 @@ class Relocation:
             for n in self.program.nodes(ast.Attribute)
             if n.attr == node.attr and isinstance(n.ctx, ast.Store)
         ]
-        if (follows_module and not all(map(_lineage.is_in_init, stores))) or not self._make_on_device(
-            source, value
-        ):
+        if follows_module and not all(map(_lineage.is_in_init, stores)):
             return False  # a state that is assigned again and again is moved where it is used
+        if self._was_used(source, value) or not self._make_on_device(source, value):
+            return False
         self._move_live(node, source)
         return True
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from portnb.facts import placement, training
+from portnb.facts import effects, history, placement, training
 from portnb.fixes import module_move
 from portnb.live import objects
 from portnb.rules import MISSING, Evidence
@@ -60,7 +61,7 @@ def unplaced(evidence: Evidence) -> list[Unplaced]:
         if _builds_optimizer(program, call) and not placement.is_managed(program, call):
             for model in _models(program, call):
                 first = _first_needed(program, model)
-                is_whole = not _is_still_built(program, model)
+                is_whole = not _is_still_built(program, model) and not _was_tried(evidence, model, steps)
                 if (
                     is_whole
                     and _can_move(evidence, model)
@@ -101,6 +102,21 @@ def _builds_optimizer(program: Program, call: ast.Call) -> bool:
         return training.builds_optimizer(program, call)
     kinds = (program.qualified(origin) for origin in flow.origins(program, call.func))
     return any(re.fullmatch(r"torch\.optim\.[A-Z]\w+", kind) for kind in kinds)
+
+
+def _was_tried(evidence: Evidence, model: ast.expr, steps: list[ast.Call]) -> bool:
+    """Whether earlier cells have run the function around a mention, and then a model on the CPU, but no step.
+
+    A move in that function would break them. The model moves when it is about to be trained.
+    """
+    whole, function = placement.of_every_cell(evidence), tree.function_of(model)
+    if function is None:
+        return False
+    past = history.finished(evidence)
+    since = list(itertools.dropwhile(lambda s: function not in flow.runs(whole.program, [s]), past))
+    reads = (effect for statement in since for effect in effects.of(whole, statement).of_kind("read"))
+    has_stepped = not set(steps).isdisjoint(flow.runs(whole.program, since))
+    return not has_stepped and any(isinstance(effect.node, ast.Call) for effect in reads)
 
 
 def _is_still_built(program: Program, model: ast.expr) -> bool:

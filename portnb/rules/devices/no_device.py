@@ -12,8 +12,9 @@ Then it is the CPU, and the TPU stays idle.
 
 The model moves after it has been initialised, and before anything takes its parameters. One that has worked on
 the CPU since its optimizer was built moves by a pasted `move_in_place`, and keeps what both have learned. So does
-one whose optimizer is built in a way that only the run shows, as in a comprehension. Batches move where they meet the
-model, in validation too, so the data stays where it was prepared.
+one from a function that an earlier cell has tried out, and one whose optimizer is built in a way that only the
+run shows, as in a comprehension. Batches move where they meet the model, in validation too, so the data stays
+where it was prepared.
 
 A target network moves with the one that it copies. A layer's own flag, as in `if self.cuda: mask = mask.cuda()`,
 chooses no device for the model, and neither does an earlier fix that moved another model.
@@ -33,7 +34,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing, training
+from portnb.facts import history, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
 from portnb.fixes import module_move
@@ -132,7 +133,7 @@ def _views_in_numpy(evidence: Evidence, models: list[ast.expr]) -> Iterator[ast.
 def _since_optimizer(evidence: Evidence, item: Unplaced) -> list[ast.stmt]:
     """What earlier cells have run since they built the optimizer."""
     start, end = tree.top_statement(item.optimizer), evidence.program.cell.tree.body[0]
-    return [s for s in module_move.statements_between(evidence, start, end) if not isinstance(s, tree.SCOPES)]
+    return [s for s in history.statements_between(evidence, start, end) if not isinstance(s, tree.SCOPES)]
 
 
 def _can_move_late(evidence: Evidence, item: Unplaced) -> bool:

@@ -9,7 +9,8 @@ one back to where it is made, and moves it there, once.
     -return torch.zeros(1, batch, 64)
     +return torch.zeros(1, batch, 64, device=next(self.parameters()).device)
 
-A batch is moved where it is used, and so is a tensor that shares its memory with an array or a view. A tensor
+A batch is moved where it is used, and so is a tensor that shares its memory with an array or a view, or that
+earlier code has used on the CPU. A model or a leaf that has worked there moves in place, below that code. A tensor
 that learns stays a leaf under its optimizer. Where the user put a value on the CPU with `.cpu()`, or the code
 writes to it in place, the other operand comes to it.
 

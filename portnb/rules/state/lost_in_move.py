@@ -26,7 +26,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing
+from portnb.facts import history, placement, sharing
 from portnb.facts.answer import no
 from portnb.fixes import added, module_move
 from portnb.live import holders, moves, objects
@@ -216,7 +216,7 @@ def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
         for s in m.body
     ]
     made = program.values(model)
-    above = module_move.statements_between(evidence, made[0], call) if len(made) == 1 else []
+    above = history.statements_between(evidence, made[0], call) if len(made) == 1 else []
     for owner, statement in (*own, *((re.escape(tree.text(model)), s) for s in above)):
         if tie := re.fullmatch(rf"{owner}\.([\w.]+\.weight) = {owner}\.([\w.]+\.weight)", _dotted(statement)):
             yield [tie[2], tie[1]]

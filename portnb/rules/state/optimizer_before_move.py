@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from portnb.facts import placement, sharing, training
+from portnb.facts import history, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
@@ -53,7 +53,7 @@ def built_first(evidence: Evidence) -> Findings:
         first, model = min(built.values(), key=program.order), evidence.value(tree.receiver(call))
         edit = DeviceEditor(evidence, alone=True)
         live: Live | None = None
-        between = module_move.statements_between(evidence, first, call)
+        between = history.statements_between(evidence, first, call)
         statement = tree.statement_of(call)
         is_certain = tree.contains(
             tree.parent(statement) or statement, first

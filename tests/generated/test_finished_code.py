@@ -1,0 +1,270 @@
+"""Code that has run on the CPU before a fix still runs, and gives the same, from the top of the ported notebook."""
+
+import pytest
+from shells import HAS_XLA
+
+from generated.runner import judge
+from generated.test_moves_of_models import cells
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+REPAIRED = {
+    "labels that NumPy has read": """
+        data = torch.randn(8, 3)
+        labels = torch.tensor([0, 1] * 4)
+        print(np.where(labels == 0)[0])
+        ---
+        BUILD
+        for epoch in range(3):
+            out = model(data)
+            opt.zero_grad(); F.cross_entropy(out, labels).backward(); opt.step()
+            hits = out.argmax(1) == labels
+    """,
+    "labels that were a mask above the loop": """
+        data = torch.randn(8, 3)
+        labels = torch.tensor([0, 1] * 4)
+        first = data[labels == 0]
+        BUILD
+        for epoch in range(3):
+            out = model(data)
+            opt.zero_grad(); F.cross_entropy(out, labels).backward(); opt.step()
+            hits = out.argmax(1) == labels
+    """,
+    "a table that was joined to a CPU tensor": """
+        CHOOSE
+        table = torch.linspace(0.1, 0.9, 4)
+        ---
+        rest = torch.cat([torch.ones(1), table[:-1]])
+        print(rest.numpy().round(2))
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            x = x * table.gather(0, x.argmax(1))[:, None]
+            STEP
+    """,
+    "a table that a function has read": """
+        CHOOSE
+        table = torch.linspace(0.1, 0.9, 4)
+        def noisy(x):
+            return x * table.gather(0, x.argmax(1))[:, None]
+        ---
+        print(noisy(batches[0][0]).numpy().round(2))
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            x = noisy(x)
+            STEP
+    """,
+    "a table that a method has read": """
+        CHOOSE
+        class Noise:
+            def __init__(self):
+                self.table = torch.linspace(0.1, 0.9, 4)
+            def add(self, x):
+                return x * self.table.gather(0, x.argmax(1))[:, None]
+        noise = Noise()
+        ---
+        print(noise.add(batches[0][0]).numpy().round(2))
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            x = noise.add(x)
+            STEP
+    """,
+    "counts that the loop writes to": """
+        counts = torch.zeros(2)
+        ---
+        print(counts.numpy().sum(), counts @ torch.ones(2))
+        ---
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+            counts.index_add_(0, model(x).argmax(1), torch.ones(4, device=device))
+        print(counts.tolist())
+    """,
+    "a factory whose model was tried": """
+        def make():
+            net = nn.Sequential(nn.Linear(3, 2))
+            return net, nn.MSELoss(), torch.optim.SGD(net.parameters(), 0.1)
+        ---
+        model, crit, opt = make()
+        print(model(batches[0][0]).shape, crit(model(batches[0][0]), batches[0][1]).detach().numpy().round(2))
+        ---
+        def train():
+            model, crit, opt = make()
+            for x, y in batches:
+                STEP
+            return model
+        ---
+        model = train()
+    """,
+    "a factory's model that was tried, and is then trained": """
+        def make():
+            net = nn.Sequential(nn.Linear(3, 2))
+            return net, torch.optim.SGD(net.parameters(), 0.1)
+        ---
+        model, opt = make()
+        print(model(batches[0][0]).detach().numpy().round(2))
+        ---
+        LOOP
+    """,
+    "a factory of two models that were tried": """
+        def make():
+            g, d = nn.Linear(3, 2), nn.Linear(2, 1)
+            return g, d, torch.optim.SGD(g.parameters(), 0.1), torch.optim.SGD(d.parameters(), 0.1)
+        ---
+        g, d, og, od = make()
+        print(d(g(batches[0][0])).detach().numpy().round(2))
+        ---
+        g, d, og, od = make()
+        for x, y in batches:
+            od.zero_grad(); (d(g(x).detach()).mean() - d(y).mean()).backward(); od.step()
+            og.zero_grad(); (-d(g(x)).mean()).backward(); og.step()
+        model = g
+    """,
+    "an agent that has acted": """
+        class Agent:
+            def __init__(self):
+                self.net = nn.Linear(3, 2); self.target = nn.Linear(3, 2)
+                self.target.load_state_dict(self.net.state_dict())
+                self.opt = torch.optim.SGD(self.net.parameters(), 0.1)
+            def act(self, x):
+                return self.net(x).argmax().item()
+            def learn(self, x, y):
+                q = self.net(x)
+                goal = y + self.target(x).detach()
+                self.opt.zero_grad(); F.mse_loss(q, goal).backward(); self.opt.step()
+        ---
+        agent = Agent()
+        print(agent.act(batches[0][0]))
+        ---
+        for x, y in batches:
+            print(agent.act(x))
+            agent.learn(x, y)
+            agent.target.load_state_dict(agent.net.state_dict())
+        model = agent.net
+    """,
+    "an optimizer's helper that was tried": """
+        def make(): return nn.Linear(3, 2)
+        def setup(net): return torch.optim.SGD(net.parameters(), 0.1)
+        ---
+        trial = make(); o = setup(trial)
+        print(trial(batches[0][0]).detach().numpy().round(2))
+        ---
+        model = make(); opt = setup(model)
+        LOOP
+    """,
+    "a teacher that a function has run": """
+        teacher = nn.Linear(3, 2)
+        def soft(x): return teacher(x).detach()
+        ---
+        print(soft(batches[0][0]).numpy().round(2))
+        ---
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            y = soft(x)
+            STEP
+    """,
+    "a leaf that was multiplied": """
+        scale = torch.ones(2, requires_grad=True)
+        ---
+        print((batches[0][1] @ scale).detach().numpy().round(2))
+        ---
+        CHOOSE
+        opt = torch.optim.SGD([*model.parameters(), scale], 0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); (model(x) @ scale).sum().backward(); opt.step()
+    """,
+    "a leaf that was multiplied, with a view": """
+        scale = torch.ones(2, requires_grad=True)
+        seen = scale.detach().numpy()
+        ---
+        print((batches[0][1] @ scale).detach().numpy().round(2))
+        ---
+        CHOOSE
+        opt = torch.optim.SGD([*model.parameters(), scale], 0.1)
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); (model(x) @ scale).sum().backward(); opt.step()
+        print(seen.round(2))
+    """,
+    "a helper that was given an array": """
+        def show(scores):
+            high = scores > 0.5
+            print(np.asarray(high).sum(), np.asarray(scores * 2).round(1).shape)
+        ---
+        show(np.ones(3))
+        ---
+        BUILD
+        LOOP
+        show(model(x).detach())
+    """,
+    "a teacher that is passed to a running loop": """
+        teacher = nn.Linear(3, 2)
+        ---
+        CHOOSE
+        def fit(model, other):
+            BUILD
+            for x, y in batches:
+                MOVE
+                y = other(x).detach()
+                STEP
+        fit(model, teacher)
+    """,
+    "tensors that come from a tuple, swapped": """
+        a, b = torch.zeros(4, 2), torch.ones(4, 2)
+        def pair(): return a, b
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            p, q = pair()
+            p, q = q, p
+            y = torch.cat([y, a])[2:6]
+            q.add_(1)
+            STEP
+        print(a.sum().item(), b.sum().item())
+    """,
+}
+FACTORY = """
+    def make():
+        net = nn.Linear(3, 2)
+        return net, torch.optim.SGD(net.parameters(), 0.1)
+    ---
+    def train():
+        model, opt = make()
+        LOOP
+        return model
+    model = train()
+"""
+
+
+@pytest.mark.parametrize("name", REPAIRED)
+def test_a_move_goes_below_the_code_that_has_used_the_value(name):
+    verdict = judge(cells(REPAIRED[name]))
+    assert (verdict.outcome, verdict.detail, verdict.stayed_on_cpu) == ("repaired", "", False)
+
+
+def test_a_factory_that_nothing_has_tried_makes_its_model_on_the_device():
+    verdict = judge(cells(FACTORY))
+    assert verdict.outcome == "repaired"
+    assert "net = nn.Linear(3, 2).to(device)" in verdict.runs["ported"].sources[1]
+
+
+def test_a_table_that_was_only_measured_is_made_on_the_device():
+    verdict = judge(
+        cells(
+            REPAIRED["a table that a function has read"].replace(
+                "noisy(batches[0][0]).numpy().round(2)", "len(table)"
+            )
+        )
+    )
+    assert verdict.outcome == "repaired"
+    assert "torch.linspace(0.1, 0.9, 4, device=device)" in verdict.runs["ported"].sources[1]
