@@ -81,9 +81,20 @@ class Evidence:
                 return site.values[part]
             if not isinstance(part, ast.Name):
                 return MISSING
+            if site and self._is_out_of_scope(part, site):
+                return MISSING
             return site.variables.get(part.id, builtin(part.id)) if site else self._global(part)
 
         return peek(node, known)
+
+    def _is_out_of_scope(self, name: ast.Name, site: Site) -> bool:
+        """A comprehension's variable, unless that is running. The frame may have another of the same name."""
+        bound = scopes.local_bindings(name.id, name)
+        if not (bound and tree.enclosing(bound[0], ast.comprehension)):
+            return False
+        is_inside = tree.contains(tree.enclosing(bound[0], tree.COMPREHENSIONS) or name, site.node)
+        has_own_frame = site.frame.f_code.co_name.endswith(("comp>", "genexpr>"))
+        return not (is_inside and (has_own_frame or site is not self.stack[-1]))
 
     def _global(self, name: ast.Name) -> Any:
         if self.namespace is None or scopes.local_bindings(name.id, name):

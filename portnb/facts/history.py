@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 
 from portnb.facts import dataflow, placement, reads
 from portnb.facts.evidence import Evidence
@@ -17,13 +18,27 @@ _TAKES_ANY_DEVICE = re.compile(r"len|print|torch\.optim\.\w+|torch\.nn\.\w+Loss"
 def statements_between(evidence: Evidence, start: ast.AST | None, end: ast.AST) -> list[ast.stmt]:
     """The statements that lead up to a node in its function, or in the notebook, from below `start`."""
     program, found = placement.of_every_cell(evidence).program, list[ast.stmt]()
-    for around in (a for a in (end, *tree.ancestors(end)) if isinstance(a, ast.stmt)):
-        if around is tree.function_of(end):
-            break
-        is_top = isinstance(tree.parent(around), ast.Module)
-        block = program.statements if is_top else tree.block_of(around)
+    for block, around in _blocks_around(program, end):
         found[:0] = [s for s in block if program.order(s) < program.order(around)]
     return [s for s in found if start is None or program.order(s) > program.order(start)]
+
+
+def statements_after(evidence: Evidence, node: ast.AST) -> Iterator[ast.stmt]:
+    """Those that follow a node in its function, or in the notebook, other than definitions."""
+    program = placement.of_every_cell(evidence).program
+    for block, around in _blocks_around(program, node):
+        yield from (
+            s for s in block if program.order(s) > program.order(around) and not isinstance(s, tree.SCOPES)
+        )
+
+
+def _blocks_around(program: Program, node: ast.AST) -> Iterator[tuple[list[ast.stmt], ast.stmt]]:
+    """Each statement around a node in its function, from the innermost, with its block."""
+    for around in (a for a in (node, *tree.ancestors(node)) if isinstance(a, ast.stmt)):
+        if around is tree.function_of(node):
+            return
+        is_top = isinstance(tree.parent(around), ast.Module)
+        yield program.statements if is_top else tree.block_of(around), around
 
 
 def finished(evidence: Evidence) -> list[ast.stmt]:
@@ -34,11 +49,18 @@ def finished(evidence: Evidence) -> list[ast.stmt]:
     return [s for s in dict.fromkeys(above) if not isinstance(s, tree.SCOPES)]
 
 
+def has_run(evidence: Evidence, node: ast.AST) -> bool:
+    """Whether finished code may have run a node, which may be a function."""
+    program, statements = placement.of_every_cell(evidence).program, finished(evidence)
+    if (key := ("has run", *statements)) not in program.cache:
+        program.cache[key] = set(flow.runs(program, statements))
+    return node in program.cache[key]
+
+
 def was_used(evidence: Evidence, binding: ast.AST) -> bool:
     """Whether finished code has read a tensor in a way that may depend on its device."""
     program = placement.of_every_cell(evidence).program
-    ran = set(flow.runs(program, finished(evidence)))
-    uses = (use for use in dataflow.uses(program, binding) if use in ran)
+    uses = (use for use in dataflow.uses(program, binding) if has_run(evidence, use))
     home, end = tree.scope_of(binding), program.order(binding)
     later = (u for u in uses if tree.scope_of(u) is not home or program.order(u) > end)
     own = tree.statement_of(binding)

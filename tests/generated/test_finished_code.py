@@ -1,10 +1,15 @@
 """Code that has run on the CPU before a fix still runs, and gives the same, from the top of the ported notebook."""
 
+from pathlib import Path
+
 import pytest
 from shells import HAS_XLA
 
 from generated.runner import judge
 from generated.test_moves_of_models import cells
+from portnb.engine import static
+from portnb.model import Options
+from portnb.source.cell import Cell
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 REPAIRED = {
@@ -232,6 +237,87 @@ REPAIRED = {
             STEP
         print(a.sum().item(), b.sum().item())
     """,
+    "weights that NumPy has read": """
+        print(np.histogram(model[0].weight.detach())[0])
+        ---
+        BUILD
+        LOOP
+    """,
+    "a factory's weights that NumPy has read": """
+        def make():
+            net = nn.Sequential(nn.Linear(3, 2))
+            return net, torch.optim.SGD(net.parameters(), 0.1)
+        ---
+        model, opt = make()
+        print(np.histogram(model[0].weight.detach())[0], model[0].weight.detach().numpy().shape)
+        ---
+        model, opt = make()
+        LOOP
+    """,
+    "a factory's model that its caller initialises": """
+        def make():
+            net = nn.Sequential(nn.Linear(3, 2))
+            return net, torch.optim.SGD(net.parameters(), 0.1)
+        ---
+        model, opt = make()
+        nn.init.xavier_normal_(model[0].weight)
+        ---
+        LOOP
+    """,
+    "a factory's model that a function initialises": """
+        def make():
+            net = nn.Sequential(nn.Linear(3, 2))
+            return net, torch.optim.SGD(net.parameters(), 0.1)
+        def run():
+            model, opt = make()
+            for p in model.parameters(): nn.init.normal_(p)
+            LOOP
+            return model
+        model = run()
+    """,
+    "an agent's model that is initialised from outside": """
+        class Agent:
+            def __init__(self):
+                self.net = nn.Linear(3, 2)
+                self.opt = torch.optim.SGD(self.net.parameters(), 0.1)
+        agent = Agent()
+        nn.init.normal_(agent.net.weight)
+        model, opt = agent.net, agent.opt
+        LOOP
+    """,
+    "a state's maker that NumPy has read": """
+        CHOOSE
+        def start(): return torch.zeros(4, 2)
+        print(np.asarray(start()).shape)
+        BUILD
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); torch.cat([model(x), start()]).pow(2).sum().backward(); opt.step()
+    """,
+    "a method that has made a tensor for NumPy": """
+        CHOOSE
+        class Noise:
+            def __init__(self): self.n = 4
+            def draw(self): return torch.ones(self.n, 2)
+        noise = Noise()
+        ---
+        print(np.asarray(noise.draw()).shape)
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); torch.cat([model(x), noise.draw()]).pow(2).sum().backward(); opt.step()
+    """,
+    "a score whose comprehension has the loop's names": """
+        def accuracy():
+            with torch.no_grad():
+                return round(float(np.mean([(model(x) - y).abs().mean() for x, y in batches])), 2)
+        print(accuracy())
+        ---
+        BUILD
+        LOOP
+        print(accuracy())
+    """,
 }
 FACTORY = """
     def make():
@@ -268,3 +354,11 @@ def test_a_table_that_was_only_measured_is_made_on_the_device():
     )
     assert verdict.outcome == "repaired"
     assert "torch.linspace(0.1, 0.9, 4, device=device)" in verdict.runs["ported"].sources[1]
+
+
+@pytest.mark.parametrize(("use", "moved"), [("print(model)", True), ("nn.init.normal_(model.weight)", False)])
+def test_by_the_source_alone_a_move_in_a_factory_waits_if_a_caller_needs_the_cpu(use, moved):
+    notebook = cells(FACTORY.replace("LOOP", f"{use}\n        LOOP"))
+    result = static.check([Cell(cell.oracle, count=1) for cell in notebook.cells], Options(), Path())
+    assert "no-device" in [finding.rule for finding in result.findings]
+    assert ("nn.Linear(3, 2).to(device)" in result.cells[1].text) == moved

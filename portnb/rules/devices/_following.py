@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement, training
+from portnb.facts import history, training
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
 from portnb.rules import Evidence
@@ -32,7 +32,7 @@ class FollowingEditor(DeviceEditor):
         in_module = any(tree.parent(f) is owner for f in flow.methods_named(self.program, "forward"))
         site, parameters = evidence.site_of(at), [arg.arg for arg in function.args.args]
         names = self._known(function, at)
-        if not in_module and not ran_on_cpu(evidence, function):
+        if not in_module and not history.has_run(evidence, function):
             if training.runs_backward(self.program, function.body):
                 return ""
             names = [name for name in names if scopes.local_bindings(name, at)]
@@ -60,20 +60,3 @@ class FollowingEditor(DeviceEditor):
             if not scopes.local_bindings(name, at)
             or ((bound := self.program.bindings(name, at)) and all(order(b) < order(at) for b in bound))
         ]
-
-
-def ran_on_cpu(evidence: Evidence, function: tree.Function) -> bool:
-    """Whether an earlier cell calls a function, in the notebook as ported, before anything moves to XLA."""
-    if "ran on the cpu" not in evidence.program.cache:
-        whole = placement.of_every_cell(evidence)
-        found = evidence.program.cache["ran on the cpu"] = set()
-        for statement in whole.program.statements:
-            if evidence.program.has_run(statement) and not isinstance(statement, tree.SCOPES):
-                nodes = list(flow.runs(whole.program, [statement]))
-                devices = (
-                    placement.device_argument(whole.program, n) for n in nodes if isinstance(n, ast.Call)
-                )
-                if any("xla" in placement.device_kinds(whole.program, d) for d in devices if d):
-                    break
-                found.update(node for node in nodes if isinstance(node, tree.FUNCTIONS))
-    return function in evidence.program.cache["ran on the cpu"]

@@ -8,20 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing, training
+from portnb.facts import history, library, placement, sharing, training
 from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
 from portnb.rules.devices import _lineage
-from portnb.rules.devices._following import FollowingEditor, ran_on_cpu
+from portnb.rules.devices._following import FollowingEditor
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
 
 _EXACT = re.compile(r"torch\.(zeros|ones|full|empty|eye|arange|linspace|tensor|as_tensor)")
 _RANDOM = re.compile(r"torch\.(rand|randn|randint|randperm|normal)")
 _WRAPPERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter", "torch.autograd.Variable")
-_HOST_USERS = re.compile(r"(numpy|sklearn|matplotlib|pandas|scipy|seaborn|torch\.utils\.data)\.")
 _LARGEST_TABLE = 256 * 2**20  # bytes
 
 
@@ -331,7 +330,7 @@ class Relocation:
             not made
             or any(m not in makers or self._names_device(m) for m in made)
             or any(map(_lineage.is_in_init, callers))
-            or (ran_on_cpu(self.evidence, function) and not self.edit.followed(made[0]))
+            or (history.has_run(self.evidence, function) and not self.edit.followed(made[0]))
         ):
             return False
         moved = [self._make_on_device(maker, MISSING) for maker in dict.fromkeys(made)]
@@ -398,7 +397,8 @@ class Relocation:
             if use.id == name.id and use is not name and own & set(self.program.bindings(use.id, use)):
                 calls = [a for a in tree.ancestors(use) if isinstance(a, ast.Call)]
                 if any(
-                    tree.method_name(c) == "numpy" or _HOST_USERS.match(self.program.called(c)) for c in calls
+                    tree.method_name(c) == "numpy" or library.NEED_THE_CPU.match(self.program.called(c))
+                    for c in calls
                 ):
                     return True
         return False

@@ -61,9 +61,10 @@ def unplaced(evidence: Evidence) -> list[Unplaced]:
         if _builds_optimizer(program, call) and not placement.is_managed(program, call):
             for model in _models(program, call):
                 first = _first_needed(program, model)
-                is_whole = not _is_still_built(program, model) and not _was_tried(evidence, model, steps)
+                is_whole = not _is_still_built(program, model)
                 if (
                     is_whole
+                    and not (evidence.namespace is not None and is_needed_on_cpu(evidence, model))
                     and _can_move(evidence, model)
                     and (first is model or _is_beside(program, first, model))
                 ):
@@ -104,19 +105,30 @@ def _builds_optimizer(program: Program, call: ast.Call) -> bool:
     return any(re.fullmatch(r"torch\.optim\.[A-Z]\w+", kind) for kind in kinds)
 
 
-def _was_tried(evidence: Evidence, model: ast.expr, steps: list[ast.Call]) -> bool:
-    """Whether earlier cells have run the function around a mention, and then a model on the CPU, but no step.
+def is_needed_on_cpu(evidence: Evidence, model: ast.expr) -> bool:
+    """Whether a caller of the function around a mention tries, initialises or shows the model before any step.
 
-    A move in that function would break them. The model moves when it is about to be trained.
+    A move in that function would come too early. The model moves when it is about to be trained.
     """
-    whole, function = placement.of_every_cell(evidence), tree.function_of(model)
-    if function is None:
-        return False
-    past = history.finished(evidence)
-    since = list(itertools.dropwhile(lambda s: function not in flow.runs(whole.program, [s]), past))
-    reads = (effect for statement in since for effect in effects.of(whole, statement).of_kind("read"))
-    has_stepped = not set(steps).isdisjoint(flow.runs(whole.program, since))
-    return not has_stepped and any(isinstance(effect.node, ast.Call) for effect in reads)
+    whole, calls = placement.of_every_cell(evidence), list[ast.Call]()
+    steps = set(training.optimizer_steps(whole))
+
+    def takes_no_step(statement: ast.stmt) -> bool:
+        return steps.isdisjoint(flow.runs(whole.program, [statement]))
+
+    for place in itertools.chain([model], calls):  # it grows
+        function = tree.function_of(place)
+        if function and takes_no_step(function):
+            calls += [call for call in flow.callers(whole.program, function) if call not in calls]
+    for call in calls:
+        below = history.statements_after(evidence, call)
+        before_step = list(itertools.takewhile(takes_no_step, below))
+        given = [
+            a for a in tree.arguments(call) if any(v.kind == "module" for v in effects.values_of(whole, a))
+        ]
+        if any(module_move.uses_on_cpu(evidence, part, before_step) for part in (call, *given)):
+            return True
+    return False
 
 
 def _is_still_built(program: Program, model: ast.expr) -> bool:

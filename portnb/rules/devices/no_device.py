@@ -12,7 +12,7 @@ Then it is the CPU, and the TPU stays idle.
 
 The model moves after it has been initialised, and before anything takes its parameters. One that has worked on
 the CPU since its optimizer was built moves by a pasted `move_in_place`, and keeps what both have learned. So does
-one from a function that an earlier cell has tried out, and one whose optimizer is built in a way that only the
+one whose maker's caller tries or initialises it first, and one whose optimizer is built in a way that only the
 run shows, as in a comprehension. Batches move where they meet the model, in validation too, so the data stays
 where it was prepared.
 
@@ -44,7 +44,14 @@ from portnb.model import Finding
 from portnb.rules import MISSING, Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _batches
 from portnb.rules.devices._following import FollowingEditor
-from portnb.rules.devices._unplaced import Unplaced, steps_without_device, trained_on_cpu, twins, unplaced
+from portnb.rules.devices._unplaced import (
+    Unplaced,
+    is_needed_on_cpu,
+    steps_without_device,
+    trained_on_cpu,
+    twins,
+    unplaced,
+)
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -75,6 +82,8 @@ def training_without_device(evidence: Evidence) -> Findings:
         module_move.move(edit, move)
     if evidence.namespace is None:
         _batches.move_by_source(edit, statements, movers)
+        for model in (model for model in movers if is_needed_on_cpu(evidence, model)):
+            edit.require(no(f"a caller works with `{tree.brief(model)}` on the CPU"))
     earlier = [move.model for move in planned if tree.cell_of(move.at).key != program.cell.key]
     modules = _live_modules(evidence, earlier) if evidence.namespace is not None else []
     yield _finding(edit, [item.model for item in found], found[0].step, modules)
