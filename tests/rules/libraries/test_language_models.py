@@ -44,7 +44,7 @@ def measure():
     model.zero_grad()
     logits = model(torch.tensor([[1, 2, 3, 7]]).to(model.device)).logits
     logits.square().sum().backward()
-    return [logits.cpu(), *(p.grad.cpu() for p in model.parameters() if p.grad is not None)]
+    return [logits.cpu(), *(p.grad.cpu().clone() for p in model.parameters() if p.grad is not None)]
 wanted = measure()
 """
     cell = 'model.to("xla")\ngot = measure()'
