@@ -87,8 +87,13 @@ def _may_be_anything(edit: Editor, node: ast.expr) -> bool:
     """What one caller gave a function says nothing of its other callers, or of those in later cells."""
     while isinstance(node, ast.Subscript) and not tree.method_call_on(node):
         node = node.value
-    behind = dataflow.upstream(edit.program, node) if tree.function_of(node) else ()
-    return _parameter(edit, node) is not None or any(_suits_every_caller(edit, part).is_no for part in behind)
+    if _parameter(edit, node):
+        return True
+    evidence = placement.of_every_cell(edit.evidence)
+    operands = dataflow.upstream(edit.program, node, lambda part: isinstance(part, ast.Call))
+    parameters = filter(None, (_parameter(edit, part) for part in operands))
+    given = (argument for parameter in parameters for argument in flow.passed(evidence.program, parameter))
+    return any(value.kind == "array" for argument in given for value in effects.values_of(evidence, argument))
 
 
 def _suits_every_caller(edit: Editor, node: ast.expr) -> Answer:

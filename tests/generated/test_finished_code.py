@@ -318,6 +318,22 @@ REPAIRED = {
         LOOP
         print(accuracy())
     """,
+    "a snapshot that a plain cell took before its model moved": """
+        # plain
+        on_gpu = torch.cuda.is_available()
+        if on_gpu:
+            model.cuda()
+        BUILD
+        initial = copy.deepcopy(model.state_dict())
+        ---
+        for i, (x, y) in enumerate(batches):
+            if on_gpu:
+                x, y = x.cuda(), y.cuda()
+            STEP
+            if i == 1:
+                model.load_state_dict(initial)
+            model[2].weight.data.clamp_(-0.2, 0.2)
+    """,
 }
 FACTORY = """
     def make():

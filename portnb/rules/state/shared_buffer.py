@@ -38,7 +38,7 @@ def copy_between_updates(evidence: Evidence) -> Findings:
         return
     for copy in copies:
         edit, receiver = Editor(evidence), tree.receiver(copy)
-        is_on_host = any(placement.on_device(evidence, side).is_no for side in (receiver, _source(copy)))
+        is_on_host = placement.on_device(evidence, receiver).is_no or _is_from_host(evidence, copy)
         if is_on_host or _is_updated_first(evidence, copy):
             continue
         if tree.method_name(copy) == "copy_":
@@ -101,6 +101,14 @@ def _restores(program: Program, copy: ast.Call) -> bool:
     """For a load of `deepcopy(model.state_dict())`, or of a dict of clones."""
     made = (origin for origin in flow.origins(program, _source(copy)) if not _is_state_dict(origin))
     return any(_is_state_dict(node) for origin in made for node in tree.walk(origin))
+
+
+def _is_from_host(evidence: Evidence, copy: ast.Call) -> bool:
+    """A snapshot that was taken before a fix moved its model is on the CPU only in this session."""
+    program, given = evidence.program, _source(copy)
+    made = (node for origin in flow.origins(program, given) for node in tree.walk(origin))
+    goals = (placement.destination(evidence, node) for node in made if isinstance(node, ast.Call))
+    return placement.on_device(evidence, given).is_no and (not _restores(program, copy) or "cpu" in goals)
 
 
 def _is_last_use(program: Program, given: ast.expr) -> bool:
