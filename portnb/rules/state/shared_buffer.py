@@ -108,7 +108,8 @@ def _is_from_host(evidence: Evidence, copy: ast.Call) -> bool:
     program, given = evidence.program, _source(copy)
     made = (node for origin in flow.origins(program, given) for node in tree.walk(origin))
     goals = (placement.destination(evidence, node) for node in made if isinstance(node, ast.Call))
-    return placement.on_device(evidence, given).is_no and (not _restores(program, copy) or "cpu" in goals)
+    is_earlier = _restores(program, copy) and any(map(program.has_run, flow.origins(program, given)))
+    return placement.on_device(evidence, given).is_no and (not is_earlier or "cpu" in goals)
 
 
 def _is_last_use(program: Program, given: ast.expr) -> bool:
