@@ -38,8 +38,8 @@ class Behaviour:
 
 
 UNKNOWN = Behaviour("unknown")
-# The `forward` of these libraries' modules changes nothing but running statistics, and may draw.
 NEED_THE_CPU = re.compile(r"(numpy|sklearn|matplotlib|pandas|scipy|seaborn|torch\.utils\.data)\.")
+# The `forward` of these libraries' modules changes nothing but running statistics, and may draw.
 MODEL_LIBRARIES = re.compile(
     r"(torch\.(nn|jit|_dynamo)|torch_xla|torchvision|torchaudio|timm|transformers|diffusers|peft|torch_geometric"
     r"|sentence_transformers|einops|portnb\.recipes)\."

@@ -151,14 +151,14 @@ def uses_on_cpu(evidence: Evidence, model: ast.expr, statements: Iterable[ast.st
         tensors = (t for value in values for t in (*holders.held(value), *objects.tensors_in(value)))
         if (
             any(_works_with(effect) for effect in (*touching, *done.of_kind("unknown", "output")))
-            or any(_needs_the_cpu(whole.program, node) for node in flow.runs(whole.program, [statement]))
+            or any(needs_the_cpu(whole.program, node) for node in flow.runs(whole.program, [statement]))
             or not parameters.issuperset(map(id, tensors))
         ):
             found.append(statement)
     return found
 
 
-def _needs_the_cpu(program: Program, node: ast.AST) -> bool:
+def needs_the_cpu(program: Program, node: ast.AST) -> bool:
     return tree.method_name(node) == "numpy" or bool(library.NEED_THE_CPU.match(program.called(node)))
 
 

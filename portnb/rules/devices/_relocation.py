@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, library, placement, sharing, training
+from portnb.facts import history, placement, sharing, training
 from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
@@ -155,14 +155,12 @@ class Relocation:
             return False
         if objects.is_module(value) and self._shares_layers_that_move_later(source, value):
             return False
-        learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
-        return learns or sharing.can_copy(self.evidence, source).is_yes
+        return _learns(value) or sharing.can_copy(self.evidence, source).is_yes
 
     def _was_used(self, source: ast.expr, value: Any) -> bool:
         """Whether finished code has had a plain tensor on the CPU, and may fail with one on the device."""
-        learns = objects.is_module(value) or any(t.requires_grad for t in objects.tensors_in(value))
         target = moves.target_of(source)
-        return not learns and target is not None and history.was_used(self.evidence, target)
+        return not _learns(value) and target is not None and history.was_used(self.evidence, target)
 
     def _shares_layers_that_move_later(self, source: ast.expr, model: Any) -> bool:
         """`.to` where it is made would renew those layers, and part them from their optimizer."""
@@ -181,9 +179,9 @@ class Relocation:
 
     def _is_lasting(self, node: ast.expr, value: Any) -> bool:
         """Whether something from an earlier cell is worth moving for good. Data that is used once is not."""
-        tensors = objects.tensors_in(value)
-        if objects.is_module(value) or any(tensor.requires_grad for tensor in tensors):
+        if _learns(value):
             return True
+        tensors = objects.tensors_in(value)
         repeated = tree.loops_around(node) or tree.function_of(node)
         return bool(repeated) and sum(t.numel() * t.element_size() for t in tensors) <= _LARGEST_TABLE
 
@@ -396,12 +394,13 @@ class Relocation:
         for use in self.program.nodes(ast.Name):
             if use.id == name.id and use is not name and own & set(self.program.bindings(use.id, use)):
                 calls = [a for a in tree.ancestors(use) if isinstance(a, ast.Call)]
-                if any(
-                    tree.method_name(c) == "numpy" or library.NEED_THE_CPU.match(self.program.called(c))
-                    for c in calls
-                ):
+                if any(module_move.needs_the_cpu(self.program, call) for call in calls):
                     return True
         return False
+
+
+def _learns(value: Any) -> bool:
+    return objects.is_module(value) or any(tensor.requires_grad for tensor in objects.tensors_in(value))
 
 
 def _make_buffers(kind: type, name: str, failed: Any, evidence: Evidence) -> None:
