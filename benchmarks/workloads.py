@@ -256,7 +256,7 @@ def chart(results: dict[str, dict[str, list[Run]]], backend: str, path: Path) ->
     rivals = [best_rival(runs) for runs in results.values()]
     bars = axes.barh(list(results), [ratio for _, ratio, _ in rivals], color="#7f9cc4", height=0.6)
     labels = [f"{'over ' * stopped}{ratio:.2f}: {label}" for label, ratio, stopped in rivals]
-    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.bar_label(bars, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="#222222")
     axes.set(xlabel="the best rival's total time, where portnb's is 1", xmargin=0.4)
     axes.set_title(f"XLA's {backend} backend" + ", not a TPU" * (backend != "TPU"), loc="left")
