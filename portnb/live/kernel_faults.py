@@ -154,6 +154,8 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_batch_norm": lambda op, *args: _has_inexact_variance(*args),
     "correct_layer_norm": lambda op, *args: _is_far_from_zero(*args),
     "correct_elu_gradient": lambda op, *args: True,
+    "correct_hardtanh_gradient": lambda op, *args: True,
+    "correct_smooth_l1_gradient": lambda op, *args: True,
     "correct_resampling": _has_an_odd_option,
     "correct_devices": _ignores_an_argument,
     "correct_copy": lambda op, x, source, *_: _is_broadcast_across(x, source),

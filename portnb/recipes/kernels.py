@@ -72,6 +72,28 @@ def correct_elu_gradient() -> None:
     register_for_xla(torch.ops.aten.elu_backward.default, backward)
 
 
+def correct_hardtanh_gradient() -> None:
+    """On XLA a gradient passes ReLU6 and hardtanh at exactly a bound, as at 0. This stops it there, as torch does."""
+
+    def backward(
+        original: typing.Callable, grad: torch.Tensor, x: torch.Tensor, low: float, high: float
+    ) -> torch.Tensor:
+        return grad.masked_fill((x - low <= 0) | (x - high >= 0), 0)
+
+    register_for_xla(torch.ops.aten.hardtanh_backward.default, backward)
+
+
+def correct_smooth_l1_gradient() -> None:
+    """XLA's gradient of this loss is finite for a NaN, so a test of the gradients passes. This keeps the NaN."""
+
+    def backward(
+        original: typing.Callable, grad: torch.Tensor, x: torch.Tensor, y: torch.Tensor, *args: typing.Any
+    ) -> torch.Tensor:
+        return original(grad, x, y, *args).masked_fill((x - y).isnan(), torch.nan)
+
+    register_for_xla(torch.ops.aten.smooth_l1_loss_backward.default, backward)
+
+
 def correct_right_shift() -> None:
     """XLA's `>>` divides, and so rounds a negative number up. This registers a real shift."""
 

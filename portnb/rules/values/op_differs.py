@@ -12,6 +12,8 @@
 | `binary_cross_entropy`, `clamp`, `triplet_margin_loss` | ignore a weight, bound or sample on the CPU | a kernel |
 | `norm`, `normalize`, `dist`, `pairwise_distance` with `p=inf` | take the norm for 1 | a kernel |
 | `==`, `>=` and their kind with a number like 0.1, also as a tensor | compare as float64, so none is equal | a kernel |
+| `relu6`, `hardtanh` | pass a gradient at exactly a bound | a kernel |
+| `smooth_l1_loss` | has a finite gradient for a NaN | a kernel, if the notebook tests for NaN |
 | `embedding`, `index_select` and their kind | die of indices straight from `max` or `sort` | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
@@ -49,6 +51,7 @@ from portnb.source import tree
 from portnb.source.program import Program
 
 _TITLE = "`{}` gives another result on XLA"
+_HIDES_NAN = "correct_smooth_l1_gradient"
 _KERNELS = {
     "correct_cumsum": "keeps the dtype of booleans and small integers",
     "correct_promotion": "chooses the wrong one of two dtypes",
@@ -57,6 +60,8 @@ _KERNELS = {
     "correct_devices": "ignores the argument that is on the CPU",
     "correct_max_norm": "gives 1 for `p=inf`, whatever the values",
     "correct_comparisons": "compares with this number as float64, so that nothing equals it",
+    "correct_hardtanh_gradient": "passes a gradient at exactly a bound, where torch stops it",
+    _HIDES_NAN: "is finite for a NaN, so that a test of the gradients would pass",
     "correct_index_ops": "dies of indices straight from `max` or `sort`, and may misread a negative one or `dim`",
     "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
@@ -87,7 +92,8 @@ def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
         yield from _finding(evidence, node, op)
 
 
-@on_kernel(*_KERNELS)
+@on_kernel(*(kernel for kernel in _KERNELS if kernel != _HIDES_NAN))
+@on_kernel(_HIDES_NAN, mentioning=r"(?i)nan\b|nan_|finite|GradScaler|detect_anomaly")
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which on XLA {_KERNELS[call.kernel]}."
     fix = kernels.register(evidence, call.kernel, call.statement)

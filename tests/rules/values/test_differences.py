@@ -37,6 +37,8 @@ OPS_THAT_DIFFER = [
     "(lambda y: (y[:, 1:2].fill_diagonal_(7), y)[1])(x[0, 0] * 2)",
     "(x[0, 0].abs() + 99).byte().trace()",
     "x.diagonal(1)",
+    "F.relu6(x - x.detach() + x.detach().round() * 3)",
+    "nn.Hardtanh(-0.7, 0.1, inplace=True)(x - x.detach() + x.detach().clamp(-0.7, 0.1))",
     "F.max_pool2d(x, 2, 2, dilation=2)",
     "torch.amax(x)",
     "x.sum(1) / (x > 1).sum(1).clamp(min=1e-2)",
@@ -295,6 +297,18 @@ def test_a_dilated_pool_of_an_earlier_cell(ported):
         check="torch.testing.assert_close(got, wanted)\nassert type(model[0]) is nn.MaxPool2d",
     )
     assert result.rules == ["layer-differs"]
+
+
+def test_a_test_of_the_gradients_sees_a_nan_target(new_shell):
+    cell = """x = start.clone().to(WHERE).requires_grad_()
+F.smooth_l1_loss(x, start.log().to(WHERE), beta=0.5).backward()
+got = x.grad.isfinite().cpu(), x.grad.nan_to_num().cpu()"""
+    agrees_only_once_ported(new_shell, "", cell, "op-differs")
+
+
+def test_a_smooth_l1_loss_is_left_alone_where_nothing_tests_for_nan(nb):
+    nb.run(SETUP + "x = start.to(device).requires_grad_()")
+    assert nb.port("F.smooth_l1_loss(x, x.detach() * 2).backward()\nout = F.relu6(x)").findings == []
 
 
 def test_a_model_that_comes_late_in_a_sweep(new_shell):
