@@ -184,6 +184,7 @@ class Recovery:
             needs=tuple(need for fix in fixes for need in fix.needs),
             live=next((fix.live for fix in fixes if fix.live), None),
             redo=any(fix.redo for fix in fixes),
+            live_suffices=all(fix.live_suffices for fix in fixes),
         )
         assert evidence.error is not None
         try:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from portnb.facts import dataflow, placement, reads
 from portnb.facts.evidence import Evidence
+from portnb.live import moves
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
 _ON_ANY_DEVICE = (*reads.ABOUT, "to", "cpu", "item", "tolist")
-_TAKES_ANY_DEVICE = re.compile(r"len|print|torch\.optim\.\w+|torch\.nn\.\w+Loss")
+_TAKES_ANY_DEVICE = re.compile(r"len|print|torch\.optim\.\w+")
 
 
 def statements_between(evidence: Evidence, start: ast.AST | None, end: ast.AST) -> list[ast.stmt]:
@@ -64,12 +65,15 @@ def was_used(evidence: Evidence, binding: ast.AST) -> bool:
     home, end = tree.scope_of(binding), program.order(binding)
     later = (u for u in uses if tree.scope_of(u) is not home or program.order(u) > end)
     own = tree.statement_of(binding)
-    return any(not tree.contains(own, use) and _depends_on_device(program, use) for use in later)
+    return any(not tree.contains(own, use) and _depends_on_device(evidence, use) for use in later)
 
 
-def _depends_on_device(program: Program, use: ast.expr) -> bool:
-    """Not if it is only shown, measured, moved, or given to an optimizer or a loss to keep."""
+def _depends_on_device(evidence: Evidence, use: ast.expr) -> bool:
+    """Not if it is only shown, measured, moved, or kept by an optimizer or by a loss that has not been used."""
+    program = placement.of_every_cell(evidence).program
     user = next(a for a in tree.ancestors(use) if not isinstance(a, (ast.List, ast.Tuple, ast.keyword)))
+    if re.fullmatch(r"torch\.nn\.\w+Loss", program.called(user)) and (loss := moves.target_of(user)):
+        return was_used(evidence, loss)
     return not (
         isinstance(user, ast.Expr)
         or getattr(user, "attr", "") in _ON_ANY_DEVICE

@@ -43,13 +43,20 @@ def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
 
 
 def computed_from(evidence: Evidence, parameters: Sequence[Any]) -> Iterator[str]:
-    """The live variables that hold a graph which leads to one of these parameters, and that are still to be read."""
+    """The live variables that hold a graph which leads to one of these parameters, and that are still to be read.
+
+    A loss that has had no backward pass may get it in a later cell.
+    """
     program, own = evidence.program, set(map(id, parameters))
+    is_untrained = all(parameter.grad is None for parameter in parameters)
     at = evidence.stack[-1].node if evidence.stack else program.cell.tree.body[0]
     for name, value in objects.user_variables(evidence.variables):
         if not own.isdisjoint(id(autograd_graph.leaf(node)) for node in autograd_graph.walk(value)):
             uses = (use for binding in program.bindings(name, at) for use in dataflow.uses(program, binding))
-            if any(tree.function_of(use) or program.order(use) >= program.order(at) for use in uses):
+            is_open = is_untrained and objects.is_tensor(value) and not value.dim()
+            if is_open or any(
+                tree.function_of(use) or program.order(use) >= program.order(at) for use in uses
+            ):
                 yield name
 
 

@@ -120,6 +120,16 @@ def keep_parameters(edit: Editor, call: ast.Call) -> None:
         edit.splice(call, tree.span(model)[1], end, closing)
 
 
+def keep_through_round_trip(edit: Editor, call: ast.Call, since: ast.AST | None) -> None:
+    """The same for a move to the device, and for each move of that model to the CPU that has led up to it."""
+    for statement in history.statements_between(edit.evidence, since, call):
+        for away in tree.walk(statement):
+            is_own = tree.method_name(away) and tree.same(tree.receiver(away), tree.receiver(call))
+            if is_own and isinstance(away, ast.Call) and placement.destination(edit.evidence, away) == "cpu":
+                keep_parameters(edit, away)
+    keep_parameters(edit, call)
+
+
 def _may_be_data(evidence: Evidence, node: ast.expr) -> bool:
     """Whether the same code may also move a tensor, which must be copied. A later cell can pass anything."""
     bindings = evidence.program.bindings(node.id, node) if isinstance(node, ast.Name) else []

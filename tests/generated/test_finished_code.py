@@ -318,6 +318,126 @@ REPAIRED = {
         LOOP
         print(accuracy())
     """,
+    "a teacher in an attribute that has worked on the CPU": """
+        # plain
+        class Kit:
+            def __init__(self): self.teacher = nn.Linear(3, 2)
+        kit = Kit()
+        ---
+        # plain
+        print("log:", kit.teacher(batches[0][0]).sum().item())
+        ---
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            y = kit.teacher(x).detach()
+            STEP
+    """,
+    "a teacher that has worked on the CPU, given to a running function": """
+        # plain
+        teacher = nn.Linear(3, 2)
+        print("log:", teacher(batches[0][0]).sum().item())
+        def distil(model, teacher):
+            model.to(device)
+            BUILD
+            for x, y in batches:
+                MOVE
+                y = teacher(x).detach()
+                STEP
+        ---
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        distil(model, teacher)
+    """,
+    "a teacher that is made in the call of a running function": """
+        # plain
+        def distil(model, teacher):
+            model.to(device)
+            BUILD
+            for x, y in batches:
+                MOVE
+                y = teacher(x).detach()
+                STEP
+        ---
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        distil(model, nn.Linear(3, 2))
+    """,
+    "a prior that scores a layer's output inside a model": """
+        # plain
+        class Flow(nn.Module):
+            def __init__(self, prior):
+                super().__init__(); self.prior = prior; self.net = nn.Linear(3, 2)
+            def forward(self, x):
+                return self.prior.log_prob(self.net(x))
+        model = Flow(torch.distributions.MultivariateNormal(torch.zeros(2), torch.eye(2)))
+        ---
+        BUILD
+        for x, y in batches:
+            opt.zero_grad(); loss = -model(x).mean(); loss.backward(); opt.step()
+    """,
+    "a tensor that a loss has used on the CPU": """
+        # plain
+        w = torch.tensor([1.0, 2.0])
+        crit = nn.CrossEntropyLoss(weight=w)
+        print("log:", crit(torch.ones(3, 2), torch.tensor([0, 1, 1])).item())
+        ---
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            y = y + (y @ w)[:, None]
+            STEP
+    """,
+    "a loss that is begun before the move and finished in a later cell": """
+        # plain
+        x0, y0 = batches[0]
+        early = F.mse_loss(model(x0), y0)
+        ---
+        CHOOSE
+        BUILD
+        ---
+        early.backward(); opt.step()
+    """,
+    "tied weights that a plain cell takes to the CPU and back": """
+        model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        model[2].weight = model[1].weight
+        CHOOSE
+        ---
+        # plain
+        model.cpu(); model.to(device)
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
+    "hooks that a plain cell's move does not lose": """
+        # plain
+        h = model[0].weight.register_hook(lambda g: g * 0)
+        h.remove()
+        out = model(batches[0][0]); out.register_hook(print)
+        ---
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        ---
+        # plain
+        model = model.to(device)
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
+    "a prior that is a mixture": """
+        D = torch.distributions
+        normals = D.Normal(torch.randn(3, 2), torch.ones(3, 2))
+        prior = D.MixtureSameFamily(D.Categorical(torch.ones(3)), D.Independent(normals, 1))
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            z = model(x)
+            opt.zero_grad(); loss = -prior.log_prob(z).mean(); loss.backward(); opt.step()
+    """,
     "a snapshot that a plain cell took before its model moved": """
         # plain
         on_gpu = torch.cuda.is_available()
@@ -378,3 +498,24 @@ def test_by_the_source_alone_a_move_in_a_factory_waits_if_a_caller_needs_the_cpu
     result = static.check([Cell(cell.oracle, count=1) for cell in notebook.cells], Options(), Path())
     assert "no-device" in [finding.rule for finding in result.findings]
     assert ("nn.Linear(3, 2).to(device)" in result.cells[1].text) == moved
+
+
+def test_a_hook_that_a_plain_cells_move_has_lost_stops_the_training():
+    verdict = judge(
+        cells("""
+        # plain
+        for p in model.parameters():
+            p.register_hook(lambda g: g.clamp(-0.01, 0.01))
+        ---
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        ---
+        # plain
+        model = model.to(device)
+        ---
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+        """)
+    )
+    assert verdict.outcome == "stopped" and "A gradient hook is lost" in verdict.detail

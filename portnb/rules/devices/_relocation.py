@@ -130,8 +130,11 @@ class Relocation:
         self._move_live(node, source)
         return True
 
-    def _moves_late(self, node: ast.Name, binding: ast.AST, value: Any) -> bool:
+    def _moves_late(self, node: ast.expr, binding: ast.AST, value: Any) -> bool:
         """A model or a leaf that has worked on the CPU moves in place, below the code that it worked in."""
+        root = tree.root_name(node)
+        if root is None or scopes.local_bindings(root.id, root):
+            return False
         if objects.is_module(value):
             order = self.program.order
             since = [s for s in history.finished(self.evidence) if order(s) > order(binding)]
@@ -139,13 +142,13 @@ class Relocation:
         else:
             is_leaf = objects.is_tensor(value) and value.is_leaf and value.requires_grad
             was_used = is_leaf and history.was_used(self.evidence, binding)
-        if not was_used or tree.function_of(binding):
-            return False
         above = tree.top_statement(self.evidence.stack[0].statement)
-        if tree.contains(above, binding):
+        if not was_used or any(
+            tree.contains(above, b) for b in (binding, *self.program.bindings(root.id, root))
+        ):
             return False
         module_move.move(self.edit, module_move.Move(node, above, in_place=True))
-        self.done.append(f"move `{node.id}` in place, since it has worked on the CPU")
+        self.done.append(f"move `{tree.brief(node)}` in place, since it has worked on the CPU")
         self._lives.append(partial(moves.in_place, value, "xla"))
         return True
 
@@ -250,7 +253,9 @@ class Relocation:
         if given not in self._followed:
             self._followed.add(given)
             self.move(given, known)
-            if not objects.is_module(known):  # which moves in place
+            if objects.is_module(known):
+                self._lives.append(partial(moves.in_place, known, "xla"))
+            else:
                 # This has the call made again, since its frame holds the tensor that it was given.
                 self.edit.wrap(given, "", "")
         return True
@@ -283,6 +288,8 @@ class Relocation:
         if not first or self._names_device(first[0]) or peek.attribute(owner, node.attr) is MISSING:
             return False  # a property is computed each time
         source, target = first[0], moves.target_of(first[0])  # the last to be assigned
+        if target and self._moves_late(node, target, value):
+            return True
         if (len(first) > 1 and not _lineage.is_in_init(source)) or not self._can_start_on_device(
             source, value
         ):

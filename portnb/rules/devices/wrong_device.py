@@ -21,6 +21,8 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from portnb.facts import effects, library, placement
@@ -42,7 +44,7 @@ _MIXED = (
     rf"|{library.FAILED_COPY_BACK}"
 )
 _SET_DATA = r"set_data\(tensor\).*incompatible tensor type|attempting to assign a gradient with device type"
-_GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*cpu.*but got.*xla"
+_GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*(cpu.*but got.*xla|xla.*but got.*cpu)"
 MESSAGES = (_MIXED, _SET_DATA, _GRADIENT)
 SIGN = "Printing `.device` of each operand of the failing line shows `cpu` for one and `xla:0` for another."
 SOURCES = ("https://github.com/pytorch/xla/issues/3108", "https://github.com/pytorch/xla/issues/3226")
@@ -76,6 +78,8 @@ def mixed_operands(evidence: Evidence) -> Findings:
     ways = [down, up] if _belongs_on_cpu(evidence, failed, strays) else [up, down]
     fixes = [fix for way in ways if (fix := _fix(way))]
     fix = min(fixes, key=lambda fix: fix.safety != "safe", default=None)
+    if fix and fix.live and all(objects.is_module(stray.value) for stray in strays):
+        fix = replace(fix, live_suffices=True)  # they move in place, for every frame that holds them
     names = " and ".join(f"`{tree.brief(stray.node, 40)}`" for stray in strays)
     verb = "is" if len(strays) == 1 else "are"
     cause = f"{names} {verb} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
@@ -206,29 +210,42 @@ def weights_of_a_loss(evidence: Evidence, call: ast.Call) -> Findings:
 def distribution(evidence: Evidence, call: ast.Call) -> Findings:
     """A prior on the CPU takes XLA values without complaint, and then breaks the backward pass."""
     node = tree.receiver(call)
-    prior, given = evidence.value(node), evidence.value(tree.argument(call, 0, "value"))
-    if not objects.is_instance(prior, "torch.distributions.Distribution") or objects.devices_of(given) != {
-        "xla"
-    }:
+    parts, given = list(_distributions_in(evidence.value(node))), tree.argument(call, 0, "value")
+    held = [tensor for part in parts for tensor in objects.tensors_in(vars(part))]
+    if not any(t.dim() for t in held) or any(t.requires_grad or t.is_xla for t in held):
         return
-    held = objects.tensors_in(vars(prior))
-    made = [
-        o for o in flow.origins(evidence.program, node) if evidence.program.called(o).startswith("torch.dist")
-    ]
-    if len(made) != 1 or not any(t.dim() for t in held) or any(t.requires_grad or t.is_xla for t in held):
+    tensors = list(_built_from(evidence.program, node))
+    if not (tensors and given and placement.on_device(evidence, given).is_yes):
         return
     edit = DeviceEditor(evidence)
-    for argument in [*made[0].args, *(word.value for word in made[0].keywords)]:  # type: ignore[attr-defined]
-        if tree.constant(argument, MISSING) is MISSING:
-            copies.to_device(edit, argument)
+    for tensor in tensors:
+        copies.to_device(edit, tensor)
 
     def live() -> None:
-        vars(prior).update(moves.moved(vars(prior), xla.device()))
+        for part in parts:
+            vars(part).update(moves.moved(vars(part), xla.device()))
 
     cause = (
         f"The distribution `{tree.brief(node, 40)}` is on the CPU, and the values that it scores are on XLA."
     )
     yield evidence.finding(call, _TITLE, cause, edit.fix("Build it on the device.", live=live))
+
+
+def _distributions_in(value: Any) -> Iterator[Any]:
+    """A distribution and those that it is made of, as a mixture is."""
+    if objects.is_instance(value, "torch.distributions.Distribution"):
+        yield value
+        yield from (inner for part in vars(value).values() for inner in _distributions_in(part))
+
+
+def _built_from(program: Program, node: ast.expr) -> Iterator[ast.expr]:
+    """The tensors that a distribution, and each one inside it, is given where it is made."""
+    made = [o for o in flow.origins(program, node) if program.called(o).startswith("torch.distributions.")]
+    for argument in tree.arguments(made[0]) if len(made) == 1 and isinstance(made[0], ast.Call) else ():
+        if inner := list(_built_from(program, argument)):
+            yield from inner
+        elif tree.constant(argument, MISSING) is MISSING:
+            yield argument
 
 
 @on_error(_SET_DATA)
@@ -273,6 +290,9 @@ def learnable_tensor(evidence: Evidence) -> Findings:
     losses = [t for o in _strays.operands(evidence, evidence.site.node) for t in objects.tensors_in(o.value)]
     leaves = _cpu_leaves([loss.grad_fn for loss in losses])
     relocation, names = Relocation(evidence), []
+    if not leaves:
+        cause = "The forward pass took a tensor from the CPU without complaint, and the backward pass cannot."
+        yield evidence.finding(evidence.site.node, _TITLE, cause)
     for node in evidence.program.nodes(ast.Name, ast.Attribute):
         value = evidence.value(node) if isinstance(node.ctx, ast.Load) else None  # type: ignore[attr-defined]
         if (

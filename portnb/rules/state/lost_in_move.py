@@ -14,6 +14,7 @@ The fix is safe: it is what the same code does on a GPU. Weights that came apart
 since been trained apart are tied again only on request. Two parameters in one memory, as after
 `nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move. It does too where a move that
 portnb has added would leave behind a view of the weights that the cell goes on to read. Another such view is named.
+A hook that a plain cell's move has dropped cannot be had back, so the cell stops before its backward pass.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing
+from portnb.facts import history, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import added, module_move
 from portnb.live import holders, moves, objects
@@ -36,6 +37,7 @@ from portnb.source import flow, pasting, tree
 
 MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
+_HOOKS = "register_(post_accumulate_grad_)?hook"
 
 
 @on_move(after="optimizer-before-move")
@@ -59,6 +61,36 @@ def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
     module, device = evidence.value(call.args[0]), placement.device_argument(evidence.program, call)
     if objects.is_module(module) and device and placement.is_xla(evidence, device):
         yield from filter(None, [_parted(evidence, call, module)])
+
+
+@on_reach(lambda program: training.backward_passes(program) if program.mentions(_HOOKS) else [])
+def hook_was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
+    """By a move that was not watched. The old parameters are gone, and their hooks with them."""
+    whole = placement.of_every_cell(evidence)
+    for call in (call for call in whole.program.methods("to") if evidence.program.has_run(call)):
+        model = evidence.value(tree.receiver(call))
+        if not objects.is_module(model) or objects.devices_of(model) != {"xla"}:
+            continue
+        if any(p._backward_hooks is not None or p._post_accumulate_grad_hooks for p in model.parameters()):
+            continue
+        made = next(iter(whole.program.values(tree.receiver(call))), None)
+        above = history.statements_between(evidence, made, call)
+        nodes = list(flow.runs(whole.program, [s for s in above if not isinstance(s, tree.SCOPES)]))
+        hooks = [n for n in nodes if re.fullmatch(_HOOKS, tree.method_name(n)) and not _is_removed(whole, n)]
+        for hook in hooks:
+            if sharing.may_share(whole, tree.receiver(hook), tree.receiver(call)).value:
+                cause = (
+                    f"`{tree.brief(call)}` made new parameters in a plain cell, and they lack the hook of "
+                    f"`{tree.brief(hook)}`. Make the model again, and move it under `%%port_tpu`."
+                )
+                yield replace(evidence.finding(call, "A gradient hook is lost", cause), halts=True)
+                return
+
+
+def _is_removed(evidence: Evidence, hook: ast.AST) -> bool:
+    return any(
+        hook in flow.origins(evidence.program, tree.receiver(c)) for c in evidence.program.methods("remove")
+    )
 
 
 @on_error(f"{MESSAGES[0]}|weight should have at least three dimensions")
@@ -170,7 +202,12 @@ def _is_bound_before(evidence: Evidence, statement: ast.stmt, name: str) -> bool
 
 
 def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Finding:
-    module_move.keep_parameters(edit, call)
+    if edit.program.has_run(call):  # no move before it was watched either
+        module_move.keep_through_round_trip(
+            edit, call, next(iter(edit.program.values(tree.receiver(call))), None)
+        )
+    else:
+        module_move.keep_parameters(edit, call)
     is_tie = losses[0].startswith("the tie")
     title = "Tied weights come apart" if is_tie else "The move leaves the old parameters in use"
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, and leaves behind {' and '.join(losses)}."

@@ -64,19 +64,12 @@ def built_first(evidence: Evidence) -> Findings:
             if objects.is_module(model) and tree.cell_of(planned.at).key != program.cell.key:
                 live = partial(moves.in_place, model, "xla")  # in this cell, the move has yet to run
         else:
-            away = (c for s in between for c in tree.walk(s) if _takes_to_cpu(evidence, c, call))
-            for move in (*away, call):
-                module_move.keep_parameters(edit, move)  # type: ignore[arg-type]
+            module_move.keep_through_round_trip(edit, call, first)
             early = False
         if program.has_run(call):
             live = _after_the_fact(edit, [evidence.value(target) for target in built], model)
         fix = edit.fix("Move the model before the optimizer is built." if early else _IN_PLACE, live=live)
         yield evidence.finding(call, _TITLE, _cause(call, list(map(tree.text, built))), fix)
-
-
-def _takes_to_cpu(evidence: Evidence, node: ast.AST, move: ast.Call) -> bool:
-    is_own = tree.method_name(node) and tree.same(tree.receiver(node), tree.receiver(move))
-    return bool(is_own) and isinstance(node, ast.Call) and placement.destination(evidence, node) == "cpu"
 
 
 def _after_the_fact(edit: Editor, optimizers: list[Any], model: Any) -> Live | None:
