@@ -438,6 +438,23 @@ REPAIRED = {
             z = model(x)
             opt.zero_grad(); loss = -prior.log_prob(z).mean(); loss.backward(); opt.step()
     """,
+    "a long LSTM that is evaluated before it trains": """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.rnn = nn.Linear(1, 4), nn.LSTM(4, 2, batch_first=True)
+            def forward(self, x):
+                h = self.first(x.repeat(1, 8)[..., None])
+                return self.rnn(h)[0][:, -1]
+        model = Net()
+        CHOOSE
+        with torch.no_grad():
+            print("log:", model(batches[0][0].to(device)).sum().item())
+        BUILD
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a snapshot that a plain cell took before its model moved": """
         # plain
         on_gpu = torch.cuda.is_available()

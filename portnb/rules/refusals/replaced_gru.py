@@ -1,14 +1,16 @@
 """`import torch_xla` replaces `nn.GRU` with a version that runs only on plain XLA tensors.
 
 The replacement fails on the CPU, on packed sequences, under `torch.jit.script`, and with `bidirectional`
-given by position. With no error it drops second derivatives, and `isinstance(layer, nn.GRU)` becomes false for a
-bidirectional layer and for one made before the import. torch's own class is still there, and runs on both devices:
+given by position. With no error it drops gradients: once it has had an input that needs none, as in evaluation, no
+input of that shape gets one again, so an embedding or a lower layer stops learning. It drops second derivatives too,
+and `isinstance(layer, nn.GRU)` becomes false for a bidirectional layer and for one made before the import. torch's own
+class is still there, and runs on both devices:
 
     -self.gru = nn.GRU(16, 32)
     +self.gru = nn.modules.rnn.GRU(16, 32)
 
-A layer that already exists changes its class and keeps its weights. A GRU that works is left alone, because
-the replacement compiles faster on long sequences.
+A layer that already exists changes its class and keeps its weights. `unrolled-rnn` keeps a long sequence from
+compiling slowly. A GRU that works and is not trained is left alone.
 
 The fix is safe: both compute the same, with the same parameters.
 """
@@ -19,6 +21,7 @@ import ast
 from functools import partial
 from typing import Any
 
+from portnb.facts import training
 from portnb.fixes import reclassing
 from portnb.live import objects
 from portnb.model import Finding
@@ -26,6 +29,7 @@ from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.rules.refusals._shared import refused
 from portnb.rules.refusals.packed_sequence import RECIPES
 from portnb.source import flow, tree
+from portnb.source.program import Program
 
 MESSAGES = (
     "PackedSequence is not supported",
@@ -49,16 +53,18 @@ def fed_packed_sequences(evidence: Evidence) -> Findings:
 @on_source(phase="placement", after="no-device")
 def wrong_with_no_error(evidence: Evidence) -> Findings:
     program = evidence.program
-    if not (names := refused(evidence, program.references("torch.nn.GRU"))):
+    if not (names := refused(evidence, [*program.references("torch.nn.GRU"), *_looked_up(program)])):
         return
     on = {word.arg for word in program.nodes(ast.keyword) if tree.constant(word.value, True)}
     tests = [n for n in names if not (tree.call_of(n) or isinstance(tree.parent(n), ast.ClassDef))]
+    tests = [name for name in tests if name not in _looked_up(program)]
     if tests and ("bidirectional" in on or reclassing.live_layers(evidence, _STOCK)):
         yield _finding(
             evidence, tests[0], names, _live_layers(evidence), "is not the class of every GRU here"
         )
-    elif "create_graph" in on and (own := _constructions(evidence)):
-        yield _finding(evidence, own[0], names, _live_layers(evidence), "drops second derivatives")
+    elif (own := _constructions(evidence)) and training.may_train(program):
+        limit = "drops second derivatives" if "create_graph" in on else "may give its input no gradient"
+        yield _finding(evidence, own[0], names, _live_layers(evidence), limit)
 
 
 @on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]))
@@ -94,7 +100,14 @@ def _constructions(evidence: Evidence) -> list[ast.expr]:
             isinstance(call, ast.Call) and tree.constant(tree.argument(call, None, "bidirectional")) is True
         ):
             found.append(node)
-    return found
+    return found + _looked_up(evidence.program)
+
+
+def _looked_up(program: Program) -> list[ast.expr]:
+    """The `nn` of `getattr(nn, kind)`, where a kind may be "GRU". `nn.modules` has the same layers, and torch's GRU."""
+    calls = program.calls("getattr") if program.mentions(r"""(?i)["']gru["']""") else []
+    named = (call for call in calls if len(call.args) > 1 and tree.constant(call.args[1], "GRU") == "GRU")
+    return [call.args[0] for call in named if program.qualified(call.args[0]) == "torch.nn"]
 
 
 def _live_layers(evidence: Evidence) -> list[Any]:
@@ -106,7 +119,10 @@ def _finding(
 ) -> Finding:
     edit = Editor(evidence)
     for name in names:
-        edit.replace(name, edit.name(_STOCK, name))
+        if name in _looked_up(evidence.program):
+            edit.append(name, ".modules")
+        else:
+            edit.replace(name, edit.name(_STOCK, name))
     cause = f"`import torch_xla` put its own class in place of `nn.GRU`, and that one {limit}."
     live = (
         partial(reclassing.reclass, layers, objects.lookup(_REPLACEMENT), objects.lookup(_STOCK))

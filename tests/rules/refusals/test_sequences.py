@@ -70,8 +70,18 @@ def test_packing_on_the_cpu_and_a_working_gru_stay(nb):
             "[slope] = torch.autograd.grad(twin(x)[0].sum(), x, create_graph=True)\n"
             "(slope.square().sum() + twin(x)[0].sum()).backward()\nsame(gru.weight_hh_l0.grad, twin.weight_hh_l0.grad)",
         ),
+        *(
+            (
+                f"gru, given = {kind}(2, 2).to(device), x.to(device).requires_grad_()\n"
+                "with torch.no_grad():\n    gru(given * 2)\ngru(given * 2)[0].sum().backward()",
+                "twin = nn.modules.rnn.GRU(2, 2)\ntwin.load_state_dict(gru.state_dict())\n"
+                "twin(x.requires_grad_() * 2)[0].sum().backward()\n"
+                "assert given.grad is not None\nsame(given.grad, x.grad)",
+            )
+            for kind in ("nn.GRU", "getattr(nn, 'gru'.upper())")
+        ),
     ],
-    ids=["a test of its class", "a second derivative"],
+    ids=["a test of its class", "a second derivative", "after an evaluation", "by its name"],
 )
 def test_a_replaced_gru_that_raises_nothing(ported, new_shell, cell, check):
     (plain := new_shell(portnb=False)).run(START)
@@ -127,3 +137,19 @@ def test_an_axis_that_is_kept_gets_no_fix(nb):
     nb.run(START)
     result = nb.attempt("%%port_tpu\nx.to(device).sum().mean(0, keepdim=True)")
     assert "out of range" in result.error and "atleast_1d" not in "".join(nb.cells())
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_long_gru_of_a_plain_cell_that_is_evaluated_first(ported, mode):
+    setup = f"""{START}    first, gru = nn.Linear(2, 2), nn.GRU(2, 2)
+    twin, stock, x = copy.deepcopy(first), nn.modules.rnn.GRU(2, 2), torch.randn(24, 2, 2)
+    stock.load_state_dict(gru.state_dict())
+    first.to(device), gru.to(device)
+    def run():
+        hidden = first(x.to(device))
+        return gru(hidden)[0].sum()
+    with torch.no_grad():
+        run()
+    """
+    check = "stock(twin(x))[0].sum().backward()\nsame(first.weight.grad, twin.weight.grad)"
+    ported(setup, f"with torch.{mode}():\n    before = run()\nrun().backward()", check=check)
