@@ -274,7 +274,7 @@ def _stays_on_cpu(program: Program) -> bool:
     """Whether a program, on a machine with no GPU, asks for no other device."""
     named = (n for n in program.nodes(ast.Constant) if placement.device_text(n) in KINDS)
     asks = [*(n for n in named if not isinstance(tree.parent(n), ast.Compare)), *program.methods(*KINDS)]
-    uses_xla = any("xla" in cell.text for cell in program.cells)
+    uses_xla = bool(program.mentioning(r"xla(?![a-z])"))
     return not uses_xla and not any(is_reached(program, node) for node in asks)
 
 

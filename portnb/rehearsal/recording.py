@@ -92,7 +92,10 @@ class Recording:
             cell.steps += 1
             cell.steps_on_xla += "xla" in record.devices
             last = list(record.losses.values())[-1:]
-            self._outcome.losses.append(float(last[0].real.double().mean()) if last else math.nan)
+            shared = self._outcome.losses[-1:] or [
+                math.nan
+            ]  # two optimizers may step after one backward pass
+            self._outcome.losses += [float(last[0].real.double().mean())] if last else shared
         if self._plan.leads:
             plan.save(self._plan.folder / f"step-{index}", record)
         if theirs := self._leaders.pop(index, None):

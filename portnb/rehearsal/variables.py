@@ -19,7 +19,9 @@ _MOST_ITEMS = 10_000  # of a list of numbers
 _ZERO = 1e-3  # a value below this may be all rounding, as the error of an exact result is
 _NUMBER = re.compile(r"-?\d*\.?\d+(?:e-?\d+)?")
 # A whole number with such a name describes the machine, and a port is meant to change it.
-_HARDWARE = re.compile(r"(?i)gpu|cuda|tpu|xla|device|(?<![a-z])cores?|worker|world|rank|ordinal|compil")
+_HARDWARE = re.compile(
+    r"(?i)gpu|cuda|device|(?<![a-z])(tpus?|xla|cores?|rank)(?![a-z])|worker|world|ordinal|compil"
+)
 
 
 def over_parameters(text: str) -> set[str]:

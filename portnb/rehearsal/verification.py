@@ -11,7 +11,7 @@ from portnb.rehearsal import alignment, triage
 from portnb.rehearsal.plan import Difference, Outcome, Plan
 from portnb.rehearsal.triage import Failure
 
-_ACCELERATOR = re.compile(r"\bcuda\b|xla")
+_ACCELERATOR = re.compile(r"\bcuda\b|xla(?![a-z])")
 STOPPED = "Stopped"  # the type of the error of a cell that the kernel did not live to finish
 
 

@@ -27,6 +27,37 @@ def cells(text):
 
 
 REPAIRED = {
+    "a second model, in a notebook that labels a plot": """
+        def label(axes):  # no device is needed
+            axes.set_xlabel("timestamps")
+        BUILD
+        LOOP
+        ---
+        print(model)
+        model = nn.Linear(3, 2)
+        BUILD
+        LOOP
+    """,
+    "a model of listed layers that is left behind": """
+        class Listed(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)])
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x)
+                return x
+        def train(model):
+            for x, y in batches:
+                MOVE
+                STEP
+        CHOOSE
+        ---
+        model = Listed()
+        ---
+        BUILD
+        train(model)
+    """,
     "a loop over a dict of models": """
         models = {"a": nn.Linear(3, 2), "b": nn.Linear(3, 2)}
         for name, model in models.items():

@@ -51,6 +51,19 @@ def verify(tmp_path):
     return run
 
 
+def test_a_count_of_outputs_is_compared_and_one_of_cores_is_not(verify):
+    found, _ = verify([GPU, "outputs, n_cores = 3, 1"], [XLA, "outputs, n_cores = 4, 8"])
+    assert [difference.name for difference in found.differences] == ["outputs"]
+
+
+def test_two_optimizers_after_one_backward_pass_share_its_loss(verify):
+    second = "other = torch.optim.SGD(model[2].parameters(), 0.1)\n"
+    second += "optimizer = torch.optim.SGD(model[0].parameters(), 0.1)"
+    step = CALLBACK.replace("optimizer.step()", "optimizer.step(); other.step()") + second
+    found, said = verify([GPU, step, TRAIN], [XLA, step, TRAIN])
+    assert found.port.outcome.losses and "nan" not in said and "?" not in said
+
+
 def test_a_callback_with_dropout_matches_and_a_timer_is_left_out(verify):
     found, said = verify([GPU, CALLBACK, TRAIN], [XLA, CALLBACK, TRAIN])
     assert found.matched and "matched in 3 steps" in said and "other values each time: `seconds`" in said, (

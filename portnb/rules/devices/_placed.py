@@ -16,7 +16,8 @@ _HOST_METHODS = ("to_sparse", "to_sparse_csr", "share_memory", "double")
 _HOST_CALLS = re.compile(r"torch\.(sparse.*|optim\.SparseAdam|(ao\.)?quantization\..*|distributed\..*)")
 _MANAGERS = ("accelerate", "lightning", "pytorch_lightning", "fastai", "ignite", "skorch")
 _DEVICE_WORDS = re.compile(  # not `x.device` nor `device=x.device`, which only follow a tensor
-    r"cuda|gpu|mlu|npu\b|mps|xla|[\"']cpu[\"']|torch\.device|(?<![.\w])\w*device(?!\s*=\s*[\w.]+\.device)",
+    r"cuda|gpu|(?<![a-z])(mlu|npu|mps|xla)(?![a-z])|[\"']cpu[\"']|torch\.device"
+    r"|(?<![.\w])\w*device(?!\s*=\s*[\w.]+\.device)",
     re.IGNORECASE,
 )
 
@@ -54,7 +55,9 @@ def _only_fixes_placed(program: Program) -> bool:
     """A fix that moved one model has not chosen the CPU for the next."""
     if not (added.device_variable(program) or added.devices(program)):
         return False
-    return not any(_DEVICE_WORDS.search(cell.original.text) for cell in program.cells)
+    return not any(
+        _DEVICE_WORDS.search(re.sub(r"(?m)(^| )#.*", "", cell.original.text)) for cell in program.cells
+    )
 
 
 def _follows_a_flag(program: Program, move: ast.Call) -> bool:

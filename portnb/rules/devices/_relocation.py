@@ -82,7 +82,7 @@ class Relocation:
     # Following the tensor back
 
     def _where_made(self, node: ast.expr, value: Any) -> bool:
-        if self._with_its_model(node) or self._added_layers(value):
+        if self._with_its_model(node, value) or self._added_layers(value):
             return True
         if not objects.is_module(value) and self._from_the_models_input(node):
             return True
@@ -188,11 +188,14 @@ class Relocation:
         repeated = tree.loops_around(node) or tree.function_of(node)
         return bool(repeated) and sum(t.numel() * t.element_size() for t in tensors) <= _LARGEST_TABLE
 
-    def _with_its_model(self, node: ast.expr) -> bool:
+    def _with_its_model(self, node: ast.expr, value: Any) -> bool:
         """A layer or weight of a model that is all on the CPU: the model is moved, where it is loaded or made."""
-        root = tree.root_name(node)
-        model = self.evidence.value(root) if root and root.id == "self" else None
+        here = self.evidence.site_of(node)
+        model: Any = here.variables.get("self") if here else None
         if not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
+            return False
+        is_layer = any(value is layer for layer in model.modules())  # as in `for layer in self.layers`
+        if not (is_layer or getattr(tree.root_name(node), "id", "") == "self"):
             return False
         for site in self.evidence.stack:  # outermost first
             for part in ast.walk(site.node.func) if isinstance(site.node, ast.Call) else ():

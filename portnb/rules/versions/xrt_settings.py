@@ -119,7 +119,7 @@ def _is_about_xla(program: Program, test: ast.expr) -> bool:
     code = tree.text(statement)
     if re.search(r"\b(tf|tensorflow|jax)\b", code):
         return False
-    own = re.search(r"xla|\braise\b|\bexit\b", code) is not None
+    own = re.search(r"xla(?![a-z])|\braise\b|\bexit\b", code) is not None
     return own or program.mentions("torch_xla")
 
 
