@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -21,11 +21,17 @@ _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
 looks: dict[str, Counter[Any]] = defaultdict(Counter)  # for each question, in this cell
+_joined = deque[list[int]](maxlen=8)  # the operands of the latest joins of stored tensors
 _options: dict[Any, Any] = {}  # for as long as XLA keeps its graphs
 
 
+def _is_plain(tensor: Any) -> bool:
+    """An XLA tensor, and not a tracer's stand-in for one."""
+    return type(tensor) is lookup("torch.Tensor") and tensor.is_xla
+
+
 def _may_look(tensor: Any, question: str, number: float = 0) -> bool:
-    if type(tensor) is not lookup("torch.Tensor") or not tensor.is_xla or len(looks[question]) >= _MOST_LOOKS:
+    if not _is_plain(tensor) or len(looks[question]) >= _MOST_LOOKS:
         return False
     looks[question][key := (number, tensor.shape, tensor.dtype)] += 1
     return looks[question][key] <= _LOOKS
@@ -126,6 +132,21 @@ def _has_another_option(op: str, x: Any, option: Any = 1, *others: Any, **_: Any
     return _options.setdefault(key, option) != option
 
 
+def _joins_a_tensor_again(op: str, parts: Any, *_: Any) -> bool:
+    """Twice in one list, or in another place than a recent list had it, as samples from a replay memory do.
+
+    A graph's hash does not say which of its operands are the same, so such a graph may run as an earlier one.
+    """
+    if len(parts) < 3 or any(part.requires_grad or not _is_plain(part) for part in parts):
+        return False
+    numbers, earlier = list(map(xla.number_of, parts)), list(_joined)
+    places = {number: place for place, number in enumerate(numbers)}
+    _joined.append(numbers)
+    lists = (numbers, *earlier) if len(places) > 1 else ()
+    is_moved = any(places.get(number, place) != place for one in lists for place, number in enumerate(one))
+    return is_moved and sum(map(xla.needs_graph, parts)) < len(parts) / 2
+
+
 def _mistakes_indices(op: str, x: Any, *args: Any, **_: Any) -> bool:
     index = args[op != "embedding"]
     if index.is_xla and index.dim() == 1 and xla.is_one_of_several(index):
@@ -167,6 +188,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_comparisons": _misses_an_equal,
     "correct_index_ops": _mistakes_indices,
     "correct_reused_graphs": _has_another_option,
+    "correct_joins": _joins_a_tensor_again,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),
     "correct_fill_diagonal": lambda op, x, *args: x._is_view(),

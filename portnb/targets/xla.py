@@ -120,6 +120,11 @@ def needs_graph(tensor: Any) -> bool:
         return True
 
 
+def number_of(tensor: Any) -> int:
+    """Unlike an `id`, it is never given to another tensor."""
+    return int(_native()._xla_get_tensor_id(tensor))
+
+
 def executions() -> int:
     return counter("CachedCompile") + counter("UncachedCompile")
 
