@@ -32,6 +32,8 @@ SAMPLES = {
     "retuned": 6,
     "paired": 8,
     "in place": 6,
+    "whole": 6,
+    "far": 4,
 }  # at most, for each op
 LARGEST, PATIENCE = 400, 120  # elements of a tensor; seconds for a sample
 
@@ -81,7 +83,19 @@ def retuned(call):
             yield tree_unflatten([*leaves[:position], new, *leaves[position + 1 :]], form)
 
 
+def rescaled(tensor, kind):
+    """Whole numbers give zeros, ties and bounds. Far ones make `exp` overflow."""
+    if not tensor.is_floating_point():
+        return tensor
+    whole = (tensor / 4 if tensor.abs().gt(2).any() else tensor).round() + 0
+    return (tensor * 30 if kind == "far" else whole).detach().requires_grad_(tensor.requires_grad)
+
+
 def variants(op, kind):
+    if kind in ("whole", "far"):
+        return tree_map_only(
+            torch.Tensor, lambda t: rescaled(t, kind), samples(op, torch.float32, SAMPLES[kind])
+        )
     if kind == "paired":
         return samples(op, torch.float32, SAMPLES[kind]) or samples(op, torch.int64, SAMPLES[kind])
     if kind == "in place":

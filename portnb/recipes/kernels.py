@@ -283,18 +283,20 @@ def correct_joins() -> None:
     """XLA runs `stack([a, b, b])` with the graph of `stack([a, b, a])`. This joins stored tensors on the CPU."""
 
     def join(original: typing.Callable, parts: list[torch.Tensor], *dim: int) -> torch.Tensor:
+        import sys
         import traceback
 
         import torch_xla
 
-        plain = (type(part) is torch.Tensor and part.device.type == "xla" for part in parts)  # not a tracer's
-        is_data = len(parts) > 2 and all(plain) and not any(part.requires_grad for part in parts)
-        if is_data and sum(torch_xla._XLAC._check_tensor_need_materialization(parts)) < len(parts) / 2:
-            # `torch.compile` traces with real tensors, and would take the result for a constant.
-            if not any(
-                "dynamo_bridge" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)
-            ):
-                return original(torch.ops.aten._to_cpu(parts), *dim).to(parts[0].device)
+        # `torch.compile` traces with real tensors too, and would take the result for a constant.
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        if (
+            len(parts) > 2
+            and all(type(x) is torch.Tensor and x.device.type == "xla" and not x.requires_grad for x in parts)
+            and sum(torch_xla._XLAC._check_tensor_need_materialization(parts)) < len(parts) / 2
+            and not any("dynamo_bridge" in name for name in files)
+        ):
+            return original(torch.ops.aten._to_cpu(parts), *dim).to(parts[0].device)
         return original(parts, *dim)
 
     for name in ("cat", "stack", "vstack", "hstack"):

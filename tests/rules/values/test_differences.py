@@ -501,12 +501,14 @@ def test_every_op_of_the_survey_has_a_repair_or_a_finding():
     named = {*(name for op in OPS for name in op.names.split()), *ELUS}
     heard = r"addc...|clamp.*|div|floor_divide|remainder|__rmod__|where|nn.*(avg_pool.d|_norm|interpolate|upsample.*)"
     heard += r"|norm|nn.*(pdist|embedding_bag|pixel_shuffle)|linalg.(svdvals|matrix_rank|matrix_norm)"
-    heard += r"|index_(add|copy|select)"
+    heard += r"|index_(add|copy|select)|nn.*(relu6|hardtanh)"
+    named |= {"linalg.householder_product", "triangular_solve"}  # their samples are huge, or singular
     named |= {"resize_", "grid_sampler_3d"}  # their samples read memory that nothing has set
     named |= {
         "as_strided",
         "as_strided_copy",
         "max_pool2d_with_indices_backward",
+        *("byte", "char", "logit", "linalg.norm", "nn.functional.gelu"),
     }  # docs/checks.md lists these
     divide = r"corrcoef|cov|true_divide|gradient|logaddexp|sinc|sgn|.*trap.*|masked.mean"
     for_complex = rf"{divide}|block_diag|cdouble|float_power"
