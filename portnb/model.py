@@ -62,9 +62,7 @@ class Fix:
     live: Callable[[], Undo | None] | None = field(default=None, compare=False, repr=False)
     redo: bool = False  # the statements that lead from the edit to this place must run again
     retry: int | None = None  # the index in `Evidence.stack` of the statement to run again
-    live_suffices: bool = (
-        False  # `live` stands for its edits of the callers' statements, which go on as they are
-    )
+    live_suffices: bool = False  # for its edits of the callers' statements, which need not run again
     # Filled in by the engine.
     applied: bool = False
     waiting: str = ""  # why it was not applied

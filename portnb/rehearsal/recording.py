@@ -92,9 +92,7 @@ class Recording:
             cell.steps += 1
             cell.steps_on_xla += "xla" in record.devices
             last = list(record.losses.values())[-1:]
-            shared = self._outcome.losses[-1:] or [
-                math.nan
-            ]  # two optimizers may step after one backward pass
+            shared = self._outcome.losses[-1:] or [math.nan]  # as by a second optimizer
             self._outcome.losses += [float(last[0].real.double().mean())] if last else shared
         if self._plan.leads:
             plan.save(self._plan.folder / f"step-{index}", record)

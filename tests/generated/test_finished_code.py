@@ -455,6 +455,15 @@ REPAIRED = {
             MOVE
             STEP
     """,
+    "a prior with a list of transforms": """
+        D = torch.distributions
+        prior = D.TransformedDistribution(D.Normal(torch.zeros(2), torch.ones(2)), [D.AffineTransform(0.0, 2.0)])
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); loss = -prior.log_prob(model(x)).mean(); loss.backward(); opt.step()
+    """,
     "a snapshot that a plain cell took before its model moved": """
         # plain
         on_gpu = torch.cuda.is_available()

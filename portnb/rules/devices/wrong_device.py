@@ -214,7 +214,7 @@ def distribution(evidence: Evidence, call: ast.Call) -> Findings:
     held = [tensor for part in parts for tensor in objects.tensors_in(vars(part))]
     if not any(t.dim() for t in held) or any(t.requires_grad or t.is_xla for t in held):
         return
-    tensors = list(_built_from(evidence.program, node))
+    tensors = list(_built_from(evidence, node))
     if not (tensors and given and placement.on_device(evidence, given).is_yes):
         return
     edit = DeviceEditor(evidence)
@@ -238,13 +238,14 @@ def _distributions_in(value: Any) -> Iterator[Any]:
         yield from (inner for part in vars(value).values() for inner in _distributions_in(part))
 
 
-def _built_from(program: Program, node: ast.expr) -> Iterator[ast.expr]:
+def _built_from(evidence: Evidence, node: ast.expr) -> Iterator[ast.expr]:
     """The tensors that a distribution, and each one inside it, is given where it is made."""
+    program = evidence.program
     made = [o for o in flow.origins(program, node) if program.called(o).startswith("torch.distributions.")]
     for argument in tree.arguments(made[0]) if len(made) == 1 and isinstance(made[0], ast.Call) else ():
-        if inner := list(_built_from(program, argument)):
+        if inner := list(_built_from(evidence, argument)):
             yield from inner
-        elif tree.constant(argument, MISSING) is MISSING:
+        elif any(value.kind == "tensor" for value in effects.values_of(evidence, argument)):
             yield argument
 
 
