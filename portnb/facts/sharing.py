@@ -45,7 +45,7 @@ def holders(evidence: Evidence, tensors: Sequence[Any]) -> list[str]:
 def computed_from(evidence: Evidence, parameters: Sequence[Any]) -> Iterator[str]:
     """The live variables that hold a graph which leads to one of these parameters, and that are still to be read.
 
-    A loss that has had no backward pass may get it in a later cell.
+    A loss that has had no backward pass may get it in a later cell, unless this one assigns its name again.
     """
     program, own = evidence.program, set(map(id, parameters))
     is_untrained = all(parameter.grad is None for parameter in parameters)
@@ -53,7 +53,8 @@ def computed_from(evidence: Evidence, parameters: Sequence[Any]) -> Iterator[str
     for name, value in objects.user_variables(evidence.variables):
         if not own.isdisjoint(id(autograd_graph.leaf(node)) for node in autograd_graph.walk(value)):
             uses = (use for binding in program.bindings(name, at) for use in dataflow.uses(program, binding))
-            is_open = is_untrained and objects.is_tensor(value) and not value.dim()
+            is_kept = all(program.order(b) < program.order(at) for b in program.every_binding(name, at))
+            is_open = is_untrained and is_kept and objects.is_tensor(value) and not value.dim()
             if is_open or any(
                 tree.function_of(use) or program.order(use) >= program.order(at) for use in uses
             ):

@@ -133,18 +133,23 @@ def _has_another_option(op: str, x: Any, option: Any = 1, *others: Any, **_: Any
 
 
 def _joins_a_tensor_again(op: str, parts: Any, *_: Any) -> bool:
-    """Twice in one list, or in another place than a recent list had it, as samples from a replay memory do.
+    """In another place than a recent list had it, or with other repeats, as samples from a replay memory do.
 
     A graph's hash does not say which of its operands are the same, so such a graph may run as an earlier one.
     """
     if len(parts) < 3 or any(part.requires_grad or not _is_plain(part) for part in parts):
         return False
-    numbers, earlier = list(map(xla.number_of, parts)), list(_joined)
-    places = {number: place for place, number in enumerate(numbers)}
+    numbers = list(map(xla.number_of, parts))
+    places, earlier = _places(numbers), [one for one in _joined if one != numbers]
     _joined.append(numbers)
-    lists = (numbers, *earlier) if len(places) > 1 else ()
-    is_moved = any(places.get(number, place) != place for one in lists for place, number in enumerate(one))
-    return is_moved and sum(map(xla.needs_graph, parts)) < len(parts) / 2
+    is_moved = any(places.get(number, at) != at for one in earlier for number, at in _places(one).items())
+    repeats = [[*map(_places(one).get, one)] for one in (numbers, *earlier) if len(one) == len(numbers)]
+    is_other = is_moved or any(pattern != repeats[0] for pattern in repeats)
+    return is_other and sum(map(xla.needs_graph, parts)) < len(parts) / 2
+
+
+def _places(numbers: list[int]) -> dict[int, int]:
+    return {number: place for place, number in enumerate(numbers)}
 
 
 def _mistakes_indices(op: str, x: Any, *args: Any, **_: Any) -> bool:

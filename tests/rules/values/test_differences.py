@@ -328,7 +328,8 @@ def test_joins_can_still_be_compiled_and_mapped(nb):
     nb.run(
         SETUP + "a, b = start[0].to(device), start[1].to(device)\ndef join(a, b): return torch.cat([a, b, a])"
     )
-    cell = """both = join(a, b), torch.compile(join, backend="openxla")(a, b)
+    cell = """other = torch.cat([a, b, b])
+both = join(a, b), torch.compile(join, backend="openxla")(a, b)
 mapped, slope = torch.vmap(join)(a, b), torch.func.grad(lambda a: join(a, b).sum())(a)"""
     assert "op-differs" in nb.port(cell).rules
     nb.run(f"""{cell}
@@ -339,7 +340,9 @@ assert mapped.cpu().equal(torch.vmap(join)(*start)) and slope.min() == slope.max
 
 def test_a_list_that_only_grows_or_is_still_computed_is_joined_on_the_device(nb):
     nb.run(SETUP + "rows = [row.clone().to(device) for row in start[0, 0]]")
-    cell = """first, again, copies = torch.stack(rows[:3]), torch.cat(rows), torch.stack([rows[0]] * 3)
+    cell = """first, again, copies = torch.stack(rows[:3]), torch.cat(rows), torch.stack([start[1].to(device)] * 6)
+c, d = (row.clone().to(device) for row in start[1, 0, :2])
+twice = [torch.cat([c, d, c, d]) for _ in range(2)]
 a, b = rows[0] * 2, rows[1] * 2
 computed = torch.cat([a, b, a])"""
     assert nb.port(cell).findings == []
