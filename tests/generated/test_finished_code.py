@@ -464,6 +464,20 @@ REPAIRED = {
             MOVE
             opt.zero_grad(); loss = -prior.log_prob(model(x)).mean(); loss.backward(); opt.step()
     """,
+    "a view that is taken below a move under an optimizer": """
+        # plain
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        BUILD
+        ---
+        # plain
+        model = model.to(device)
+        watched = model[2].weight.detach()[0]
+        ---
+        for x, y in batches:
+            MOVE
+            STEP
+            print("log:", watched.sum().item())
+    """,
     "a snapshot that a plain cell took before its model moved": """
         # plain
         on_gpu = torch.cuda.is_available()
