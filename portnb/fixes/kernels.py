@@ -31,10 +31,16 @@ def is_written(program: Program, kernel: str) -> bool:
     return any(pasting.name_called(call) == kernel and not program.has_run(call) for call in calls)
 
 
-def register(evidence: Evidence, kernel: str, use: ast.AST, redo: bool = False) -> Fix:
+def register(
+    evidence: Evidence,
+    kernel: str,
+    use: ast.AST,
+    redo: bool = False,
+    summary: str = "Compute what the CPU computes.",
+) -> Fix:
     """Call the recipe above the cell's statement that holds `use`."""
     edit, place = Editor(evidence), tree.top_statement(use)
     recipe = kernel.split()[0]
     edit.before(place, call_of(kernel).replace(recipe, edit.recipe(f"kernels.{recipe}", place)))
     live = partial(evidence.observations.of(KernelWatch).correct, kernel) if evidence.ran else None
-    return edit.fix("Compute what the CPU computes.", live=live, redo=redo)
+    return edit.fix(summary, live=live, redo=redo)

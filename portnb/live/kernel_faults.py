@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
+from portnb.live.graph_reuse import is_taken_for_another
 from portnb.live.objects import is_tensor, lookup
 from portnb.targets import xla
 
@@ -19,6 +20,7 @@ _LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape; shapes
 _LEAST_SHARE, _COMPARISONS = 1e-3, {f"aten::{op}" for op in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
+SYNCS = "correct_syncs"  # a sync is no op of the dispatcher's
 COMPLEX = ("correct_complex", "compute_on_cpu linalg_inv_ex")
 looks: dict[str, Counter[Any]] = defaultdict(Counter)  # for each question, in this cell
 _joined = deque[list[int]](maxlen=8)  # the operands of the latest joins of stored tensors
@@ -148,6 +150,18 @@ def _joins_a_tensor_again(op: str, parts: Any, *_: Any) -> bool:
     return is_other and sum(map(xla.needs_graph, parts)) < len(parts) / 2
 
 
+def _reads_another_graph(op: str, x: Any, *args: Any, **options: Any) -> bool:
+    is_read = op == "item" or "cpu" in map(str, (*args, *options.values()))
+    return is_read and _is_plain(x) and is_taken_for_another("read", [x], looks["read"])
+
+
+def syncs_another_graph(values: Iterable[Any]) -> bool:
+    """By the tensors among these values. A look at a view would have it computed again."""
+    plain = lookup("torch.Tensor"), lookup("torch.nn.Parameter")
+    tensors = (x for x in values if type(x) in plain and x.is_xla and not x._is_view())
+    return is_taken_for_another("sync", tensors, looks["sync"])
+
+
 def _places(numbers: list[int]) -> dict[int, int]:
     return {number: place for place, number in enumerate(numbers)}
 
@@ -193,6 +207,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_comparisons": _misses_an_equal,
     "correct_index_ops": _mistakes_indices,
     "correct_reused_graphs": _has_another_option,
+    "correct_reads": _reads_another_graph,
     "correct_joins": _joins_a_tensor_again,
     "correct_complex128": _fetches_complex128,
     "correct_bernoulli": lambda op, x, *args, **_: not _is_fraction(x),

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any
 
-from portnb.live.kernel_faults import DRAWS, is_faulty, looks
+from portnb.live.kernel_faults import DRAWS, SYNCS, is_faulty, looks, syncs_another_graph
 from portnb.live.objects import lookup
 
 _SAMPLERS = ("bernoulli", "multinomial", "native_dropout", "normal", "randperm")
@@ -27,7 +28,7 @@ def _recipes() -> Any:
 def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
     """What a recipe would register, by op."""
     found: dict[Any, Callable[..., Any]] = {}
-    if name == DRAWS:
+    if name in (DRAWS, SYNCS):
         return found
     variables = vars(_recipes()) | {"register_for_xla": lambda op, kernel, *key: found.update({op: kernel})}
     recipe, *arguments = name.split()
@@ -70,6 +71,7 @@ class KernelWatch:
         self._library: Any = None
         self._heard: set[str] = set()
         self._held: set[str] = set()
+        self._sync: Any = None
 
     def start(
         self, names: dict[str, bool], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
@@ -85,7 +87,7 @@ class KernelWatch:
                 if not (is_pasted or name in _corrected):
                     continue  # the user has a kernel of their own
                 _corrected.add(name)
-            self._held.add(name)
+            self._held |= {name} - {SYNCS}
             for op in _kernels_of(name):
                 by_op[op].append(name)
         for op in _draws() if DRAWS in names else ():
@@ -108,6 +110,23 @@ class KernelWatch:
             return _kernels_of(names[0])[op](original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    def hear_syncs(
+        self, values: Callable[[], list[Any]], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
+    ) -> None:
+        """The device loader's too, unless their recipe has run. `values` gives what may be pending at one."""
+        native = lookup("torch_xla._XLAC")
+        if self._sync or native is None or hasattr(original := native._xla_step_marker, "__wrapped__"):
+            return
+
+        @wraps(original)
+        def sync(*args: Any, **kwargs: Any) -> None:
+            if SYNCS not in self._heard and syncs_another_graph(values()):
+                self._heard.add(SYNCS)
+                heard(SYNCS, "sync")
+            (native._xla_step_marker if SYNCS in _corrected else original)(*args, **kwargs)
+
+        native._xla_step_marker = self._sync = guard(sync)
+
     def correct(self, name: str) -> None:
         """Do what a call of this recipe would, if the watch did not hold its place."""
         self._heard.add(name)
@@ -118,6 +137,8 @@ class KernelWatch:
     def stop(self) -> None:
         if self._library is not None:
             self._library.reset()
-        self._library, self._held = None, set()
+        if self._sync and (native := lookup("torch_xla._XLAC"))._xla_step_marker is self._sync:
+            native._xla_step_marker = inspect.unwrap(self._sync)
+        self._library, self._held, self._sync = None, set(), None
         for name in _corrected:
             _register(name)

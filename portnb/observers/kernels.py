@@ -11,8 +11,10 @@ from typing import Any
 
 from portnb.facts import stack
 from portnb.fixes import kernels
-from portnb.live.kernel_faults import call_of
+from portnb.live import frames
+from portnb.live.kernel_faults import SYNCS, call_of
 from portnb.live.kernel_watch import KernelWatch
+from portnb.live.learning import Learners
 from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
 from portnb.source import pasting, tree
@@ -33,14 +35,31 @@ class Kernels(Observer):
 
     def starting(self) -> None:
         if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
-            self._waiting, is_compiled = [], instrumentable.uses_dynamo(self.run.program)
-            guard = sys.modules["torch"].compiler.disable if is_compiled else lambda kernel: kernel
+            self._waiting = []
             names = {
                 name: _is_pasted(name, self.run.namespace)
                 for name, trigger in self._triggers.items()
                 if not trigger.mentioning or self.run.program.mentions(trigger.mentioning)
             }
-            self._watch.start(names, self._heard, guard)
+            self._watch.start(names, self._heard, self._guard)
+        if SYNCS in self._triggers:
+            self._watch.hear_syncs(self._values, self._heard, self._guard)
+
+    def _guard(self, kernel: Any) -> Any:
+        is_compiled = instrumentable.uses_dynamo(self.run.program)
+        return sys.modules["torch"].compiler.disable(kernel) if is_compiled else kernel
+
+    def _values(self) -> list[Any]:
+        """No list of the pending tensors is to be had, so the variables and a weight of each optimizer stand in."""
+        if threading.get_ident() != self._thread:
+            return []
+        values = [*self.run.namespace.values()]
+        for frame, _ in self.run.callers(sys._getframe()):
+            if frames.is_function(frame) and frame.f_globals is self.run.namespace:
+                values += frames.locals_of(frame).values()
+        for optimizer in filter(None, (record.optimizer() for record in self.run.observations.of(Learners))):
+            values += optimizer.param_groups[-1]["params"][-1:]
+        return values
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()

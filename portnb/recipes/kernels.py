@@ -279,6 +279,52 @@ def correct_reused_graphs() -> None:
     register_for_xla(aten.pixel_shuffle.default, pixel_shuffle)
 
 
+def graph_marker(tensors: typing.Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """XLA may run `(a - b) / b` as an earlier `(a - b) / a`. Computed with them, this keeps their graphs apart."""
+    import zlib
+
+    import torch_xla
+
+    native = torch_xla._XLAC
+    plain = (x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "xla")
+    if not (pending := [x for x in plain if native._check_tensor_need_materialization([x])[0]]):
+        return []
+    text = native._get_xla_tensors_text(sorted(pending, key=native._xla_get_tensor_id))
+    number = zlib.crc32(text.encode()) // 2
+    return [torch.arange(number, number + 1, device=pending[0].device)]
+
+
+def correct_reads() -> None:
+    """From now on, a tensor that is read is computed by a graph of its own."""
+    import torch_xla
+
+    def read(
+        original: typing.Callable, x: torch.Tensor, *args: typing.Any, **options: typing.Any
+    ) -> typing.Any:
+        is_read = not (args or options) or torch.device("cpu") in (*args, *options.values())
+        if is_read and (marker := graph_marker([x])):
+            torch_xla._XLAC._xla_sync_multi([x, *marker], [], wait=True, sync_xla_data=False)
+        return original(x, *args, **options)
+
+    for op in (torch.ops.aten.item.default, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout):
+        register_for_xla(op, read)
+
+
+def correct_syncs() -> None:
+    """From now on, a sync runs a graph of its own. To find its tensors takes some hundredths of a second."""
+    import gc
+    import inspect
+
+    import torch_xla
+
+    @functools.wraps(original := inspect.unwrap(torch_xla._XLAC._xla_step_marker))
+    def sync(*args: typing.Any, **options: typing.Any) -> None:
+        _marker = graph_marker(gc.get_referrers(torch.Tensor, torch.nn.Parameter))
+        original(*args, **options)
+
+    torch_xla._XLAC._xla_step_marker = sync
+
+
 def correct_joins() -> None:
     """XLA runs `stack([a, b, b])` with the graph of `stack([a, b, a])`. This joins stored tensors on the CPU."""
 

@@ -129,9 +129,18 @@ def executions() -> int:
     return counter("CachedCompile") + counter("UncachedCompile")
 
 
+def graph_key(tensors: list[Any]) -> bytes:
+    """What XLA would look the graph of these tensors up by. It waits as a sync does, and may raise as one does."""
+    return _native()._get_graph_hash(tensors)
+
+
+def graph_text(tensors: list[Any]) -> str:
+    return _native()._get_xla_tensors_text(tensors)
+
+
 def graph_ops(tensor: Any) -> list[str]:
     """The ops that wait to compute a tensor, such as `aten::view`."""
-    return re.findall(r" (\w+::\w+)\(", _native()._get_xla_tensors_text([tensor]))
+    return re.findall(r" (\w+::\w+)\(", graph_text([tensor]))
 
 
 def is_one_of_several(tensor: Any) -> bool:

@@ -17,7 +17,6 @@
 | `embedding`, `index_select` and their kind | die of indices straight from `max` or `sort` | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
-| `cat`, `stack` of samples from a replay memory | may take an earlier graph's order | a kernel, on the CPU |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
 | `fill_diagonal_` of a slice | fails, or fills other places | a kernel |
@@ -65,7 +64,6 @@ _KERNELS = {
     _HIDES_NAN: "is finite for a NaN, so that a test of the gradients would pass",
     "correct_index_ops": "dies of indices straight from `max` or `sort`, and may misread a negative one or `dim`",
     "correct_reused_graphs": "may run with the option of an earlier call",
-    "correct_joins": "may put tensors that recur in the order of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
     "correct_fill_diagonal": "fails on a slice, or fills other places",

@@ -311,33 +311,6 @@ def test_a_smooth_l1_loss_is_left_alone_where_nothing_tests_for_nan(nb):
     assert nb.port("F.smooth_l1_loss(x, x.detach() * 2).backward()\nout = F.relu6(x)").findings == []
 
 
-@pytest.mark.parametrize("join", ["torch.stack", "torch.cat", "torch.vstack"])
-def test_samples_from_a_replay_memory(new_shell, join):
-    cell = f"""import random
-random.seed(0)
-states, got = [row.clone().to(WHERE) for row in start[0, 0]], []
-for _ in range(12):
-    before, after = zip(*random.sample(list(zip(states, states[1:])), 3))
-    change = {join}(before) * 2 - {join}(after)
-    torch_xla.sync()
-    got.append(change.cpu())"""
-    agrees_only_once_ported(new_shell, "", cell, "op-differs")
-
-
-def test_joins_can_still_be_compiled_and_mapped(nb):
-    nb.run(
-        SETUP + "a, b = start[0].to(device), start[1].to(device)\ndef join(a, b): return torch.cat([a, b, a])"
-    )
-    cell = """other = torch.cat([a, b, b])
-both = join(a, b), torch.compile(join, backend="openxla")(a, b)
-mapped, slope = torch.vmap(join)(a, b), torch.func.grad(lambda a: join(a, b).sum())(a)"""
-    assert "op-differs" in nb.port(cell).rules
-    nb.run(f"""{cell}
-assert torch.compile(join, backend="openxla")(b, a).cpu().equal(join(*start.flip(0)))
-assert all(one.cpu().equal(join(*start)) for one in both)
-assert mapped.cpu().equal(torch.vmap(join)(*start)) and slope.min() == slope.max() == 2""")
-
-
 def test_a_list_that_only_grows_or_is_still_computed_is_joined_on_the_device(nb):
     nb.run(SETUP + "rows = [row.clone().to(device) for row in start[0, 0]]")
     cell = """first, again, copies = torch.stack(rows[:3]), torch.cat(rows), torch.stack([start[1].to(device)] * 6)

@@ -1,0 +1,39 @@
+"""XLA runs a graph that it compiled earlier in the place of another, and nothing raises.
+
+    +correct_reads()
+     print(((a - b) / a).mean(), ((a - b) / b).mean())
+
+It looks a graph up by its ops and shapes, and not by which operands are the same tensor
+([issue 8353](https://github.com/pytorch/xla/issues/8353)). So the second number above has the wrong sign, and a loop
+that draws its samples from a list of tensors on the device trains wrongly.
+
+| where | the pasted function | its cost |
+| --- | --- | --- |
+| `item()`, `cpu()` and other reads | adds a checksum of the graph's text to the graph | as much as tracing it |
+| a sync | does the same | some hundredths of a second, to find its tensors |
+| `cat` or `stack` of stored tensors | joins them on the CPU, so that one graph serves all | a copy each way |
+
+The fix is safe: each graph is compiled as it was written. [What it misses](checks.md#reused-graphs).
+"""
+
+from __future__ import annotations
+
+from portnb.fixes import kernels
+from portnb.rules import Evidence, Findings, on_kernel
+from portnb.source import tree
+
+_FIXES = {
+    "correct_reads": "Give each read a graph of its own.",
+    "correct_syncs": "Give each sync a graph of its own. That takes some hundredths of a second at each.",
+    "correct_joins": "Join stored tensors on the CPU.",
+}
+
+
+@on_kernel(*_FIXES)
+def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
+    cause = (
+        f"`{tree.brief(call.node, 50)}` has the ops of an earlier graph, with the same tensors in other places. "
+        "XLA cannot tell the two apart."
+    )
+    fix = kernels.register(evidence, call.kernel, call.statement, summary=_FIXES[call.kernel])
+    yield evidence.finding(call.node, "XLA would run the wrong graph", cause, fix)
