@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import dataflow, effects
+from portnb.facts import dataflow, effects, origins
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no, unknown, yes
 from portnb.facts.evaluation import ADDERS, Scope
@@ -68,14 +68,19 @@ def in_memory_of(tensors: Sequence[Any], held: Iterable[tuple[str, Any]]) -> Ite
     return shared if tensors else iter(())
 
 
-def has_views(evidence: Evidence, tensors: Sequence[Any]) -> Answer:
+def has_views(evidence: Evidence, *values: Any) -> Answer:
     """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
-    return would_come_apart(tensors, viewers(evidence, tensors))
+    tensors = [tensor for value in values for tensor in objects.tensors_in(value)]
+    return would_come_apart(tensors, (name for value in values for name in viewers(evidence, value)))
 
 
-def viewers(evidence: Evidence, tensors: Sequence[Any]) -> Iterator[str]:
-    own, held = set(map(id, tensors)), in_memory_of(tensors, live.by_variable(evidence.variables))
-    return (name for name, item in held if id(item) not in own)
+def viewers(evidence: Evidence, value: Any) -> Iterator[str]:
+    """One that is the whole of a module's frozen tensor does not count: `stale-copy` keeps the two alike."""
+    tensors = objects.tensors_in(value)
+    frozen = filter(origins.is_frozen, tensors if objects.is_module(value) else ())
+    wholes = origins.wholes(evidence.namespace or {}, *map(origins.layout, frozen))
+    own, held = set(map(id, (*tensors, *wholes.values()))), live.by_variable(evidence.variables)
+    return (name for name, item in in_memory_of(tensors, held) if id(item) not in own)
 
 
 def would_come_apart(tensors: Sequence[Any], left_behind: Iterable[str]) -> Answer:
@@ -101,8 +106,8 @@ def is_temporary(evidence: Evidence, node: ast.expr) -> bool:
 
 
 def _is_made_by(evidence: Evidence, places: Memory, code: ast.AST) -> bool:
-    origins = [place for place in known.wholes(places) if isinstance(place, (ast.AST, str))]
-    return bool(origins) and set(flow.runs(evidence.program, [code])).issuperset(origins)
+    makers = [place for place in known.wholes(places) if isinstance(place, (ast.AST, str))]
+    return bool(makers) and set(flow.runs(evidence.program, [code])).issuperset(makers)
 
 
 def can_copy(evidence: Evidence, node: ast.expr) -> Answer:
@@ -151,10 +156,10 @@ def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: s
             is_stored = True
         elif _KEPT in effect.memory and not tree.function_of(effect.node):
             keepers[effect.name] = effect.node
-        elif _writes(effect) and _COPY in effect.memory:
+        elif changes_values(effect) and _COPY in effect.memory:
             if is_read or _is_held(evidence, node, rebound):
                 yield no(f"`{_quoted(effect)}` would change only a copy of {shown}")
-        elif _writes(effect) and known.overlap(effect.memory, source):
+        elif changes_values(effect) and known.overlap(effect.memory, source):
             change, renewed = effect, {}
         elif effect.kind == "unknown" and _COPY in effect.memory and is_read:
             yield unknown(f"`{_quoted(effect)}` may change the copy of {shown}")
@@ -169,7 +174,7 @@ def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: s
         yield no(f"`{_quoted(change)}` changes {shown}, and the copy that is kept would not follow")
 
 
-def _writes(effect: Effect) -> bool:
+def changes_values(effect: Effect) -> bool:
     """To the values of a tensor or an array."""
     if effect.kind == "store":
         return effect.name in ("", ".data")

@@ -89,7 +89,7 @@ def _leaves_no_view(evidence: Evidence, planned: Move) -> Iterator[Answer]:
     whole = placement.of_every_cell(evidence)
     for value in (evidence.value(planned.model), *(v.live for v in effects.values_of(whole, planned.model))):
         is_moved = objects.is_module(value) or objects.is_tensor(value)
-        yield ~sharing.has_views(evidence, objects.tensors_in(value) if is_moved else [])
+        yield ~sharing.has_views(evidence, value if is_moved else None)
     for statement in _leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
         is_view = isinstance(statement, ast.Assign) and _TAKES_A_VIEW.search(tree.text(statement))
         if is_view and sharing.may_share(whole, statement.value, planned.model).value:  # type: ignore[attr-defined]

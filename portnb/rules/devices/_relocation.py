@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing, training
+from portnb.facts import history, origins, placement, sharing, training
 from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
@@ -149,12 +149,12 @@ class Relocation:
             return False
         module_move.move(self.edit, module_move.Move(node, above, in_place=True))
         self.done.append(f"move `{tree.brief(node)}` in place, since it has worked on the CPU")
-        self._lives.append(partial(moves.in_place, value, "xla"))
+        self._move_in_place(value)
         return True
 
     def _can_start_on_device(self, source: ast.expr, value: Any) -> bool:
         """Not if that would part it from a NumPy array or a view, which may change, also in a later cell."""
-        if not sharing.has_views(self.evidence, objects.tensors_in(value)).is_no:
+        if not sharing.has_views(self.evidence, value).is_no:
             return False
         if objects.is_module(value) and self._shares_layers_that_move_later(source, value):
             return False
@@ -224,7 +224,7 @@ class Relocation:
         ]
         if not (added and all(self._make_on_device(layer, model) for layer in added)):
             return False
-        self._lives.append(partial(moves.in_place, model, "xla"))
+        self._move_in_place(model)
         return True
 
     def _from_the_models_input(self, node: ast.expr) -> bool:
@@ -257,7 +257,7 @@ class Relocation:
             self._followed.add(given)
             self.move(given, known)
             if objects.is_module(known):
-                self._lives.append(partial(moves.in_place, known, "xla"))
+                self._move_in_place(known)
             else:
                 # This has the call made again, since its frame holds the tensor that it was given.
                 self.edit.wrap(given, "", "")
@@ -385,9 +385,14 @@ class Relocation:
                 break
         return node
 
+    def _move_in_place(self, value: Any) -> None:
+        origins.note(self.evidence.variables, value)
+        self._lives.append(partial(moves.in_place, value, "xla"))
+
     def _move_live(self, node: ast.expr, source: ast.expr | None = None) -> None:
         """What has taken the value since `source` made it follows, as it will when the edited code runs."""
         if variable := self.evidence.variable(node):
+            origins.note(self.evidence.variables, variable.read())
             copy = source is None or not sharing.is_temporary(self.evidence, source)
             self._lives.append(partial(variable.move, xla.device(), copy=copy))
 

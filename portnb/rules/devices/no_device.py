@@ -34,7 +34,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing, training
+from portnb.facts import history, origins, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
 from portnb.fixes import module_move
@@ -120,7 +120,9 @@ def _finding(edit: DeviceEditor, models: list[ast.expr], step: ast.Call, modules
     evidence = edit.evidence
     for array in _views_in_numpy(evidence, models):
         edit.require(sharing.can_copy(evidence, array))
-    edit.require(~sharing.has_views(evidence, [t for module in modules for t in objects.tensors_in(module)]))
+    edit.require(~sharing.has_views(evidence, *modules))
+    for module in modules:
+        origins.note(evidence.variables, module)
     live = (lambda: moves.together([moves.in_place(m, "xla") for m in modules])) if modules else None
     names = " and ".join(dict.fromkeys(f"`{tree.brief(model)}`" for model in models))
     cause = f"Nothing names a device for {names}, so `{tree.brief(step)}` would train on the CPU."

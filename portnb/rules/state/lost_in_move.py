@@ -27,7 +27,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing, training
+from portnb.facts import history, origins, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import added, module_move
 from portnb.live import holders, moves, objects
@@ -44,9 +44,9 @@ _HOOKS = "register_(post_accumulate_grad_)?hook"
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if not module_move.changes_device(evidence, call, module):
         return
-    if parted := _parted(evidence, call, module):
-        yield parted
-    if parted and parted.halts:
+    if apart := _parted(evidence, call, module):
+        yield apart
+    if apart and apart.halts:
         return
     if losses := module_move.losses(
         evidence, module, restored=partial(_is_tied_again, evidence, call, module)
@@ -119,8 +119,9 @@ def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
 
 
 def _view_left_behind(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
-    """A table that frozen weights were made from, and that nothing reads again, is of no concern."""
-    names = dict.fromkeys(sharing.viewers(evidence, objects.tensors_in(module)))
+    """A view of frozen weights that nothing reads again is of no concern."""
+    origins.note(evidence.variables, module)
+    names = dict.fromkeys(sharing.viewers(evidence, module))
     read = [name for name in names if sharing.is_read_later(evidence, name, call)]
     learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not (name := next(itertools.chain(read, sharing.viewers(evidence, learning)), None)):

@@ -59,7 +59,7 @@ def built_first(evidence: Evidence) -> Findings:
             tree.parent(statement) or statement, first
         ) or statement is tree.top_statement(call)
         # A view that was taken below a move which has run would make an earlier move only an offer.
-        is_viewed = program.has_run(call) and sharing.has_views(evidence, objects.tensors_in(model)).is_yes
+        is_viewed = program.has_run(call) and sharing.has_views(evidence, model).is_yes
         early = is_certain and not is_viewed and not module_move.uses_on_cpu(evidence, first, between)
         if early and not (planned := module_move.plan(evidence, first)).in_place:
             module_move.move(edit, planned)

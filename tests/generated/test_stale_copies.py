@@ -1,0 +1,78 @@
+"""A model's buffer goes on following the variable that it was made from, after portnb has moved the model."""
+
+import pytest
+from shells import HAS_XLA
+
+from generated.runner import judge
+from generated.test_moves_of_models import cells
+
+pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
+NET = """class Net(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+        {slot}
+    def forward(self, x):
+        {forward}
+        return self.layer(x * self.mask)
+mask = torch.ones(3)
+{start}
+---
+BUILD
+"""
+BUFFER, FROZEN = 'self.register_buffer("mask", mask)', "self.mask = nn.Parameter(mask, requires_grad=False)"
+EACH_STEP = "for x, y in batches:\n    STEP\n    "
+DECAY = {"forward": "self.mask.mul_(0.9)"}
+PASSED_ON = {
+    "in a later cell": ("LOOP\n---\nmask[0] = 0\nLOOP", {}),
+    "a frozen weight": ("LOOP\nmask *= 2\nLOOP", {"slot": FROZEN}),
+    "in each step": (EACH_STEP + "mask[1] *= 0.5", {}),
+    "by two calls": ("def prune(i): mask[i] = 0\nLOOP\nprune(0)\nLOOP\nprune(1)\nLOOP", {}),
+    "by the model": ("LOOP\n---\nprint(mask.sum().item())", DECAY),
+    "by the model, and read in each step": (EACH_STEP + "print(mask.sum().item())", DECAY),
+    "by a checkpoint": ("LOOP\nmodel.load_state_dict({k: v * 2 for k, v in model.state_dict().items()})", {}),
+    "new data for one object": ("LOOP\nmask.data = mask * 2\nmask[0] = 5\nLOOP", {}),
+    "two models": ("first = model\nLOOP\nmodel = Net(mask)\nBUILD\nLOOP\nmask[0] = 0\nLOOP", {}),
+    "an array in a dict": (
+        "LOOP\nkept['a'][0] = 0\nLOOP\nmodel.mask[1] = 3",
+        {"start": "kept = {'a': mask.numpy().copy()}\nmodel = Net(torch.from_numpy(kept['a']))"},
+    ),
+    "running statistics": (
+        "LOOP",
+        {"start": "model = nn.Sequential(nn.BatchNorm1d(3), model)\nmean = model[0].running_mean"},
+    ),
+    "a model that was left behind": (
+        "device = torch.device('cuda' if torch.cuda.is_available() else 'cpu')\n"
+        "for x, y in batches:\n    MOVE\n    STEP\nmask[0] = 0",
+        {},
+    ),
+}
+LEFT_ALONE = {
+    "only read": ("LOOP\nprint(mask.sum().item())", {"slot": FROZEN}),
+    "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
+    "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
+    "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
+    "new data for one of two": (
+        "LOOP\nmodel.mask.data = model.mask * 2\nmask[0] = 5\nLOOP",
+        {"slot": FROZEN},
+    ),
+}
+
+
+def verdict_on(text, options):
+    parts = {"slot": BUFFER, "forward": "pass", "start": "model = Net(mask)"} | options
+    return judge(cells(NET.format(**parts) + text))
+
+
+@pytest.mark.parametrize("name", PASSED_ON | LEFT_ALONE)
+def test_both_hold_what_they_would_on_the_cpu(name):
+    verdict = verdict_on(*(PASSED_ON | LEFT_ALONE)[name])
+    assert verdict.outcome == "repaired" and not verdict.stayed_on_cpu, verdict.detail
+    assert ("two copies" in "".join(verdict.runs["ported"].sources)) == (name in PASSED_ON)
+
+
+def test_a_call_that_changes_one_and_reads_the_other_stops():
+    verdict = verdict_on(
+        "def train():\n    for x, y in batches:\n        mask.mul_(0.9)\n        STEP\ntrain()", {}
+    )
+    assert verdict.outcome == "stopped" and "stale-copy" in verdict.detail
