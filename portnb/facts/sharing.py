@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from portnb.facts import dataflow, effects, origins
+from portnb.facts import dataflow, effects, parted
 from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no, unknown, yes
 from portnb.facts.evaluation import ADDERS, Scope
@@ -77,9 +77,9 @@ def has_views(evidence: Evidence, *values: Any) -> Answer:
 def viewers(evidence: Evidence, value: Any) -> Iterator[str]:
     """One that is the whole of a module's frozen tensor does not count: `stale-copy` keeps the two alike."""
     tensors = objects.tensors_in(value)
-    frozen = filter(origins.is_frozen, tensors if objects.is_module(value) else ())
-    wholes = origins.wholes(evidence.namespace or {}, *map(origins.layout, frozen))
-    own, held = set(map(id, (*tensors, *wholes.values()))), live.by_variable(evidence.variables)
+    frozen = [tensor for tensor in tensors if objects.is_module(value) and not tensor.requires_grad]
+    wholes = parted.wholes(evidence.namespace or {}, frozen)
+    own, held = set(map(id, (*tensors, *wholes))), live.by_variable(evidence.variables)
     return (name for name, item in in_memory_of(tensors, held) if id(item) not in own)
 
 

@@ -59,7 +59,10 @@ def _referents(value: Any) -> list[Any]:
     if kind is types.FunctionType:
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
     if objects.is_module(value):
-        return [part for name, part in vars(value).items() if name not in _OWN_SLOTS]
+        computed = [
+            name.removesuffix("_orig") for name in value._parameters
+        ]  # by `spectral_norm`, at each call
+        return [part for name, part in vars(value).items() if name not in (*_OWN_SLOTS, *computed)]
     if str(kind.__module__).startswith(("portnb", "IPython", "ipykernel", "matplotlib", "logging")):
         return []
     return value[:_WIDTH] if kind in (list, tuple) else gc.get_referents(value)[:_WIDTH]

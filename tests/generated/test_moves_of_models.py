@@ -300,10 +300,10 @@ def test_a_move_that_would_leave_a_view_behind_is_only_offered(name):
     assert "`view" in verdict.runs["ported"].output
 
 
-def test_a_helper_that_has_been_ported_stops_before_it_parts_a_later_view():
+def test_a_helper_that_has_been_ported_stops_before_a_later_view_goes_stale():
     later = "other = nn.Linear(3, 2)\nview = other.weight.data[0]\nfit(other)\ntotal = view.sum().item()"
     verdict = judge(cells(f"FIT\nfit(model)\n---\n{later}"))
-    assert verdict.outcome == "stopped" and "`view` shares the memory" in verdict.detail
+    assert verdict.outcome == "stopped" and "and `view` were in one memory" in verdict.detail
 
 
 def test_a_trial_that_is_not_read_again_leaves_a_plain_move():

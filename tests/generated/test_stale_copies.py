@@ -15,6 +15,7 @@ NET = """class Net(nn.Module):
     def forward(self, x):
         {forward}
         return self.layer(x * self.mask)
+def two(mask): return Net(mask), nn.Linear(2, 3), Net(mask)
 mask = torch.ones(3)
 {start}
 ---
@@ -37,6 +38,14 @@ PASSED_ON = {
         "LOOP\nkept['a'][0] = 0\nLOOP\nmodel.mask[1] = 3",
         {"start": "kept = {'a': mask.numpy().copy()}\nmodel = Net(torch.from_numpy(kept['a']))"},
     ),
+    "one buffer in two layers, changed between steps": (
+        "LOOP\nmodel[0].mask.mul_(2)\nLOOP",
+        {"start": "model = nn.Sequential(*two(mask.clone()))"},
+    ),
+    "a buffer that follows a weight": (
+        "model = Net(mask)\nBUILD\nLOOP",
+        {"slot": 'self.layer.register_buffer("old", self.layer.weight.data); self.mask = 1', "start": ""},
+    ),
     "running statistics": (
         "LOOP",
         {"start": "model = nn.Sequential(nn.BatchNorm1d(3), model)\nmean = model[0].running_mean"},
@@ -49,12 +58,27 @@ PASSED_ON = {
 }
 LEFT_ALONE = {
     "only read": ("LOOP\nprint(mask.sum().item())", {"slot": FROZEN}),
+    "one buffer in two layers, only read": ("LOOP", {"start": "model = nn.Sequential(*two(mask))"}),
+    "spectral norm": ("LOOP", {"start": "model = Net(mask)\nnn.utils.spectral_norm(model.layer)"}),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
     "new data for one of two": (
         "LOOP\nmodel.mask.data = model.mask * 2\nmask[0] = 5\nLOOP",
         {"slot": FROZEN},
+    ),
+}
+
+STOPPED = {
+    "one call changes one and reads the other": (
+        "def train():\n    for x, y in batches:\n        mask.mul_(0.9)\n        STEP\ntrain()",
+        {},
+    ),
+    "by a lambda": ("train = lambda: (mask.mul_(0.9), model(batches[0][0]))\nLOOP\ntrain()", {}),
+    "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),
+    "a part that the model keeps": (
+        "model = Net(mask)\nBUILD\nLOOP",
+        DECAY | {"slot": f"{BUFFER}; self.part = mask[:2]", "start": ""},
     ),
 }
 
@@ -71,8 +95,24 @@ def test_both_hold_what_they_would_on_the_cpu(name):
     assert ("two copies" in "".join(verdict.runs["ported"].sources)) == (name in PASSED_ON)
 
 
-def test_a_call_that_changes_one_and_reads_the_other_stops():
-    verdict = verdict_on(
-        "def train():\n    for x, y in batches:\n        mask.mul_(0.9)\n        STEP\ntrain()", {}
-    )
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_change_that_cannot_be_passed_on_in_time_stops_the_cell(name):
+    verdict = verdict_on(*STOPPED[name])
     assert verdict.outcome == "stopped" and "stale-copy" in verdict.detail
+
+
+def test_a_start_value_that_is_not_read_again_is_only_named():
+    verdict = judge(
+        cells("""
+        FIT
+        def run():
+            start, net = torch.ones(2, 3), nn.Linear(3, 2)
+            net.weight = nn.Parameter(start)
+            fit(net)
+            return net
+        fit(model)
+        ---
+        model = run()
+        """)
+    )
+    assert verdict.outcome == "repaired" and "in one memory" in verdict.runs["ported"].output

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, origins, placement, sharing, training
+from portnb.facts import history, parted, placement, sharing, training
 from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
@@ -386,13 +386,13 @@ class Relocation:
         return node
 
     def _move_in_place(self, value: Any) -> None:
-        origins.note(self.evidence.variables, value)
+        parted.note(self.evidence, value)
         self._lives.append(partial(moves.in_place, value, "xla"))
 
     def _move_live(self, node: ast.expr, source: ast.expr | None = None) -> None:
         """What has taken the value since `source` made it follows, as it will when the edited code runs."""
         if variable := self.evidence.variable(node):
-            origins.note(self.evidence.variables, variable.read())
+            parted.note(self.evidence, variable.read())
             copy = source is None or not sharing.is_temporary(self.evidence, source)
             self._lives.append(partial(variable.move, xla.device(), copy=copy))
 

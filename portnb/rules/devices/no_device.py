@@ -34,7 +34,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, origins, placement, sharing, training
+from portnb.facts import history, parted, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
 from portnb.fixes import module_move
@@ -122,7 +122,7 @@ def _finding(edit: DeviceEditor, models: list[ast.expr], step: ast.Call, modules
         edit.require(sharing.can_copy(evidence, array))
     edit.require(~sharing.has_views(evidence, *modules))
     for module in modules:
-        origins.note(evidence.variables, module)
+        parted.note(evidence, module)
     live = (lambda: moves.together([moves.in_place(m, "xla") for m in modules])) if modules else None
     names = " and ".join(dict.fromkeys(f"`{tree.brief(model)}`" for model in models))
     cause = f"Nothing names a device for {names}, so `{tree.brief(step)}` would train on the CPU."

@@ -12,22 +12,20 @@ That function is pasted above it. It keeps each parameter the object that it was
 
 The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
 since been trained apart are tied again only on request. Two parameters in one memory, as after
-`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move. It does too where a move that
-portnb has added would leave behind a view of the weights that the cell goes on to read. Another such view is named.
+`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
 A hook that a plain cell's move has dropped cannot be had back, so the cell stops before its backward pass.
 """
 
 from __future__ import annotations
 
 import ast
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, origins, placement, sharing, training
+from portnb.facts import history, parted, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import added, module_move
 from portnb.live import holders, moves, objects
@@ -109,28 +107,15 @@ def lazy_layer_was_emptied(evidence: Evidence) -> Findings:
 
 def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
     if not (pair := holders.overlapping(module.parameters())):
-        return _view_left_behind(evidence, call, module) if added.is_added_move(call) else None
+        if added.is_added_move(call):
+            parted.note(evidence, module)
+        return None
     one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))
     cause = (
         f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
         "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
     )
     return replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
-
-
-def _view_left_behind(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
-    """A view of frozen weights that nothing reads again is of no concern."""
-    origins.note(evidence.variables, module)
-    names = dict.fromkeys(sharing.viewers(evidence, module))
-    read = [name for name in names if sharing.is_read_later(evidence, name, call)]
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not (name := next(itertools.chain(read, sharing.viewers(evidence, learning)), None)):
-        return None
-    cause = (
-        f"`{name}` shares the memory of a model's weights, and after `{tree.brief(call)}` no longer follows them. "
-        "Take it after the move, or make it a copy with `.clone()` or `.copy()`."
-    )
-    return replace(evidence.finding(call, "A view of the weights is left behind", cause), halts=bool(read))
 
 
 @on_source(after="optimizer-before-move")

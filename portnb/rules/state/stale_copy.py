@@ -1,13 +1,13 @@
-"""A model's buffer was made from a variable, and a change of one no longer reaches the other.
+"""A model's tensor shared its memory with another, and a change of one no longer reaches the other.
 
 On the CPU `register_buffer("mask", mask)` and `Embedding.from_pretrained(table)` share the variable's memory. Once a
 fix has moved the model, they are two copies. So a change of either in a ported cell is passed on:
 
      mask[pruned] = 0
-    +model.mask.data.copy_(mask)  # they are two copies since the move
+    +model.mask.data.copy_(mask.data)  # they are two copies since the move
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
-in time, because the same call goes on to read the other copy, or no variable holds the whole of it.
+in time: the same call goes on to read the other copy, that is only a part, or the top level has no name for it.
 """
 
 from __future__ import annotations
@@ -17,12 +17,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from portnb.facts import effects, origins, sharing
+from portnb.facts import effects, parted, sharing
 from portnb.facts import values as known
 from portnb.facts.interpreter import Effect
-from portnb.facts.origins import Origin
+from portnb.facts.parted import Copy
 from portnb.live import holders, objects
 from portnb.rules import Editor, Evidence, Findings, on_reach
 from portnb.source import pasting, tree
@@ -32,83 +31,123 @@ _REMARK = "  # they are two copies since the move"
 _TITLE = "A change would reach only one of two copies"
 
 
-class _Change(NamedTuple):
-    is_inward: bool  # of the variable, and not of the model's tensor
-    is_direct: bool  # and not by a function that the statement calls
-    stale: known.Memory  # none for a write to all of a model, which seldom changes this tensor and can wait
-
-
 def _statements(program: Program) -> list[ast.stmt]:
-    found = program.nodes(ast.Assign, ast.AugAssign, ast.Expr) if program.mentions(r"\btorch\b") else []
+    found = (
+        program.nodes(ast.Assign, ast.AugAssign, ast.Expr, ast.Return) if program.mentions("torch") else []
+    )
     return [statement for statement in found if not pasting.is_pasted(statement)]
 
 
 @on_reach(_statements)
 def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
-    if not (parted := list(origins.on_device())) or _passes_on(statement):
+    if not (groups := parted.groups()) or _passes_on(statement):
         return
     done = effects.of(evidence, statement).all
     writes = [effect for effect in done if sharing.changes_values(effect) or effect.kind == "statistics"]
     edit, cause = Editor(evidence), ""
-    for layer, origin in parted:
-        change = _change(statement, layer, origin, writes)
-        if not change or not (names := _holders(evidence, origin)):
-            continue
+    for changed, stale, why in (
+        found for group in groups for found in _left_behind(statement, group, writes)
+    ):
         cause = (
-            f"`{names[0]}` shared its memory with `{origin.slot}` of a `{type(layer).__name__}` until that moved. "
-            f"`{tree.brief(statement)}` changes only one of them."
+            f"Until the model moved, {_called(evidence, changed)} and {_called(evidence, stale)} were in one memory. "
+            f"`{tree.brief(statement)}` changes only the first."
         )
-        code = next(_copies(edit, layer, origin, change.is_inward), "")
-        if code and (place := _place(evidence, code, change.stale)):
+        # A write to all of a model seldom changes a tensor that does not learn, so that can wait.
+        can_wait = all(_is_general(effect, changed[0]) for effect in why)
+        code = next(_copies(edit, changed, stale), "")
+        if code and (place := _place(evidence, code, frozenset() if can_wait else stale[0].memory)):
             if not _is_followed_by(place, code):
                 edit.after(place, code + _REMARK)
-        elif change.stale and change.is_direct:
-            halts = change.is_inward or any(
-                sharing.is_read_later(evidence, name, statement) for name in names
+        elif not can_wait and any(_is_about_to(evidence, statement, effect, changed[0]) for effect in why):
+            finding = evidence.finding(
+                statement, _TITLE, f"{cause} Keep one of them, or make the other a clone."
             )
-            yield replace(evidence.finding(statement, _TITLE, f"{cause} Use the model's own."), halts=halts)
+            yield replace(finding, halts=_is_needed(evidence, stale))
             return
     if edit.edits:
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
 
 
-def _change(statement: ast.stmt, layer: Any, origin: Origin, writes: list[Effect]) -> _Change | None:
-    tensor = getattr(layer, origin.slot)
-    own = frozenset(known.memory_of(tensor))
-    inward = [effect for effect in writes if known.overlap(effect.memory, origin.memory)]
-    found = inward or [effect for effect in writes if _reaches(effect, layer, tensor)]
-    is_direct = any(tree.contains(statement, effect.node) for effect in found)
-    if origin.tensor is None and any(effect.name == ".data" for effect in found):
-        if is_direct:
-            origins.forget(layer, origin)  # they come apart on the CPU too
-        return None
-    is_general = not inward and all(e.kind == "write" and id(layer) in e.memory for e in found)
-    stale = own if inward else frozenset() if is_general else origin.memory
-    return _Change(bool(inward), is_direct, stale) if found else None
+def _left_behind(
+    statement: ast.stmt, group: list[Copy], writes: list[Effect]
+) -> Iterator[tuple[list[Copy], list[Copy], list[Effect]]]:
+    """The copies in a memory that is written, those in each memory that is not, and the writes."""
+    why = {copy: [effect for effect in writes if _reaches(effect, copy)] for copy in group}
+    if not (first := next((copy for copy in group if why[copy]), None)):
+        return
+    others = [copy for copy in group if not why[copy]]
+    if rebinding := [
+        effect for effect in why[first] if effect.name == ".data"
+    ]:  # as on the CPU, only for one object
+        others = [copy for copy in others if copy.identity == first.identity]
+        if any(tree.contains(statement, effect.node) for effect in rebinding):
+            group[:] = [copy for copy in group if copy.identity == first.identity]
+    changed = [copy for copy in group if known.overlap(copy.memory, first.memory)]
+    others = [copy for copy in others if copy not in changed]
+    while others:
+        stale = [copy for copy in others if known.overlap(copy.memory, others[0].memory)]
+        others = [copy for copy in others if copy not in stale]
+        yield changed, stale, why[first]
 
 
-def _reaches(effect: Effect, layer: Any, tensor: Any) -> bool:
+def _reaches(effect: Effect, copy: Copy) -> bool:
     if effect.kind == "statistics":
-        return effect.layer is layer and layer.training
-    if tree.last_name(effect.node) in ("step", "optimizer_step") and not tensor.requires_grad:
+        return effect.layer is not None and effect.layer is copy.layer and copy.slot in copy.layer._buffers
+    is_step = tree.last_name(effect.node) in ("step", "optimizer_step")
+    return (_learns(copy) or not is_step) and bool(known.overlap(effect.memory, copy.memory))
+
+
+def _learns(copy: Copy) -> bool:
+    return getattr(copy.value, "requires_grad", False)
+
+
+def _is_general(effect: Effect, copy: Copy) -> bool:
+    return effect.kind == "write" and id(copy.layer) in effect.memory and not _learns(copy)
+
+
+def _is_about_to(evidence: Evidence, statement: ast.stmt, effect: Effect, copy: Copy) -> bool:
+    """A function's statements are asked in their turn. What a name stands for now can veto what the source suggests."""
+    if not (tree.contains(statement, effect.node) or tree.enclosing(effect.node, ast.Lambda)):
         return False
-    return bool(known.overlap(effect.memory, frozenset(known.memory_of(tensor))))
+    target = evidence.value(tree.receiver(effect.node) if tree.method_name(effect.node) else effect.node)
+    return not objects.is_tensor(target) or bool(
+        known.overlap(frozenset(known.memory_of(target)), copy.memory)
+    )
 
 
-def _holders(evidence: Evidence, origin: Origin) -> list[str]:
-    held, memory = holders.by_variable(evidence.variables), origin.memory
-    return [name for name, item in held if known.overlap(frozenset(known.memory_of(item)), memory)]
+def _called(evidence: Evidence, copies: list[Copy]) -> str:
+    slots = (f"`{copy.slot}` in `{type(copy.layer).__name__}`" for copy in copies if copy.slot)
+    paths = (f"`{path}`" for path, value in objects.survey(evidence.variables) if value is copies[0].value)
+    return next(itertools.chain(slots, paths), "a tensor that is kept elsewhere")
 
 
-def _copies(edit: Editor, layer: Any, origin: Origin, is_inward: bool) -> Iterator[str]:
-    """Code for the top level that copies to the model, or from it."""
+def _is_needed(evidence: Evidence, stale: list[Copy]) -> bool:
+    own = {id(copy.value) for copy in stale}
+    return any(copy.slot for copy in stale) or any(
+        id(item) in own and sharing.is_read_later(evidence, name, site.statement)
+        for site in evidence.stack
+        for name, item in holders.by_variable(site.variables)
+    )
+
+
+def _copies(edit: Editor, changed: list[Copy], stale: list[Copy]) -> Iterator[str]:
+    """Code for the top level. The source and the target have the same elements, and the target all that is stale."""
+    for source, target in itertools.product(changed, stale):
+        if source.layout == target.layout and all(parted.covers(target, copy) for copy in stale):
+            for new, old in itertools.product(_expressions(edit, source), _expressions(edit, target)):
+                yield f"{old}.copy_({new})"
+
+
+def _expressions(edit: Editor, copy: Copy) -> Iterator[str]:
     variables, at = edit.evidence.namespace or {}, edit.evidence.stack[0].statement
-    for name, value in origins.wholes(variables, origin.layout).items():
-        source = name if objects.is_tensor(value) else f"{edit.name('torch.from_numpy', at)}({name})"
-        for path, module in objects.modules(variables).items():
-            for inner in (inner for inner, part in module.named_modules() if part is layer):
-                own = path + re.sub(r"\.(\d+)\b", r"[\1]", f".{inner}.{origin.slot}".replace("..", "."))
-                yield f"{own}.data.copy_({source})" if is_inward else f"{source}.data.copy_({own}.data)"
+    for path, value in objects.survey(variables):
+        if value is copy.value:
+            yield (
+                f"{path}.data" if objects.is_tensor(value) else f"{edit.name('torch.from_numpy', at)}({path})"
+            )
+        for inner, layer in value.named_modules() if copy.slot and objects.is_module(value) else ():
+            if layer is copy.layer:
+                yield path + re.sub(r"\.(\d+)\b", r"[\1]", f".{inner}.{copy.slot}.data".replace("..", "."))
 
 
 def _place(evidence: Evidence, code: str, stale: known.Memory) -> ast.stmt | None:

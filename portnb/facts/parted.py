@@ -1,0 +1,132 @@
+"""Which tensors and arrays were in one memory, before a move that a fix has added gave a model its own?"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from portnb.facts import values as known
+from portnb.facts.evidence import Evidence
+from portnb.live import holders, objects
+
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and strides in bytes
+
+
+class Copy:
+    """A tensor or an array, which may be in a layer's slot. It keeps neither alive."""
+
+    def __init__(self, item: Any, layer: Any = None, slot: str = ""):
+        self.layout, self.identity, self.slot = layout(item), id(item), slot
+        self._item, self._layer = weakref.ref(item), weakref.ref(layer) if slot else lambda: None
+        self._dtype, self._has_moved = item.dtype, False
+
+    @property
+    def layer(self) -> Any:
+        return self._layer()
+
+    @property
+    def value(self) -> Any:
+        """None once it is gone. A slot that has been assigned or cast would share nothing on the CPU either."""
+        if not self.slot:
+            return self._item()
+        tensor = dict(_slots(self.layer)).get(self.slot) if self.layer is not None else None
+        if tensor is not None and tensor.is_xla and not self._has_moved:
+            self._item, self._has_moved = weakref.ref(tensor), True
+        return tensor if tensor is self._item() and getattr(tensor, "dtype", None) == self._dtype else None
+
+    @property
+    def memory(self) -> known.Memory:
+        return frozenset(known.memory_of(self.value))
+
+
+_groups: list[list[Copy]] = []
+
+
+def note(evidence: Evidence, module: Any) -> None:
+    """Call it before the move."""
+    if not objects.is_module(module):
+        return
+    layers = {id(layer): layer for layer in (*module.modules(), *evidence.layers())}.values()
+    held = (*holders.held(module), *(item for _, item in holders.by_variable(evidence.variables)))
+    found = [Copy(t, layer, slot) for layer in layers for slot, t in _slots(layer) if is_on_host(t)]
+    found += [Copy(item) for item in {id(item): item for item in held}.values() if is_on_host(item)]
+    own = set(map(id, module.modules()))
+    for group in _overlapping(found):
+        is_one_parameter = len({copy.identity for copy in group}) == 1 and _learns(group[0].value)
+        if len(group) > 1 and not is_one_parameter and any(id(copy.layer) in own for copy in group):
+            _join(group)
+
+
+def _slots(layer: Any) -> Iterator[tuple[str, Any]]:
+    yield from layer._parameters.items()
+    yield from layer._buffers.items()
+
+
+def _learns(item: Any) -> bool:
+    """A move keeps such a tensor one object for all that hold it, or `lost-in-move` does."""
+    return objects.is_instance(item, "torch.nn.Parameter")
+
+
+def _overlapping(copies: list[Copy]) -> Iterator[list[Copy]]:
+    group: list[Copy] = []
+    end = 0
+    for copy in sorted(copies, key=lambda copy: _span(copy.layout).start):
+        if (span := _span(copy.layout)).start >= end:
+            yield group
+            group = []
+        group, end = [*group, copy], max(end, span.stop)
+    yield group
+
+
+def _span(place: Layout) -> range:
+    start, shape, strides = place
+    reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return range(start + sum(min(step, 0) for step in reach), start + sum(max(step, 0) for step in reach) + 1)
+
+
+def covers(whole: Copy, part: Copy) -> bool:
+    outer, inner = _span(whole.layout), _span(part.layout)
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _join(group: list[Copy]) -> None:
+    """A second model may be made from the same variable."""
+    new = {(id(copy.value), id(copy.layer), copy.slot) for copy in group}
+    for earlier in groups():
+        if others := [copy for copy in earlier if (id(copy.value), id(copy.layer), copy.slot) not in new]:
+            if len(others) == len(earlier):
+                continue
+            group += others
+        _groups.remove(earlier)
+    _groups.append(group)
+
+
+def groups() -> list[list[Copy]]:
+    for group in _groups:
+        group[:] = [copy for copy in group if copy.value is not None]
+    _groups[:] = [group for group in _groups if len(group) > 1]
+    return list(_groups)
+
+
+def wholes(variables: Mapping[str, Any], tensors: list[Any]) -> list[Any]:
+    """The tensors and arrays with an expression that have just the elements of one of these."""
+    layouts = {layout(tensor) for tensor in tensors if is_on_host(tensor)}
+    found = (value for _, value in objects.survey(variables)) if layouts else ()
+    return [value for value in found if is_on_host(value) and layout(value) in layouts]
+
+
+def is_on_host(item: Any) -> bool:
+    """An array, or a dense tensor on the CPU, with elements, and outside any graph."""
+    if not objects.is_tensor(item):
+        return objects.is_instance(item, "numpy.ndarray") and item.size > 0
+    if objects.is_lazy(item) or item.is_nested or not (item.is_cpu and item.is_leaf):
+        return False
+    return objects.lookup("torch._C._has_storage")(item) and item.numel() > 0 and item.data_ptr() > 0
+
+
+def layout(item: Any) -> Layout:
+    """Equal for a tensor and an array that have the same elements in the same places."""
+    if objects.is_tensor(item):
+        return item.data_ptr(), tuple(item.shape), tuple(step * item.element_size() for step in item.stride())
+    return item.ctypes.data, item.shape, item.strides
