@@ -1,4 +1,4 @@
-"""Which tensors and arrays were in one memory, before a move that a fix has added gave a model its own?"""
+"""Which tensors and arrays were in one memory, before a fix added a move or a copy?"""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and str
 class Copy:
     """A tensor or an array, which may be in a layer's slot. It keeps neither alive."""
 
-    def __init__(self, item: Any, layer: Any = None, slot: str = ""):
-        self.layout, self.identity, self.slot = layout(item), id(item), slot
+    def __init__(self, item: Any, layer: Any = None, slot: str = "", place: Layout | None = None):
+        self.layout, self.identity, self.slot = place or layout(item), id(item), slot
         self._item, self._layer = weakref.ref(item), weakref.ref(layer) if slot else lambda: None
         self._dtype, self._has_moved = item.dtype, False
 
@@ -56,6 +56,17 @@ def note(evidence: Evidence, module: Any) -> None:
         is_one_parameter = len({copy.identity for copy in group}) == 1 and _learns(group[0].value)
         if len(group) > 1 and not is_one_parameter and any(id(copy.layer) in own for copy in group):
             _join(group)
+
+
+def note_copy(first: Any, second: Any) -> None:
+    """Of a tensor on the device, and a tensor or an array on the host with all its elements."""
+    host, device = (first, second) if is_on_host(first) else (second, first)
+    if is_on_host(host) and objects.is_tensor(device) and device.is_xla and _kind(device) == _kind(host):
+        _join([Copy(host), Copy(device, place=layout(host))])
+
+
+def _kind(item: Any) -> tuple[Any, str]:
+    return item.shape, str(item.dtype).removeprefix("torch.")
 
 
 def _slots(layer: Any) -> Iterator[tuple[str, Any]]:

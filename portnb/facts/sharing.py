@@ -134,6 +134,17 @@ def is_read_later(evidence: Evidence, name: str, node: ast.AST) -> bool:
     return any(name in effects.of_nodes(evidence, nodes).names("read") for nodes in pieces)
 
 
+def is_still_read(evidence: Evidence, name: str, statement: ast.stmt) -> bool | None:
+    """Whether the value that a variable has now is read after a statement. None if only a later cell could."""
+    program = evidence.program
+    earlier = [binding for binding in program.bindings(name, statement) if program.has_run(binding)]
+    later = [b for b in program.every_binding(name, statement) if program.order(b) > program.order(statement)]
+    uses = (use for binding in earlier for use in dataflow.uses(program, binding) if not program.has_run(use))
+    if is_read_later(evidence, name, statement) and (not earlier or any(uses)):
+        return True
+    return False if later else None
+
+
 def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: str) -> Iterator[Answer]:
     source, shown = memory(evidence, node) - {known.EARLIER}, f"`{tree.brief(node, 40)}`"
     traced = replace(evidence)

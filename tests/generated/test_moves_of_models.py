@@ -153,6 +153,15 @@ REPAIRED = {
         ---
         LOOP
     """,
+    "labels that a later cell's loss would take from the CPU": """
+        BUILD
+        LOOP
+        ---
+        for x, y in batches:
+            loss = F.binary_cross_entropy_with_logits(model(x), (y > 0).float())
+            loss.backward()
+            opt.step()
+    """,
     "a copy of the weights above a helper": "FIT\nstart = copy.deepcopy(model.state_dict())\nfit(model)",
     "frozen weights that were made from a table": """
         table = torch.randn(5, 3)

@@ -1,4 +1,4 @@
-"""A model's buffer goes on following the variable that it was made from, after portnb has moved the model."""
+"""What shares its memory on the CPU goes on changing together, after a fix has made two copies of it."""
 
 import pytest
 from shells import HAS_XLA
@@ -23,6 +23,7 @@ BUILD
 """
 BUFFER, FROZEN = 'self.register_buffer("mask", mask)', "self.mask = nn.Parameter(mask, requires_grad=False)"
 EACH_STEP = "for x, y in batches:\n    STEP\n    "
+ARRAY = "w = model.layer.weight.detach().numpy()"
 DECAY = {"forward": "self.mask.mul_(0.9)"}
 PASSED_ON = {
     "in a later cell": ("LOOP\n---\nmask[0] = 0\nLOOP", {}),
@@ -46,6 +47,16 @@ PASSED_ON = {
         "model = Net(mask)\nBUILD\nLOOP",
         {"slot": 'self.layer.register_buffer("old", self.layer.weight.data); self.mask = 1', "start": ""},
     ),
+    "from the array of a weight": (f"LOOP\n---\n{ARRAY}\n---\nw[w < 0] = 0\nLOOP", {}),
+    "to the array of a weight": (f"LOOP\n---\n{ARRAY}\n---\nLOOP\nprint(w.sum())", {}),
+    "to the array of an output": (
+        "LOOP\nout = model(batches[0][0]).detach()\na = out.numpy()\n---\nout.zero_()",
+        {},
+    ),
+    "to the array that a weight was set to": (
+        "LOOP\nw = np.ones(2, 'f')\nmodel.layer.bias.data = torch.from_numpy(w)\n---\nLOOP",
+        {},
+    ),
     "running statistics": (
         "LOOP",
         {"start": "model = nn.Sequential(nn.BatchNorm1d(3), model)\nmean = model[0].running_mean"},
@@ -60,6 +71,8 @@ LEFT_ALONE = {
     "only read": ("LOOP\nprint(mask.sum().item())", {"slot": FROZEN}),
     "one buffer in two layers, only read": ("LOOP", {"start": "model = nn.Sequential(*two(mask))"}),
     "spectral norm": ("LOOP", {"start": "model = Net(mask)\nnn.utils.spectral_norm(model.layer)"}),
+    "an array that is taken again": (f"LOOP\n---\n{ARRAY}\n---\n{EACH_STEP}{ARRAY}\n    print(w.sum())", {}),
+    "the user's own copy": (f"LOOP\n---\n{ARRAY}.copy()\n---\nLOOP", {}),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
@@ -78,7 +91,11 @@ STOPPED = {
     "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),
     "a part that the model keeps": (
         "model = Net(mask)\nBUILD\nLOOP",
-        DECAY | {"slot": f"{BUFFER}; self.part = mask[:2]", "start": ""},
+        {
+            "slot": f"{BUFFER}; self.part = mask[:1]",
+            "forward": "x = x * self.mask.mul_(0.9) + self.part",
+            "start": "",
+        },
     ),
 }
 
@@ -99,6 +116,12 @@ def test_both_hold_what_they_would_on_the_cpu(name):
 def test_a_change_that_cannot_be_passed_on_in_time_stops_the_cell(name):
     verdict = verdict_on(*STOPPED[name])
     assert verdict.outcome == "stopped" and "stale-copy" in verdict.detail
+
+
+def test_a_copy_that_a_gpu_would_make_too_stays_apart(nb):
+    nb.port("import torch\nhost = torch.ones(2)\nother = host.cuda()\nback = other.cpu().numpy()")
+    assert not nb.port("host += 1\nback[0] = 5").rules
+    nb.run("assert other.tolist() == [1, 1]")
 
 
 def test_a_start_value_that_is_not_read_again_is_only_named():

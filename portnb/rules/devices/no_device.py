@@ -37,7 +37,7 @@ from typing import Any
 from portnb.facts import history, parted, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
-from portnb.fixes import module_move
+from portnb.fixes import added, module_move
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import moves, objects
 from portnb.model import Finding
@@ -184,7 +184,8 @@ def _live_modules(evidence: Evidence, models: list[ast.expr]) -> list[Any]:
 
 @on_reach(_batches.step_statements)
 def batch_on_host(evidence: Evidence, statement: ast.AST) -> Findings:
-    if not evidence.observations.of(_Progress).moved or not isinstance(statement, ast.stmt):
+    has_moved = evidence.observations.of(_Progress).moved or added.device_variable(evidence.program)
+    if not has_moved or not isinstance(statement, ast.stmt):
         return
     if given := _batches.on_host(evidence, statement):
         edit = FollowingEditor(evidence)

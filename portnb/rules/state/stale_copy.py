@@ -1,10 +1,11 @@
-"""A model's tensor shared its memory with another, and a change of one no longer reaches the other.
+"""A fix has made two copies of what was one memory on the CPU, and a change of one no longer reaches the other.
 
 On the CPU `register_buffer("mask", mask)` and `Embedding.from_pretrained(table)` share the variable's memory. Once a
-fix has moved the model, they are two copies. So a change of either in a ported cell is passed on:
+fix has moved the model, they are two copies, and so are a tensor and its `numpy()`. So a change of either in a ported
+cell is passed on:
 
      mask[pruned] = 0
-    +model.mask.data.copy_(mask.data)  # they are two copies since the move
+    +model.mask.data.copy_(mask.data)  # they are two copies since the port
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, or the top level has no name for it.
@@ -23,11 +24,12 @@ from portnb.facts import values as known
 from portnb.facts.interpreter import Effect
 from portnb.facts.parted import Copy
 from portnb.live import holders, objects
-from portnb.rules import Editor, Evidence, Findings, on_reach
+from portnb.rules import Editor, Evidence, Findings, on_leave, on_reach
 from portnb.source import pasting, tree
 from portnb.source.program import Program
 
-_REMARK = "  # they are two copies since the move"
+_REMARK = "  # they are two copies since the port"
+_ADDED = re.compile(r"\.cpu\(\)|\.to\(\S*device(\(\))?\)")
 _TITLE = "A change would reach only one of two copies"
 
 
@@ -36,6 +38,30 @@ def _statements(program: Program) -> list[ast.stmt]:
         program.nodes(ast.Assign, ast.AugAssign, ast.Expr, ast.Return) if program.mentions("torch") else []
     )
     return [statement for statement in found if not pasting.is_pasted(statement)]
+
+
+def _added_copies(program: Program) -> list[ast.Assign]:
+    """In a loop or a function, `can_copy` has seen the code that goes with them."""
+    own = set(map(tree.text, program.cell.original.tree.body))
+    found = (s for s in program.cell.tree.body if isinstance(s, ast.Assign) and tree.text(s) not in own)
+    return [statement for statement in found if _ADDED.sub("", tree.text(statement)) in own]
+
+
+@on_leave(_added_copies)
+def copied(evidence: Evidence, statement: ast.Assign) -> Findings:
+    ends = [evidence.value(_whole(evidence, node)) for node in (statement.value, statement.targets[0])]
+    parted.note_copy(*ends)
+    yield from ()
+
+
+def _whole(evidence: Evidence, node: ast.expr) -> ast.expr:
+    """`w` of `w.data.cpu().numpy()`, and of `torch.from_numpy(w).to(device)`."""
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        return _whole(evidence, node.value)
+    if isinstance(node, ast.Call) and evidence.program.called(node) == "torch.from_numpy":
+        return _whole(evidence, node.args[0])
+    is_alike = tree.method_name(node) in ("detach", "cpu", "numpy", "to")
+    return _whole(evidence, tree.receiver(node)) if is_alike else node
 
 
 @on_reach(_statements)
@@ -49,7 +75,7 @@ def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
         found for group in groups for found in _left_behind(statement, group, writes)
     ):
         cause = (
-            f"Until the model moved, {_called(evidence, changed)} and {_called(evidence, stale)} were in one memory. "
+            f"On the CPU {_called(evidence, changed)} and {_called(evidence, stale)} were in one memory. "
             f"`{tree.brief(statement)}` changes only the first."
         )
         # A write to all of a model seldom changes a tensor that does not learn, so that can wait.
@@ -59,11 +85,11 @@ def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
             if not _is_followed_by(place, code):
                 edit.after(place, code + _REMARK)
         elif not can_wait and any(_is_about_to(evidence, statement, effect, changed[0]) for effect in why):
-            finding = evidence.finding(
-                statement, _TITLE, f"{cause} Keep one of them, or make the other a clone."
-            )
-            yield replace(finding, halts=_is_needed(evidence, stale))
-            return
+            is_needed = _is_needed(evidence, stale)
+            if is_needed is not False:
+                finding = evidence.finding(statement, _TITLE, f"{cause} Keep one, or make the other a clone.")
+                yield replace(finding, halts=bool(is_needed))
+                return
     if edit.edits:
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
 
@@ -121,13 +147,18 @@ def _called(evidence: Evidence, copies: list[Copy]) -> str:
     return next(itertools.chain(slots, paths), "a tensor that is kept elsewhere")
 
 
-def _is_needed(evidence: Evidence, stale: list[Copy]) -> bool:
+def _is_needed(evidence: Evidence, stale: list[Copy]) -> bool | None:
+    """None if only a later cell could read it."""
+    if any(copy.slot or _learns(copy) for copy in stale):
+        return True
     own = {id(copy.value) for copy in stale}
-    return any(copy.slot for copy in stale) or any(
-        id(item) in own and sharing.is_read_later(evidence, name, site.statement)
-        for site in evidence.stack
-        for name, item in holders.by_variable(site.variables)
+    held = (
+        (name, item, site) for site in evidence.stack for name, item in holders.by_variable(site.variables)
     )
+    answers = {
+        sharing.is_still_read(evidence, name, site.statement) for name, item, site in held if id(item) in own
+    }
+    return True in answers or (None if None in answers else False)
 
 
 def _copies(edit: Editor, changed: list[Copy], stale: list[Copy]) -> Iterator[str]:
@@ -145,9 +176,11 @@ def _expressions(edit: Editor, copy: Copy) -> Iterator[str]:
             yield (
                 f"{path}.data" if objects.is_tensor(value) else f"{edit.name('torch.from_numpy', at)}({path})"
             )
-        for inner, layer in value.named_modules() if copy.slot and objects.is_module(value) else ():
-            if layer is copy.layer:
-                yield path + re.sub(r"\.(\d+)\b", r"[\1]", f".{inner}.{copy.slot}.data".replace("..", "."))
+        for name, tensor in (
+            (*value.named_parameters(), *value.named_buffers()) if objects.is_module(value) else ()
+        ):
+            if tensor is copy.value:
+                yield path + re.sub(r"\.(\d+)\b", r"[\1]", f".{name}.data")
 
 
 def _place(evidence: Evidence, code: str, stale: known.Memory) -> ast.stmt | None:
