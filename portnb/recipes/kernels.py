@@ -319,7 +319,12 @@ def correct_syncs() -> None:
 
     @functools.wraps(original := inspect.unwrap(torch_xla._XLAC._xla_step_marker))
     def sync(*args: typing.Any, **options: typing.Any) -> None:
-        _marker = graph_marker(gc.get_referrers(torch.Tensor, torch.nn.Parameter))
+        resume = gc.enable if gc.isenabled() else gc.disable
+        gc.disable()  # the list does not keep alive a tensor that only C++ holds, such as a gradient
+        try:
+            _marker = graph_marker(gc.get_referrers(torch.Tensor, torch.nn.Parameter))
+        finally:
+            resume()
         original(*args, **options)
 
     torch_xla._XLAC._xla_step_marker = sync

@@ -32,6 +32,11 @@ PASSED_ON = {
     "by two calls": ("def prune(i): mask[i] = 0\nLOOP\nprune(0)\nLOOP\nprune(1)\nLOOP", {}),
     "by the model": ("LOOP\n---\nprint(mask.sum().item())", DECAY),
     "by the model, and read in each step": (EACH_STEP + "print(mask.sum().item())", DECAY),
+    "in a loop that raises": (
+        "try:\n    for x, y in batches:\n        STEP\n        model.mask[0] += 1\n        assert x is batches[0][0]\n"
+        "except AssertionError:\n    pass",
+        {},
+    ),
     "by a checkpoint": ("LOOP\nmodel.load_state_dict({k: v * 2 for k, v in model.state_dict().items()})", {}),
     "new data for one object": ("LOOP\nmask.data = mask * 2\nmask[0] = 5\nLOOP", {}),
     "two models": ("first = model\nLOOP\nmodel = Net(mask)\nBUILD\nLOOP\nmask[0] = 0\nLOOP", {}),

@@ -184,7 +184,7 @@ def _expressions(edit: Editor, copy: Copy) -> Iterator[str]:
 
 
 def _place(evidence: Evidence, code: str, stale: known.Memory) -> ast.stmt | None:
-    """The cell's statement, or else the one that is running in it, if it does not go on to read the other copy."""
+    """The cell's statement, or else the one that is running in it, if it cannot raise or read the other copy."""
     top = tree.top_statement(running := evidence.stack[0].statement)
     stores = (n for n in tree.walk(top) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     if tree.names_read(ast.parse(code)) & {
@@ -193,8 +193,8 @@ def _place(evidence: Evidence, code: str, stale: known.Memory) -> ast.stmt | Non
         return None
     for statement in (top, running):
         done = effects.of(evidence, statement)
-        is_read = known.overlap(done.memory("read", "unknown"), stale) is not False
-        if not is_read or (statement is evidence.site.statement and not done.functions):
+        can_wait = known.overlap(done.memory("read", "unknown"), stale) is False and not done.of_kind("exit")
+        if can_wait or (statement is evidence.site.statement and not done.functions):
             return statement
     return None
 
