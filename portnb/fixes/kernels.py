@@ -33,14 +33,15 @@ def is_written(program: Program, kernel: str) -> bool:
 
 def register(
     evidence: Evidence,
-    kernel: str,
+    names: list[str],
     use: ast.AST,
     redo: bool = False,
     summary: str = "Compute what the CPU computes.",
 ) -> Fix:
-    """Call the recipe above the cell's statement that holds `use`."""
+    """Call these recipes above the cell's statement that holds `use`."""
     edit, place = Editor(evidence), tree.top_statement(use)
-    recipe = kernel.split()[0]
-    edit.before(place, call_of(kernel).replace(recipe, edit.recipe(f"kernels.{recipe}", place)))
-    live = partial(evidence.observations.of(KernelWatch).correct, kernel) if evidence.ran else None
+    for name in names:
+        recipe = name.split()[0]
+        edit.before(place, call_of(name).replace(recipe, edit.recipe(f"kernels.{recipe}", place)))
+    live = partial(evidence.observations.of(KernelWatch).correct, *names) if evidence.ran else None
     return edit.fix(summary, live=live, redo=redo)

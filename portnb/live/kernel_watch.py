@@ -127,11 +127,11 @@ class KernelWatch:
 
         native._xla_step_marker = self._sync = guard(sync)
 
-    def correct(self, name: str) -> None:
-        """Do what a call of this recipe would, if the watch did not hold its place."""
-        self._heard.add(name)
-        _corrected.add(name)
-        if name not in self._held:
+    def correct(self, *names: str) -> None:
+        """Do what calls of these recipes would, if the watch did not hold their places."""
+        self._heard.update(names)
+        _corrected.update(names)
+        for name in set(names) - self._held:
             _register(name)
 
     def stop(self) -> None:

@@ -320,11 +320,11 @@ def correct_syncs() -> None:
     @functools.wraps(original := inspect.unwrap(torch_xla._XLAC._xla_step_marker))
     def sync(*args: typing.Any, **options: typing.Any) -> None:
         resume = gc.enable if gc.isenabled() else gc.disable
-        gc.disable()  # the list does not keep alive a tensor that only C++ holds, such as a gradient
-        try:
-            _marker = graph_marker(gc.get_referrers(torch.Tensor, torch.nn.Parameter))
-        finally:
-            resume()
+        gc.disable()  # until `_fix_weakref`, the list does not keep alive a tensor that only C++ holds
+        found = gc.get_referrers(torch.Tensor, torch.nn.Parameter)
+        found = [x for x in found if issubclass(type(x), torch.Tensor) and not x._fix_weakref()]
+        resume()
+        _marker, found = graph_marker(found), []
         original(*args, **options)
 
     torch_xla._XLAC._xla_step_marker = sync

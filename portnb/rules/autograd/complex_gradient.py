@@ -79,7 +79,7 @@ def after_it_ran(evidence: Evidence, call: ast.Call) -> Findings:
 @on_kernel(*COMPLEX, "correct_complex128", mentioning=_SIGNS)
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which XLA gets wrong for complex numbers."
-    fix = kernels.register(evidence, call.kernel, call.statement)
+    fix = kernels.register(evidence, [call.kernel], call.statement)
     yield evidence.finding(call.node, "A complex result is wrong on XLA", cause, fix)
 
 

@@ -31,6 +31,6 @@ def in_evaluation_mode(evidence: Evidence) -> Findings:
         first = next(
             statement for statement in program.cell.tree.body if not isinstance(statement, _RUN_NO_MODEL)
         )
-        fix = kernels.register(evidence, _KERNEL, first, redo=True)
+        fix = kernels.register(evidence, [_KERNEL], first, redo=True)
     cause = "The model holds BatchNorm in evaluation mode, and XLA's backward pass needs a training batch's statistics."
     yield evidence.finding(evidence.site.node, "XLA cannot differentiate frozen BatchNorm", cause, fix)

@@ -41,7 +41,7 @@ def in_a_library(evidence: Evidence) -> Findings:
             f"Inside `{tree.brief(node)}`, a slice in `{frame.f_code.co_name}` counts back past the start."
         )
         yield evidence.finding(
-            node, _TITLE, cause, kernels.register(evidence, _KERNEL, evidence.stack[0].node)
+            node, _TITLE, cause, kernels.register(evidence, [_KERNEL], evidence.stack[0].node)
         )
 
 

@@ -42,5 +42,5 @@ def in_a_backward_pass(evidence: Evidence, call: kernels.Call) -> Findings:
 def _finding(evidence: Evidence, at: ast.AST, before: ast.AST, what: str) -> Finding:
     cause = f"The backward pass goes through {what}, whose gradient on XLA is wrong for every negative input."
     return evidence.finding(
-        at, "XLA's gradient of ELU is wrong", cause, kernels.register(evidence, _KERNEL, before)
+        at, "XLA's gradient of ELU is wrong", cause, kernels.register(evidence, [_KERNEL], before)
     )

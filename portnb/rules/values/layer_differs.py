@@ -44,7 +44,7 @@ def _corrects_itself(layer: Any) -> bool:
 def layer_differs(evidence: Evidence, call: kernels.Call) -> Findings:
     if call.op != "batch_norm" or not any(map(_corrects_itself, evidence.layers())):
         cause = f"`{tree.brief(call.node, 50)}` runs {_HOW[call.kernel].format(call.op)}."
-        fix = kernels.register(evidence, call.kernel, call.statement)
+        fix = kernels.register(evidence, [call.kernel], call.statement)
         yield evidence.finding(call.node, _TITLE.format(call.op), cause, fix)
 
 

@@ -96,7 +96,7 @@ def when_reached(evidence: Evidence, node: ast.Call) -> Findings:
 @on_kernel(_HIDES_NAN, mentioning=r"(?i)nan\b|nan_|finite|GradScaler|detect_anomaly")
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = f"`{tree.brief(call.node, 50)}` runs `{call.op}`, which on XLA {_KERNELS[call.kernel]}."
-    fix = kernels.register(evidence, call.kernel, call.statement)
+    fix = kernels.register(evidence, [call.kernel], call.statement)
     yield evidence.finding(call.node, _TITLE.format(call.op), cause, fix)
 
 

@@ -18,22 +18,35 @@ The fix is safe: each graph is compiled as it was written. [What it misses](chec
 
 from __future__ import annotations
 
+from portnb.facts import training
 from portnb.fixes import kernels
 from portnb.rules import Evidence, Findings, on_kernel
 from portnb.source import tree
 
-_FIXES = {
-    "correct_reads": "Give each read a graph of its own.",
-    "correct_syncs": "Give each sync a graph of its own. That takes some hundredths of a second at each.",
+_READS, _SYNCS = "correct_reads", "correct_syncs"
+_SUMMARIES = {
+    _READS: "Give each read a graph of its own.",
+    _SYNCS: "Give each sync a graph of its own. That takes some hundredths of a second at each.",
     "correct_joins": "Join stored tensors on the CPU.",
 }
 
 
-@on_kernel(*_FIXES)
+@on_kernel(*_SUMMARIES)
 def when_called(evidence: Evidence, call: kernels.Call) -> Findings:
     cause = (
         f"`{tree.brief(call.node, 50)}` has the ops of an earlier graph, with the same tensors in other places. "
         "XLA cannot tell the two apart."
     )
-    fix = kernels.register(evidence, call.kernel, call.statement, summary=_FIXES[call.kernel])
+    names = [_READS, _SYNCS] if call.kernel == _READS and _is_in_a_step(evidence, call) else [call.kernel]
+    fix = kernels.register(
+        evidence, names, call.statement, summary=" ".join(_SUMMARIES[name] for name in names)
+    )
     yield evidence.finding(call.node, "XLA would run the wrong graph", cause, fix)
+
+
+def _is_in_a_step(evidence: Evidence, call: kernels.Call) -> bool:
+    """What a training step reads is a part of the graph that its sync runs."""
+    loops = [*tree.loops_around(call.node), *tree.loops_around(call.statement)]
+    return training.runs_backward(evidence.program, loops[:1]) and not kernels.is_written(
+        evidence.program, _SYNCS
+    )

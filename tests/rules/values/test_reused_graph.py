@@ -82,6 +82,20 @@ def test_a_step_that_draws_a_tensor_twice(new_shell, size):
     agrees_only_once_ported(new_shell, "", cell, "reused-graph")
 
 
+def test_a_read_in_a_step_speaks_for_its_sync(new_shell):
+    cell = """weight = torch.ones(5, device=WHERE, requires_grad=True)
+got = []
+for under in (a, a, b):
+    loss = ((a - b) / under * weight).sum()
+    if loss.item() > 1e9:
+        break
+    loss.backward()
+    torch_xla.sync()
+    got.append(weight.grad.cpu().clone())
+    weight.grad = None"""
+    agrees_only_once_ported(new_shell, "", PAIR + cell, "reused-graph")
+
+
 def test_other_tensors_in_the_same_places_are_left_alone(nb):
     nb.run(SETUP + "before = torch_xla._XLAC._xla_step_marker")
     cell = TRIPLETS.replace("SIZE", "4").replace("DRAW", "random.sample(pool, k=3)")
