@@ -45,8 +45,8 @@ def place(evidence: Evidence, fix: Fix, runtime: object) -> int:
     """The index in the stack of the outermost statement that a fix rewrites, or else the innermost."""
     sites = evidence.stack
     rewritten = (index for index, site in enumerate(sites) if _rewrites(fix, site.statement))
-    outermost = len(sites) - 1 if fix.live_suffices else next(rewritten, len(sites) - 1)
-    wanted = outermost if fix.retry is None else fix.retry % len(sites)
+    default = len(sites) - 1 if fix.live_suffices else next(rewritten, len(sites) - 1)
+    wanted = default if fix.retry is None else fix.retry % len(sites)
     for index in range(wanted, -1, -1):
         if is_watched(sites[index], runtime):
             return index

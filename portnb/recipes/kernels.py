@@ -279,7 +279,7 @@ def correct_reused_graphs() -> None:
     register_for_xla(aten.pixel_shuffle.default, pixel_shuffle)
 
 
-def graph_marker(tensors: typing.Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def graph_marker(tensors: typing.Iterable[typing.Any]) -> list[torch.Tensor]:
     """XLA may run `(a - b) / b` as an earlier `(a - b) / a`. Computed with them, this keeps their graphs apart."""
     import zlib
 
@@ -317,14 +317,15 @@ def correct_syncs() -> None:
 
     import torch_xla
 
+    kinds = {id(torch.Tensor), id(torch.nn.Parameter)}
+
     @functools.wraps(original := inspect.unwrap(torch_xla._XLAC._xla_step_marker))
     def sync(*args: typing.Any, **options: typing.Any) -> None:
         resume = gc.enable if gc.isenabled() else gc.disable
         gc.disable()  # until `_fix_weakref`, the list does not keep alive a tensor that only C++ holds
-        found = gc.get_referrers(torch.Tensor, torch.nn.Parameter)
-        found = [x for x in found if issubclass(type(x), torch.Tensor) and not x._fix_weakref()]
+        found = [x for x in gc.get_objects() if id(type(x)) in kinds and not x._fix_weakref()]
         resume()
-        _marker, found = graph_marker(found), []
+        _marker, found = graph_marker(found + [x.grad for x in found if x.is_leaf]), []
         original(*args, **options)
 
     torch_xla._XLAC._xla_step_marker = sync
