@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from portnb.model import Step
+from portnb.source import pasting
 
 WARM_UP = 2  # iterations that may compile: the first, and the first that finds the optimizer's state made
 LONG_GRAPH = 32  # iterations in which nothing runs, after which a loop is shown to the rules
@@ -100,8 +101,9 @@ class Profile:
         return len({value for value in seen if isinstance(value, (int, float))}) > 1
 
     def statements(self) -> Iterator[tuple[ast.stmt, Cost]]:
-        """The statements of the latest sample."""
-        return iter(self.samples[-1].costs.items() if self.samples else ())
+        """The user's statements in the latest sample. A recipe costs what it is meant to."""
+        costs = self.samples[-1].costs.items() if self.samples else ()
+        return ((statement, cost) for statement, cost in costs if not pasting.is_pasted(statement))
 
 
 @dataclass

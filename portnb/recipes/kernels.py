@@ -311,19 +311,19 @@ def correct_reads() -> None:
 
 
 def correct_syncs() -> None:
-    """From now on, a sync runs a graph of its own. To find its tensors takes some hundredths of a second."""
+    """From now on, a sync runs a graph of its own. To find its tensors takes about 0.1 s."""
     import gc
     import inspect
 
     import torch_xla
 
-    kinds = {id(torch.Tensor), id(torch.nn.Parameter)}
+    kinds = torch.Tensor, torch.nn.Parameter
 
     @functools.wraps(original := inspect.unwrap(torch_xla._XLAC._xla_step_marker))
     def sync(*args: typing.Any, **options: typing.Any) -> None:
         resume = gc.enable if gc.isenabled() else gc.disable
         gc.disable()  # until `_fix_weakref`, the list does not keep alive a tensor that only C++ holds
-        found = [x for x in gc.get_objects() if id(type(x)) in kinds and not x._fix_weakref()]
+        found = [x for x in gc.get_objects() if type(x) in kinds and not x._fix_weakref()]
         resume()
         _marker, found = graph_marker(found + [x.grad for x in found if x.is_leaf]), []
         original(*args, **options)

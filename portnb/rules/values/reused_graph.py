@@ -10,7 +10,7 @@ that draws its samples from a list of tensors on the device trains wrongly.
 | where | the pasted function | its cost |
 | --- | --- | --- |
 | `item()`, `cpu()` and other reads | adds a checksum of the graph's text to the graph | as much as tracing it |
-| a sync | does the same | some hundredths of a second, to find its tensors |
+| a sync | does the same | a pass over Python's objects, to find its tensors |
 | `cat` or `stack` of stored tensors | joins them on the CPU, so that one graph serves all | a copy each way |
 
 The fix is safe: each graph is compiled as it was written. [What it misses](checks.md#reused-graphs).
@@ -26,7 +26,7 @@ from portnb.source import tree
 _READS, _SYNCS = "correct_reads", "correct_syncs"
 _SUMMARIES = {
     _READS: "Give each read a graph of its own.",
-    _SYNCS: "Give each sync a graph of its own. That takes some hundredths of a second at each.",
+    _SYNCS: "Give each sync a graph of its own. That adds about 0.1 s to each.",
     "correct_joins": "Join stored tensors on the CPU.",
 }
 
