@@ -59,9 +59,8 @@ def _referents(value: Any) -> list[Any]:
     if kind is types.FunctionType:
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
     if objects.is_module(value):
-        computed = [
-            name.removesuffix("_orig") for name in value._parameters
-        ]  # by `spectral_norm`, at each call
+        # `spectral_norm` computes `weight` from `weight_orig` again at each call.
+        computed = [name.removesuffix("_orig") for name, _ in value._parameters.items()]
         return [part for name, part in vars(value).items() if name not in (*_OWN_SLOTS, *computed)]
     if str(kind.__module__).startswith(("portnb", "IPython", "ipykernel", "matplotlib", "logging")):
         return []

@@ -296,11 +296,12 @@ def graph_marker(tensors: typing.Iterable[typing.Any]) -> list[torch.Tensor]:
 
 def correct_reads() -> None:
     """From now on, a tensor that is read is computed by a graph of its own."""
-    import torch_xla
 
     def read(
         original: typing.Callable, x: torch.Tensor, *args: typing.Any, **options: typing.Any
     ) -> typing.Any:
+        import torch_xla
+
         is_read = not (args or options) or torch.device("cpu") in (*args, *options.values())
         if is_read and (marker := graph_marker([x])):
             torch_xla._XLAC._xla_sync_multi([x, *marker], [], wait=True, sync_xla_data=False)

@@ -190,7 +190,10 @@ def needs_destroyed(tensor: Any) -> bool:
     """Whether a tensor is destroyed, or is to be computed from one that is, which would abort the process."""
     if is_destroyed(tensor) or not (tensor.is_xla and needs_graph(tensor)):
         return is_destroyed(tensor)
-    return any(map(is_destroyed, graph_inputs(tensor)))
+    try:
+        return any(map(is_destroyed, graph_inputs(tensor)))
+    except RuntimeError:  # the buffer of one has been deleted
+        return True
 
 
 def random_state() -> int | None:

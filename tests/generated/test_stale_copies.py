@@ -33,7 +33,7 @@ PASSED_ON = {
     "by the model": ("LOOP\n---\nprint(mask.sum().item())", DECAY),
     "by the model, and read in each step": (EACH_STEP + "print(mask.sum().item())", DECAY),
     "in a loop that raises": (
-        "try:\n    for x, y in batches:\n        STEP\n        model.mask[0] += 1\n        assert x is batches[0][0]\n"
+        "try:\n    for x, y in batches:\n        STEP\n        model.mask[0] += 1\n        assert model.mask[0] < 3\n"
         "except AssertionError:\n    pass",
         {},
     ),
