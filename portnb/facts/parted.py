@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from portnb.facts import values as known
 from portnb.facts.evidence import Evidence
+from portnb.facts.interpreter import Effect
 from portnb.live import holders, objects
+from portnb.source import tree
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and strides in bytes
 
@@ -39,6 +42,34 @@ class Copy:
     def memory(self) -> known.Memory:
         return frozenset(known.memory_of(self.value))
 
+    @property
+    def learns(self) -> bool:
+        return getattr(self.value, "requires_grad", False)
+
+    def is_changed_by(self, effect: Effect) -> bool:
+        if effect.kind == "statistics":
+            return (
+                effect.layer is not None and effect.layer is self.layer and self.slot in self.layer._buffers
+            )
+        is_step = tree.last_name(effect.node) in ("step", "optimizer_step")
+        return (self.learns or not is_step) and bool(known.overlap(effect.memory, self.memory))
+
+
+class Change(NamedTuple):
+    """Some writes reach the copies in one memory, and not those in another."""
+
+    changed: list[Copy]
+    stale: list[Copy]
+    writes: list[Effect]
+
+    @property
+    def is_unlikely(self) -> bool:
+        """A write to all of a model, as by `load_state_dict`, seldom changes a tensor that does not learn."""
+        first = self.changed[0]
+        return not first.learns and all(
+            e.kind == "write" and id(first.layer) in e.memory for e in self.writes
+        )
+
 
 _groups: list[list[Copy]] = []
 
@@ -53,7 +84,7 @@ def note(evidence: Evidence, module: Any) -> None:
     found += [Copy(item) for item in {id(item): item for item in held}.values() if is_on_host(item)]
     own = set(map(id, module.modules()))
     for group in _overlapping(found):
-        is_one_parameter = len({copy.identity for copy in group}) == 1 and _learns(group[0].value)
+        is_one_parameter = len({copy.identity for copy in group}) == 1 and _is_parameter(group[0].value)
         if len(group) > 1 and not is_one_parameter and any(id(copy.layer) in own for copy in group):
             _join(group)
 
@@ -74,7 +105,7 @@ def _slots(layer: Any) -> Iterator[tuple[str, Any]]:
     yield from layer._buffers.items()
 
 
-def _learns(item: Any) -> bool:
+def _is_parameter(item: Any) -> bool:
     """A move keeps such a tensor one object for all that hold it, or `lost-in-move` does."""
     return objects.is_instance(item, "torch.nn.Parameter")
 
@@ -118,6 +149,42 @@ def groups() -> list[list[Copy]]:
         group[:] = [copy for copy in group if copy.value is not None]
     _groups[:] = [group for group in _groups if len(group) > 1]
     return list(_groups)
+
+
+def target_of(evidence: Evidence, write: Effect) -> known.Memory:
+    """The memory of what a write's target stands for now, if that is known."""
+    node = (
+        tree.receiver(write.node)
+        if tree.method_name(write.node)
+        else getattr(write.node, "target", write.node)
+    )
+    value = evidence.value(node.value if isinstance(node, ast.Subscript) else node)
+    is_data = objects.is_instance(value, "torch.Tensor", "numpy.ndarray")
+    return frozenset(known.memory_of(value) if is_data else ())
+
+
+def changes(evidence: Evidence, statement: ast.stmt, writes: list[Effect]) -> Iterator[Change]:
+    targets = {write: target_of(evidence, write) for write in writes if tree.contains(statement, write.node)}
+    for group in groups():
+        reaching: dict[Copy, list[Effect]] = {copy: [] for copy in group}
+        for write in writes:
+            # By the source, `w.cpu()` may be `w`. The live target says which of the two it is.
+            seen = [copy for copy in group if known.overlap(targets.get(write, frozenset()), copy.memory)]
+            for copy in (copy for copy in seen or group if copy.is_changed_by(write)):
+                reaching[copy].append(write)
+        if not (first := next((copy for copy in group if reaching[copy]), None)):
+            continue
+        changed = [copy for copy in group if known.overlap(copy.memory, first.memory)]
+        others = [copy for copy in group if not reaching[copy] and copy not in changed]
+        # On the CPU a new `.data` reaches only the same object, and parts that from the rest.
+        if rebinding := [effect.node for effect in reaching[first] if effect.name == ".data"]:
+            others = [copy for copy in others if copy.identity == first.identity]
+            if any(tree.contains(statement, node) for node in rebinding):
+                group[:] = [copy for copy in group if copy.identity == first.identity]
+        while others:
+            stale = [copy for copy in others if known.overlap(copy.memory, others[0].memory)]
+            others = [copy for copy in others if copy not in stale]
+            yield Change(changed, stale, reaching[first])
 
 
 def wholes(variables: Mapping[str, Any], tensors: list[Any]) -> list[Any]:

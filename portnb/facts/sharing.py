@@ -106,8 +106,8 @@ def is_temporary(evidence: Evidence, node: ast.expr) -> bool:
 
 
 def _is_made_by(evidence: Evidence, places: Memory, code: ast.AST) -> bool:
-    makers = [place for place in known.wholes(places) if isinstance(place, (ast.AST, str))]
-    return bool(makers) and set(flow.runs(evidence.program, [code])).issuperset(makers)
+    origins = [place for place in known.wholes(places) if isinstance(place, (ast.AST, str))]
+    return bool(origins) and set(flow.runs(evidence.program, [code])).issuperset(origins)
 
 
 def can_copy(evidence: Evidence, node: ast.expr) -> Answer:

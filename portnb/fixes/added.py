@@ -12,6 +12,7 @@ from portnb.source.cell import Cell
 from portnb.source.program import Program
 
 _DEVICE = "torch_xla.device()"
+_MOVES = re.compile(r"\.(cuda|mlu|npu)\(|\.to\((?!dtype|torch\.(?!device))|move_")
 
 
 def _cells_given(program: Program, code: str) -> Iterator[Cell]:
@@ -28,7 +29,9 @@ def devices(program: Program) -> list[ast.Call]:
 
 def is_added_move(call: ast.Call) -> bool:
     """Whether a move stands in a cell that, as its user wrote it, moves nothing."""
-    return not re.search(r"\.(to|cuda|mlu|npu)\(|move_", tree.cell_of(call).original.text)
+    return not re.search(
+        r"\.(cuda|mlu|npu)\(|\.to\((?!dtype|torch\.(?!device))|move_", tree.cell_of(call).original.text
+    )
 
 
 def device_variable(program: Program) -> ast.Name | None:

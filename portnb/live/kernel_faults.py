@@ -157,8 +157,8 @@ def _reads_another_graph(op: str, x: Any, *args: Any, **options: Any) -> bool:
 
 def syncs_another_graph(values: Iterable[Any]) -> bool:
     """By the tensors among these values. A look at a view would have it computed again."""
-    plain = lookup("torch.Tensor"), lookup("torch.nn.Parameter")
-    tensors = (x for x in values if type(x) in plain and x.is_xla and not x._is_view())
+    plain = id(lookup("torch.Tensor")), id(lookup("torch.nn.Parameter"))
+    tensors = (x for x in values if id(type(x)) in plain and x.is_xla and not x._is_view())
     return is_taken_for_another("sync", tensors, looks["sync"])
 
 

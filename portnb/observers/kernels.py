@@ -58,9 +58,8 @@ class Kernels(Observer):
             if frames.is_function(frame) and frame.f_globals is self.run.namespace:
                 values += frames.locals_of(frame).values()
         for optimizer in filter(None, (record.optimizer() for record in self.run.observations.of(Learners))):
-            values += [
-                part for weight in optimizer.param_groups[-1]["params"][-1:] for part in (weight, weight.grad)
-            ]
+            for weight in optimizer.param_groups[-1]["params"][-1:]:
+                values += [weight, weight.grad]
         return values
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:

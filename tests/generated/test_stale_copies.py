@@ -62,6 +62,8 @@ PASSED_ON = {
         "LOOP\nw = np.ones(2, 'f')\nmodel.layer.bias.data = torch.from_numpy(w)\n---\nLOOP",
         {},
     ),
+    "from `asarray`": ("LOOP\n---\nw = np.asarray(model.layer.weight.data)\n---\nw *= 0.5", {}),
+    "past a `cpu()` that did nothing": ("LOOP\n---\nw = model.layer.weight.data.cpu().numpy()\nw *= 0.5", {}),
     "running statistics": (
         "LOOP",
         {"start": "model = nn.Sequential(nn.BatchNorm1d(3), model)\nmean = model[0].running_mean"},
@@ -78,6 +80,11 @@ LEFT_ALONE = {
     "spectral norm": ("LOOP", {"start": "model = Net(mask)\nnn.utils.spectral_norm(model.layer)"}),
     "an array that is taken again": (f"LOOP\n---\n{ARRAY}\n---\n{EACH_STEP}{ARRAY}\n    print(w.sum())", {}),
     "the user's own copy": (f"LOOP\n---\n{ARRAY}.copy()\n---\nLOOP", {}),
+    "a search that restores each model": (
+        "for _ in range(2):\n    model = Net(mask)\n    BUILD\n    LOOP\n"
+        "    model.load_state_dict(copy.deepcopy(model.state_dict()))",
+        {},
+    ),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
