@@ -48,9 +48,8 @@ class StepRecorder(Observer):
         if "torch.nn" not in sys.modules:
             return None
         read, kind = tree.names_read(statement), objects.lookup("torch.nn.modules.batchnorm._BatchNorm")
-        near = {
-            name: v for name, v in frames.variables(frame).items() if name in read or objects.is_module(v)
-        }
+        module, variables = objects.lookup("torch.nn.Module"), frame.f_globals | frames.locals_of(frame)
+        near = {name: v for name, v in variables.items() if name in read or issubclass(type(v), module)}
         models = objects.modules(near).values()
         layers = {layer for model in models for layer in model.modules() if isinstance(layer, kind)}
         return BatchCounts(layers).record() if layers else None
