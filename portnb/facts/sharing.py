@@ -71,10 +71,10 @@ def in_memory_of(tensors: Sequence[Any], held: Iterable[tuple[str, Any]]) -> Ite
 def has_views(evidence: Evidence, *values: Any) -> Answer:
     """Whether a live variable holds another tensor or an array in their memory, which no move takes along."""
     tensors = [tensor for value in values for tensor in objects.tensors_in(value)]
-    return would_come_apart(tensors, (name for value in values for name in viewers(evidence, value)))
+    return would_come_apart(tensors, (name for value in values for name in _viewers(evidence, value)))
 
 
-def viewers(evidence: Evidence, value: Any) -> Iterator[str]:
+def _viewers(evidence: Evidence, value: Any) -> Iterator[str]:
     """One that is the whole of a module's frozen tensor does not count: `stale-copy` keeps the two alike."""
     tensors = objects.tensors_in(value)
     frozen = [tensor for tensor in tensors if objects.is_module(value) and not tensor.requires_grad]

@@ -29,9 +29,7 @@ def devices(program: Program) -> list[ast.Call]:
 
 def is_added_move(call: ast.Call) -> bool:
     """Whether a move stands in a cell that, as its user wrote it, moves nothing."""
-    return not re.search(
-        r"\.(cuda|mlu|npu)\(|\.to\((?!dtype|torch\.(?!device))|move_", tree.cell_of(call).original.text
-    )
+    return not _MOVES.search(tree.cell_of(call).original.text)
 
 
 def device_variable(program: Program) -> ast.Name | None:
