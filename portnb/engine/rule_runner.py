@@ -112,6 +112,14 @@ class RuleRunner:
             return finding.fix.risk or "It may change results."
         return ""
 
+    def fits(self, fix: Fix) -> bool:
+        """One that does not is never dropped: its finding is reported without it."""
+        try:
+            self.ledger.preview(fix)
+        except edits.Conflict:
+            return False
+        return True
+
     def preview(self, fix: Fix) -> list[Change] | None:
         """What a fix would change, or None if it no longer fits or would do nothing."""
         try:
@@ -156,6 +164,8 @@ class RuleRunner:
                         announce(finding, seen)
                         apply(finding, changes)
                         changed = changed or bool(changes)
+                    elif not changed and not self.fits(finding.fix):
+                        waiting.append((finding, ""))
             if not changed:
                 break
         for finding, reason in waiting:

@@ -20,13 +20,13 @@ from portnb.facts import stack
 from portnb.facts.evidence import Evidence
 from portnb.facts.observations import Observations
 from portnb.live.objects import HIDDEN
+from portnb.live.transfers import Transfers
 from portnb.model import Finding, Options, Report
 from portnb.rules.registry import Moment, Trigger
 from portnb.runtime import instrumentable
 from portnb.runtime.alignment import align
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.functions import Functions
-from portnb.runtime.parts import operands
 from portnb.runtime.slots import Runtime, Slot
 from portnb.source import edits, tree
 from portnb.source.cell import Cell
@@ -53,7 +53,7 @@ class Run:
         self.rules = RuleRunner(self.ledger, options, has_xla=not self.xla_problem)
         self.functions = Functions(compiler)
         self.patcher = Patcher(self.functions, self.rules.note)
-        self.runtime = Runtime(compiler, self, tapped=options.verify)
+        self.runtime = Runtime(compiler, self, self.observations.of(Transfers), tapped=options.verify)
         self.recovery = Recovery(self)
         self.dispatcher = Dispatcher(self, self.rules)
         self.notify = self.dispatcher.notify
@@ -197,8 +197,9 @@ class Run:
         findings = list(findings)
         for finding in findings:
             self.notify("found", finding, self.evidence())
-            if finding.fix is None or (reason := self.rules.reason_to_wait(finding)):
-                self.rules.offer(finding, reason if finding.fix else "")
+            reason = self.rules.reason_to_wait(finding) if finding.fix else ""
+            if reason or finding.fix is None or not self.rules.fits(finding.fix):
+                self.rules.offer(finding, reason)
                 self.recovery.halt = finding if finding.halts else self.recovery.halt
             elif finding.fix.redo:
                 self.recovery.redo_now(finding, has_ended=self._event == "leaving")
@@ -271,8 +272,7 @@ class Run:
             return self.recovery.failed(slot, frame, error)
         return None
 
-    def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
-        call = operands(slot.compiled)[operand]
+    def moving(self, slot: Slot, frame: FrameType, call: ast.Call, module: Any) -> None:
         if not instrumentable.is_tracing() and (now := edits.follow(call, self.latest(tree.cell_of(call)))):
             self._at(slot, frame, "moving", now, module)
 

@@ -541,8 +541,15 @@ class Interpreter(Evaluator):
                 )
             elif value.kind not in ("function", "library"):
                 found += self.items([value], call.node)
-        paired = name in ("zip", "enumerate") or tree.method_name(call.node).startswith(("items", "named_"))
-        return fresh("container", call.node, merged(found)) if paired else merged(found)
+        if not (name in ("zip", "enumerate") or tree.method_name(call.node).startswith(("items", "named_"))):
+            return merged(found)
+        slots: tuple[Values, ...] = ()
+        if name in ("zip", "enumerate") and not any(
+            isinstance(a, ast.Starred) for a in getattr(call.node, "args", ())
+        ):
+            each = [self._elements("", _Call(call.node, [given], {}), ()) for given in call.given]
+            slots = tuple(each if name == "zip" else [CONSTANT, *each[:1]])
+        return (replace(fresh("container", call.node, merged(found))[0], slots=slots),)
 
 
 def in_order(node: ast.AST) -> Iterator[ast.AST]:

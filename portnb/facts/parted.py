@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import ast
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from portnb.facts import values as known
 from portnb.facts.evidence import Evidence
 from portnb.facts.interpreter import Effect
 from portnb.live import holders, objects
+from portnb.live.transfers import Transfers, elements
 from portnb.source import tree
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and strides in bytes
+_GRAD = ".grad"
+_UNKNOWN: Layout = 0, (1 << 62,), (1,)  # of a tensor on the device of which only a part was copied
 
 
 class Copy:
@@ -40,7 +44,7 @@ class Copy:
 
     @property
     def memory(self) -> known.Memory:
-        return frozenset(known.memory_of(self.value))
+        return frozenset([*known.memory_of(self.value), *[known.GRADIENTS] * self.slot.endswith(_GRAD)])
 
     @property
     def learns(self) -> bool:
@@ -78,10 +82,7 @@ def note(evidence: Evidence, module: Any) -> None:
     """Call it before the move."""
     if not objects.is_module(module):
         return
-    layers = {id(layer): layer for layer in (*module.modules(), *evidence.layers())}.values()
-    held = (*holders.held(module), *(item for _, item in holders.by_variable(evidence.variables)))
-    found = [Copy(t, layer, slot) for layer in layers for slot, t in _slots(layer) if is_on_host(t)]
-    found += [Copy(item) for item in {id(item): item for item in held}.values() if is_on_host(item)]
+    found = [Copy(*entry) for entry in _within_reach(evidence, module) if is_on_host(entry[0])]
     own = set(map(id, module.modules()))
     for group in _overlapping(found):
         is_one_parameter = len({copy.identity for copy in group}) == 1 and _is_parameter(group[0].value)
@@ -89,20 +90,47 @@ def note(evidence: Evidence, module: Any) -> None:
             _join(group)
 
 
-def note_copy(first: Any, second: Any) -> None:
-    """Of a tensor on the device, and a tensor or an array on the host with all its elements."""
-    host, device = (first, second) if is_on_host(first) else (second, first)
-    if is_on_host(host) and objects.is_tensor(device) and device.is_xla and _kind(device) == _kind(host):
-        _join([Copy(host), Copy(device, place=layout(host))])
+def note_copies(evidence: Evidence, is_added: Callable[[ast.Call], bool]) -> None:
+    """Of the tensors that the cell has copied since the last time, by the calls that made no copy on the CPU."""
+    transfers = evidence.observations.of(Transfers)
+    made = transfers.alive(is_added)
+    found = _within_reach(evidence) if made else []
+    on_host, on_device = [Copy(*entry) for entry in found if is_on_host(entry[0])], defaultdict(list)
+    for entry in (entry for entry in found if objects.is_tensor(entry[0]) and entry[0].is_xla):
+        on_device[known.memory_of(entry[0])[-1]].append(entry)
+    for transfer in made:
+        host, (offset, shape, strides, dtype) = transfer.host(), transfer.on_host
+        if host is None or not (sharers := on_device[getattr(transfer.device(), "_cdata", 0)]):
+            continue
+        place = host.data_ptr() + offset * dtype.itemsize, shape, tuple(n * dtype.itemsize for n in strides)
+        here = [copy for copy in on_host if copy.layout == place] or [
+            c for c in on_host if _meet(c.layout, place)
+        ]
+        there = [Copy(*entry, place) for entry in sharers if elements(entry[0]) == transfer.on_device]
+        if here:
+            _join(here + (there or [Copy(*entry, _UNKNOWN) for entry in sharers]))
+    transfers.clear()
 
 
-def _kind(item: Any) -> tuple[Any, str]:
-    return item.shape, str(item.dtype).removeprefix("torch.")
+def _meet(first: Layout, second: Layout) -> bool:
+    return bool(known.overlap(frozenset([_span(first)]), frozenset([_span(second)])))
+
+
+def _within_reach(evidence: Evidence, module: Any = None) -> list[tuple[Any, Any, str]]:
+    """The tensors and arrays that the variables or a module hold, each with its layer and slot if it has them."""
+    own = () if module is None else module.modules()
+    layers = {id(layer): layer for layer in (*own, *evidence.layers())}.values()
+    held = (*holders.held(module), *(item for _, item in holders.by_variable(evidence.variables)))
+    found = [(tensor, layer, slot) for layer in layers for slot, tensor in _slots(layer)]
+    return found + [(item, None, "") for item in {id(item): item for item in held}.values()]
 
 
 def _slots(layer: Any) -> Iterator[tuple[str, Any]]:
     yield from layer._parameters.items()
     yield from layer._buffers.items()
+    yield from (
+        (name + _GRAD, p.grad) for name, p in layer._parameters.items() if p is not None and p.is_leaf
+    )
 
 
 def _is_parameter(item: Any) -> bool:
@@ -151,26 +179,36 @@ def groups() -> list[list[Copy]]:
     return list(_groups)
 
 
-def target_of(evidence: Evidence, write: Effect) -> known.Memory:
-    """The memory of what a write's target stands for now, if that is known."""
+def target_of(write: Effect) -> ast.AST:
+    """`w` of `w *= 2`, `w[0] = 1` and `w.zero_()`."""
     node = (
         tree.receiver(write.node)
         if tree.method_name(write.node)
         else getattr(write.node, "target", write.node)
     )
-    value = evidence.value(node.value if isinstance(node, ast.Subscript) else node)
-    is_data = objects.is_instance(value, "torch.Tensor", "numpy.ndarray")
-    return frozenset(known.memory_of(value) if is_data else ())
+    return node.value if isinstance(node, ast.Subscript) else node
+
+
+def _candidates(group: list[Copy], target: Any) -> list[Copy]:
+    """By the source, `w.cpu()` may be `w`. A live target says which of the two it is, or on which side."""
+    if not objects.is_instance(target, "torch.Tensor", "numpy.ndarray"):
+        return group
+    memory, is_xla = frozenset(known.memory_of(target)), getattr(target, "is_xla", False)
+    same = [copy for copy in group if known.overlap(memory, copy.memory)]
+    return same or [copy for copy in group if getattr(copy.value, "is_xla", False) == is_xla]
+
+
+def rebound_in(statement: ast.stmt) -> set[str]:
+    stores = (n for n in tree.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return {name.id for name in stores if not isinstance(tree.parent(name), ast.AugAssign)}
 
 
 def changes(evidence: Evidence, statement: ast.stmt, writes: list[Effect]) -> Iterator[Change]:
-    targets = {write: target_of(evidence, write) for write in writes if tree.contains(statement, write.node)}
+    targets = {w: evidence.value(target_of(w)) for w in writes if tree.contains(statement, w.node)}
     for group in groups():
         reaching: dict[Copy, list[Effect]] = {copy: [] for copy in group}
         for write in writes:
-            # By the source, `w.cpu()` may be `w`. The live target says which of the two it is.
-            seen = [copy for copy in group if known.overlap(targets.get(write, frozenset()), copy.memory)]
-            for copy in (copy for copy in seen or group if copy.is_changed_by(write)):
+            for copy in (c for c in _candidates(group, targets.get(write)) if c.is_changed_by(write)):
                 reaching[copy].append(write)
         if not (first := next((copy for copy in group if reaching[copy]), None)):
             continue

@@ -125,7 +125,23 @@ def can_rebind(evidence: Evidence, name: ast.Name) -> Answer:
         if isinstance(use, ast.Name) and use.id == name.id and tree.span(use)[0] >= start
         if own.intersection(program.bindings(use.id, use))
     ]
+    if tells := next((use for use in uses if _tells_a_copy(evidence, use)), None):
+        return no(f"`{tree.brief(tree.parent(tells) or tells, 40)}` would tell a copy from `{name.id}`")
     return every(_conflicts(evidence, name, uses, name.id))
+
+
+def _tells_a_copy(evidence: Evidence, use: ast.Name) -> bool:
+    """By its identity, which is also a tensor's hash, or by the attributes that the user has set on it."""
+    around, value = tree.parent(use) or use, evidence.value(use)
+    if isinstance(around, ast.Compare) and isinstance(around.ops[0], (ast.Is, ast.IsNot)):
+        return not any(isinstance(side, ast.Constant) for side in tree.operands(around))
+    if isinstance(around, ast.Call) and evidence.program.called(around) == "id":
+        return True
+    if isinstance(around, ast.Compare):
+        table: ast.AST | None = around.comparators[0]
+    else:
+        table = tree.receiver(around) if tree.method_name(around) == "get" else getattr(around, "value", None)
+    return objects.is_tensor(value) and (bool(vars(value)) or isinstance(evidence.value(table), (dict, set)))
 
 
 def is_read_later(evidence: Evidence, name: str, node: ast.AST) -> bool:

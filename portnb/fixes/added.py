@@ -12,7 +12,10 @@ from portnb.source.cell import Cell
 from portnb.source.program import Program
 
 _DEVICE = "torch_xla.device()"
-_MOVES = re.compile(r"\.(cuda|mlu|npu)\(|\.to\((?!dtype|torch\.(?!device))|move_")
+_ACCELERATOR = r"cuda|gpu|(?<![a-z])(mlu|npu|mps|xla)(?![a-z])"
+_DEVICE_WORDS = re.compile(  # not `x.device` nor `device=x.device`, which only follow a tensor
+    _ACCELERATOR + r"|[\"']cpu[\"']|torch\.device|(?<![.\w])\w*device(?!\s*=\s*[\w.]+\.device)", re.IGNORECASE
+)
 
 
 def _cells_given(program: Program, code: str) -> Iterator[Cell]:
@@ -27,9 +30,22 @@ def devices(program: Program) -> list[ast.Call]:
     return [c for c in calls if isinstance(tree.parent(c), ast.keyword) or tree.method_name(tree.parent(c))]
 
 
-def is_added_move(call: ast.Call) -> bool:
-    """Whether a move stands in a cell that, as its user wrote it, moves nothing."""
-    return not _MOVES.search(tree.cell_of(call).original.text)
+def is_added_move(program: Program, call: ast.Call) -> bool:
+    """Whether a move or a copy is one only since the port: a fix wrote it, or chose the only device."""
+    cell = tree.cell_of(call)
+    taken_out = cell.written_for(tree.span(call.func)[1] - 1)
+    if taken_out is None or re.search(rf"{_ACCELERATOR}|\b(to|cpu)\b", taken_out):
+        return only_fixes_placed(program)
+    return True
+
+
+def only_fixes_placed(program: Program) -> bool:
+    """Whether fixes have chosen a device, in a notebook that named none."""
+    if not (device_variable(program) or devices(program)):
+        return False
+    return not any(
+        _DEVICE_WORDS.search(re.sub(r"(?m)(^| )#.*", "", cell.original.text)) for cell in program.cells
+    )
 
 
 def device_variable(program: Program) -> ast.Name | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from portnb.facts import effects, parted
 from portnb.facts import values as known
@@ -17,13 +18,18 @@ from portnb.source import tree
 _REMARK = "  # they are two copies since the port"
 
 
-def add(edit: Editor, change: parted.Change) -> bool:
-    """Below the running statement of the cell, unless it is there. False if it cannot be done in time."""
-    code = next(_copies(edit, change), "")
-    place = _place(edit.evidence, code, change) if code else None
-    if place and not _is_followed_by(place, code):
-        edit.after(place, code + _REMARK)
-    return place is not None
+def add(edit: Editor, changes: Iterable[parted.Change]) -> list[parted.Change]:
+    """Below the running statement of the cell, unless they are there. Returns those that cannot be in time."""
+    lines, left = defaultdict[ast.stmt, list[str]](list), []
+    for change in changes:
+        code = next(_copies(edit, change), "")
+        if not (place := code and _place(edit.evidence, change)):
+            left.append(change)
+        elif not _is_followed_by(place, code):
+            lines[place].append(code + _REMARK)
+    for place in sorted(lines, key=tree.span, reverse=True):  # two may end together, and the inner is first
+        edit.after(place, "\n".join(lines[place]))
+    return left
 
 
 def is_one(statement: ast.stmt) -> bool:
@@ -35,29 +41,29 @@ def _copies(edit: Editor, change: parted.Change) -> Iterator[str]:
     for source, target in itertools.product(change.changed, change.stale):
         if source.layout == target.layout and all(parted.covers(target, copy) for copy in change.stale):
             for new, old in itertools.product(_expressions(edit, source), _expressions(edit, target)):
-                yield f"{old}.copy_({new})"
+                yield f"{old}[...] = {new}"  # `copy_` would show its result at the end of a cell
 
 
 def _expressions(edit: Editor, copy: parted.Copy) -> Iterator[str]:
     """For the top level: a function may have other callers."""
     wanted, at = copy.value, edit.evidence.stack[0].statement
-    for path, value in objects.survey(edit.evidence.namespace or {}):
+    rebound, variables = parted.rebound_in(tree.top_statement(at)), edit.evidence.namespace or {}
+    for path, value in objects.survey({name: variables[name] for name in variables if name not in rebound}):
         if value is wanted and objects.is_tensor(value):
             yield f"{path}.data"
         elif value is wanted:
             yield f"{edit.name('torch.from_numpy', at)}({path})"
         elif objects.is_module(value):
-            names = (name for name, t in (*value.named_parameters(), *value.named_buffers()) if t is wanted)
+            names = [name for name, t in (*value.named_parameters(), *value.named_buffers()) if t is wanted]
+            names += [
+                f"{name}.grad" for name, p in value.named_parameters() if p.is_leaf and p.grad is wanted
+            ]
             yield from (path + re.sub(r"\.(\d+)\b", r"[\1]", f".{name}.data") for name in names)
 
 
-def _place(evidence: Evidence, code: str, change: parted.Change) -> ast.stmt | None:
+def _place(evidence: Evidence, change: parted.Change) -> ast.stmt | None:
     """The cell's statement, or else the one that is running in it, if it cannot raise or read the other copy."""
     top = tree.top_statement(running := evidence.stack[0].statement)
-    stores = (n for n in tree.walk(top) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    rebound = {name.id for name in stores if not isinstance(tree.parent(name), ast.AugAssign)}
-    if rebound & tree.names_read(ast.parse(code)):
-        return None
     if change.is_unlikely:
         return top
     for statement in (top, running):

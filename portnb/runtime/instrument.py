@@ -33,7 +33,6 @@ from portnb.source import tree
 
 BREAK, CONTINUE, RETURN = 1, 2, 3
 RESULT = f"{HIDDEN}result"
-_MOVES = ("to", "cpu", "cuda")
 _DEEPEST = 6  # compound statements around one that still has a handler
 _LOAD, _STORE = ast.Load(), ast.Store()
 
@@ -159,10 +158,11 @@ class Instrumenter(Copier):
             copy.decorator_list.append(_Maker(line).runtime("defined"))
         if isinstance(node, (*tree.FUNCTIONS, *tree.LOOPS)) and not (self.tapped or self.substitutes):
             self._count_visits(node, copy)
-        if node in self._moves and node not in self.substitutes:
-            copy.func.value = _Maker(node).call("moving", *self._moves[node], copy.func.value)
+        if move := node not in self.substitutes and self._moves.get(node):
+            copy.func.value = _Maker(node).call("moving", *move, copy.func.value)
         if self.tapped and node not in self.substitutes and copy is not node:
             tap_reads(copy)
+        copy = _Maker(node).call("moved", *move, copy) if move else copy
         return self._keeping(node, copy) if isinstance(node, ast.expr) and node in self._kept else copy
 
     def _keeping(self, node: ast.expr, copy: Any) -> ast.expr:
@@ -218,9 +218,8 @@ class Instrumenter(Copier):
         make, number = _Maker(statement), self.new_slot(statement)
         self._kept.update(parts.variables(statement))
         self._consumed.update(parts.consumed(statement))
-        for index, node in enumerate(parts.operands(statement)):
-            if tree.method_name(node) in _MOVES:
-                self._moves[node] = number, make(ast.Constant, index)
+        for index, node in enumerate(parts.moves(statement)):
+            self._moves[node] = number, make(ast.Constant, index)
         clear, end = make.clear(statement), []
         body = [*clear] if parts.consumed(statement) else []  # a part that is skipped is let go too
         if isinstance(statement, tree.LOOPS):

@@ -18,6 +18,7 @@ from portnb.source.cell import children
 
 _LARGE = 1 << 20  # bytes
 _LARGE_TENSOR = 16 << 20  # more than a usual batch or example input, which rules look at
+_MOVES = ("to", "cpu", "cuda")
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
 _OPERATIONS = (
     ast.Call,
@@ -54,6 +55,15 @@ def _is_operation(node: ast.expr) -> bool:
 def operands(statement: ast.stmt) -> list[ast.expr]:
     """A statement's calls, subscripts and operators."""
     return [node for node in _loads(statement) if _is_operation(node)]
+
+
+@tree.remembered
+def moves(statement: ast.stmt) -> list[ast.Call]:
+    """A statement's calls of `to`, `cpu` and `cuda`, with those in its comprehensions. A lambda stays plain code."""
+    outer = (node for node in _loads(statement) if isinstance(node, tree.COMPREHENSIONS))
+    inner = (node for around in outer for node in ast.walk(around) if not tree.enclosing(node, ast.Lambda))
+    calls = (node for node in (*operands(statement), *inner) if isinstance(node, ast.Call))
+    return [call for call in calls if tree.method_name(call) in _MOVES]
 
 
 @tree.remembered

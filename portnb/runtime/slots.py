@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
-from portnb.runtime import fragments, parts
+from portnb.live.transfers import Transfers
+from portnb.runtime import fragments, instrumentable, parts
 from portnb.runtime.alignment import Successor
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.functions import Functions
@@ -28,7 +29,7 @@ _IDLE = """type("Idle", (), dict(
     dict.fromkeys(["flags", "iterating", "counting"], [False] * {size}),
     **dict.fromkeys(["defined", "unless_large", "unless_reusable"], lambda value, *_: value),
     failed=lambda number: False,
-    moving=lambda number, operand, value: value,
+    **dict.fromkeys(["moving", "moved"], lambda number, index, value: value),
     tap=type("Tap", (), dict.fromkeys(["call", "items"], lambda value: value)),
 ))"""
 
@@ -73,7 +74,7 @@ class Listener(Protocol):
     ) -> Callable[[], Mapping[ast.AST, Any]] | None:
         """To have the statement tried again, return a function that prepares that and gives values to reuse."""
 
-    def moving(self, slot: Slot, frame: FrameType, operand: int, module: Any) -> None:
+    def moving(self, slot: Slot, frame: FrameType, call: ast.Call, module: Any) -> None:
         """One of a statement's `operands` is about to move a module."""
 
     def evaluated(self, statement: ast.stmt, value: Any) -> None: ...
@@ -87,8 +88,8 @@ class Runtime:
     unless_large = staticmethod(parts.unless_large)
     unless_reusable = staticmethod(parts.unless_reusable)
 
-    def __init__(self, compiler: Compiler, listener: Listener, tapped: bool = False):
-        self.tap, self._tapped = Tap(), tapped
+    def __init__(self, compiler: Compiler, listener: Listener, transfers: Transfers, tapped: bool = False):
+        self.tap, self._tapped, self._transfers = Tap(), tapped, transfers
         self.flags: list[bool] = []  # for each slot: call `enter` and `leave`
         self.iterating: list[bool] = []  # for each slot that is a loop: call `iteration`
         self.slots: list[Slot] = []
@@ -100,7 +101,7 @@ class Runtime:
         self._translate = compiler.host.translate
         self._owner = os.getpid(), threading.get_ident()
         self._retries: dict[int, Callable[[], Mapping[ast.AST, Any]]] = {}
-        self._exit = threading.local()
+        self._thread = threading.local()
         self._busy = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,6 +175,8 @@ class Runtime:
         self._handlers.forget()
         self._hot.close()
         self._retries.clear()
+        self._transfers.clear()
+        vars(self._thread).pop("source", None)
         for slot in self.slots:
             slot.probe = slot.skips = None
         self.flags[:] = [slot.is_patched for slot in self.slots]
@@ -202,8 +205,8 @@ class Runtime:
         self, statements: list[ast.stmt], frame: FrameType, reused: Mapping[ast.AST, Any] | None = None
     ) -> bool:
         """Returns whether the statements ended in a `break`, `continue` or `return`."""
-        self._exit.how = self.fragments.run(statements, frame, reused) if statements else (0, None)
-        return bool(self._exit.how[0])
+        self._thread.how = self.fragments.run(statements, frame, reused) if statements else (0, None)
+        return bool(self._thread.how[0])
 
     # What instrumented code calls
 
@@ -264,16 +267,26 @@ class Runtime:
         if self._tell("on_iteration", slot, sys._getframe(1)) is False:
             self.iterating[number] = False
 
-    def moving(self, number: int, operand: int, value: Any) -> Any:
-        if hasattr(type(value), "register_module"):  # a quick test for a module, since most are tensors
-            self._tell("moving", self.slots[number], sys._getframe(1), operand, value)
+    def moving(self, number: int, index: int, value: Any) -> Any:
+        if not hasattr(type(value), "register_module"):  # a quick test for a module, since most are tensors
+            self._thread.source = value
+        elif (call := parts.moves((slot := self.slots[number]).compiled)[index]) in parts.operands(
+            slot.compiled
+        ):
+            self._tell("moving", slot, sys._getframe(1), call, value)
+        return value
+
+    def moved(self, number: int, index: int, value: Any) -> Any:
+        source = vars(self._thread).pop("source", value)
+        if source is not value and self.is_heard() and not instrumentable.is_tracing():
+            self._transfers.note(parts.moves(self.slots[number].compiled)[index], source, value)
         return value
 
     def left_by(self, way: int) -> bool:
-        return self._exit.how[0] == way
+        return self._thread.how[0] == way
 
     def returned(self) -> Any:
-        value, self._exit.how = self._exit.how[1], (0, None)
+        value, self._thread.how = self._thread.how[1], (0, None)
         return value
 
     def evaluated(self, number: int, value: Any) -> None:

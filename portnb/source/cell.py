@@ -181,20 +181,32 @@ class Cell:
     def line_at(self, position: int) -> int:
         return min(bisect.bisect_right(self._starts, position), max(len(self.lines), 1)) + self.offset
 
+    def _earlier(self, position: int) -> tuple[int, bool]:
+        """Where a position was in the previous version, and whether an edit has written it since."""
+        for edit in self.edits:
+            if position < edit.start:
+                break
+            if position < edit.start + len(edit.text):
+                return edit.start, True
+            position -= len(edit.text) - (edit.end - edit.start)
+        return position, False
+
     def original_line(self, position: int) -> int:
         """The line, in the text that the user wrote, that a position of this version came from."""
         cell = self
         while cell.previous:
-            shift = 0
-            for edit in cell.edits:
-                if position < edit.start + shift:
-                    break
-                if position < edit.start + shift + len(edit.text):
-                    position = edit.start + shift
-                    break
-                shift += len(edit.text) - (edit.end - edit.start)
-            position, cell = position - shift, cell.previous
+            position, cell = cell._earlier(position)[0], cell.previous
         return cell.line_at(position)
+
+    def written_for(self, position: int) -> str | None:
+        """All that the fix which wrote a position took out of this cell. None if the user wrote it."""
+        cell = self
+        while cell.previous:
+            position, is_new = cell._earlier(position)
+            if is_new:
+                return "\n".join(cell.previous.text[edit.start : edit.end] for edit in cell.edits)
+            cell = cell.previous
+        return None
 
     @cached_property
     def ignored(self) -> frozenset[int]:

@@ -224,3 +224,19 @@ def test_helpers_that_import_each_other_all_get_their_fixes(nb, plain):
     for source in nb.cells():
         plain.run(source)
     plain.run("assert got == 8")
+
+
+@pytest.mark.parametrize("moment, phase", [("source", "state"), ("end", "specific")])
+def test_a_fix_that_cannot_be_written_leaves_its_finding_in_the_report(nb, moment, phase):
+    nb.run(f"""
+        def garble(evidence):
+            edit = Editor(evidence)
+            edit.replace(statement := evidence.program.cell.tree.body[0], "log.append(")
+            yield evidence.finding(statement, "Garbled", "It is.", edit.fix("Garble it."))
+        trigger = registry.Trigger("garbled", {moment!r}, garble, "torch", {phase!r}, ())
+        registry.all_rules()["garbled"] = registry.Rule("garbled", "tests", "A stand-in.", (trigger,))
+        registry.stages.cache_clear()
+    """)
+    findings = nb.port("log.append(1)").report["findings"]
+    assert [(finding["title"], finding["fix"]) for finding in findings] == [("Garbled", None)]
+    nb.run("assert log == [1]")

@@ -24,6 +24,7 @@ BUILD
 BUFFER, FROZEN = 'self.register_buffer("mask", mask)', "self.mask = nn.Parameter(mask, requires_grad=False)"
 EACH_STEP = "for x, y in batches:\n    STEP\n    "
 ARRAY = "w = model.layer.weight.detach().numpy()"
+ARRAYS = "ws = [p.data.numpy() for p in model.parameters()]"
 DECAY = {"forward": "self.mask.mul_(0.9)"}
 PASSED_ON = {
     "in a later cell": ("LOOP\n---\nmask[0] = 0\nLOOP", {}),
@@ -64,6 +65,39 @@ PASSED_ON = {
     ),
     "from `asarray`": ("LOOP\n---\nw = np.asarray(model.layer.weight.data)\n---\nw *= 0.5", {}),
     "past a `cpu()` that did nothing": ("LOOP\n---\nw = model.layer.weight.data.cpu().numpy()\nw *= 0.5", {}),
+    "past a `cpu()` beside a comment on CUDA": (
+        "LOOP\n---\n# no cuda here\nw = model.layer.weight.data.cpu().numpy()\nw *= 0.5",
+        {},
+    ),
+    "from arrays in a list": (f"LOOP\n---\n{ARRAYS}\n---\nfor w in ws: w *= 0.5", {}),
+    "from arrays by index, between reads": (
+        f"LOOP\n---\n{ARRAYS}\n---\nfor i in range(2):\n    ws[i] *= 0.5\n    print(model(x).sum().item())",
+        {},
+    ),
+    "from arrays that a loop took": (
+        "LOOP\nws = []\nfor p in (model.layer.bias, model.layer.weight): ws.append(p.data.numpy())\n"
+        "---\nfor w in ws: w *= 0.5",
+        {},
+    ),
+    "from arrays that functions take and change": (
+        f"LOOP\ndef take():\n    {ARRAYS}\n    return ws\ndef halve(w): w *= 0.5\nws = take()\n"
+        "---\nfor w in ws: halve(w)",
+        {},
+    ),
+    "to arrays in a dict": (
+        "LOOP\n---\nold = {k: v.numpy() for k, v in model.layer.state_dict().items()}\n---\nLOOP",
+        {},
+    ),
+    "to the arrays that all weights were set to": (
+        "LOOP\nws = [np.ones(tuple(p.shape), 'f') for p in model.parameters()]\n---\n"
+        "for p, w in zip(model.parameters(), ws): p.data = torch.from_numpy(w)\n---\nLOOP",
+        {},
+    ),
+    "from the array of a gradient": (
+        "LOOP\n---\ng = model.layer.bias.grad.numpy()\n---\ng *= 2\nopt.step()",
+        {},
+    ),
+    "from the last batch": ("LOOP\n---\nx.zero_()", {}),
     "running statistics": (
         "LOOP",
         {"start": "model = nn.Sequential(nn.BatchNorm1d(3), model)\nmean = model[0].running_mean"},
@@ -85,6 +119,12 @@ LEFT_ALONE = {
         "    model.load_state_dict(copy.deepcopy(model.state_dict()))",
         {},
     ),
+    "a new array at the address of one that is gone": (
+        "LOOP\nmodel.layer.bias.data = torch.from_numpy(np.zeros(2, 'f'))\ntotal = np.zeros(2, 'f')\n"
+        "---\ntotal += 1\nLOOP",
+        {},
+    ),
+    "a batch that the next loop replaces": ("LOOP\n---\nfor x, y in batches:\n    y += 1\n    STEP", {}),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
@@ -99,6 +139,12 @@ STOPPED = {
         "def train():\n    for x, y in batches:\n        mask.mul_(0.9)\n        STEP\ntrain()",
         {},
     ),
+    "the array of one row": ("LOOP\n---\nrow = model.layer.weight.data[1].numpy()\n---\nrow[:] = 0", {}),
+    "gradients that a later loop masks": (
+        "LOOP\n---\nfor p in model.parameters():\n    g = p.grad.cpu().numpy()\n    g[g < 0] = 0\nopt.step()",
+        {},
+    ),
+    "a flat array": (f"LOOP\n---\n{ARRAY}.ravel()\n---\nw[0] = 0", {}),
     "by a lambda": ("train = lambda: (mask.mul_(0.9), model(batches[0][0]))\nLOOP\ntrain()", {}),
     "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),
     "a part that the model keeps": (
@@ -128,6 +174,37 @@ def test_both_hold_what_they_would_on_the_cpu(name):
 def test_a_change_that_cannot_be_passed_on_in_time_stops_the_cell(name):
     verdict = verdict_on(*STOPPED[name])
     assert verdict.outcome == "stopped" and "stale-copy" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        "(x is batches[0][0])",
+        "by_batch.get(x, 0)",
+        "(x in by_batch)",
+        "(id(x) == id(batches[0][0]))",
+        "getattr(y, 'w', 0)",
+    ],
+)
+def test_a_batch_stays_itself_where_the_loop_would_tell_a_copy(weight):
+    start = "by_batch, total = {batches[0][0]: 2}, 0\nbatches[0][1].w = 3\n"
+    verdict = verdict_on(f"{start}{EACH_STEP}total += {weight}\ndel by_batch", {})
+    assert verdict.outcome == "repaired" and not verdict.stayed_on_cpu, verdict.detail
+
+
+@pytest.mark.parametrize(
+    "kept, moves",
+    [
+        ("best = {k: v.cpu() for k, v in model.state_dict().items()}", False),
+        ("model.layer.weight.data.cpu().clamp_(min=0)", False),
+        ("best = {k: v.cpu().clone() for k, v in model.state_dict().items()}", True),
+        ("best = model(x).detach().cpu()", True),
+    ],
+)
+def test_a_model_moves_only_if_the_users_cpu_calls_may_become_copies(kept, moves):
+    verdict = verdict_on(f"LOOP\n{kept}\nLOOP", {})
+    assert verdict.outcome == ("repaired" if moves else "unchanged"), verdict.detail
+    assert verdict.stayed_on_cpu != moves
 
 
 def test_a_copy_that_a_gpu_would_make_too_stays_apart(nb):

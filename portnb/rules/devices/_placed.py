@@ -15,11 +15,6 @@ from portnb.source.program import Program
 _HOST_METHODS = ("to_sparse", "to_sparse_csr", "share_memory", "double")
 _HOST_CALLS = re.compile(r"torch\.(sparse.*|optim\.SparseAdam|(ao\.)?quantization\..*|distributed\..*)")
 _MANAGERS = ("accelerate", "lightning", "pytorch_lightning", "fastai", "ignite", "skorch")
-_DEVICE_WORDS = re.compile(  # not `x.device` nor `device=x.device`, which only follow a tensor
-    r"cuda|gpu|(?<![a-z])(mlu|npu|mps|xla)(?![a-z])|[\"']cpu[\"']|torch\.device"
-    r"|(?<![.\w])\w*device(?!\s*=\s*[\w.]+\.device)",
-    re.IGNORECASE,
-)
 
 
 def has_a_place(evidence: Evidence) -> bool:
@@ -27,7 +22,7 @@ def has_a_place(evidence: Evidence) -> bool:
     program = evidence.program
     if not all(map(_is_a_share, program.methods(*_HOST_METHODS))):
         return True
-    by_user = not _only_fixes_placed(program)
+    by_user = not added.only_fixes_placed(program)  # a fix that moved one model has not chosen for the next
     for call in program.nodes(ast.Call):
         name = program.called(call)
         if by_user and _names_device(program, call) and not _follows_a_flag(program, call):
@@ -48,15 +43,6 @@ def _is_a_share(call: ast.Call) -> bool:
         tree.method_name(call) == "double"
         and isinstance(around, ast.BinOp)
         and isinstance(around.op, ast.Div)
-    )
-
-
-def _only_fixes_placed(program: Program) -> bool:
-    """A fix that moved one model has not chosen the CPU for the next."""
-    if not (added.device_variable(program) or added.devices(program)):
-        return False
-    return not any(
-        _DEVICE_WORDS.search(re.sub(r"(?m)(^| )#.*", "", cell.original.text)) for cell in program.cells
     )
 
 

@@ -52,7 +52,7 @@ from portnb.rules.devices._unplaced import (
     twins,
     unplaced,
 )
-from portnb.source import flow, tree
+from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
 
@@ -118,8 +118,8 @@ def model_on_host(evidence: Evidence, statement: ast.stmt) -> Findings:
 def _finding(edit: DeviceEditor, models: list[ast.expr], step: ast.Call, modules: list[Any]) -> Finding:
     """`modules` are live, and their move in the source will not run."""
     evidence = edit.evidence
-    for array in _views_in_numpy(evidence, models):
-        edit.require(sharing.can_copy(evidence, array))
+    for tensor in _read_on_host(evidence, models):
+        edit.require(sharing.can_copy(evidence, tensor))
     edit.require(~sharing.has_views(evidence, *modules))
     for module in modules:
         parted.note(evidence, module)
@@ -132,10 +132,10 @@ def _finding(edit: DeviceEditor, models: list[ast.expr], step: ast.Call, modules
     return evidence.finding(step, "The TPU would stay idle", cause, fix)
 
 
-def _views_in_numpy(evidence: Evidence, models: list[ast.expr]) -> Iterator[ast.expr]:
-    """The weights and gradients that `.numpy()` is called on. On the device that will take a copy."""
-    for tensor in map(tree.receiver, evidence.program.methods("numpy")):
-        if not evidence.program.has_run(tensor) and ".cpu()" not in tree.text(tensor):
+def _read_on_host(evidence: Evidence, models: list[ast.expr]) -> Iterator[ast.expr]:
+    """The weights and gradients that `.numpy()` or `.cpu()` is called on. On the device that will take a copy."""
+    for tensor in map(tree.receiver, evidence.program.methods("numpy", "cpu")):
+        if not (evidence.program.has_run(tensor) or pasting.is_pasted(tensor)):
             is_gradient = GRADIENTS in sharing.memory(evidence, tensor)
             if is_gradient or any(sharing.may_share(evidence, tensor, model).value for model in models):
                 yield tensor

@@ -107,7 +107,7 @@ def lazy_layer_was_emptied(evidence: Evidence) -> Findings:
 
 def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
     if not (pair := holders.overlapping(module.parameters())):
-        if added.is_added_move(call):
+        if added.is_added_move(evidence.program, call):
             parted.note(evidence, module)
         return None
     one, other = (name for name, p in module.named_parameters() if any(p is tensor for tensor in pair))

@@ -5,7 +5,7 @@ fix has moved the model, they are two copies, and so are a tensor and its `numpy
 cell is passed on:
 
      mask[pruned] = 0
-    +model.mask.data.copy_(mask.data)  # they are two copies since the port
+    +model.mask.data[...] = mask.data  # they are two copies since the port
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, or the top level has no name for it.
@@ -15,18 +15,18 @@ from __future__ import annotations
 
 import ast
 import itertools
-import re
 from dataclasses import replace
+from functools import partial
 
 from portnb.facts import effects, parted, sharing
 from portnb.facts import values as known
+from portnb.facts.interpreter import Effect
 from portnb.fixes import added, write_back
 from portnb.live import holders, objects
-from portnb.rules import Editor, Evidence, Findings, on_leave, on_reach
+from portnb.rules import Editor, Evidence, Findings, on_reach, on_stop
 from portnb.source import pasting, tree
 from portnb.source.program import Program
 
-_ADDED = re.compile(r"\.cpu\(\)|\.to\(\S*device(\(\))?\)")
 _TITLE = "A change would reach only one of two copies"
 
 
@@ -37,57 +37,65 @@ def _statements(program: Program) -> list[ast.stmt]:
     return [statement for statement in found if not pasting.is_pasted(statement)]
 
 
-def _added_copies(program: Program) -> list[ast.Assign]:
-    """At the top level. In a notebook that named no device, the user's own `.cpu()` made no copy either."""
-    found = [s for s in program.cell.tree.body if isinstance(s, ast.Assign) and _ADDED.search(tree.text(s))]
-    if not found or (added.device_variable(program) and not program.mentions(r"\b(cuda|mps)\b|_xla\b")):
-        return found
-    own = set(map(tree.text, program.cell.original.tree.body))
-    return [s for s in found if tree.text(s) not in own and _ADDED.sub("", tree.text(s)) in own]
+def _note_copies(evidence: Evidence) -> None:
+    parted.note_copies(evidence, partial(added.is_added_move, evidence.program))
 
 
-@on_leave(_added_copies)
-def copied(evidence: Evidence, statement: ast.Assign) -> Findings:
-    ends = [evidence.value(_whole(evidence, node)) for node in (statement.value, statement.targets[0])]
-    parted.note_copy(*ends)
+@on_stop()
+def ended(evidence: Evidence) -> Findings:
+    _note_copies(evidence)
     yield from ()
 
 
-def _whole(evidence: Evidence, node: ast.expr) -> ast.expr:
-    """`w` of `w.data.cpu().numpy()`, and of `torch.from_numpy(w).to(device)`."""
-    if isinstance(node, ast.Attribute) and node.attr == "data":
-        return _whole(evidence, node.value)
-    if isinstance(node, ast.Call) and evidence.program.called(node) in ("torch.from_numpy", "numpy.asarray"):
-        return _whole(evidence, node.args[0])
-    is_alike = tree.method_name(node) in ("detach", "cpu", "numpy", "to")
-    return _whole(evidence, tree.receiver(node)) if is_alike else node
+def _writes(evidence: Evidence, statement: ast.stmt) -> list[Effect]:
+    """In all the iterations of the loops around it, since it is asked only in the first."""
+    done = effects.of(evidence, statement).all
+    own = {effect.node for effect in done}
+    if (loops := tree.loops_around(statement)) and any(map(_is_write, done)):
+        done = tuple(dict.fromkeys([*done, *effects.of(evidence, loops[-1]).all]))
+    return [effect for effect in done if effect.node in own and _is_write(effect)]
+
+
+def _is_write(effect: Effect) -> bool:
+    return sharing.changes_values(effect) or effect.kind == "statistics"
 
 
 @on_reach(_statements)
 def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
+    _note_copies(evidence)
     if not parted.groups() or write_back.is_one(statement):
         return
-    done = effects.of(evidence, statement).all
-    writes = [effect for effect in done if sharing.changes_values(effect) or effect.kind == "statistics"]
-    edit, cause = Editor(evidence), ""
-    for change in parted.changes(evidence, statement, writes):
-        first, second = _called(evidence, change.changed), _called(evidence, change.stale)
-        cause = f"On the CPU {first} and {second} were in one memory. `{tree.brief(statement)}` changes only the first."
-        if write_back.add(edit, change) or not _is_about_to_happen(evidence, statement, change):
-            continue
-        if (is_needed := _is_needed(evidence, change.stale)) is not False:
-            finding = evidence.finding(statement, _TITLE, f"{cause} Keep one, or make the other a clone.")
-            yield replace(finding, halts=bool(is_needed))
-            return
+    edit, changes = Editor(evidence), list(parted.changes(evidence, statement, _writes(evidence, statement)))
+    left = write_back.add(edit, changes)
     if edit.edits:
+        cause = _cause(evidence, statement, next(change for change in changes if change not in left))
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
+    imminent = [change for change in left if _is_about_to_happen(evidence, statement, change)]
+    needs = [_is_needed(evidence, change.stale) for change in imminent]
+    if any(need is not False for need in needs):
+        cause = _cause(evidence, statement, imminent[needs.index(True if True in needs else None)])
+        finding = evidence.finding(statement, _TITLE, f"{cause} Keep one, or make the other a clone.")
+        yield replace(finding, halts=True in needs)
+
+
+def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> str:
+    first, second = _called(evidence, change.changed), _called(evidence, change.stale)
+    return f"On the CPU {first} and {second} were in one memory. `{tree.brief(statement)}` changes only the first."
 
 
 def _is_about_to_happen(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> bool:
     """A function's statements are asked in their turn, and a live target can veto what the source suggests."""
     own = (e for e in change.writes if tree.contains(statement, e.node) or tree.enclosing(e.node, ast.Lambda))
-    targets = [] if change.is_unlikely else [parted.target_of(evidence, effect) for effect in own]
-    return any(not target or known.overlap(target, change.changed[0].memory) for target in targets)
+    varying = {name for loop in tree.loops_around(statement) for name in parted.rebound_in(loop)}
+    for target in () if change.is_unlikely else map(parted.target_of, own):
+        is_fixed = varying.isdisjoint(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+        if not (
+            is_fixed and objects.is_instance(value := evidence.value(target), "torch.Tensor", "numpy.ndarray")
+        ):
+            return True
+        if known.overlap(frozenset(known.memory_of(value)), change.changed[0].memory):
+            return True
+    return False
 
 
 def _called(evidence: Evidence, copies: list[parted.Copy]) -> str:
