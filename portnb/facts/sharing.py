@@ -144,7 +144,7 @@ def _tells_a_copy(evidence: Evidence, use: ast.Name) -> bool:
     return objects.is_tensor(value) and (bool(vars(value)) or isinstance(evidence.value(table), (dict, set)))
 
 
-def is_read_later(evidence: Evidence, name: str, node: ast.AST) -> bool:
+def _is_read_later(evidence: Evidence, name: str, node: ast.AST) -> bool:
     """Whether code in reach that may run after a node reads a variable."""
     pieces = _afterwards(evidence, node, False)
     return any(name in effects.of_nodes(evidence, nodes).names("read") for nodes in pieces)
@@ -156,7 +156,7 @@ def is_still_read(evidence: Evidence, name: str, statement: ast.stmt) -> bool | 
     earlier = [binding for binding in program.bindings(name, statement) if program.has_run(binding)]
     later = [b for b in program.every_binding(name, statement) if program.order(b) > program.order(statement)]
     uses = (use for binding in earlier for use in dataflow.uses(program, binding) if not program.has_run(use))
-    if is_read_later(evidence, name, statement) and (not earlier or any(uses)):
+    if _is_read_later(evidence, name, statement) and (not earlier or any(uses)):
         return True
     return False if later else None
 

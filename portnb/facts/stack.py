@@ -73,9 +73,10 @@ def site(
     """A running node as it is in the latest version of its cell. `own` is its statement there, if that is known."""
     cell, statement = compiler.ledger[tree.cell_of(node).key], tree.statement_of(node)
     variables = frames.variables(frame)
-    is_inner = frame.f_code.co_name[0] == "<" and not _is_cell(frame)  # a lambda or a comprehension
     finished = (
-        {} if is_inner or _runs_plainly(statement, variables) else _finished(statement, variables, runtime)
+        {}
+        if _is_inner(frame) or _runs_plainly(statement, variables)
+        else _finished(statement, variables, runtime)
     )
     values = {now: value for part, value in finished.items() if (now := edits.follow(part, cell))}
     found = (
@@ -119,11 +120,12 @@ def _runs_plainly(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
 def is_watched(at: Site, runtime: object) -> bool:
     """Whether a site runs instrumented code. Only then can its statement be tried again."""
     instrumented = any(constant is runtime for constant in at.frame.f_code.co_consts)
-    return instrumented and not _runs_plainly(at.statement, at.variables)
+    return instrumented and not (_is_inner(at.frame) or _runs_plainly(at.statement, at.variables))
 
 
-def _is_cell(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "<module>"
+def _is_inner(frame: FrameType) -> bool:
+    """A lambda's or a comprehension's."""
+    return frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>"
 
 
 def sites(places: list[Place], compiler: Compiler, runtime: object) -> Iterator[Site]:

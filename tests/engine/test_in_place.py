@@ -240,3 +240,9 @@ def test_a_fix_that_cannot_be_written_leaves_its_finding_in_the_report(nb, momen
     findings = nb.port("log.append(1)").report["findings"]
     assert [(finding["title"], finding["fix"]) for finding in findings] == [("Garbled", None)]
     nb.run("assert log == [1]")
+
+
+@pytest.mark.parametrize("brackets", ["[]", "()"])
+def test_a_failure_in_a_comprehension_that_moves_tensors_is_tried_again(nb, brackets):
+    nb.port(f"total = sum({brackets[0]}broken(x).to(torch.float64) for x in torch.ones(3){brackets[1]})")
+    nb.run("assert total == 3")
