@@ -124,3 +124,14 @@ def paste_box(target: typing.Any, box: tuple, source: typing.Any, source_box: tu
     mask[box] = True
     values = torch.as_tensor(values, dtype=target.dtype).to(target.device)
     target.copy_(torch.where(mask.to(target.device), values, target))
+
+
+def rows_at_once(dataset: typing.Any, indices: list[int]) -> list:
+    """The samples of a batch, picked by one tensor of indices. XLA takes that as data, and compiles once."""
+    tensors = [*vars(dataset).values(), *vars(dataset).get("tensors", ())]
+    is_subclass = "__getitems__" not in vars(type(dataset))
+    if is_subclass or not any(getattr(tensor, "is_xla", False) for tensor in tensors):
+        return [dataset[index] for index in indices]
+    dataset[max(indices)]  # raises if it is out of range, which a tensor of indices does not on XLA
+    parts, layout = torch.utils._pytree.tree_flatten(dataset[torch.tensor(indices, device="cpu")])
+    return [layout.unflatten(row) for row in zip(*parts, strict=True)]

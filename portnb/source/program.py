@@ -8,10 +8,11 @@ import builtins
 import inspect
 import itertools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from portnb.source import index as index_of
@@ -333,7 +334,12 @@ class Program:
         """The dotted name that a plain name stands for at a place."""
         found = self.bindings(name, at)
         if not found:
-            return "" if scopes.local_bindings(name, at) else self._unbound(name)
+            if scopes.local_bindings(name, at):
+                return ""
+            stars = (scopes.imported(b) for b in self.bindings("*", at) if isinstance(b, ast.alias))
+            return next(filter(None, (_exported(star[:-2], name) for star in stars)), "") or self._unbound(
+                name
+            )
         for binding in found:
             if isinstance(binding, ast.alias):
                 return scopes.imported(binding)
@@ -352,6 +358,20 @@ class Program:
     def callee(self, node: ast.AST | None) -> str:
         """`abs` for `abs(x)`, `x.abs()` and `torch.abs(x)` under any alias. "" for the user's own function."""
         return self.called(node).rpartition(".")[2] or tree.method_name(node)
+
+
+def _exported(module: str, name: str) -> str:
+    """The usual dotted name of the torch or NumPy object that `from module import *` binds, if that is loaded."""
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    if name not in members or name not in members.get("__all__", members):
+        return ""
+    if not issubclass(type(value := members[name]), (type, FunctionType, BuiltinFunctionType)):
+        return value.__name__ if issubclass(type(value), ModuleType) else ""
+    homes = (module, *itertools.accumulate(str(value.__module__).split("."), "{}.{}".format))
+    known = (home for home in homes if home.partition(".")[0] in ("torch", "numpy"))
+    return next(
+        (f"{h}.{name}" for h in known if getattr(sys.modules.get(h), "__dict__", {}).get(name) is value), ""
+    )
 
 
 def _lookup(index: Mapping[Any, list[Any]], keys: Sequence[Any]) -> list[Any]:

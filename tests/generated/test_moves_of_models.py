@@ -27,6 +27,16 @@ def cells(text):
 
 
 REPAIRED = {
+    "a device that is chosen by names from a `*` import": """
+        from torch.cuda import *
+        from torch.optim import *
+        device = "cuda" if is_available() else "cpu"
+        opt = SGD(model.parameters(), lr=0.1)
+        model.to(device)
+        for x, y in batches:
+            MOVE
+            STEP
+    """,
     "a second model, in a notebook that labels a plot": """
         def label(axes):  # no device is needed
             axes.set_xlabel("timestamps")

@@ -23,7 +23,8 @@ Training stays on the CPU if the code says so (`"cpu"`, `model.cpu()`, a name su
 something beside it is already on a device, and if it uses sparse tensors, `.double()` or TorchScript.
 
 The fix is safe: results change only by the device's own rounding and random numbers. If a NumPy array or another
-tensor shares the weights' memory, and a move would part them, training stays on the CPU and the move is offered.
+tensor shares the weights' memory, and a move would part them, training stays on the CPU and the move is offered. Your
+own `.cpu()` counts too, since it copied nothing until then.
 """
 
 from __future__ import annotations

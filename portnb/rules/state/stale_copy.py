@@ -9,6 +9,7 @@ cell is passed on:
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, or the top level has no name for it.
+It misses a change in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
 """
 
 from __future__ import annotations

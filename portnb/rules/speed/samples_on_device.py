@@ -1,0 +1,127 @@
+"""A DataLoader takes its samples one by one from tensors on the device, so each batch compiles.
+
+Each sample's offset becomes part of the graph. A loader asks for a whole batch if the data set has `__getitems__`, and
+the pasted one picks the rows by a tensor of indices.
+
+    +TensorDataset.__getitems__ = rows_at_once
+     for x, y in DataLoader(TensorDataset(inputs.to(device), labels.to(device)), 64, shuffle=True):
+
+The fix is safe: the batches are the same, in the same order. It is for `TensorDataset`, and for a class of yours whose
+`__getitem__` only returns rows of its tensors. Subclasses, and data on the CPU, are read as before. In a notebook
+with a `collate_fn` it is offered. Any other data set is best kept on the CPU, with each batch moved.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from portnb.facts import placement
+from portnb.facts.answer import unknown
+from portnb.fixes.reclassing import recipe_object
+from portnb.live import objects
+from portnb.model import Undo
+from portnb.rules import Editor, Evidence, Findings, on_reach
+from portnb.source import pasting, tree
+from portnb.source.program import Program
+
+SOURCES = ("https://docs.pytorch.org/docs/stable/data.html#torch.utils.data.Dataset",)
+_RECIPE, _DATA = "shapes.rows_at_once", "torch.utils.data."
+_EACH_ELEMENT = ("float", "long", "clone", "detach", "to")
+
+
+def _loops(program: Program) -> list[ast.For]:
+    return program.nodes(ast.For) if program.mentions("Loader") else []
+
+
+@on_reach(_loops, times=3)
+def about_to_load(evidence: Evidence, loop: ast.For) -> Findings:
+    top = tree.top_statement(evidence.stack[0].statement)
+    for kind in dict.fromkeys(_kinds(evidence, loop.iter)):
+        is_torchs = kind is objects.lookup(_DATA + "TensorDataset")
+        is_named = is_torchs or (evidence.namespace or {}).get(kind.__name__) is kind
+        edit, given = Editor(evidence), getattr(kind, "__getitems__", None)
+        name = edit.name(_DATA + "TensorDataset", top) if is_torchs else kind.__name__
+        # An earlier cell's line does not count: that text may not be in the notebook any more.
+        is_written = f"{name}.__getitems__ = " in evidence.program.cell.text
+        if is_written or not is_named or (given and not pasting.is_pasted_function(given)):
+            continue
+        edit.before(top, f"{name}.__getitems__ = {edit.recipe(_RECIPE, top)}")
+        if evidence.program.mentions("collate_fn"):
+            edit.require(unknown("a `collate_fn` would get copies of the rows, and may change them in place"))
+        fix = edit.fix(
+            "Pick each batch by one tensor of indices.", live=partial(_give, kind, evidence.namespace)
+        )
+        cause = (
+            f"`{tree.brief(loop.iter, 40)}` takes samples one by one from a `{kind.__name__}` on the device. Their "
+            "offsets become part of the graph, so each batch compiles."
+        )
+        yield evidence.finding(loop.iter, "Samples on the device compile for every batch", cause, fix)
+
+
+def _give(kind: Any, namespace: dict[str, Any] | None) -> Undo | None:
+    if "__getitems__" in vars(kind):
+        return None
+    kind.__getitems__ = recipe_object(_RECIPE, namespace)
+    return partial(delattr, kind, "__getitems__")
+
+
+def _kinds(evidence: Evidence, iterable: ast.expr) -> Iterator[type]:
+    """The classes of the data sets in a loop's header that give rows of tensors on the device."""
+    for node in tree.walk(iterable):
+        called = evidence.program.called(node)
+        if called == _DATA + "TensorDataset" and isinstance(node, ast.Call):
+            on_device = any(placement.on_device(evidence, part).is_yes for part in node.args)
+            yield from [objects.lookup(called)] * on_device
+        data = evidence.value(node)
+        is_loaded = objects.is_instance(data, _DATA + "DataLoader")
+        if is_loaded or evidence.program.called(tree.parent(node)) == _DATA + "DataLoader":
+            while objects.is_instance(data, _DATA + "DataLoader", _DATA + "Subset"):
+                data = data.dataset
+            sources = list(_sources(evidence, data))
+            if all(map(objects.is_tensor, sources)) and any(tensor.is_xla for tensor in sources):
+                yield type(data)
+
+
+def _sources(evidence: Evidence, data: Any) -> Iterator[Any]:
+    """What each part of a sample is a row of. None for a part that is anything else."""
+    if type(data) is objects.lookup(_DATA + "TensorDataset"):
+        yield from data.tensors
+        return
+    method = evidence.definition(vars(type(data)).get("__getitem__"))
+    if not isinstance(method, ast.FunctionDef) or len(method.args.args) != 2 or method.decorator_list:
+        return
+    *steps, last = method.body[ast.get_docstring(method) is not None :] or method.body
+    if not isinstance(last, ast.Return) or not all(isinstance(step, ast.Assign) for step in steps):
+        return
+    (owner, index), rows = (parameter.arg for parameter in method.args.args), set[str]()
+    for statement in (*steps, last):
+        value = getattr(statement, "value", None)
+        is_record = isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys)
+        parts: Any = getattr(value, "values" if is_record else "elts", [value])
+        for part in parts:
+            while tree.method_name(part) in _EACH_ELEMENT and index not in _names(part.args + part.keywords):
+                part = tree.receiver(part)
+            if not (isinstance(part, ast.Name) and part.id in rows):
+                yield _row_of(part, owner, index, data)
+        targets = [
+            t for target in getattr(statement, "targets", ()) for t in getattr(target, "elts", [target])
+        ]
+        if not all(isinstance(target, ast.Name) and target.id not in (owner, index) for target in targets):
+            yield None
+        rows |= _names(targets)
+
+
+def _names(nodes: list[Any]) -> set[str]:
+    return {name.id for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+
+def _row_of(node: ast.AST | None, owner: str, index: str, data: Any) -> Any:
+    """The live `self.x` of `self.x[i]`, or of `self.x[i, :]`."""
+    if not (isinstance(node, ast.Subscript) and isinstance(node.value, ast.Attribute)):
+        return None
+    first, *rest = map(tree.text, getattr(node.slice, "elts", None) or [node.slice])
+    is_row = tree.text(node.value.value) == owner and first == index and set(rest) <= {":", "..."}
+    return getattr(data, "__dict__", {}).get(node.value.attr) if is_row else None
