@@ -103,9 +103,8 @@ def note_copies(evidence: Evidence, is_added: Callable[[ast.Call], bool]) -> Non
         if host is None or not (sharers := on_device[getattr(transfer.device(), "_cdata", 0)]):
             continue
         place = host.data_ptr() + offset * dtype.itemsize, shape, tuple(n * dtype.itemsize for n in strides)
-        here = [copy for copy in on_host if copy.layout == place] or [
-            c for c in on_host if _meet(c.layout, place)
-        ]
+        here = [copy for copy in on_host if copy.layout == place]
+        here = here or [copy for copy in on_host if _meet(copy.layout, place)]
         there = [Copy(*entry, place) for entry in sharers if elements(entry[0]) == transfer.on_device]
         if here:
             _join(here + (there or [Copy(*entry, _UNKNOWN) for entry in sharers]))
@@ -163,7 +162,7 @@ def covers(whole: Copy, part: Copy) -> bool:
 def _join(group: list[Copy]) -> None:
     """A second model may be made from the same variable."""
     new = {(id(copy.value), id(copy.layer), copy.slot) for copy in group}
-    for earlier in groups():
+    for earlier in _alive():
         if others := [copy for copy in earlier if (id(copy.value), id(copy.layer), copy.slot) not in new]:
             if len(others) == len(earlier):
                 continue
@@ -172,7 +171,12 @@ def _join(group: list[Copy]) -> None:
     _groups.append(group)
 
 
-def groups() -> list[list[Copy]]:
+def has_groups() -> bool:
+    """A quick test, which may count some that are gone."""
+    return bool(_groups)
+
+
+def _alive() -> list[list[Copy]]:
     for group in _groups:
         group[:] = [copy for copy in group if copy.value is not None]
     _groups[:] = [group for group in _groups if len(group) > 1]
@@ -191,7 +195,7 @@ def target_of(write: Effect) -> ast.AST:
 
 def _candidates(group: list[Copy], target: Any) -> list[Copy]:
     """By the source, `w.cpu()` may be `w`. A live target says which of the two it is, or on which side."""
-    if not objects.is_instance(target, "torch.Tensor", "numpy.ndarray"):
+    if not holders.is_data(target):
         return group
     memory, is_xla = frozenset(known.memory_of(target)), getattr(target, "is_xla", False)
     same = [copy for copy in group if known.overlap(memory, copy.memory)]
@@ -205,7 +209,7 @@ def rebound_in(statement: ast.stmt) -> set[str]:
 
 def changes(evidence: Evidence, statement: ast.stmt, writes: list[Effect]) -> Iterator[Change]:
     targets = {w: evidence.value(target_of(w)) for w in writes if tree.contains(statement, w.node)}
-    for group in groups():
+    for group in _alive():
         reaching: dict[Copy, list[Effect]] = {copy: [] for copy in group}
         for write in writes:
             for copy in (c for c in _candidates(group, targets.get(write)) if c.is_changed_by(write)):

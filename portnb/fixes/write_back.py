@@ -6,7 +6,7 @@ import ast
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from portnb.facts import effects, parted
 from portnb.facts import values as known
@@ -15,11 +15,14 @@ from portnb.fixes.editor import Editor
 from portnb.live import objects
 from portnb.source import tree
 
+_MOST_LINES = 32
 _REMARK = "  # they are two copies since the port"
 
 
-def add(edit: Editor, changes: Iterable[parted.Change]) -> list[parted.Change]:
+def add(edit: Editor, changes: list[parted.Change]) -> list[parted.Change]:
     """Below the running statement of the cell, unless they are there. Returns those that cannot be in time."""
+    if len(changes) > _MOST_LINES:
+        return changes
     lines, left = defaultdict[ast.stmt, list[str]](list), []
     for change in changes:
         code = next(_copies(edit, change), "")

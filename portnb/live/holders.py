@@ -26,7 +26,7 @@ def held(value: Any) -> Iterator[Any]:
 
     Those in a module's own slots or in an optimizer are left out.
     """
-    return filter(_is_data, _within(value))
+    return filter(is_data, _within(value))
 
 
 def refers_to(value: Any, tensors: Iterable[Any]) -> bool:
@@ -44,7 +44,7 @@ def _within(value: Any, depth: int = 6) -> Iterator[Any]:
         level = list(itertools.islice((part for item in level for part in _referents(item)), _MOST))
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     return objects.is_instance(value, "torch.Tensor", "numpy.ndarray")
 
 
@@ -54,7 +54,7 @@ def _referents(value: Any) -> list[Any]:
         return list(vars(value).values())
     if issubclass(kind, weakref.ref):
         return [weakref.ref.__call__(value)]
-    if issubclass(kind, _ENDS) or _is_data(value) or objects.is_optimizer(value):
+    if issubclass(kind, _ENDS) or is_data(value) or objects.is_optimizer(value):
         return []
     if kind is types.FunctionType:
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]

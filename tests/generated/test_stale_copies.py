@@ -144,6 +144,11 @@ STOPPED = {
         "LOOP\n---\nfor p in model.parameters():\n    g = p.grad.cpu().numpy()\n    g[g < 0] = 0\nopt.step()",
         {},
     ),
+    "too many to write out": (
+        "kept = []\nfor x, y in batches * 11:\n    STEP\n    kept.append(model(x).detach())\n"
+        "arrays = [out.numpy() for out in kept]\n---\nfor a in arrays: a *= 2\nprint(sum(kept).sum().item())",
+        {},
+    ),
     "a flat array": (f"LOOP\n---\n{ARRAY}.ravel()\n---\nw[0] = 0", {}),
     "by a lambda": ("train = lambda: (mask.mul_(0.9), model(batches[0][0]))\nLOOP\ntrain()", {}),
     "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),

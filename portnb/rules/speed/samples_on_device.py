@@ -29,17 +29,20 @@ from portnb.source.program import Program
 
 SOURCES = ("https://docs.pytorch.org/docs/stable/data.html#torch.utils.data.Dataset",)
 _RECIPE, _DATA = "shapes.rows_at_once", "torch.utils.data."
-_EACH_ELEMENT = ("float", "long", "clone", "detach", "to")
+_CASTS = ("float", "long", "clone", "detach", "to")
 
 
-def _loops(program: Program) -> list[ast.For]:
-    return program.nodes(ast.For) if program.mentions("Loader") else []
+def _iterables(program: Program) -> list[ast.expr]:
+    if not program.mentions("Loader"):
+        return []
+    loops: list[Any] = [*program.nodes(ast.For), *program.nodes(ast.comprehension)]
+    return [*(loop.iter for loop in loops), *program.calls("iter")]
 
 
-@on_reach(_loops, times=3)
-def about_to_load(evidence: Evidence, loop: ast.For) -> Findings:
+@on_reach(_iterables)
+def about_to_load(evidence: Evidence, iterable: ast.expr) -> Findings:
     top = tree.top_statement(evidence.stack[0].statement)
-    for kind in dict.fromkeys(_kinds(evidence, loop.iter)):
+    for kind in dict.fromkeys(_kinds(evidence, iterable)):
         is_torchs = kind is objects.lookup(_DATA + "TensorDataset")
         is_named = is_torchs or (evidence.namespace or {}).get(kind.__name__) is kind
         edit, given = Editor(evidence), getattr(kind, "__getitems__", None)
@@ -55,10 +58,10 @@ def about_to_load(evidence: Evidence, loop: ast.For) -> Findings:
             "Pick each batch by one tensor of indices.", live=partial(_give, kind, evidence.namespace)
         )
         cause = (
-            f"`{tree.brief(loop.iter, 40)}` takes samples one by one from a `{kind.__name__}` on the device. Their "
+            f"`{tree.brief(iterable, 40)}` takes samples one by one from a `{kind.__name__}` on the device. Their "
             "offsets become part of the graph, so each batch compiles."
         )
-        yield evidence.finding(loop.iter, "Samples on the device compile for every batch", cause, fix)
+        yield evidence.finding(iterable, "Samples on the device compile for every batch", cause, fix)
 
 
 def _give(kind: Any, namespace: dict[str, Any] | None) -> Undo | None:
@@ -69,13 +72,14 @@ def _give(kind: Any, namespace: dict[str, Any] | None) -> Undo | None:
 
 
 def _kinds(evidence: Evidence, iterable: ast.expr) -> Iterator[type]:
-    """The classes of the data sets in a loop's header that give rows of tensors on the device."""
+    """The classes of the data sets in an expression that give rows of tensors on the device."""
     for node in tree.walk(iterable):
         called = evidence.program.called(node)
         if called == _DATA + "TensorDataset" and isinstance(node, ast.Call):
             on_device = any(placement.on_device(evidence, part).is_yes for part in node.args)
             yield from [objects.lookup(called)] * on_device
         data = evidence.value(node)
+        data = data.iterable if objects.is_instance(data, "tqdm.tqdm") else data
         is_loaded = objects.is_instance(data, _DATA + "DataLoader")
         if is_loaded or evidence.program.called(tree.parent(node)) == _DATA + "DataLoader":
             while objects.is_instance(data, _DATA + "DataLoader", _DATA + "Subset"):
@@ -102,8 +106,7 @@ def _sources(evidence: Evidence, data: Any) -> Iterator[Any]:
         is_record = isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys)
         parts: Any = getattr(value, "values" if is_record else "elts", [value])
         for part in parts:
-            while tree.method_name(part) in _EACH_ELEMENT and index not in _names(part.args + part.keywords):
-                part = tree.receiver(part)
+            part = _operand(part, index)
             if not (isinstance(part, ast.Name) and part.id in rows):
                 yield _row_of(part, owner, index, data)
         targets = [
@@ -112,6 +115,14 @@ def _sources(evidence: Evidence, data: Any) -> Iterator[Any]:
         if not all(isinstance(target, ast.Name) and target.id not in (owner, index) for target in targets):
             yield None
         rows |= _names(targets)
+
+
+def _operand(node: Any, index: str) -> Any:
+    """`x` of `x.float() / 255`, which treats each element alike."""
+    if isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant):
+        return _operand(node.left, index)
+    is_cast = tree.method_name(node) in _CASTS and index not in _names(node.args + node.keywords)
+    return _operand(tree.receiver(node), index) if is_cast else node
 
 
 def _names(nodes: list[Any]) -> set[str]:

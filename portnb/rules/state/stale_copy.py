@@ -8,8 +8,8 @@ cell is passed on:
     +model.mask.data[...] = mask.data  # they are two copies since the port
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
-in time: the same call goes on to read the other copy, that is only a part, or the top level has no name for it.
-It misses a change in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
+in time: the same call goes on to read the other copy, that is only a part, the top level has no name for it, or
+there are over 32. It misses a change in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
 """
 
 from __future__ import annotations
@@ -64,19 +64,21 @@ def _is_write(effect: Effect) -> bool:
 @on_reach(_statements)
 def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
     _note_copies(evidence)
-    if not parted.groups() or write_back.is_one(statement):
+    if (
+        not parted.has_groups()
+        or write_back.is_one(statement)
+        or not (writes := _writes(evidence, statement))
+    ):
         return
-    edit, changes = Editor(evidence), list(parted.changes(evidence, statement, _writes(evidence, statement)))
+    edit, changes = Editor(evidence), list(parted.changes(evidence, statement, writes))
     left = write_back.add(edit, changes)
     if edit.edits:
         cause = _cause(evidence, statement, next(change for change in changes if change not in left))
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
     imminent = [change for change in left if _is_about_to_happen(evidence, statement, change)]
-    needs = [_is_needed(evidence, change.stale) for change in imminent]
-    if any(need is not False for need in needs):
-        cause = _cause(evidence, statement, imminent[needs.index(True if True in needs else None)])
-        finding = evidence.finding(statement, _TITLE, f"{cause} Keep one, or make the other a clone.")
-        yield replace(finding, halts=True in needs)
+    if imminent and (is_needed := _is_needed(evidence, [c for i in imminent for c in i.stale])) is not False:
+        cause = f"{_cause(evidence, statement, imminent[0])} Keep one, or make the other a clone."
+        yield replace(evidence.finding(statement, _TITLE, cause), halts=bool(is_needed))
 
 
 def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> str:
@@ -90,11 +92,8 @@ def _is_about_to_happen(evidence: Evidence, statement: ast.stmt, change: parted.
     varying = {name for loop in tree.loops_around(statement) for name in parted.rebound_in(loop)}
     for target in () if change.is_unlikely else map(parted.target_of, own):
         is_fixed = varying.isdisjoint(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
-        if not (
-            is_fixed and objects.is_instance(value := evidence.value(target), "torch.Tensor", "numpy.ndarray")
-        ):
-            return True
-        if known.overlap(frozenset(known.memory_of(value)), change.changed[0].memory):
+        is_known = is_fixed and holders.is_data(value := evidence.value(target))
+        if not is_known or known.overlap(frozenset(known.memory_of(value)), change.changed[0].memory):
             return True
     return False
 

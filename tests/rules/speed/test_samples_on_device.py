@@ -41,10 +41,11 @@ def loop(data="Rows()", body="return self.x[i], self.y[i]", inline=False, more="
         loop("TensorDataset(X[8:], Y.cpu()[8:])"),
         loop("Subset(random_split(TensorDataset(X, Y), [56, 8], order)[0], torch.arange(48))"),
         loop(),
-        loop(body="x, y = self.x[i, :].float(), self.y[i]\nreturn [x, y.long()]"),
+        loop().replace("for batch in loaders['train']", "rest = iter(loaders['train'])\nfor batch in rest"),
+        loop(body="x, y = self.x[i, :].float() / 2, self.y[i]\nreturn [x, y.long()]"),
         loop(body='"""A sample."""\nreturn {"x": self.x[i], "y": self.y[i]}'),
     ],
-    ids=["tensors", "inline", "views", "subsets", "a class", "in steps", "a dict"],
+    ids=["tensors", "inline", "views", "subsets", "a class", "an iterator", "in steps", "a dict"],
 )
 def test_one_graph_serves_every_batch(port, cell):
     ported = port(cell)
