@@ -27,6 +27,16 @@ def cells(text):
 
 
 REPAIRED = {
+    "a helper that a later cell gives a list as its index": """
+        def part(which, guess, wanted): return (guess[which] - wanted[which]).pow(2).mean()
+        CHOOSE
+        model.to(device)
+        x, y = batches[0]
+        x = x.to(device)
+        first = part(x[:, 0] > 0, model(x), y).item()
+        ---
+        second = part([3, 3], model(x), y.to(device)).item()
+    """,
     "a device that is chosen by names from a `*` import": """
         from torch.cuda import *
         from torch.optim import *

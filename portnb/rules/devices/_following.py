@@ -38,7 +38,9 @@ class FollowingEditor(DeviceEditor):
             names = [name for name in names if scopes.local_bindings(name, at)]
         at_hand = {name: site.variables.get(name) for name in names} if site else {}
         placed = {name: value for name, value in at_hand.items() if objects.devices_of(value) == {"xla"}}
-        for name in [getattr(self._anchor, "id", ""), *parameters]:
+        # Another call may give a list or a number as an index, so those come last.
+        indices = {tree.text(node.slice) for node in tree.walk(function) if isinstance(node, ast.Subscript)}
+        for name in sorted([getattr(self._anchor, "id", ""), *parameters], key=indices.__contains__):
             if objects.is_tensor(placed.get(name)):
                 return f"{name}.device"
         if in_module and parameters:
