@@ -30,7 +30,8 @@ REPAIRED = {
     "a helper that a later cell gives a list as its index": """
         def part(which, guess, wanted): return (guess[which] - wanted[which]).pow(2).mean()
         CHOOSE
-        model.to(device)
+        BUILD
+        LOOP
         x, y = batches[0]
         x = x.to(device)
         first = part(x[:, 0] > 0, model(x), y).item()
