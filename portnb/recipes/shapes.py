@@ -128,9 +128,15 @@ def paste_box(target: typing.Any, box: tuple, source: typing.Any, source_box: tu
 
 def rows_at_once(dataset: typing.Any, indices: list[int]) -> list:
     """The samples of a batch, picked by one tensor of indices. XLA takes that as data, and compiles once."""
+    import sys
+    import traceback
+
+    # They are copies. Any `collate_fn` but the default one may write to its samples, and so gets the views.
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "fetch")
+    collate = next((getattr(frame.f_locals.get("self"), "collate_fn", None) for frame in callers), None)
+    is_plain = collate is torch.utils.data.default_collate and "__getitems__" in vars(type(dataset))
     tensors = [*vars(dataset).values(), *vars(dataset).get("tensors", ())]
-    is_subclass = "__getitems__" not in vars(type(dataset))
-    if is_subclass or not any(getattr(tensor, "is_xla", False) for tensor in tensors):
+    if not is_plain or not any(getattr(tensor, "is_xla", False) for tensor in tensors):
         return [dataset[index] for index in indices]
     dataset[max(indices)]  # raises if it is out of range, which a tensor of indices does not on XLA
     parts, layout = torch.utils._pytree.tree_flatten(dataset[torch.tensor(indices, device="cpu")])

@@ -7,8 +7,8 @@ the pasted one picks the rows by a tensor of indices.
      for x, y in DataLoader(TensorDataset(inputs.to(device), labels.to(device)), 64, shuffle=True):
 
 The fix is safe: the batches are the same, in the same order. It is for `TensorDataset`, and for a class of yours whose
-`__getitem__` only returns rows of its tensors. Subclasses, and data on the CPU, are read as before. In a notebook
-with a `collate_fn` it is offered. Any other data set is best kept on the CPU, with each batch moved.
+`__getitem__` only returns rows of its tensors. Subclasses, data on the CPU and loaders with a `collate_fn` of their
+own are read as before. Any other data set is best kept on the CPU, with each batch moved.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from functools import partial
 from typing import Any
 
 from portnb.facts import placement
-from portnb.facts.answer import unknown
 from portnb.fixes.reclassing import recipe_object
 from portnb.live import objects
 from portnb.model import Undo
@@ -52,8 +51,6 @@ def about_to_load(evidence: Evidence, iterable: ast.expr) -> Findings:
         if is_written or not is_named or (given and not pasting.is_pasted_function(given)):
             continue
         edit.before(top, f"{name}.__getitems__ = {edit.recipe(_RECIPE, top)}")
-        if evidence.program.mentions("collate_fn"):
-            edit.require(unknown("a `collate_fn` would get copies of the rows, and may change them in place"))
         fix = edit.fix(
             "Pick each batch by one tensor of indices.", live=partial(_give, kind, evidence.namespace)
         )
@@ -75,12 +72,16 @@ def _kinds(evidence: Evidence, iterable: ast.expr) -> Iterator[type]:
     """The classes of the data sets in an expression that give rows of tensors on the device."""
     for node in tree.walk(iterable):
         called = evidence.program.called(node)
+        if called == _DATA + "DataLoader" and tree.argument(node, 6, "collate_fn"):  # type: ignore[arg-type]
+            return
         if called == _DATA + "TensorDataset" and isinstance(node, ast.Call):
             on_device = any(placement.on_device(evidence, part).is_yes for part in node.args)
             yield from [objects.lookup(called)] * on_device
         data = evidence.value(node)
         data = data.iterable if objects.is_instance(data, "tqdm.tqdm") else data
         is_loaded = objects.is_instance(data, _DATA + "DataLoader")
+        if is_loaded and data.collate_fn is not objects.lookup(_DATA + "default_collate"):
+            continue
         if is_loaded or evidence.program.called(tree.parent(node)) == _DATA + "DataLoader":
             while objects.is_instance(data, _DATA + "DataLoader", _DATA + "Subset"):
                 data = data.dataset

@@ -82,6 +82,15 @@ def test_a_later_subclass_gets_its_samples_one_by_one_and_a_bad_index_still_rais
     assert "IndexError" in xla.attempt("list(DataLoader(Rows(), 2, sampler=[0, 64]))").error
 
 
+def test_a_later_collate_fn_still_writes_to_the_data(xla):
+    xla.port(loop("TensorDataset(X, Y)"))
+    xla.run("""
+        before = X.cpu()
+        list(DataLoader(TensorDataset(X, Y), 8, False, None, None, 0, lambda rows: [x.mul_(2) for x, _ in rows]))
+        assert X.cpu().equal(before * 2)
+    """)
+
+
 def test_a_cell_that_is_run_again_keeps_the_fix_and_undo_takes_it_back(xla):
     cell = loop("TensorDataset(X, Y)")
     xla.port(cell)
