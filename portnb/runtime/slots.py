@@ -270,9 +270,9 @@ class Runtime:
     def moving(self, number: int, index: int, value: Any) -> Any:
         if not hasattr(type(value), "register_module"):  # a quick test for a module, since most are tensors
             self._thread.source = value
-        elif (call := parts.moves((slot := self.slots[number]).compiled)[index]) in parts.operands(
-            slot.compiled
-        ):
+            return value
+        slot = self.slots[number]
+        if (call := parts.moves(slot.compiled)[index]) in parts.operands(slot.compiled):
             self._tell("moving", slot, sys._getframe(1), call, value)
         return value
 

@@ -327,8 +327,12 @@ class Program:
         """The bindings that `from helper import *` gives to a name that nothing else binds."""
         if self.bindings(name, at) or scopes.local_bindings(name, at):
             return []
-        stars = (scopes.imported(b) for b in self.bindings("*", at) if isinstance(b, ast.alias))
-        return next(filter(None, (self.member(star.removesuffix("*") + name) for star in stars)), [])
+        return next(filter(None, (self.member(f"{module}.{name}") for module in self._stars(at))), [])
+
+    def _stars(self, at: ast.AST) -> list[str]:
+        """The modules of the `*` imports that have run by then, latest first."""
+        aliases = (binding for binding in self.bindings("*", at) if isinstance(binding, ast.alias))
+        return [scopes.imported(alias).rpartition(".")[0] for alias in aliases]
 
     def meaning(self, name: str, at: ast.AST) -> str:
         """The dotted name that a plain name stands for at a place."""
@@ -336,10 +340,8 @@ class Program:
         if not found:
             if scopes.local_bindings(name, at):
                 return ""
-            stars = (scopes.imported(b) for b in self.bindings("*", at) if isinstance(b, ast.alias))
-            return next(filter(None, (_exported(star[:-2], name) for star in stars)), "") or self._unbound(
-                name
-            )
+            exported = (_exported(module, name) for module in self._stars(at))
+            return next(filter(None, exported), "") or self._unbound(name)
         for binding in found:
             if isinstance(binding, ast.alias):
                 return scopes.imported(binding)
