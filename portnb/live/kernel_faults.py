@@ -84,6 +84,11 @@ def _ignores_an_argument(op: str, *args: Any) -> bool:
     return on_cpu == [False, False, True] or (op.startswith("clamp") and on_cpu == [False, True, False])
 
 
+def is_mixed_result(x: Any) -> bool:
+    """On the CPU by its `device`, but in the wrapper that XLA's tensors have."""
+    return type(x) is lookup("torch.Tensor") and x.is_cpu and lookup("torch._is_functional_tensor")(x)
+
+
 def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     if op.startswith("addc"):
         return not _is_fraction(args[1]) and value % 1 != 0
@@ -178,7 +183,7 @@ def _mistakes_indices(op: str, x: Any, *args: Any, **_: Any) -> bool:
 
 
 def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> bool:
-    tensors = given if isinstance(given, list) else [given]
+    tensors = filter(is_tensor, given) if isinstance(given, list) else [given]
     return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
 
 
@@ -198,6 +203,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_smooth_l1_gradient": lambda op, *args: True,
     "correct_resampling": _has_an_odd_option,
     "correct_devices": _ignores_an_argument,
+    "correct_mixed_results": lambda op, x: is_mixed_result(x),
     "correct_copy": lambda op, x, source, *_: _is_broadcast_across(x, source),
     "correct_promotion": _loses_a_fraction,
     "correct_cumsum": lambda op, x, *_, dtype=None: not (dtype or _is_fraction(x)) and x.element_size() < 4,

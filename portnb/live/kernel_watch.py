@@ -17,6 +17,7 @@ from portnb.live.objects import lookup
 _SAMPLERS = ("bernoulli", "multinomial", "native_dropout", "normal", "randperm")
 _FILLERS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _FACTORIES = ("rand", "randn", "randint", "rand_like", "randn_like", "randint_like")
+_READS = {"aten::resolve_conj": "AutogradCPU", "aten::resolve_neg": "Functionalize"}  # which `numpy()` calls
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
 
@@ -52,9 +53,10 @@ def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
         return keys.XLA, partial(op._op_dk, keys.CompositeExplicitAutograd)
     if op.name() == "aten::_to_cpu":
         return keys.BackendSelect, lambda xs: op._op_dk(
-            keys.XLA if any(x.is_xla for x in xs) else keys.CompositeImplicitAutograd, xs
+            keys.XLA if any(getattr(x, "is_xla", False) for x in xs) else keys.CompositeImplicitAutograd,
+            _recipes().as_tensors(xs),
         )
-    return keys.AutogradXLA, _recipes().original_of(op)
+    return getattr(keys, _READS.get(op.name(), "AutogradXLA")), _recipes().original_of(op)
 
 
 def _register(name: str) -> None:

@@ -117,6 +117,20 @@ def correct_devices() -> None:
         register_for_xla(op, moved)
 
 
+def correct_mixed_results() -> None:
+    """Given tensors on the CPU and on XLA, some ops return a wrapper whose `numpy()` is garbage. This unwraps it."""
+
+    def unwrapped(original: typing.Callable, x: torch.Tensor) -> torch.Tensor:
+        if type(x) is torch.Tensor and x.is_cpu and torch._is_functional_tensor(x):
+            torch._sync(x)
+            x = torch._from_functional_tensor(x).cpu()
+        return original(x)
+
+    # `numpy()` and `tolist()` call both. Under `inference_mode` only the second is heard.
+    register_for_xla(torch.ops.aten.resolve_conj.default, unwrapped, "AutogradCPU")
+    register_for_xla(torch.ops.aten.resolve_neg.default, unwrapped, "Functionalize")
+
+
 def correct_copy() -> None:
     """Between the CPU and XLA, `copy_` does not broadcast: the target takes the source's shape. This expands it."""
 
@@ -385,6 +399,15 @@ def correct_complex() -> None:
     register_for_xla(torch.ops.aten.sigmoid_backward.default, backward)
 
 
+def as_tensors(operands: list[typing.Any]) -> list[torch.Tensor]:
+    """A kernel in Python gets the `2` of `copysign(x, 2)` as a number, and has to give a tensor back."""
+    tensors = list(filter(torch.is_tensor, operands))
+    return [
+        n if torch.is_tensor(n) else torch.tensor(n, dtype=torch.result_type(tensors[0], n), device="cpu")
+        for n in operands
+    ]
+
+
 def correct_complex128() -> None:
     """complex128 loses its imaginary part on the way to the CPU, where an FFT runs too. This sends real pairs."""
 
@@ -398,7 +421,9 @@ def correct_complex128() -> None:
     register_for_xla(torch.ops.aten._to_copy.default, convert)
     # Each op that XLA leaves to the CPU calls this one, below autograd.
     register_for_xla(
-        torch.ops.aten._to_cpu.default, lambda _, xs: [fetched(x).cpu() for x in xs], "BackendSelect"
+        torch.ops.aten._to_cpu.default,
+        lambda _, xs: [fetched(x).cpu() for x in as_tensors(xs)],
+        "BackendSelect",
     )
 
 

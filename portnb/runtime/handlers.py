@@ -13,10 +13,11 @@ from portnb.live.peek import MISSING, builtin, peek
 from portnb.runtime.compiler import Compiler
 from portnb.source import flow, tree
 from portnb.source.program import Program
+from portnb.targets import xla
 
 _PLACEMENT = re.compile(
-    r"XLA tensor|XLA\w+Type|convert xla|from the '\w*XLA' backend|unallocated storage|the same device|xtensor"
-    r"|indices should be either on cpu|incompatible tensor type|but got.*xla|version_counter for inference"
+    rf"{xla.MIXED_DEVICES}|XLA tensor|XLA\w+Type|convert xla|from the '\w*XLA' backend|xtensor"
+    r"|incompatible tensor type|but (got.*|device type: )xla|version_counter for inference"
 )
 _NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
 

@@ -14,6 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+MIXED_DEVICES = (  # how ops say that one of their tensors is on the CPU
+    r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
+    r"|Input type \(XLA.*and weight type|unallocated storage|the same device|Check failed: xtensor"
+    r"|indices should be either on cpu|Expected tensor to have \S+ Device|mutating a non-functional tensor"
+    r"|attribute 'device' do not match|expected TensorOptions\(.*device=xla.*got TensorOptions\(.*device=cpu"
+)
 TESTED = ("2.9.0", "2.8.0")  # Colab's, and Kaggle's
 OUT_OF_MEMORY = r"RESOURCE_EXHAUSTED|Out of memory allocating \d+ bytes|out of memory in memory space"
 # A step runs after its sync has returned, and its error is raised once, to whoever reads next. The errors that

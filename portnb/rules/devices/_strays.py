@@ -56,13 +56,13 @@ def _parts(evidence: Evidence, node: ast.AST) -> Iterator[ast.expr]:
         stored = getattr(tree.statement_of(node), "value", None) if isinstance(node.ctx, ast.Store) else None
         parts = [node.value, node.slice, *filter(None, [stored])]
     for part in parts:
-        yield from _unpacked(part)
+        yield from unpacked(part)
 
 
-def _unpacked(node: ast.expr) -> Iterator[ast.expr]:
+def unpacked(node: ast.expr) -> Iterator[ast.expr]:
     if isinstance(node, (ast.List, ast.Tuple, ast.Dict)):
         for item in node.values if isinstance(node, ast.Dict) else node.elts:
-            yield from _unpacked(item)
+            yield from unpacked(item)
     else:
         yield node.value if isinstance(node, ast.Starred) else node
 
@@ -80,7 +80,7 @@ def on_cpu(evidence: Evidence, found: list[Operand]) -> list[Operand]:
     if not any("xla" in operand.devices for operand in found):
         return []
     strays = [operand for operand in found if "cpu" in operand.devices]
-    if sized := [s for s in strays if any(tensor.dim() for tensor in objects.tensors_in(s.value))]:
+    if sized := [s for s in strays if any(t.is_cpu and t.dim() for t in objects.tensors_in(s.value))]:
         return sized
     unknown = [operand for operand in found if not operand.devices]
     direct = not evidence.error or not evidence.library_calls()

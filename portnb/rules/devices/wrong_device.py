@@ -28,7 +28,7 @@ from typing import Any
 from portnb.facts import effects, library, placement
 from portnb.fixes import copies
 from portnb.fixes.device_variable import DeviceEditor
-from portnb.live import moves, objects
+from portnb.live import autograd_trail, moves, objects
 from portnb.model import Fix
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach
 from portnb.rules.devices import _strays
@@ -37,12 +37,7 @@ from portnb.source import flow, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
-_MIXED = (
-    r"Expected XLA tensor|not an XLA tensor|to be XLA tensors|Input type \(.*\) and weight type \(.*XLA"
-    r"|Input type \(XLA.*and weight type|tensor with unallocated storage|tensors are not at the same device"
-    r"|indices should be either on cpu|Expected all tensors to be on the same device|Check failed: xtensor"
-    rf"|{library.FAILED_COPY_BACK}"
-)
+_MIXED = rf"{xla.MIXED_DEVICES}|{library.FAILED_COPY_BACK}"
 _SET_DATA = r"set_data\(tensor\).*incompatible tensor type|attempting to assign a gradient with device type"
 _GRADIENT = r"invalid gradient at index \d+ - expected (device|type).*(cpu.*but got.*xla|xla.*but got.*cpu)"
 MESSAGES = (_MIXED, _SET_DATA, _GRADIENT)
@@ -50,6 +45,7 @@ SIGN = "Printing `.device` of each operand of the failing line shows `cpu` for o
 SOURCES = ("https://github.com/pytorch/xla/issues/3108", "https://github.com/pytorch/xla/issues/3226")
 _LOSS = re.compile(r"torch\.nn\.(\w+Loss|functional\.\w*(cross_entropy|_loss)\w*)")
 _LEARNS = re.compile(r"requires_grad|Parameter\(")
+_CONVOLUTION = "torch.nn.modules.conv._ConvNd"
 _WEIGHTS = ("weight", "pos_weight")
 _TITLE = "A tensor is on the wrong device"
 
@@ -91,8 +87,10 @@ def _is_a_parameter(evidence: Evidence, name: Any) -> bool:
 
 
 def _model_calls(program: Program) -> list[ast.Call]:
-    """The calls of a variable, which may hold a model, that their statement is sure to make."""
-    calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, ast.Name))
+    """The calls of what may be a model that their statement is sure to make."""
+    forms = (ast.Name, ast.Subscript, ast.Attribute) if program.mentions("Conv") else ast.Name
+    calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, forms))
+    calls = (call for call in calls if getattr(tree.root_name(call.func), "id", "self") != "self")
     certain = (c for c in calls if isinstance(tree.enclosing(c, (ast.stmt, ast.IfExp, ast.BoolOp)), ast.stmt))
     return [
         c
@@ -103,8 +101,9 @@ def _model_calls(program: Program) -> list[ast.Call]:
 
 @on_reach(_model_calls, after="no-device")
 def input_of_a_model(evidence: Evidence, call: ast.Call) -> Findings:
-    """Before it fails, since trying again would repeat a hook or a property, or lose an iterator's item."""
-    model, given = evidence.value(call.func), call.args[0]
+    """Before the call, where a retry would repeat a hook or lose an iterator's item, or a convolution not fail."""
+    model = evidence.value(tree.receiver(call) if tree.method_name(call) == "forward" else call.func)
+    given = call.args[0]
     if not objects.is_module(model) or objects.devices_of(model) != {"xla"}:
         return
     if "to" in map(tree.method_name, evidence.program.values(tree.root_name(given) or given)):
@@ -113,8 +112,10 @@ def input_of_a_model(evidence: Evidence, call: ast.Call) -> Findings:
     kinds = {found.kind for found in effects.values_of(evidence, given)}
     if not (kinds == {"tensor"} or (is_layer and value is MISSING)) or isinstance(given, ast.Starred):
         return
-    done = effects.of(evidence, tree.statement_of(call))
-    if not placement.on_device(evidence, given).is_no or effects.can_repeat(done).is_yes:
+    if not placement.on_device(evidence, given).is_no:
+        return
+    would_fail = not any(objects.is_instance(layer, _CONVOLUTION) for layer in model.modules())
+    if would_fail and effects.can_repeat(effects.of(evidence, tree.statement_of(call))).is_yes:
         return
     code = [evidence.definition(type(layer)) for layer in model.modules() if objects.is_users(type(layer))]
     if any(
@@ -266,6 +267,18 @@ def assigned_data(evidence: Evidence) -> Findings:
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Move the new values to its device first."))
 
 
+@on_reach(lambda program: program.calls("torch.nn.utils.vector_to_parameters"))
+def assigned_vector(evidence: Evidence, call: ast.Call) -> Findings:
+    """Before the call, which would use up its iterator of parameters."""
+    vector, weights = tree.argument(call, 0, "vec"), tree.argument(call, 1, "parameters")
+    if vector and weights and placement.on_device(evidence, vector).is_no:
+        relocation = Relocation(evidence)
+        if placement.on_device(evidence, weights).is_yes:
+            relocation.where_used(vector, evidence.value(vector))
+            cause = f"`{tree.brief(vector, 40)}` is on the CPU, and `{tree.brief(weights, 40)}` is on XLA."
+            yield evidence.finding(call, _TITLE, cause, _fix(relocation))
+
+
 def _learning_operands(program: Program) -> list[ast.expr]:
     parts = (part for node in program.nodes(ast.BinOp) for part in (node.left, node.right))
     return [part for part in parts if any(_LEARNS.search(tree.text(made)) for made in program.values(part))]
@@ -286,6 +299,25 @@ def learnable_operand(evidence: Evidence, node: ast.expr) -> Findings:
 
 
 @on_error(_GRADIENT)
+def given_gradient(evidence: Evidence) -> Findings:
+    """The one that a backward pass starts from, as in `grad_outputs=torch.ones(scores.size())`."""
+    call = evidence.site.node
+    output = autograd_trail.differentiated(evidence.program, call)
+    if not (isinstance(call, ast.Call) and output and objects.devices_of(evidence.value(output)) == {"xla"}):
+        return
+    places = {"torch.autograd.grad": (2, "grad_outputs"), "torch.autograd.backward": (1, "grad_tensors")}
+    given = tree.argument(call, *places.get(evidence.program.called(call), (0, "gradient")))
+    relocation = Relocation(evidence, output)
+    for part in _strays.unpacked(given) if given else ():
+        value = evidence.value(part)
+        if any(tensor.is_cpu and tensor.dim() for tensor in objects.tensors_in(value)):
+            relocation.move(part, value)
+    if given and (fix := _fix(relocation)):
+        cause = f"`{tree.brief(given, 40)}` is on the CPU, and `{tree.brief(output, 40)}` is on XLA."
+        yield evidence.finding(call, _TITLE, cause, fix)
+
+
+@on_error(_GRADIENT, phase="general")
 def learnable_tensor(evidence: Evidence) -> Findings:
     """`+ - * /` take a CPU tensor without complaint, and only its gradient has nowhere to go."""
     losses = [t for o in _strays.operands(evidence, evidence.site.node) for t in objects.tensors_in(o.value)]

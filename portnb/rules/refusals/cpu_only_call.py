@@ -2,11 +2,13 @@
 
     -labels = torch.LongTensor(predicted)
     +labels = predicted.long()
+    -start = torch.Tensor([[0]], device=device)
+    +start = torch.Tensor([[0]]).to(device)
     -parts = x.tensor_split(cuts)
     +parts = x.tensor_split(cuts.cpu())
     -model.share_memory()
 
-The first two fixes are safe: they give the same values. So is dropping `share_memory`, unless the code starts
+The first three fixes are safe: they give the same values. So is dropping `share_memory`, unless the code starts
 other processes. Then it is an offer, because they would not see each other's updates. `apply_`, `storage`,
 DLPack, nested tensors and quantized layers are named, with what to do instead.
 """
@@ -32,13 +34,13 @@ _CASTS = {
     "Byte": "byte",
 }
 _ADVICE = {
-    "apply_ is only implemented on CPU": (
+    "(apply|map2?)_ is only implemented on CPU": (
         "Write the function with tensor operations, or apply it to a `.cpu()` copy."
     ),
     r"set the storage of a tensor on device \"cpu\" to a storage on different device \"xla": (
         "An XLA tensor has no storage to read. Use a `.cpu()` copy."
     ),
-    "Unknown device type xla for Dlpack": "Hand over a `.cpu()` copy.",
+    "xla for Dlpack|Cannot pack tensors on xla|to dlpack an XLA": "Hand over a `.cpu()` copy.",
     "'QuantizedXLA' backend": ("Quantized layers run on the CPU. Quantize `copy.deepcopy(model).cpu()`."),
     r"storage_device\.is_cpu\(\).*NestedTensorImpl": "XLA has no nested tensors. Pad, and keep a mask.",
 }
@@ -54,6 +56,16 @@ def typed_constructor(evidence: Evidence) -> Findings:
         edit.replace(call, f"{tree.operand(call.args[0])}.{_CASTS[kind[1]]}()")
         cause = f"`{tree.brief(call.func)}` is a CPU type, and `{tree.brief(call.args[0])}` is on XLA."
         yield evidence.finding(call, _TITLE, cause, edit.fix("Set the dtype, and keep the device."))
+
+
+@on_error("legacy constructor expects device type: cpu but device type: xla")
+def constructor_with_a_device(evidence: Evidence) -> Findings:
+    call = evidence.site.node
+    if isinstance(call, ast.Call) and (word := tree.keyword(call, "device")):
+        (edit := Editor(evidence)).drop_arguments(call, word)
+        edit.append(call, f".to({tree.text(word.value)})")
+        cause = f"`{tree.brief(call.func)}` is a CPU type, and takes no other `device`."
+        yield evidence.finding(call, _TITLE, cause, edit.fix("Make it on the CPU, and move it."))
 
 
 @on_error("tensor_indices_or_sections to be on cpu")
