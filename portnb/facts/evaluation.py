@@ -329,7 +329,10 @@ class Evaluator:
             return self.returned(method, [self.values(node.slice, scope)], node)
         if isinstance(node.slice, ast.Slice) and owner.kind == "container":
             return fresh("container", node, known.contents(owner))
-        exact = peek.item(owner.live, tree.constant(node.slice, MISSING))
+        index = tree.constant(node.slice, MISSING)
+        if type(index) is int and -len(owner.slots) <= index < len(owner.slots):
+            return owner.slots[index]
+        exact = peek.item(owner.live, index)
         return self.items([owner], node) if exact is MISSING else merged([observed(exact), *owner.parts])
 
     def items(self, owners: Iterable[Value], at: ast.AST) -> Values:

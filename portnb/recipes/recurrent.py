@@ -40,13 +40,21 @@ def relu_step(carry: tuple, step: tuple) -> tuple:
 
 def over_time(step: typing.Callable, carry: tuple, x: torch.Tensor, real: torch.Tensor) -> tuple:
     """`scan` keeps the weights once for each time step, so a short or a very large layer is unrolled."""
+    import sys
+
+    import numpy
+
     if x.device.type == "xla" and len(x) >= 12 and len(x) * carry[0].numel() <= 1 << 28:
         tracked = torch.zeros((), device=x.device, requires_grad=True)  # `scan` wants a gradient for each
         # Also under `no_grad`: `scan` reuses the backward pass that it traced in a shape's first call.
         steps = (x + tracked).requires_grad_(), real
-        return torch_xla.experimental.scan.scan(
+        stream = None if "jax" in sys.modules else numpy.random.get_state()
+        result = torch_xla.experimental.scan.scan(
             step, tuple(part + tracked for part in carry), steps, is_fn_pure=True
         )
+        if stream and "jax" in sys.modules:
+            numpy.random.set_state(stream)  # `scan` has imported JAX, which draws from it
+        return result
     outputs = []
     for pair in zip(x, real, strict=True):
         carry, output = step(carry, pair)

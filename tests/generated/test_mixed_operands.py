@@ -66,6 +66,14 @@ for x, y in batches:
 average = torch.optim.swa_utils.AveragedModel(model)
 scores = average(batches[0][0]).detach()
 """,
+    "the first of a model's results, which also hold its input": """
+class Tracing(nn.Linear):
+    def forward(self, rows):
+        return F.linear(rows, self.weight), [rows]
+nets, probe = [Tracing(3, 2).to(device)], torch.ones(4, 3)
+firsts = [net(probe)[0] for net in nets]
+total = probe.data.numpy().sum() + firsts[0].data.numpy().sum()
+""",
     "a number among the operands, in a notebook that is watched for complex128": """
 before = torch.copysign(out, -2)
 spectrum = torch.fft.fft(out.double()).cpu().abs()

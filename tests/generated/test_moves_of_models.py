@@ -358,6 +358,22 @@ def test_a_gradient_that_a_move_in_the_step_would_split_is_only_offered():
     assert verdict.outcome == "unchanged" and "`penalty`" in verdict.runs["ported"].output
 
 
+def test_a_scanned_layer_leaves_the_stream_of_numpy_alone():
+    """torch-xla's `scan` imports JAX where that is installed, and the import draws from the stream."""
+    verdict = judge(
+        cells("""
+            np.random.seed(0)
+            model = nn.RNN(3, 2)
+            BUILD
+            for _ in range(4):
+                rows = torch.from_numpy(np.random.rand(40, 1, 3)).float()
+                opt.zero_grad(); model(rows)[0].pow(2).mean().backward(); opt.step()
+        """)
+    )
+    assert verdict.outcome == "repaired", verdict.detail
+    assert "scanned(" in "".join(verdict.runs["ported"].sources)
+
+
 def test_a_model_that_no_optimizer_holds_stays_on_the_cpu():
     start = "x = batches[0][0].requires_grad_()\nopt = torch.optim.SGD([x], 0.1)\n"
     assert judge(cells(start + "model(x).sum().backward()\nopt.step()")).outcome == "unchanged"

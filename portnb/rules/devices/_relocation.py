@@ -40,11 +40,11 @@ class Relocation:
         return (lambda: moves.together([action() for action in lives])) if lives else None
 
     def move(self, node: ast.expr, value: Any) -> None:
-        if self._where_made(node, value):
+        if self.where_made(node, value):
             return
         base = _lineage.base(node)  # a part that is written to, as in `counts[row].add_(1)`
         is_written = base is not node and not copies.can_copy(self.edit, node).is_yes
-        if not (is_written and self._where_made(base, self.evidence.value(base))):
+        if not (is_written and self.where_made(base, self.evidence.value(base))):
             self.where_used(node, value)
 
     def where_used(self, node: ast.expr, value: Any, device: str = "") -> None:
@@ -81,7 +81,7 @@ class Relocation:
 
     # Following the tensor back
 
-    def _where_made(self, node: ast.expr, value: Any) -> bool:
+    def where_made(self, node: ast.expr, value: Any) -> bool:
         if self._with_its_model(node, value) or self._added_layers(value):
             return True
         if not objects.is_module(value) and self._from_the_models_input(node):
@@ -207,7 +207,7 @@ class Relocation:
                 ):
                     assert isinstance(part, ast.expr)
                     is_outside = getattr(tree.root_name(part), "id", "") != "self"
-                    return is_outside and self._where_made(part, holder)
+                    return is_outside and self.where_made(part, holder)
         return False
 
     def _added_layers(self, model: Any) -> bool:
