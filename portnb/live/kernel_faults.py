@@ -182,6 +182,16 @@ def _mistakes_indices(op: str, x: Any, *args: Any, **_: Any) -> bool:
     )
 
 
+def _indexes_a_slice(op: str, x: Any, indices: list[Any]) -> bool:
+    """For indices that are not side by side, XLA permutes the axes of the tensor that the slice is part of."""
+    given = [axis for axis, index in enumerate(indices) if index is not None]
+    return (
+        given[-1] - given[0] >= len(given)
+        and x.is_xla
+        and x.untyped_storage().nbytes() != x.numel() * x.itemsize
+    )
+
+
 def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> bool:
     tensors = filter(is_tensor, given) if isinstance(given, list) else [given]
     return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
@@ -212,6 +222,8 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_max_norm": lambda op, *args, **_: abs(args[1 + (op == "dist")]) == math.inf,
     "correct_comparisons": _misses_an_equal,
     "correct_index_ops": _mistakes_indices,
+    "correct_indexing": _indexes_a_slice,
+    "correct_circular_padding": lambda op, x, widths: x._version > 0,
     "correct_reused_graphs": _has_another_option,
     "correct_reads": _reads_another_graph,
     "correct_joins": _joins_a_tensor_again,

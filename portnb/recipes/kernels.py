@@ -277,6 +277,16 @@ def correct_index_ops() -> None:
         )
 
 
+def correct_indexing() -> None:
+    """In `x[rows, 1:, columns]` XLA ignores the slice, as it does one that `x` itself is. This indexes a copy."""
+    register_for_xla(torch.ops.aten.index.Tensor, lambda index, x, indices: index(x.clone(), indices))
+
+
+def correct_circular_padding() -> None:
+    """XLA's reads a freed shape, if its input shares memory with one that has been changed. This pads a copy."""
+    register_for_xla(torch.ops.aten._pad_circular.default, lambda pad, x, widths: pad(x.clone(), widths))
+
+
 def correct_reused_graphs() -> None:
     """XLA takes two graphs that differ only in an option of these ops for one. These forms show the option."""
 

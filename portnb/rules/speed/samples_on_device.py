@@ -115,19 +115,17 @@ def _sources(evidence: Evidence, data: Any) -> Iterator[Any]:
         ]
         if not all(isinstance(target, ast.Name) and target.id not in (owner, index) for target in targets):
             yield None
-        rows |= _names(targets)
+        rows |= tree.names_written(statement)
 
 
 def _operand(node: Any, index: str) -> Any:
     """`x` of `x.float() / 255`, which treats each element alike."""
     if isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant):
         return _operand(node.left, index)
-    is_cast = tree.method_name(node) in _CASTS and index not in _names(node.args + node.keywords)
+    is_cast = tree.method_name(node) in _CASTS and not any(
+        index in tree.names_read(a) for a in tree.arguments(node)
+    )
     return _operand(tree.receiver(node), index) if is_cast else node
-
-
-def _names(nodes: list[Any]) -> set[str]:
-    return {name.id for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name)}
 
 
 def _row_of(node: ast.AST | None, owner: str, index: str, data: Any) -> Any:

@@ -15,6 +15,8 @@
 | `relu6`, `hardtanh` | pass a gradient at exactly a bound | a kernel |
 | `smooth_l1_loss` | has a finite gradient for a NaN | a kernel, if the notebook tests for NaN |
 | `embedding`, `index_select` and their kind | die of indices straight from `max` or `sort` | a kernel |
+| `x[rows, 1:, columns]`, or such indices of a slice | takes other elements | a kernel |
+| circular padding, after a change in place | pads wrongly, or kills the process | a kernel |
 | `index_fill` | ignores a negative index | a kernel |
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
@@ -63,6 +65,8 @@ _KERNELS = {
     "correct_hardtanh_gradient": "passes a gradient at exactly a bound, where torch stops it",
     _HIDES_NAN: "is finite for a NaN, so that a test of the gradients would pass",
     "correct_index_ops": "dies of indices straight from `max` or `sort`, and may misread a negative one or `dim`",
+    "correct_indexing": "takes other elements of a slice, if its indices are not side by side",
+    "correct_circular_padding": "may pad wrongly or kill the process, after a change in place",
     "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",

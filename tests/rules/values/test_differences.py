@@ -74,6 +74,9 @@ OPS_THAT_DIFFER = [
     "x.detach().clamp(max=0.1).eq_(0.1)",
     "torch.tensor([0.6, 0.7, 0.8]).to(x.device) >= 0.7",
     "torch.tensor([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0]]).to(x.device).float().mean(1) > 0.2",
+    "x[[0, 1], 1:, torch.tensor([4, 2]).to(x.device)]",
+    "x[..., 2:].contiguous()[range(2), :, [3, 0]]",
+    "torch.cat([x, (y := x * 1).__setitem__(([0, 1], slice(None), [4, 2]), x[:, :, 0]) or y], 1)",
     "x.index_fill(1, torch.tensor([0, -1]).to(x.device), 3)",
     "(x * 2).index_fill_(-1, torch.tensor([-2]).to(x.device), x.detach().sum())",
     "torch.stack([F.celu(x.detach(), alpha).cpu() for alpha in (1.0, 3.0)])",
@@ -347,6 +350,13 @@ def test_a_corrected_model_can_be_scripted_and_pickled(nb):
     """)
 
 
+def test_circular_padding_of_a_part_that_has_been_changed(ported):
+    """Unported, it reads freed memory, so it may fail in any way or not at all."""
+    step = "x = start.clone().to({})\nx[0] = 1\n{} = F.pad(x[1:], (1, 2, 2, 1), 'circular').cpu()"
+    setup, cell = SETUP + step.format("'cpu'", "wanted"), step.format("device", "got")
+    assert ported(setup, cell, check="assert got.equal(wanted)").rules == ["op-differs"]
+
+
 def test_what_xla_gets_right_is_left_alone(nb):
     nb.run(
         SETUP + "x = start.to(device)\nnorm, host = nn.BatchNorm2d(4).eval().to(device), nn.BatchNorm2d(4)"
@@ -374,6 +384,7 @@ def test_what_xla_gets_right_is_left_alone(nb):
         strided = [torch.arange(0, 9, gap, device=device) for gap in (2, 3)]
         norms = x.norm(), x.norm(1, 1), x.dist(x), F.pdist(x[0, 0]), torch.linalg.svdvals(x[0, 0]), x.roll(1, 0)
         ordered = x > 0.1, x.sigmoid() <= 0.3, x.index_fill(1, torch.tensor([1]).to(device), 0), F.celu(x)
+        picked = x[[0, 1], :, [3, 0]], x[:, 1:][[0, 1], [2, 0]], F.pad(x[1:], (1, 1, 1, 1), "circular")
         looked_up = F.embedding(x[0, 0].argmax(1), x[0, 0]), F.embedding(x[0].max(1)[1], x[0, 0])
         filled, both = x[0, 0].clone().fill_diagonal_(0), (x > 0) & (x < 1)
         equal = x == 0, x == 0.5, x != -1e9, x == -torch.inf, whole == 0.1, x.double() == 0.1
