@@ -97,7 +97,15 @@ whole *= 2
 shown = part.tolist()
 """,
     "under inference_mode": "with torch.inference_mode():\n    shown = F.conv2d(image, model[0].weight).numpy()",
-    "read in a plain cell": "kept = F.conv2d(image, model[0].weight).detach()\n---\n# plain\nshown = kept.numpy()",
+    "kept in an object, and read in a plain cell": """
+import types
+box = types.SimpleNamespace()
+---
+box.kept = F.conv2d(image, model[0].weight).detach()
+---
+# plain
+shown = vars(box).pop("kept").numpy()
+""",
 }
 
 

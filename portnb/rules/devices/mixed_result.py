@@ -15,11 +15,12 @@ from __future__ import annotations
 
 import ast
 
+from portnb.facts import placement
 from portnb.fixes import kernels
-from portnb.live import objects
+from portnb.live import holders
 from portnb.live.kernel_faults import is_mixed_result
 from portnb.rules import Evidence, Findings, on_end, on_error, on_kernel
-from portnb.source import scopes, tree
+from portnb.source import tree
 
 _RECIPE = "correct_mixed_results"
 _TITLE = "A tensor is neither on the CPU nor on XLA"
@@ -37,12 +38,15 @@ def when_read(evidence: Evidence, call: kernels.Call) -> Findings:
 @on_end()
 def left_in_a_variable(evidence: Evidence) -> Findings:
     """A plain cell may read it."""
-    for name, (first, *_) in scopes.bound_in(evidence.program.cell.tree).items():
-        if _holds_one(evidence.variables.get(name)) and not kernels.is_written(evidence.program, _RECIPE):
-            cause = f"`{name}` {_ORIGIN}, so its `numpy()` would give garbage."
-            fix = kernels.register(evidence, [_RECIPE], first, summary=_SUMMARY)
-            yield evidence.finding(first, _TITLE, cause, fix)
-            return
+    program, variables = evidence.program, evidence.variables
+    if not placement.uses_xla(evidence) or kernels.is_written(program, _RECIPE):
+        return
+    names = {n.id: n for n in tree.walk(program.cell.tree) if isinstance(n, ast.Name) and n.id in variables}
+    if _holds_one([variables[name] for name in names]):  # one search, since nearly always there is none
+        holder = next(node for name, node in names.items() if _holds_one(variables[name]))
+        cause = f"A tensor in `{holder.id}` {_ORIGIN}, so its `numpy()` would give garbage."
+        fix = kernels.register(evidence, [_RECIPE], holder, summary=_SUMMARY)
+        yield evidence.finding(holder, _TITLE, cause, fix)
 
 
 @on_error("invalid python storage|mutating a non-functional tensor", phase="explanation")
@@ -55,4 +59,4 @@ def when_copied(evidence: Evidence) -> Findings:
 
 
 def _holds_one(value: object) -> bool:
-    return any(map(is_mixed_result, objects.tensors_in(value)))
+    return any(map(is_mixed_result, holders.held(value)))
