@@ -113,16 +113,19 @@ class KernelWatch:
         return original(*args, **kwargs)
 
     def hear_syncs(
-        self, values: Callable[[], list[Any]], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
+        self,
+        values: Callable[[], list[list[Any]]],
+        heard: Callable[[str, str], None],
+        guard: Callable[[Any], Any],
     ) -> None:
-        """The device loader's too, unless their recipe has run. `values` gives what may be pending at one."""
+        """The device loader's too, unless their recipe has run. `values` gives sets of what may be pending at one."""
         native = lookup("torch_xla._XLAC")
         if self._sync or native is None or hasattr(original := native._xla_step_marker, "__wrapped__"):
             return
 
         @wraps(original)
         def sync(*args: Any, **kwargs: Any) -> None:
-            if SYNCS not in self._heard and syncs_another_graph(values()):
+            if SYNCS not in self._heard and any(map(syncs_another_graph, values())):
                 self._heard.add(SYNCS)
                 heard(SYNCS, "sync")
             (native._xla_step_marker if SYNCS in _corrected else original)(*args, **kwargs)

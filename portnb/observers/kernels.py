@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -19,6 +20,8 @@ from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
 from portnb.source import pasting, tree
 
+_EARLY_SYNCS = 16
+
 
 def _is_pasted(name: str, variables: Mapping[str, Any]) -> bool:
     return pasting.is_pasted_function(pasting.among(variables, name.split()[0]))
@@ -32,6 +35,7 @@ class Kernels(Observer):
         self._triggers = {name: trigger for trigger in self._waiting for name in trigger.kernels}
         self._by_line = {call_of(name): name for name in self._triggers}
         self._thread = threading.get_ident()  # a backward pass has another, while this one waits
+        self._syncs = Counter[int]()  # by how many weights stood in
 
     def starting(self) -> None:
         if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
@@ -49,18 +53,23 @@ class Kernels(Observer):
         is_compiled = instrumentable.uses_dynamo(self.run.program)
         return sys.modules["torch"].compiler.disable(kernel) if is_compiled else kernel
 
-    def _values(self) -> list[Any]:
-        """No list of the pending tensors is to be had, so the variables and a weight of each optimizer stand in."""
+    def _values(self) -> list[list[Any]]:
+        """No list of the pending tensors is to be had, so the variables and a weight of each optimizer stand in.
+
+        An optimizer is known only from its first step. To meet the syncs before that, the next few go without too.
+        """
         if threading.get_ident() != self._thread:
             return []
         values = [*self.run.namespace.values()]
         for frame, _ in self.run.callers(sys._getframe()):
             if frames.is_function(frame) and frame.f_globals is self.run.namespace:
                 values += frames.locals_of(frame).values()
+        weights = []
         for optimizer in filter(None, (record.optimizer() for record in self.run.observations.of(Learners))):
             for weight in optimizer.param_groups[-1]["params"][-1:]:
-                values += [weight, weight.grad]
-        return values
+                weights += [weight, weight.grad]
+        self._syncs[len(weights)] += 1
+        return [values + weights, *[values] * (bool(weights) and self._syncs[len(weights)] <= _EARLY_SYNCS)]
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()

@@ -27,6 +27,31 @@ def cells(text):
 
 
 REPAIRED = {
+    "a first step in a plain cell, through a helper that asks for a GPU": """
+        # plain
+        USE_GPU = torch.cuda.is_available()
+        def place(value): return value.cuda() if USE_GPU else value
+        if USE_GPU: model.cuda()
+        BUILD
+        F.mse_loss(model(place(batches[0][0])), place(batches[0][1])).backward()
+        opt.step()
+        ---
+        for x, y in batches:
+            if USE_GPU: x, y = x.cuda(), y.cuda()
+            STEP
+    """,
+    "a sync before the optimizer's first step, whose graph the second step would reuse": """
+        CHOOSE
+        BUILD
+        pair = [batches[0][1].to(device), batches[1][1].to(device)]
+        for i, (x, y) in enumerate(batches):
+            MOVE
+            opt.zero_grad()
+            loss = (((pair[0] - pair[1]) * pair[i % 2]).tanh() * model(x)).mean()
+            loss.backward()
+            norm = sum(p.grad.pow(2).sum().item() for p in model.parameters())
+            opt.step()
+    """,
     "a helper that a later cell gives a list as its index": """
         def part(which, guess, wanted): return (guess[which] - wanted[which]).pow(2).mean()
         CHOOSE

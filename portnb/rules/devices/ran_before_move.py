@@ -113,7 +113,11 @@ def _is_placed(evidence: Evidence, node: ast.expr, returned: list[ast.Call]) -> 
 
 
 def _is_cpu_call(evidence: Evidence, call: ast.Call) -> bool:
-    return not any(_is_placed(evidence, given, []) for given in tree.arguments(call))
+    """A `.cuda()` that is still in a cell that has finished is one that did not run."""
+    program = evidence.program
+    placed = (given for given in tree.arguments(call) if _is_placed(evidence, given, []))
+    behind = (flow.runs(program, dataflow.upstream(program, given)) for given in placed)
+    return all("cuda" in map(tree.method_name, nodes) for nodes in behind)
 
 
 def _is_tensor(evidence: Evidence, node: ast.expr) -> bool:
