@@ -278,7 +278,7 @@ def correct_index_ops() -> None:
 
 
 def correct_indexing() -> None:
-    """In `x[rows, 1:, columns]` XLA ignores the slice, as it does one that `x` itself is. This indexes a copy."""
+    """XLA takes other elements of a slice, if the indices are apart, as in `x[rows, 1:, columns]`. This copies it."""
     register_for_xla(torch.ops.aten.index.Tensor, lambda index, x, indices: index(x.clone(), indices))
 
 

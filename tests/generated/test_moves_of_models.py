@@ -29,15 +29,15 @@ def cells(text):
 REPAIRED = {
     "a first step in a plain cell, through a helper that asks for a GPU": """
         # plain
-        USE_GPU = torch.cuda.is_available()
-        def place(value): return value.cuda() if USE_GPU else value
-        if USE_GPU: model.cuda()
+        on_gpu = torch.cuda.is_available()
+        def place(value): return value.cuda() if on_gpu else value
+        if on_gpu: model.cuda()
         BUILD
         F.mse_loss(model(place(batches[0][0])), place(batches[0][1])).backward()
         opt.step()
         ---
         for x, y in batches:
-            if USE_GPU: x, y = x.cuda(), y.cuda()
+            if on_gpu: x, y = x.cuda(), y.cuda()
             STEP
     """,
     "a sync before the optimizer's first step, whose graph the second step would reuse": """

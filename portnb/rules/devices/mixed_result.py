@@ -24,7 +24,7 @@ from portnb.source import tree
 
 _RECIPE = "correct_mixed_results"
 _TITLE = "A tensor is neither on the CPU nor on XLA"
-_ORIGIN = "comes from an op that was given tensors on both"
+_ORIGIN = "comes from an op that was given tensors on two devices"
 _SUMMARY = "Have `numpy()` read its values."
 
 
