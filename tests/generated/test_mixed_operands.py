@@ -139,3 +139,15 @@ def test_a_convolution_that_is_all_on_the_cpu_is_left_alone():
     verdict = judge(cells(AUTOENCODER + code))
     assert verdict.outcome == "repaired", verdict.detail
     assert verdict.runs["ported"].sources[-1].strip() == code
+
+
+def test_a_model_that_calls_itself_gets_its_input_moved():
+    code = """
+class Showing(nn.Conv2d):
+    def show(self):
+        return self(torch.ones(1, 1, 6, 6)).detach().numpy()
+shown = Showing(1, 1, 3).to(model[0].weight.device).show()
+"""
+    verdict = judge(cells(AUTOENCODER + code))
+    assert verdict.outcome == "repaired", verdict.detail
+    assert "correct_mixed_results()" not in "".join(verdict.runs["ported"].sources)

@@ -114,10 +114,13 @@ def _is_placed(evidence: Evidence, node: ast.expr, returned: list[ast.Call]) -> 
 
 def _is_cpu_call(evidence: Evidence, call: ast.Call) -> bool:
     """A `.cuda()` that is still in a cell that has finished is one that did not run."""
-    program = evidence.program
-    placed = (given for given in tree.arguments(call) if _is_placed(evidence, given, []))
-    behind = (flow.runs(program, dataflow.upstream(program, given)) for given in placed)
-    return all("cuda" in map(tree.method_name, nodes) for nodes in behind)
+    program, by_source = evidence.program, replace(evidence, namespace=None)
+    for given in tree.arguments(call):
+        placed = placement.on_device(by_source, given)
+        behind = flow.runs(program, dataflow.upstream(program, given)) if placed.value else ()
+        if placed.is_yes or (placed.value and "cuda" not in map(tree.method_name, behind)):
+            return False
+    return True
 
 
 def _is_tensor(evidence: Evidence, node: ast.expr) -> bool:

@@ -90,7 +90,7 @@ def _model_calls(program: Program) -> list[ast.Call]:
     """The calls of what may be a model that their statement is sure to make."""
     forms = (ast.Name, ast.Subscript, ast.Attribute) if program.mentions("Conv") else ast.Name
     calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, forms))
-    calls = (call for call in calls if getattr(tree.root_name(call.func), "id", "self") != "self")
+    calls = (call for call in calls if not tree.text(call.func).startswith(("self.", "self[")))
     certain = (c for c in calls if isinstance(tree.enclosing(c, (ast.stmt, ast.IfExp, ast.BoolOp)), ast.stmt))
     return [
         c

@@ -63,7 +63,7 @@ def constructor_with_a_device(evidence: Evidence) -> Findings:
     call = evidence.site.node
     if isinstance(call, ast.Call) and (word := tree.keyword(call, "device")):
         (edit := Editor(evidence)).drop_arguments(call, word)
-        edit.append(call, f".to({tree.text(word.value)})")
+        copies.to_device(edit, call, tree.text(word.value))
         cause = f"`{tree.brief(call.func)}` is a CPU type, and takes no other `device`."
         yield evidence.finding(call, _TITLE, cause, edit.fix("Make it on the CPU, and move it."))
 
