@@ -69,7 +69,9 @@ class Kernels(Observer):
             for weight in optimizer.param_groups[-1]["params"][-1:]:
                 weights += [weight, weight.grad]
         self._syncs[len(weights)] += 1
-        return [values + weights, *[values] * (bool(weights) and self._syncs[len(weights)] <= _EARLY_SYNCS)]
+        if weights and self._syncs[len(weights)] <= _EARLY_SYNCS:
+            return [values + weights, values]
+        return [values + weights]
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()

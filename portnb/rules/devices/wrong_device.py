@@ -131,6 +131,10 @@ def input_of_a_model(evidence: Evidence, call: ast.Call) -> Findings:
         yield evidence.finding(call, _TITLE, cause, fix)
 
 
+def _apart(stray: ast.expr, placed: ast.expr) -> str:
+    return f"`{tree.brief(stray, 40)}` is on the CPU, and `{tree.brief(placed, 40)}` is on XLA."
+
+
 def _fix(relocation: Relocation, redo: bool = False) -> Fix | None:
     if not relocation.done:
         return None
@@ -271,12 +275,12 @@ def assigned_data(evidence: Evidence) -> Findings:
 def assigned_vector(evidence: Evidence, call: ast.Call) -> Findings:
     """Before the call, which would use up its iterator of parameters."""
     vector, weights = tree.argument(call, 0, "vec"), tree.argument(call, 1, "parameters")
-    if vector and weights and placement.on_device(evidence, vector).is_no:
+    if not (vector and weights):
+        return
+    if placement.on_device(evidence, vector).is_no and placement.on_device(evidence, weights).is_yes:
         relocation = Relocation(evidence)
-        if placement.on_device(evidence, weights).is_yes:
-            relocation.where_used(vector, evidence.value(vector))
-            cause = f"`{tree.brief(vector, 40)}` is on the CPU, and `{tree.brief(weights, 40)}` is on XLA."
-            yield evidence.finding(call, _TITLE, cause, _fix(relocation))
+        relocation.where_used(vector, evidence.value(vector))
+        yield evidence.finding(call, _TITLE, _apart(vector, weights), _fix(relocation))
 
 
 def _learning_operands(program: Program) -> list[ast.expr]:
@@ -313,8 +317,7 @@ def given_gradient(evidence: Evidence) -> Findings:
         if any(tensor.is_cpu and tensor.dim() for tensor in objects.tensors_in(value)):
             relocation.move(part, value)
     if given and (fix := _fix(relocation)):
-        cause = f"`{tree.brief(given, 40)}` is on the CPU, and `{tree.brief(output, 40)}` is on XLA."
-        yield evidence.finding(call, _TITLE, cause, fix)
+        yield evidence.finding(call, _TITLE, _apart(given, output), fix)
 
 
 @on_error(_GRADIENT, phase="general")
