@@ -18,6 +18,7 @@ _LARGE_BATCH = 10_000  # values in a channel, from which the running variance is
 _SMALL_GRAPH, _MOST_READ = 24, 1 << 22  # nodes, and elements
 _LOOKS, _MOST_LOOKS = 2, 32  # at the values of one shape; shapes
 _LEAST_SHARE, _COMPARISONS = 1e-3, {f"aten::{op}" for op in ("eq", "ne", "lt", "le", "gt", "ge")}
+_FEW = 256  # bfloat16 counts no further
 _BY_MAXIMUM = 2  # the mode of an `EmbeddingBag`
 DRAWS = "draws"  # heard as a faulty kernel is, though no recipe replaces them
 SYNCS = "correct_syncs"  # a sync is no op of the dispatcher's
@@ -64,6 +65,13 @@ def _is_far_from_zero(x: Any, *_: Any) -> bool:
     data = [part for part in _data(x, "mean") if part.is_floating_point() and part.dim()]
     rows = (part.float() for part in data if len(data) == 1 and part.shape[-1] > 1)
     return any((row.mean(-1).abs() > _FAR * row.std(-1) + 10).any() for row in rows)
+
+
+def _is_narrow(op: str, x: Any, *args: Any, **_: Any) -> bool:
+    """A few bfloat16 numbers add up within their rounding. An overflow or a misplaced pixel needs no size."""
+    if x.itemsize != 2 or not x.is_floating_point() or (op == "convolution" and args[1] is None):
+        return False
+    return x.numel() > _FEW or x.dtype == lookup("torch.half") or op.startswith("upsample")
 
 
 def _divides_large_integers(*args: Any, rounding_mode: str | None = "floor") -> bool:
@@ -208,6 +216,8 @@ def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
 FAULTS: dict[str, Callable[..., Any]] = {
     "correct_batch_norm": lambda op, *args: _has_inexact_variance(*args),
     "correct_layer_norm": lambda op, *args: _is_far_from_zero(*args),
+    "correct_half_precision": _is_narrow,
+    "correct_dropout": lambda op, x, p, train: _is_plain(x) and train is not False and p not in (0.5, 1),
     "correct_elu_gradient": lambda op, *args: True,
     "correct_hardtanh_gradient": lambda op, *args: True,
     "correct_smooth_l1_gradient": lambda op, *args: True,

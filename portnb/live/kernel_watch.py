@@ -17,7 +17,7 @@ from portnb.live.objects import lookup
 _SAMPLERS = ("bernoulli", "multinomial", "native_dropout", "normal", "randperm")
 _FILLERS = ("bernoulli_", "exponential_", "normal_", "random_", "uniform_")
 _FACTORIES = ("rand", "randn", "randint", "rand_like", "randn_like", "randint_like")
-_READS = {"aten::resolve_conj": "AutogradCPU", "aten::resolve_neg": "Functionalize"}  # which `numpy()` calls
+_AUTOGRAD = "AutogradXLA"
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
 
@@ -26,18 +26,17 @@ def _recipes() -> Any:
 
 
 @cache
-def _kernels_of(name: str) -> dict[Any, Callable[..., Any]]:
-    """What a recipe would register, by op."""
-    found: dict[Any, Callable[..., Any]] = {}
+def _ops_of(name: str) -> dict[Any, str]:
+    """The ops that a recipe would register a kernel for, each with its dispatch key."""
+    found: dict[Any, str] = {}
     if name in (DRAWS, SYNCS):
-        return found
-    variables = vars(_recipes()) | {"register_for_xla": lambda op, kernel, *key: found.update({op: kernel})}
+        return dict.fromkeys(_draws() if name == DRAWS else (), _AUTOGRAD)
+    variables = vars(_recipes()) | {"register_for_xla": lambda op, _, key=_AUTOGRAD: found.update({op: key})}
     recipe, *arguments = name.split()
     FunctionType(variables[recipe].__code__, variables)(*arguments)
     return found
 
 
-@cache
 def _draws() -> list[Any]:
     """The ops that draw from the device's stream. The rest are made of these, or draw on the CPU."""
     packets = (getattr(lookup("torch.ops.aten"), name) for name in (*_SAMPLERS, *_FILLERS, *_FACTORIES))
@@ -46,7 +45,7 @@ def _draws() -> list[Any]:
 
 
 @cache
-def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
+def _place_of(op: Any, key: str) -> tuple[Any, Callable[..., Any]]:
     """The dispatch key at which an op can be heard, and the op below that. A factory passes no autograd key."""
     keys = lookup("torch._C.DispatchKey")
     if op.overloadpacket.__name__ in _FACTORIES or op.name() == "aten::normal.float_float":
@@ -56,7 +55,7 @@ def _place_of(op: Any) -> tuple[Any, Callable[..., Any]]:
             keys.XLA if any(getattr(x, "is_xla", False) for x in xs) else keys.CompositeImplicitAutograd,
             _recipes().as_tensors(xs),
         )
-    return getattr(keys, _READS.get(op.name(), "AutogradXLA")), _recipes().original_of(op)
+    return getattr(keys, key), _recipes().original_of(op)
 
 
 def _register(name: str) -> None:
@@ -64,53 +63,39 @@ def _register(name: str) -> None:
     getattr(_recipes(), recipe)(*arguments)
 
 
-def _is_replaced(op: Any) -> bool:
-    return lookup("torch._C")._dispatch_has_kernel_for_dispatch_key(op.name(), "AutogradXLA")
+def _has_the_users_kernel(op: Any) -> bool:
+    is_replaced = lookup("torch._C")._dispatch_has_kernel_for_dispatch_key(op.name(), _AUTOGRAD)
+    return is_replaced and not hasattr(op, "xla_kernels")
 
 
 class KernelWatch:
     def __init__(self) -> None:
         self._library: Any = None
         self._heard: set[str] = set()
-        self._held: set[str] = set()
         self._sync: Any = None
 
-    def start(
-        self, names: dict[str, bool], heard: Callable[[str, str], None], guard: Callable[[Any], Any]
-    ) -> None:
-        """`names` says of each recipe whether the notebook has it.
-
-        `heard` gets the recipe and the op, just before the first call that needs the one for the other.
-        """
-        native, by_op = lookup("torch._C"), defaultdict[Any, list[str]](list)
+    def start(self, names: list[str], heard: Callable[[str, str], None], guard: Callable[[Any], Any]) -> None:
+        """`heard` gets a recipe and an op, just before the first call that needs the one for the other."""
+        by_op = defaultdict[Any, list[str]](list)
         looks.clear()
-        for name, is_pasted in names.items():
-            if any(map(_is_replaced, _kernels_of(name))):
-                if not (is_pasted or name in _corrected):
-                    continue  # the user has a kernel of their own
-                _corrected.add(name)
-            self._held |= {name} - {SYNCS}
-            for op in _kernels_of(name):
-                by_op[op].append(name)
-        for op in _draws() if DRAWS in names else ():
-            by_op[op] += [DRAWS] * (op in by_op or not _is_replaced(op))
-        # Unlike `torch.library`, this may stand in front of a kernel that an earlier cell has registered.
-        self._library = native._dispatch_library("IMPL", "aten", "", __file__, 0)
-        with warnings.catch_warnings(action="ignore"):
-            for op in filter(by_op.get, by_op):
-                key, original = _place_of(op)
-                self._library.impl(
-                    op.name(), key, guard(partial(self._hear, heard, by_op[op], op, original)), False
-                )
-
-    def _hear(self, heard: Any, names: list[str], op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         for name in names:
-            if name not in self._heard and is_faulty(name, op.overloadpacket.__name__, args, kwargs):
+            for op, key in _ops_of(name).items():
+                by_op[op, key] += [] if _has_the_users_kernel(op) else [name]
+        # Unlike `torch.library`, this may stand in front of a kernel that an earlier cell has registered.
+        self._library = lookup("torch._C")._dispatch_library("IMPL", "aten", "", __file__, 0)
+        with warnings.catch_warnings(action="ignore"):
+            for op, key in filter(by_op.get, by_op):
+                place, original = _place_of(op, key)
+                corrected = partial(_recipes().call_kernels, op, original)
+                hear = partial(self._hear, heard, by_op[op, key], op.overloadpacket.__name__, corrected)
+                self._library.impl(op.name(), place, guard(hear), False)
+
+    def _hear(self, heard: Any, names: list[str], op: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for name in names:
+            if name not in self._heard and is_faulty(name, op, args, kwargs):
                 self._heard.add(name)
-                heard(name, op.overloadpacket.__name__)
-        if names[0] in _corrected:
-            return _kernels_of(names[0])[op](original, *args, **kwargs)
-        return original(*args, **kwargs)
+                heard(name, op)
+        return call(*args, **kwargs)
 
     def hear_syncs(
         self,
@@ -133,10 +118,10 @@ class KernelWatch:
         native._xla_step_marker = self._sync = guard(sync)
 
     def correct(self, *names: str) -> None:
-        """Do what calls of these recipes would, if the watch did not hold their places."""
+        """Call these recipes. The watch runs their kernels while it holds their places, and then hands those over."""
         self._heard.update(names)
         _corrected.update(names)
-        for name in set(names) - self._held:
+        for name in names:
             _register(name)
 
     def stop(self) -> None:
@@ -144,6 +129,6 @@ class KernelWatch:
             self._library.reset()
         if self._sync and (native := lookup("torch_xla._XLAC"))._xla_step_marker is self._sync:
             native._xla_step_marker = inspect.unwrap(self._sync)
-        self._library, self._held, self._sync = None, set(), None
+        self._library = self._sync = None
         for name in _corrected:
             _register(name)

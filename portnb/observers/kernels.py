@@ -40,11 +40,11 @@ class Kernels(Observer):
     def starting(self) -> None:
         if self._waiting and hasattr(sys.modules.get("torch"), "compiler"):
             self._waiting = []
-            names = {
-                name: _is_pasted(name, self.run.namespace)
+            names = [
+                name
                 for name, trigger in self._triggers.items()
                 if not trigger.mentioning or self.run.program.mentions(trigger.mentioning)
-            }
+            ]
             self._watch.start(names, self._heard, self._guard)
         if SYNCS in self._triggers:
             self._watch.hear_syncs(self._values, self._heard, self._guard)

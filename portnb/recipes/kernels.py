@@ -13,10 +13,20 @@ def original_of(op: typing.Any) -> typing.Callable:
     return functools.partial(op._op_dk, keys.Autograd if is_basic else keys.CompositeImplicitAutograd)
 
 
+def call_kernels(
+    op: typing.Any, call: typing.Callable, /, *args: typing.Any, **kwargs: typing.Any
+) -> typing.Any:
+    """Each of an op's kernels takes the one before it for the original."""
+    for kernel in getattr(op, "xla_kernels", {}).values():
+        call = functools.partial(kernel, call)
+    return call(*args, **kwargs)
+
+
 def register_for_xla(op: typing.Any, kernel: typing.Callable, key: str = "AutogradXLA") -> None:
     """From now on, `op(*args)` of XLA tensors is `kernel(original, *args)`."""
+    vars(op).setdefault("xla_kernels", {})[kernel.__name__] = kernel
     if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-        torch.library.impl(op.name(), key, functools.partial(kernel, original_of(op)))
+        torch.library.impl(op.name(), key, functools.partial(call_kernels, op, original_of(op)))
 
 
 def correct_batch_norm() -> None:
@@ -59,6 +69,47 @@ def correct_layer_norm() -> None:
 
     register_for_xla(torch.ops.aten.layer_norm.default, layer_norm)
     register_for_xla(torch.ops.aten.group_norm.default, group_norm)
+
+
+def correct_half_precision() -> None:
+    """In half precision XLA adds, counts and finds pixels in that precision too. This takes float32, as torch does."""
+
+    def widened(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
+        dtypes = [x.dtype for x in args if torch.is_tensor(x) and x.is_floating_point()]
+        if options.get("dtype") or all(dtype.itemsize > 2 for dtype in dtypes):
+            return original(*args, **options)
+        wide = [
+            x.float() if torch.is_tensor(x) and x.dtype in (torch.half, torch.bfloat16) else x for x in args
+        ]
+        result, dtype = original(*wide, **options), functools.reduce(torch.promote_types, dtypes)
+        return torch.utils._pytree.tree_map(lambda y: y.to(dtype) if y.is_floating_point() else y, result)
+
+    def with_statistics(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
+        wide = [t.float() if torch.is_tensor(t) and t.itemsize == 2 else t for t in (x, *args)]
+        y = original(*wide)
+        for running, updated in zip(args[2:4], wide[3:5], strict=True):
+            if args[4] and running is not updated:
+                running.data.copy_(updated)
+        return y.to(x.dtype)
+
+    def with_bias(
+        original: typing.Callable, x: torch.Tensor, w: torch.Tensor, *args: typing.Any
+    ) -> torch.Tensor:
+        if args[0] is None or args[0].itemsize > 2:
+            return original(x, w, *args)
+        return original(x, w, None, *args[1:]) + args[0].view(
+            -1, *[1] * (x.dim() - 2)
+        )  # its gradient is a sum
+
+    names = """sum sum.dim_IntList mean mean.dim var.correction std.correction var_mean.correction std_mean.correction
+        norm.Scalar norm.ScalarOpt_dim linalg_vector_norm logsumexp _softmax _log_softmax layer_norm group_norm
+        avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_nearest2d upsample_bilinear2d
+        mse_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits nll_loss nll_loss2d
+        soft_margin_loss softplus prelu multinomial bernoulli"""
+    for name, _, overload in (name.partition(".") for name in names.split()):
+        register_for_xla(getattr(getattr(torch.ops.aten, name), overload or "default"), widened)
+    register_for_xla(torch.ops.aten.batch_norm.default, with_statistics)
+    register_for_xla(torch.ops.aten.convolution.default, with_bias)
 
 
 def correct_elu_gradient() -> None:
@@ -392,6 +443,18 @@ def correct_bernoulli() -> None:
     register_for_xla(
         torch.ops.aten.bernoulli_.float, lambda fill, x, *args, **kw: x.copy_(draw(fill, x, *args, **kw))
     )
+
+
+def correct_dropout() -> None:
+    """The dropout of compiled code divides by p on XLA, and not by 1 - p. This is made of other ops."""
+
+    def dropout(original: typing.Callable, x: torch.Tensor, p: float, train: bool | None) -> typing.Any:
+        if train is False or p == 1:
+            return original(x, p, train)
+        kept = torch.rand_like(x, dtype=torch.float32) >= p
+        return x * kept * (1 / (1 - p)), kept
+
+    register_for_xla(torch.ops.aten.native_dropout.default, dropout)
 
 
 def correct_complex() -> None:

@@ -3,15 +3,14 @@
     -fast = torch.compile(model, mode="reduce-overhead")
     +fast = torch.compile(model, backend="eager")
 
-XLA compiles each step anyway. Its own backend, `openxla`, runs the forward pass, the backward pass and the update as
-separate graphs, so it is chosen only where nothing trains. `eager` leaves the step whole, and keeps the wrapper and
-its checkpoint keys.
+XLA compiles each step anyway. `eager` leaves the step whole, and keeps the wrapper and its checkpoint keys. XLA's own
+backend, `openxla`, is never chosen: it splits a step into three graphs, and scales dropout wrongly.
 
 `mode` and `options` are Inductor's, so they go. Decorators, `model.compile()` and the backend names of older
 torch-xla releases are covered too, and what an earlier cell compiled is compiled again. Any other backend
 stays, and so does a model that is only ever run on the CPU.
 
-The fix is safe: another compiler runs the same code.
+The fix is safe: the same ops run.
 """
 
 from __future__ import annotations
@@ -19,8 +18,7 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from portnb.facts import placement, training
-from portnb.facts.models import is_model
+from portnb.facts import placement
 from portnb.live import objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
@@ -40,12 +38,11 @@ def default_backend(evidence: Evidence) -> Findings:
     methods = [call.func for call in program.methods("compile") if _compiles_module(evidence, call)]
     for node in refused(evidence, [*program.references("torch.compile"), *methods]):
         edit, call = Editor(evidence), tree.call_of(node)
-        backend = "eager" if _may_train(evidence, call) else "openxla"
         if call and _stays_on_host(evidence, call, tree.receiver(call) if node in methods else None):
             continue
         if call is None and isinstance(tree.parent(node), tree.FUNCTIONS):
-            edit.append(node, f'(backend="{backend}")')
-        elif call is None or not _set_backend(edit, call, backend):
+            edit.append(node, '(backend="eager")')
+        elif call is None or not _set_backend(edit, call):
             continue
         kept = (
             {w.arg: evidence.value(w.value) for w in call.keywords if w.arg in ("fullgraph", "dynamic")}
@@ -54,23 +51,12 @@ def default_backend(evidence: Evidence) -> Findings:
         )
         live = None
         if call and node in methods and program.has_run(node):
-            live = partial(_compile_in_place, evidence.value(tree.receiver(call)), backend, kept)
+            live = partial(_compile_in_place, evidence.value(tree.receiver(call)), kept)
         elif variable := made_earlier(evidence, call or node):
-            live = partial(_compile_again, variable, backend, kept)
+            live = partial(_compile_again, variable, kept)
         cause = f"`{tree.brief(call or node)}` uses a backend that cannot make code for the XLA device."
-        fix = edit.fix(f"Use the backend `{backend}`.", live=live)
+        fix = edit.fix("Use the backend `eager`.", live=live)
         yield evidence.finding(node, "This compiler does not know XLA", cause, fix)
-
-
-def _may_train(evidence: Evidence, call: ast.Call | None) -> bool:
-    """A model that is in training mode may be trained by a cell that is still to come."""
-    program = placement.of_every_cell(evidence).program
-    if training.backward_passes(program) or any(
-        training.builds_optimizer(program, c) for c in program.nodes(ast.Call)
-    ):
-        return True
-    model = tree.argument(call, 0, "model") if call else None
-    return model is not None and is_model(evidence, model) and not program.methods("eval")
 
 
 def _compiles_module(evidence: Evidence, call: ast.Call) -> bool:
@@ -103,7 +89,7 @@ def _stays_on_host(evidence: Evidence, call: ast.Call, owner: ast.expr | None) -
     return all(kept) and all(placement.on_device(evidence, run).is_no for run in runs)
 
 
-def _set_backend(edit: Editor, call: ast.Call, name: str) -> bool:
+def _set_backend(edit: Editor, call: ast.Call) -> bool:
     """Returns whether the call needs it."""
     backend = tree.argument(call, None, "backend")
     if tree.unpacks_keywords(call) or tree.constant(tree.argument(call, None, "disable")):
@@ -112,9 +98,9 @@ def _set_backend(edit: Editor, call: ast.Call, name: str) -> bool:
         return False
     inductors = [word for word in call.keywords if word.arg in ("mode", "options")]
     if inductors and not backend:
-        edit.replace(inductors.pop(0), f'backend="{name}"')
+        edit.replace(inductors.pop(0), 'backend="eager"')
     else:
-        edit.set_keyword(call, "backend", f'"{name}"')
+        edit.set_keyword(call, "backend", '"eager"')
     if inductors:
         edit.drop_arguments(call, *inductors)
     return True
@@ -124,19 +110,19 @@ def _known(options: dict) -> dict:
     return {name: value for name, value in options.items() if isinstance(value, bool)}
 
 
-def _compile_again(variable: Variable, backend: str, options: dict) -> Undo | None:
+def _compile_again(variable: Variable, options: dict) -> Undo | None:
     compiled = variable.read()
     inner = getattr(
         compiled, "_orig_mod" if objects.is_module(compiled) else "_torchdynamo_orig_callable", None
     )
     if inner is None:
         return None
-    return variable.set(objects.lookup("torch.compile")(inner, backend=backend, **_known(options)))
+    return variable.set(objects.lookup("torch.compile")(inner, backend="eager", **_known(options)))
 
 
-def _compile_in_place(module: object, backend: str, options: dict) -> Undo | None:
+def _compile_in_place(module: object, options: dict) -> Undo | None:
     if not objects.is_module(module):
         return None
     undo = partial(setattr, module, "_compiled_call_impl", module._compiled_call_impl)  # type: ignore[attr-defined]
-    module.compile(backend=backend, **_known(options))  # type: ignore[attr-defined]
+    module.compile(backend="eager", **_known(options))  # type: ignore[attr-defined]
     return undo

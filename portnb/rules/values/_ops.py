@@ -227,7 +227,7 @@ OPS = (
     Op("asin isneginf", _OTHER, _on_cpu, _is_bool, True),
     Op("linalg.inv_ex svd diagonal_copy as_strided_scatter _chunk_cat", _OTHER, _on_cpu),
     Op("masked.amax masked.amin masked.argmax masked.argmin masked.logsumexp", _OTHER, _on_cpu),
-    Op("native_dropout native_dropout_backward", _OTHER, _on_cpu),
+    Op("native_dropout_backward", _OTHER, _on_cpu),
     Op("native_batch_norm _native_batch_norm_legit", "tracks the variance over n values and not n - 1", None),
     Op(
         "nn.functional.max_pool2d nn.functional.max_pool3d",

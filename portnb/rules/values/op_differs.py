@@ -21,6 +21,7 @@
 | `celu`, `pixel_shuffle`, `index_add`, `index_copy` | may take the option of an earlier graph | a kernel |
 | `copy_` between the CPU and the device | does not broadcast | a kernel |
 | `bernoulli_` of integers or booleans | draws only zeros, or fails | a kernel |
+| dropout under `torch.compile(backend="openxla")` | divides by p, and not by 1 - p | a kernel |
 | `fill_diagonal_` of a slice | fails, or fills other places | a kernel |
 | `histc` of integers | fails | a kernel |
 | `grouped_mm`, in a mixture of experts | kills the process | a kernel, in which every expert takes every row |
@@ -70,6 +71,7 @@ _KERNELS = {
     "correct_reused_graphs": "may run with the option of an earlier call",
     "correct_copy": "does not broadcast between the CPU and the device",
     "correct_bernoulli": "cannot draw into integers or booleans",
+    "correct_dropout": "divides by p, and not by 1 - p",
     "correct_fill_diagonal": "fails on a slice, or fills other places",
     "correct_histc": "fails on integers",
     "correct_grouped_mm": "kills the process",

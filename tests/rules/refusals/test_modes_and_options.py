@@ -105,7 +105,7 @@ def test_only_a_model_that_reaches_xla_gets_another_backend(nb, move, found):
 def test_a_module_that_compiles_itself(nb):
     nb.run(START)
     result = nb.port("model.compile()\nwith torch.no_grad():\n    same(model(x.to(device)), twin(x))")
-    assert 'model.compile(backend="openxla")' in result.source
+    assert 'model.compile(backend="eager")' in result.source
 
 
 STEP = """

@@ -438,11 +438,25 @@ def test_a_compiled_model(nb):
     nb.run("torch.testing.assert_close(model.running_var.cpu(), twin.running_var)")
 
 
+@pytest.mark.parametrize(
+    ("backend", "rule"), [("", "compile-backend"), (", backend='openxla'", "op-differs")]
+)
+def test_compiled_dropout_keeps_the_mean(nb, backend, rule):
+    nb.run(SETUP + "x = torch.ones(4000).to(device).requires_grad_()")
+    result = nb.port(f"out = torch.compile(lambda x: F.dropout(x, 0.2){backend})(x)")
+    assert result.rules == [rule]
+    nb.run("out.sum().backward()\nassert out.cpu().unique().tolist() == [0, 1.25] and x.grad.equal(out)")
+    nb.run("assert abs(out.mean() - 1) < 0.05")
+
+
 def test_a_report_gives_each_cause_and_folds_the_kernels(nb):
     nb.run(SETUP + "x = start.to(device)")
     shown = nb.port("largest = x.norm(torch.inf)\nfound = x == 0.1").output
     assert "whatever the values" in shown and "nothing equals it" in shown
-    assert "define original_of, register_for_xla, correct_max_norm" in shown and "_dispatch" not in shown
+    assert (
+        "define original_of, call_kernels, register_for_xla, correct_max_norm" in shown
+        and "_dispatch" not in shown
+    )
 
 
 def test_a_result_that_torch_leaves_open_is_only_named(nb):
