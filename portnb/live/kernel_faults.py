@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -205,11 +206,12 @@ def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> b
     return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
 
 
-def _has_an_odd_option(op: str, x: Any, *args: Any) -> bool:
-    if op.startswith("avg_pool"):
-        exceeds = any(args[3:4]) and min(x.shape[-len(args[0]) :]) < max(args[0])
-        return exceeds or (any(args[5:]) and (args[3] or any(args[2])))
-    return any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
+def recipes() -> Any:
+    return importlib.import_module("portnb.recipes.kernels")  # it imports torch
+
+
+def _resamples_wrongly(op: str, *args: Any) -> bool:
+    return (recipes().pools_wrongly if op.startswith("avg_pool") else recipes().resizes_wrongly)(*args)
 
 
 # For each recipe, with its argument if it takes one: whether a call `(the op's name, *its arguments)` needs it.
@@ -221,7 +223,7 @@ FAULTS: dict[str, Callable[..., Any]] = {
     "correct_elu_gradient": lambda op, *args: True,
     "correct_hardtanh_gradient": lambda op, *args: True,
     "correct_smooth_l1_gradient": lambda op, *args: True,
-    "correct_resampling": _has_an_odd_option,
+    "correct_resampling": _resamples_wrongly,
     "correct_devices": _ignores_an_argument,
     "correct_mixed_results": lambda op, x: is_mixed_result(x),
     "correct_copy": lambda op, x, source, *_: _is_broadcast_across(x, source),
@@ -262,6 +264,6 @@ def call_of(name: str) -> str:
 
 
 def is_faulty(name: str, op: str, args: Any, kwargs: Any) -> bool:
-    with contextlib.suppress(IndexError, TypeError):  # such arguments get torch's own error
+    with contextlib.suppress(IndexError, TypeError, ValueError):  # such arguments get torch's own error
         return bool(FAULTS[name](op, *args, **kwargs))
     return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import warnings
 from collections import defaultdict
@@ -11,7 +10,7 @@ from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any
 
-from portnb.live.kernel_faults import DRAWS, SYNCS, is_faulty, looks, syncs_another_graph
+from portnb.live.kernel_faults import DRAWS, SYNCS, is_faulty, looks, recipes, syncs_another_graph
 from portnb.live.objects import lookup
 
 _SAMPLERS = ("bernoulli", "multinomial", "native_dropout", "normal", "randperm")
@@ -21,17 +20,13 @@ _AUTOGRAD = "AutogradXLA"
 _corrected: set[str] = set()  # a kernel stays for as long as the process
 
 
-def _recipes() -> Any:
-    return importlib.import_module("portnb.recipes.kernels")  # it imports torch
-
-
 @cache
 def _ops_of(name: str) -> dict[Any, str]:
     """The ops that a recipe would register a kernel for, each with its dispatch key."""
     found: dict[Any, str] = {}
     if name in (DRAWS, SYNCS):
         return dict.fromkeys(_draws() if name == DRAWS else (), _AUTOGRAD)
-    variables = vars(_recipes()) | {"register_for_xla": lambda op, _, key=_AUTOGRAD: found.update({op: key})}
+    variables = vars(recipes()) | {"register_for_xla": lambda op, _, key=_AUTOGRAD: found.update({op: key})}
     recipe, *arguments = name.split()
     FunctionType(variables[recipe].__code__, variables)(*arguments)
     return found
@@ -53,14 +48,14 @@ def _place_of(op: Any, key: str) -> tuple[Any, Callable[..., Any]]:
     if op.name() == "aten::_to_cpu":
         return keys.BackendSelect, lambda xs: op._op_dk(
             keys.XLA if any(getattr(x, "is_xla", False) for x in xs) else keys.CompositeImplicitAutograd,
-            _recipes().as_tensors(xs),
+            recipes().as_tensors(xs),
         )
-    return getattr(keys, key), _recipes().original_of(op)
+    return getattr(keys, key), recipes().original_of(op)
 
 
 def _register(name: str) -> None:
     recipe, *arguments = name.split()
-    getattr(_recipes(), recipe)(*arguments)
+    getattr(recipes(), recipe)(*arguments)
 
 
 def _has_the_users_kernel(op: Any) -> bool:
@@ -86,7 +81,7 @@ class KernelWatch:
         with warnings.catch_warnings(action="ignore"):
             for op, key in filter(by_op.get, by_op):
                 place, original = _place_of(op, key)
-                corrected = partial(_recipes().call_kernels, op, original)
+                corrected = partial(recipes().call_kernels, op, original)
                 hear = partial(self._hear, heard, by_op[op, key], op.overloadpacket.__name__, corrected)
                 self._library.impl(op.name(), place, guard(hear), False)
 

@@ -251,21 +251,39 @@ def correct_floor_division() -> None:
         register_for_xla(op, lambda original, x, y, **mode: x.copy_(divide(original, x, y, **mode)))
 
 
+def pools_wrongly(x: torch.Tensor, window: list[int], *args: typing.Any) -> bool:
+    """With `divisor_override` at a padded edge, or with `ceil_mode` and a window that exceeds the input."""
+    exceeds = any(args[2:3]) and min(x.shape[-len(window) :]) < max(window)
+    return exceeds or (any(args[4:]) and (args[2] or any(args[1])))
+
+
+def resizes_wrongly(x: torch.Tensor, size: typing.Any, *args: typing.Any) -> bool:
+    """To a fractional size. Off a TPU, also where a bilinear sample falls on a pixel but for its rounding."""
+    import math
+
+    import torch_xla
+
+    *corners, factors = args
+    size = size or [n * factor for n, factor in zip(x.shape[2:], factors, strict=True)]
+    if any(n % 1 for n in size) or not corners or torch_xla.runtime.device_type() == "TPU":
+        return any(n % 1 for n in size)
+    steps = ((old - corners[0], int(new) - corners[0]) for old, new in zip(x.shape[2:], size, strict=True))
+    ratios = ((old // g, new // g, g) for old, new in steps if (g := math.gcd(old, new)))
+    return any(new.bit_count() > 1 and (g > 1 if corners[0] else old * new % 2) for old, new, g in ratios)
+
+
 def correct_resampling() -> None:
-    """XLA has its own idea of `divisor_override`, of a window that exceeds its input, and of a fractional size."""
+    """XLA's average pooling and `interpolate` read other pixels for some options and sizes. Those run on the CPU."""
 
-    def pool(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
-        is_odd = any(args[5:]) or (any(args[3:4]) and min(x.shape[-len(args[0]) :]) < max(args[0]))
-        return original(x.cpu(), *args).to(x.device) if is_odd else original(x, *args)
-
-    def upsample(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
-        is_odd = any(size * factor % 1 for size, factor in zip(x.shape[2:], args[-1] or (), strict=False))
-        return original(x.cpu(), *args).to(x.device) if is_odd else original(x, *args)
+    def resample(
+        is_wrong: typing.Callable, original: typing.Callable, x: torch.Tensor, *args: typing.Any
+    ) -> torch.Tensor:
+        return original(x.cpu(), *args).to(x.device) if is_wrong(x, *args) else original(x, *args)
 
     for op in (torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool3d):
-        register_for_xla(op.default, pool)
+        register_for_xla(op.default, lambda *args: resample(pools_wrongly, *args))
     for op in (torch.ops.aten.upsample_nearest2d, torch.ops.aten.upsample_bilinear2d):
-        register_for_xla(op.vec, upsample)
+        register_for_xla(op.vec, lambda *args: resample(resizes_wrongly, *args))
 
 
 def correct_max_norm() -> None:

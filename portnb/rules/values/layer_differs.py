@@ -7,7 +7,7 @@
 | `LayerNorm`, `GroupNorm` | the same, which portnb sees where they are given the raw data |
 | `AvgPool2d`, `AvgPool3d` | `divisor_override` at a padded edge, and `ceil_mode` on an input smaller than the window |
 | `MaxPool2d`, `MaxPool3d` | the gradient leaves `dilation` out. A subclass that pools by indices takes their place |
-| `Upsample` | a `scale_factor` that gives no whole size reads other pixels |
+| `Upsample` | reads other pixels if `scale_factor` gives no whole size, and off a TPU at bilinear ratios such as 3 |
 
 The call itself is heard, so the functional forms and a library's layers count too. A pasted function registers a
 kernel for XLA tensors in the place of XLA's own.
@@ -31,7 +31,7 @@ _TITLE = "`{}` gives another result on XLA"
 _HOW = {
     "correct_batch_norm": "BatchNorm, whose variance on XLA is over n values and not n - 1, and fails far from zero",
     "correct_layer_norm": "a normalisation, whose variance on XLA is wrong for values as far from zero as these",
-    "correct_resampling": "`{}`, whose `divisor_override`, `ceil_mode` or fractional `scale_factor` differs on XLA",
+    "correct_resampling": "`{}`, which on XLA reads other pixels for these options and sizes",
 }
 
 

@@ -431,6 +431,14 @@ def test_a_kernel_of_the_users_own_stays(nb):
     nb.run("assert x.grad.min() == 7")
 
 
+@pytest.mark.parametrize(("factor", "rules"), [(3, ["layer-differs"]), (2, []), (4, [])])
+def test_bilinear_samples_that_fall_on_a_pixel(nb, factor, rules):
+    """Whether XLA misses one depends on how its compiler rounds."""
+    nb.run(SETUP + f"x, layer = torch.randn(1, 1, 56, 84), nn.Upsample(None, {factor}, 'bilinear')")
+    assert nb.port("out = layer(x.to(device))").rules == rules
+    nb.run("torch.testing.assert_close(out.cpu(), layer(x))")
+
+
 def test_a_compiled_model(nb):
     nb.run(SETUP + "twin = nn.BatchNorm2d(4)\nmodel = copy.deepcopy(twin).to(device)\ntwin(start)")
     result = nb.port("out = torch.compile(model, backend='openxla')(start.to(device))")
