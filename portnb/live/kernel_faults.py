@@ -7,7 +7,7 @@ import importlib
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from portnb.live.graph_reuse import is_taken_for_another
@@ -68,11 +68,12 @@ def _is_far_from_zero(x: Any, *_: Any) -> bool:
     return any((row.mean(-1).abs() > _FAR * row.std(-1) + 10).any() for row in rows)
 
 
-def _is_narrow(op: str, x: Any, *args: Any, **_: Any) -> bool:
+def _is_narrow(op: str, *args: Any, **_: Any) -> bool:
     """A few bfloat16 numbers add up within their rounding. An overflow or a misplaced pixel needs no size."""
-    if x.itemsize != 2 or not x.is_floating_point() or (op == "convolution" and args[1] is None):
+    if not (halves := list(filter(recipes().is_half, args))) or (op == "convolution" and args[2] is None):
         return False
-    return x.numel() > _FEW or x.dtype == lookup("torch.half") or op.startswith("upsample")
+    is_few = halves[0].numel() <= _FEW and halves[0].dtype == lookup("torch.bfloat16")
+    return not is_few or "upsample" in op or lookup("torch.is_autocast_enabled")("xla")
 
 
 def _divides_large_integers(*args: Any, rounding_mode: str | None = "floor") -> bool:
@@ -105,7 +106,7 @@ def _loses_a_fraction(op: str, *args: Any, value: Any = 1) -> bool:
     if f"aten::{op}" in _COMPARISONS:  # a tensor of one number does not widen the other on the CPU
         widest = lookup("torch.promote_types")(first.dtype, others[0].dtype)
         return widest.is_floating_point and widest != lookup("torch.result_type")(*args)
-    if op in ("where", "bitwise_and", "bitwise_or", "bitwise_xor", "__lshift__") and not _is_fraction(first):
+    if op in ("where", "bitwise_and", "bitwise_or", "bitwise_xor", "__lshift__"):
         return first.dtype != lookup("torch.result_type")(first, *others)
     return is_tensor(first) and not _is_fraction(first) and any(map(_is_fraction, others))
 
@@ -206,6 +207,7 @@ def _fetches_complex128(op: str, given: Any, device: Any = "cpu", **_: Any) -> b
     return str(device) == "cpu" and any(x.is_xla and x.dtype == lookup("torch.complex128") for x in tensors)
 
 
+@cache
 def recipes() -> Any:
     return importlib.import_module("portnb.recipes.kernels")  # it imports torch
 

@@ -71,21 +71,29 @@ def correct_layer_norm() -> None:
     register_for_xla(torch.ops.aten.group_norm.default, group_norm)
 
 
+def is_half(x: typing.Any) -> bool:
+    return torch.is_tensor(x) and x.dtype in (torch.half, torch.bfloat16)
+
+
 def correct_half_precision() -> None:
     """In half precision XLA adds, counts and finds pixels in that precision too. This takes float32, as torch does."""
 
     def widened(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
-        dtypes = [x.dtype for x in args if torch.is_tensor(x) and x.is_floating_point()]
-        if options.get("dtype") or all(dtype.itemsize > 2 for dtype in dtypes):
-            return original(*args, **options)
-        wide = [
-            x.float() if torch.is_tensor(x) and x.dtype in (torch.half, torch.bfloat16) else x for x in args
-        ]
-        result, dtype = original(*wide, **options), functools.reduce(torch.promote_types, dtypes)
+        wide = [x.float() if is_half(x) else x for x in args]
+        return original(*(args if options.get("dtype") else wide), **options)
+
+    def rounded(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
+        result = widened(original, *args, **options)
+        if options.get("dtype") or not any(map(is_half, args)):
+            return result
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in args if torch.is_tensor(x)))
         return torch.utils._pytree.tree_map(lambda y: y.to(dtype) if y.is_floating_point() else y, result)
 
+    def as_on_a_gpu(*args: typing.Any, **options: typing.Any) -> typing.Any:
+        return (widened if torch.is_autocast_enabled("xla") else rounded)(*args, **options)
+
     def with_statistics(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
-        wide = [t.float() if torch.is_tensor(t) and t.itemsize == 2 else t for t in (x, *args)]
+        wide = [t.float() if is_half(t) else t for t in (x, *args)]
         y = original(*wide)
         for running, updated in zip(args[2:4], wide[3:5], strict=True):
             if args[4] and running is not updated:
@@ -95,19 +103,23 @@ def correct_half_precision() -> None:
     def with_bias(
         original: typing.Callable, x: torch.Tensor, w: torch.Tensor, *args: typing.Any
     ) -> torch.Tensor:
-        if args[0] is None or args[0].itemsize > 2:
+        if not is_half(args[0]):
             return original(x, w, *args)
         return original(x, w, None, *args[1:]) + args[0].view(
             -1, *[1] * (x.dim() - 2)
         )  # its gradient is a sum
 
-    names = """sum sum.dim_IntList mean mean.dim var.correction std.correction var_mean.correction std_mean.correction
-        norm.Scalar norm.ScalarOpt_dim linalg_vector_norm logsumexp _softmax _log_softmax layer_norm group_norm
-        avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_nearest2d upsample_bilinear2d
-        mse_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits nll_loss nll_loss2d
-        soft_margin_loss softplus prelu multinomial bernoulli"""
-    for name, _, overload in (name.partition(".") for name in names.split()):
-        register_for_xla(getattr(getattr(torch.ops.aten, name), overload or "default"), widened)
+    for kernel, names in {
+        rounded: """mean mean.dim var.correction std.correction var_mean.correction std_mean.correction _softmax
+            _log_softmax avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_nearest2d
+            upsample_bilinear2d mse_loss smooth_l1_loss soft_margin_loss nll_loss nll_loss2d binary_cross_entropy
+            binary_cross_entropy_with_logits prelu multinomial bernoulli""",
+        as_on_a_gpu: """sum sum.dim_IntList cumsum cumprod exp log log1p logsumexp softplus norm.Scalar
+            norm.ScalarOpt_dim linalg_vector_norm cosine_similarity layer_norm group_norm huber_loss grid_sampler
+            bilinear tensordot cross scatter_add _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
+    }.items():
+        for name, _, overload in (name.partition(".") for name in names.split()):
+            register_for_xla(getattr(getattr(torch.ops.aten, name), overload or "default"), kernel)
     register_for_xla(torch.ops.aten.batch_norm.default, with_statistics)
     register_for_xla(torch.ops.aten.convolution.default, with_bias)
 
@@ -205,8 +217,8 @@ def correct_promotion() -> None:
     aten = torch.ops.aten
     for op in (aten.clamp, aten.clamp_min, aten.clamp_max, aten.addcmul, aten.addcdiv):
         register_for_xla(op.default, promoted)
-    for op in (aten.addcmul_, aten.addcdiv_):
-        register_for_xla(op.default, promoted)
+    register_for_xla(aten.addcmul_.default, lambda _, x, *args, **value: x.copy_(x.addcmul(*args, **value)))
+    register_for_xla(aten.addcdiv_.default, lambda _, x, *args, **value: x.copy_(x.addcdiv(*args, **value)))
     for op in (aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__lshift__):
         register_for_xla(op.Scalar, promoted)
         register_for_xla(op.Tensor, promoted)

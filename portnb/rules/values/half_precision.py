@@ -12,7 +12,8 @@ under autocast, or in a half-precision model:
 | `multinomial` | never draws most of a large vocabulary |
 
 A pasted function has these ops work in float32, in libraries and in the backward pass too. Matrix products and
-convolutions stay in half precision, and so does each result.
+convolutions stay in half precision. Each result is rounded once, unless a GPU's autocast would leave it in float32,
+as it does for `sum`, `exp` or `grid_sample`. XLA's autocast lacks those rules.
 
     +correct_half_precision()
      for images, masks in loader:

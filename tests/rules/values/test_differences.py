@@ -45,6 +45,8 @@ OPS_THAT_DIFFER = [
     "torch.clamp_max((x * 3).int(), 1.5)",
     "torch.where(x > 0, x.long(), x)",
     "(x > 1).where(x > 0, (x * 9).long())",
+    "torch.where(x > 0, x.bfloat16(), x)",
+    "((x * 9).long() % 1.5 + 1).bfloat16().addcmul_(x.round(), x.round())",
     "(x * 9).long() % 1.5",
     "torch.addcmul(x, x.long(), x, value=0.5)",
     "torch.tensor([86400 * 19000 - 1, 5]).to(x.device) // 86400 % 10",

@@ -95,6 +95,46 @@ got = [share.detach().float(), net[0].bias.grad]
     plain.run(f"{result.source}\nnear(got, wanted)")
 
 
+def test_a_total_of_losses_under_autocast_keeps_growing(new_shell):
+    cell = """
+net, total = nn.Linear(64, 4).to(device).requires_grad_(False), 0
+for step in range(400):
+    with torch.autocast("xla"):
+        out = net(start[0, 0].to(device))
+        total = total + F.cosine_similarity(out, out).mean()
+    torch_xla.sync()
+"""
+    nb, plain = new_shell(), new_shell(portnb=False)
+    plain.run(f"{SETUP}{cell}assert total < 300")
+    nb.run(SETUP)
+    plain.run(nb.port(cell).source)
+    for shell in (nb, plain):
+        shell.run("assert abs(total - 400) < 0.01")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "F.grid_sample(start[:1].to(device), F.affine_grid(low.view(1, 2, 3), (1, 1, 4, 4)))",
+        "F.huber_loss(low, low.detach().float() + 1)",
+        "nn.Bilinear(6, 6, 2).to(device)(low, low)",
+        "low.float().scatter_add(0, torch.zeros(6, dtype=torch.long, device=device), low)",
+    ],
+)
+def test_what_only_a_gpus_autocast_can_run(new_shell, code):
+    cell = f"""
+with torch.autocast("xla"):
+    low = F.linear(torch.ones(1, device=device, requires_grad=True), start[0, 0, :6, :1].to(device))
+    out = {code}
+out.sum().backward()
+assert out.dtype == torch.float32 and out.cpu().isfinite().all()
+"""
+    nb, plain = new_shell(), new_shell(portnb=False)
+    assert plain.attempt(SETUP + cell).error
+    nb.run(SETUP)
+    assert "half-precision" in nb.port(cell).rules
+
+
 def test_every_word_can_be_drawn(new_shell):
     nb, plain = new_shell(), new_shell(portnb=False)
     cell = "words = torch.multinomial(torch.ones(1000).to(device).bfloat16(), 20_000, True).cpu().unique()"
