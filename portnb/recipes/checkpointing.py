@@ -21,6 +21,9 @@ def checkpoint_on_xla(
     inputs = [x for x in trees.tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.device.type == "xla"]
     if not inputs:
         return stock(function, *args, **options, **kwargs)
+    is_reentrant = options.get("use_reentrant") is not False
+    if is_reentrant and not any(torch.is_tensor(x) and x.requires_grad for x in args):
+        return torch.no_grad()(function)(*args, **kwargs)  # as in torch, its weights then get no gradient
     seed, hooks, gradients = xm.get_rng_state(), None, list[torch.Tensor]()
     autocast = torch.autocast("xla", torch.get_autocast_dtype("xla"), torch.is_autocast_enabled("xla"))
 

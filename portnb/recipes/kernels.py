@@ -48,7 +48,9 @@ def correct_batch_norm() -> None:
             mean.data.add_(centre, alpha=rate)
         if mean is not None and 1 < n < 10_000:  # beyond that it is off by less than 0.01%
             variance.data.add_(scale.data**-2 - eps, alpha=rate / (n - 1))
-        return y
+        return (
+            y if centre is None else y * y.new_ones(())
+        )  # a checkpoint's second pass stops at its last product
 
     register_for_xla(torch.ops.aten.batch_norm.default, batch_norm)
 

@@ -40,7 +40,10 @@ def to_cpu(value: object) -> object:
     import copy
 
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        data = value.detach().cpu().requires_grad_(value.requires_grad and value.is_leaf)
+        return (
+            torch.nn.Parameter(data, value.requires_grad) if isinstance(value, torch.nn.Parameter) else data
+        )
     if isinstance(value, torch.nn.Module):
         weights = {id(p): torch.nn.Parameter(p.detach().cpu(), p.requires_grad) for p in value.parameters()}
         return copy.deepcopy(value, weights).cpu()  # tied weights stay tied

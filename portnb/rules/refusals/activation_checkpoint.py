@@ -1,7 +1,7 @@
 """`torch.utils.checkpoint` fails on XLA with "module 'torch' has no attribute 'xla'".
 
 It looks for a device module that XLA does not have. torch-xla has its own `checkpoint`, but that refuses
-`use_reentrant=False` and keyword arguments, and gives the weights no gradient when the input needs none. The
+`use_reentrant=False`, without which the weights get no gradient when the input needs none, and keyword arguments. The
 pasted function is torch's, with XLA's random state, and a barrier that stops the compiler from undoing the
 recomputation:
 

@@ -97,7 +97,9 @@ def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
 
 
 def _survives(evidence: Evidence, part: ast.expr) -> bool:
-    """Whether `xm.save` keeps its type: a module's weights, a tensor, a number or a string."""
+    """Whether `xm.save` keeps its type: a module's weights, a tensor, a number or a string. It skips a parameter."""
+    if objects.is_instance(evidence.value(part), "torch.nn.Parameter"):
+        return False
     is_state = tree.method_name(part) == "state_dict"
     kinds = {value.kind for value in effects.values_of(evidence, tree.receiver(part) if is_state else part)}
     return kinds <= ({"module"} if is_state else {"tensor", "constant"})

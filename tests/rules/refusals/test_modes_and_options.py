@@ -71,6 +71,28 @@ def test_checkpoints_keep_every_gradient(ported, call):
     ]
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_checkpoint_has_the_gradients_and_statistics_of_the_cpus(ported, reentrant, learns):
+    step = f"""
+rows = (start + 5).to(WHERE).requires_grad_({learns})
+net[2](checkpoint(net[:2], rows, use_reentrant={reentrant})).square().sum().backward()
+got = [p.grad if p.grad is None else p.grad.cpu() for p in net.parameters()] + [net[1].running_mean.cpu()]
+"""
+    setup = f"""
+import copy, torch, torch_xla
+from torch.utils.checkpoint import checkpoint
+torch_xla.device()
+start = torch.randn(6, 3)
+net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+moved = copy.deepcopy(net).to("xla")
+exec({step.replace("WHERE", "'cpu'")!r})
+wanted, net = got, moved
+"""
+    check = "torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)"
+    assert "activation-checkpoint" in ported(setup, step.replace("WHERE", "'xla'"), check=check).rules
+
+
 def test_a_checkpoint_under_autograd_grad(nb):
     nb.run(START)
     cell = """

@@ -52,6 +52,62 @@ def test_workers_that_would_hang(ported, build):
     assert "loader-workers" in result.rules
 
 
+ROWS = """
+class Rows(torch.utils.data.{base}):
+    def __init__(self):
+        self.rows, self.scale, self.seen, self.file = torch.arange(4.0).view(4, 1).numpy(), 1, 0, None
+    def __len__(self): return 4
+    def {method}:
+        {body}
+def start(number): {start}
+rows = Rows()
+loader = DataLoader({data}, 2, num_workers=2, worker_init_fn=start, timeout=20)
+"""
+ITEM = "return torch.tensor(self.rows[i] * self.scale).to('xla')"
+USUAL = {"base": "Dataset", "method": "__getitem__(self, i)", "body": ITEM, "data": "rows"}
+USUAL |= {"start": "torch.manual_seed(number); numpy.random.seed(number); random.seed(number)"}
+READ = "got = [batch.sum().item() for epoch in range(2) for batch in loader]"
+
+
+@pytest.mark.parametrize("where", ["same cell", "earlier cell"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"body": f"row = self.rows[i]; row /= 255; {ITEM}"},
+        {"body": f"self.rows[i] = self.rows[i] / 255; {ITEM}"},
+        {"body": f"self.scale += 1; {ITEM}"},
+        {"body": f"self.scale += 1; {ITEM}", "data": "torch.utils.data.Subset(rows, range(4))"},
+        {"start": "torch.utils.data.get_worker_info().dataset.scale = 10"},
+        {"base": "IterableDataset", "method": "__iter__(self)", "body": "yield torch.ones(1).to('xla')"},
+    ],
+    ids=str,
+)
+def test_workers_that_matter_are_not_taken_away(nb, change, where):
+    nb.run(START + "    import numpy, random")
+    build = ROWS.format(**USUAL | change)
+    if where == "earlier cell":
+        nb.run(build)
+        assert nb.port("other = torch.ones(1).to('xla')").error is None
+    result = nb.port(READ if where == "earlier cell" else build + READ, fails=True)
+    assert "portnb stopped the cell" in result.error and result.status == "offered"
+    nb.run("assert rows.scale == 1 and rows.rows.sum() == 6")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ITEM,
+        "row = self.rows[i].copy(); row /= 1; return torch.tensor(row).to('xla')",
+        "row = torch.tensor(self.rows[i]); row = row * 1; row /= 1; return row.to('xla')",
+        f"if self.file is None: self.file = len(self.rows)\n        {ITEM}",
+    ],
+)
+def test_workers_that_only_load(nb, body):
+    nb.run(START + "    import numpy, random")
+    assert nb.port(ROWS.format(**USUAL | {"body": body}) + READ).status == "repaired"
+    nb.run("assert got == [1, 5, 1, 5]")
+
+
 def test_workers_on_the_cpu_stay(nb):
     nb.run(START)
     assert nb.port("[row.to('xla') for row in DataLoader(torch.ones(2), num_workers=1)]").status == "clean"

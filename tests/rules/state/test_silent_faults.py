@@ -199,6 +199,13 @@ def test_a_checkpoint_with_an_optimizer_is_wrapped_once(nb):
     nb.run('assert torch.load("all.pt")["net"]["bias"].is_cpu')
 
 
+def test_what_learns_is_saved_as_such(nb):
+    nb.run("net, z = nn.Linear(3, 3).to(device), torch.ones(2, device=device, requires_grad=True)")
+    nb.port('torch.save({"net": net.state_dict(), "bias": net.bias}, "a.pt")\ntorch.save((z, z * 2), "b.pt")')
+    nb.run('bias, (saved, twice) = torch.load("a.pt")["bias"], torch.load("b.pt")')
+    nb.run("assert bias.is_cpu and type(bias) is nn.Parameter and saved.is_cpu and saved.requires_grad")
+
+
 def test_a_name_from_a_star_import_is_not_overwritten(nb):
     nb.run('open("own.py", "w").write("def to_cpu(x): return 5")\nfrom own import *')
     nb.run("w = torch.ones(2).to(device)")
