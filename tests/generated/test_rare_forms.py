@@ -486,6 +486,11 @@ FORMS = {
         for i in range(4):
             print("log:", (out[i] @ y[i]).item(), out[i].argmax().item() == y[i].argmax().item())
     """,
+    ("slice-past-start", "a helper that is also given a list"): """
+        CHOOSE
+        def last(items, n): return items[-n:]
+        got = last(torch.arange(3.0).to(device), 5), last([1, 2, 3], 2)
+    """,
     ("slice-past-start", "a slice after a mask"): """
         CHOOSE
         x = torch.arange(24.).view(2, 3, 4).to(device); m = x[..., 0] > 5

@@ -8,10 +8,11 @@ bfloat16.
 
 Unlike CUDA's, it leaves attention's inputs in different dtypes, as a Llama's are. Where that fails, a pasted
 `autocast_attention()` adds the missing rule. NumPy has no bfloat16, so a result that goes there gets `.float()`
-first. A decorator on a function from an earlier cell takes effect when that cell next runs; until then the
-function works in float32.
+first. `custom_fwd` and `custom_bwd` are told of XLA too. A decorator on a function from an earlier cell takes effect
+when that cell next runs.
 
 The fix is safe: weights stay float32, and results change only by the mixed-precision type.
+[`half-precision`](#half-precision) keeps in float32 what a GPU does.
 """
 
 from __future__ import annotations
@@ -59,6 +60,30 @@ def gpu_autocast(evidence: Evidence) -> Findings:
         if edit.edits:
             fix = edit.fix("Use XLA's autocast, in bfloat16.")
             yield evidence.finding(call, "This autocast was written for a GPU", cause, fix)
+
+
+@on_source(phase="placement", after="cuda-move")
+def own_functions(evidence: Evidence) -> Findings:
+    """`custom_fwd` keeps an `autograd.Function` in float32, but only under the autocast that it names."""
+    program = evidence.program
+    for name in ("custom_fwd", "custom_bwd"):
+        for node in program.references(f"torch.cuda.amp.{name}", f"torch.amp.{name}"):
+            edit, call = Editor(evidence), tree.call_of(node)
+            device = tree.keyword(call, "device_type") if call else None
+            if device and not placement.device_kinds(program, device.value) & {*gpu.KINDS}:
+                continue
+            if not (call or isinstance(tree.parent(node), tree.FUNCTIONS)) or not placement.uses_xla(
+                evidence
+            ):
+                continue
+            if not device:
+                edit.replace(
+                    node, edit.name(f"torch.amp.{name}", node) + ("" if call else '(device_type="xla")')
+                )
+            if call:
+                edit.set_keyword(call, "device_type", '"xla"')
+            cause = f"`{tree.brief(node)}` knows only a GPU's autocast, so under XLA's it casts nothing."
+            yield evidence.finding(node, "This decorator was written for a GPU", cause, edit.fix("Name XLA."))
 
 
 @on_error("Got unsupported ScalarType BFloat16")

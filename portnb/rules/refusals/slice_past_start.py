@@ -63,10 +63,11 @@ def negative_bound(evidence: Evidence) -> Findings:
         tensor = edit.fresh("whole", node)  # so that it is computed once
         edit.wrap(node.value, f"({tensor} := ", ")")
     for bound, axis in bounds:
+        size = f"{tensor}.shape[{axis}]" if axis else f"len({tensor})"  # another caller may pass a list
         if isinstance(bound, ast.UnaryOp) and isinstance(bound.op, ast.USub):
-            edit.wrap(bound.operand, "min(", f", {tensor}.shape[{axis}])")
+            edit.wrap(bound.operand, "min(", f", {size})")
         else:
-            edit.wrap(bound, "max(", f", -{tensor}.shape[{axis}])")
+            edit.wrap(bound, "max(", f", -{size})")
     value = evidence.value(node.value)
     shape = f", whose shape is {tuple(value.shape)}" if objects.is_tensor(value) else ""
     cause = (

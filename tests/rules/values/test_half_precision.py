@@ -135,6 +135,35 @@ assert out.dtype == torch.float32 and out.cpu().isfinite().all()
     assert "half-precision" in nb.port(cell).rules
 
 
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        ("torch.cuda.amp.custom_fwd(cast_inputs=torch.float32)", "torch.cuda.amp.custom_bwd"),
+        (
+            "torch.amp.custom_fwd(cast_inputs=torch.float32, device_type='cuda')",
+            "custom_bwd(device_type='cuda')",
+        ),
+    ],
+)
+def test_a_function_that_asks_for_float32_gets_it(nb, forward, backward):
+    nb.run(SETUP + "from torch.amp import custom_bwd")
+    cell = f"""
+class Square(torch.autograd.Function):
+    @staticmethod
+    @{forward}
+    def forward(ctx, x): return x * x
+    @staticmethod
+    @{backward}
+    def backward(ctx, grad): return grad
+with torch.cuda.amp.autocast():
+    out = Square.apply(nn.Linear(64, 2).to(device)(start[0, 0].to(device)))
+out.sum().backward()
+"""
+    result = nb.port(cell)
+    nb.run("assert out.dtype == torch.float32")
+    assert "cuda" not in result.source and nb.port(result.source).source == result.source
+
+
 def test_every_word_can_be_drawn(new_shell):
     nb, plain = new_shell(), new_shell(portnb=False)
     cell = "words = torch.multinomial(torch.ones(1000).to(device).bfloat16(), 20_000, True).cpu().unique()"
