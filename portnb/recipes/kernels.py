@@ -94,13 +94,13 @@ def correct_half_precision() -> None:
     def as_on_a_gpu(*args: typing.Any, **options: typing.Any) -> typing.Any:
         return (widened if torch.is_autocast_enabled("xla") else rounded)(*args, **options)
 
-    def with_statistics(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> torch.Tensor:
+    def with_statistics(original: typing.Callable, x: torch.Tensor, *args: typing.Any) -> typing.Any:
         wide = [t.float() if is_half(t) else t for t in (x, *args)]
-        y = original(*wide)
+        y, *saved = original(*wide)
         for running, updated in zip(args[2:4], wide[3:5], strict=True):
             if args[4] and running is not updated:
                 running.data.copy_(updated)
-        return y.to(x.dtype)
+        return y.to(x.dtype), *saved
 
     def with_bias(
         original: typing.Callable, x: torch.Tensor, w: torch.Tensor, *args: typing.Any
@@ -122,7 +122,7 @@ def correct_half_precision() -> None:
     }.items():
         for name, _, overload in (name.partition(".") for name in names.split()):
             register_for_xla(getattr(getattr(torch.ops.aten, name), overload or "default"), kernel)
-    register_for_xla(torch.ops.aten.batch_norm.default, with_statistics)
+    register_for_xla(torch.ops.aten.native_batch_norm.default, with_statistics)
     register_for_xla(torch.ops.aten.convolution.default, with_bias)
 
 

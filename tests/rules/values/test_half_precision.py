@@ -66,10 +66,13 @@ def test_an_op(new_shell, dtype, code):
     is_near_only_once_ported(new_shell, STEP.format(dtype=dtype, code=code))
 
 
-def test_batch_norm_keeps_its_statistics(new_shell):
-    cell = """
-layer = nn.BatchNorm2d(4).to(WHERE).half()
-got = [layer(start.to(WHERE).half()).detach(), layer.running_mean, layer.running_var]
+@pytest.mark.parametrize("given", ["start", "start[:1] * 99", "start[0, :, 0].T.sin() * 300"])
+def test_batch_norm_keeps_its_statistics(new_shell, given):
+    """Also together with the kernel of `layer-differs`, which a small batch needs."""
+    cell = f"""
+x = ({given}).to(WHERE).half()
+layer = (nn.BatchNorm2d if x.dim() == 4 else nn.BatchNorm1d)(4).to(WHERE).half()
+got = [layer(x).detach(), layer.running_mean, layer.running_var]
 """
     is_near_only_once_ported(new_shell, cell)
 
