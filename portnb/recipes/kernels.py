@@ -74,6 +74,7 @@ def correct_layer_norm() -> None:
 
 
 def is_half(x: typing.Any) -> bool:
+    """A tensor of float16 or bfloat16."""
     return torch.is_tensor(x) and x.dtype in (torch.half, torch.bfloat16)
 
 
@@ -271,17 +272,17 @@ def pools_wrongly(x: torch.Tensor, window: list[int], *args: typing.Any) -> bool
     return exceeds or (any(args[4:]) and (args[2] or any(args[1])))
 
 
-def resizes_wrongly(x: torch.Tensor, size: typing.Any, *args: typing.Any) -> bool:
+def resizes_wrongly(x: torch.Tensor, size: list[int], *args: typing.Any) -> bool:
     """To a fractional size. Off a TPU, also where a bilinear sample falls on a pixel but for its rounding."""
     import math
 
     import torch_xla
 
-    *corners, factors = args
-    size = size or [n * factor for n, factor in zip(x.shape[2:], factors, strict=True)]
-    if any(n % 1 for n in size) or not corners or torch_xla.runtime.device_type() == "TPU":
-        return any(n % 1 for n in size)
-    steps = ((old - corners[0], int(new) - corners[0]) for old, new in zip(x.shape[2:], size, strict=True))
+    corners = [option for option in args if isinstance(option, bool)]  # which only a bilinear call has
+    is_fractional = any(n * (f or 0) % 1 for n, f in zip(x.shape[2:], args[len(corners) :], strict=False))
+    if is_fractional or not corners or torch_xla.runtime.device_type() == "TPU":
+        return is_fractional
+    steps = ((old - corners[0], new - corners[0]) for old, new in zip(x.shape[2:], size, strict=True))
     ratios = ((old // g, new // g, g) for old, new in steps if (g := math.gcd(old, new)))
     return any(new.bit_count() > 1 and (g > 1 if corners[0] else old * new % 2) for old, new, g in ratios)
 
@@ -297,7 +298,7 @@ def correct_resampling() -> None:
     for op in (torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool3d):
         register_for_xla(op.default, lambda *args: resample(pools_wrongly, *args))
     for op in (torch.ops.aten.upsample_nearest2d, torch.ops.aten.upsample_bilinear2d):
-        register_for_xla(op.vec, lambda *args: resample(resizes_wrongly, *args))
+        register_for_xla(op.default, lambda *args: resample(resizes_wrongly, *args))
 
 
 def correct_max_norm() -> None:

@@ -22,7 +22,7 @@ from functools import partial
 
 from portnb.facts import effects, placement
 from portnb.facts.answer import Answer, no, yes
-from portnb.facts.values import RANDOM_STATE
+from portnb.facts.values import EARLIER, RANDOM_STATE
 from portnb.live import moves, objects
 from portnb.live.moves import Variable
 from portnb.model import Undo
@@ -103,7 +103,12 @@ def _gives_the_same_batches(evidence: Evidence, code: list[tree.Function], count
         return no("each worker reads the whole stream")
     for function in code:
         done = effects.of(evidence, *function.body).apart_from_variables_of([function])
-        writes = [write for write in done.of_kind("write") if write.memory - {RANDOM_STATE}]
+        own = {
+            RANDOM_STATE,
+            EARLIER,
+            *ast.walk(function),
+        }  # as an array that a library has just read from a file
+        writes = [write for write in done.of_kind("write") if write.memory - own]
         changes = effects.Effects((*done.of_kind("read", "bind", "store"), *writes))
         if (repeats := effects.can_repeat(changes)).is_no:
             return no(f"a worker changes only its own copy, and without one {repeats.reason}")

@@ -75,6 +75,8 @@ READ = "got = [batch.sum().item() for epoch in range(2) for batch in loader]"
     [
         {"body": f"row = self.rows[i]; row /= 255; {ITEM}"},
         {"body": f"self.rows[i] = self.rows[i] / 255; {ITEM}"},
+        {"body": f"row = numpy.asarray(self.rows)[i]; row /= 255; {ITEM}"},
+        {"body": f"row = torch.from_numpy(self.rows[i]); row.div_(255); {ITEM}"},
         {"body": f"self.scale += 1; {ITEM}"},
         {"body": f"self.scale += 1; {ITEM}", "data": "torch.utils.data.Subset(rows, range(4))"},
         {"start": "torch.utils.data.get_worker_info().dataset.scale = 10"},
@@ -99,13 +101,37 @@ def test_workers_that_matter_are_not_taken_away(nb, change, where):
         ITEM,
         "row = self.rows[i].copy(); row /= 1; return torch.tensor(row).to('xla')",
         "row = torch.tensor(self.rows[i]); row = row * 1; row /= 1; return row.to('xla')",
+        "row = numpy.array(self.rows[i], dtype='float32'); row[0] += 0; return torch.tensor(row).to('xla')",
+        "row = self.rows[i].astype('float32'); row /= 1; return torch.from_numpy(row).to('xla')",
+        "row = numpy.load('rows.npy')[i]; row /= 1; return torch.from_numpy(row).to('xla')",
+        "row = PIL.Image.fromarray(self.rows); row = numpy.array(row)[i]; row /= 1; return torch.tensor(row).to('xla')",
+        "item = {}; item['x'] = torch.tensor(self.rows[i]); item['x'] = item['x'] * 1; return item['x'].to('xla')",
+        "ids = []\n        for v in self.rows[i]: ids.append(v)\n        ids += []; return torch.tensor(ids).to('xla')",
+        "row = torch.zeros(1); row[:] = float(self.rows[i, 0]); return row.to('xla')",
         f"if self.file is None: self.file = len(self.rows)\n        {ITEM}",
     ],
 )
 def test_workers_that_only_load(nb, body):
-    nb.run(START + "    import numpy, random")
+    nb.run(
+        START + "    import numpy, random, PIL.Image\n    numpy.save('rows', torch.arange(4.0).view(4, 1))"
+    )
     assert nb.port(ROWS.format(**USUAL | {"body": body}) + READ).status == "repaired"
     nb.run("assert got == [1, 5, 1, 5]")
+
+
+def test_a_collate_function_may_change_its_list(nb):
+    nb.run(START)
+    cell = """
+        def collate(batch):
+            batch.sort(key=len, reverse=True)
+            padded = torch.zeros(len(batch), len(batch[0]))
+            for i, row in enumerate(batch):
+                padded[i, : len(row)] = torch.tensor(row)
+            return padded.to("xla")
+        got = [b.tolist() for b in DataLoader([[1], [2, 3]], 2, num_workers=2, collate_fn=collate, timeout=20)]
+    """
+    assert nb.port(cell).status == "repaired"
+    nb.run("assert got == [[[2, 3], [1, 0]]]")
 
 
 def test_workers_on_the_cpu_stay(nb):

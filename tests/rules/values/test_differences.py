@@ -441,6 +441,16 @@ def test_bilinear_samples_that_fall_on_a_pixel(nb, factor, rules):
     nb.run("torch.testing.assert_close(out.cpu(), layer(x))")
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_kernel_that_is_heard_can_be_traced_for_any_size(nb, mode):
+    nb.run(SETUP + f"layer, x = nn.Upsample(scale_factor=2, mode={mode!r}), start.to(device)")
+    nb.port("program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim('n')}])")
+    nb.port("out = torch.compile(layer, backend='eager', dynamic=True)(x)")
+    nb.run(
+        "torch.testing.assert_close([out.cpu(), program.module()(x[:1]).cpu()], [layer(start), layer(start[:1])])"
+    )
+
+
 def test_a_compiled_model(nb):
     nb.run(SETUP + "twin = nn.BatchNorm2d(4)\nmodel = copy.deepcopy(twin).to(device)\ntwin(start)")
     result = nb.port("out = torch.compile(model, backend='openxla')(start.to(device))")
