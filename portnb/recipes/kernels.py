@@ -48,9 +48,8 @@ def correct_batch_norm() -> None:
             mean.data.add_(centre, alpha=rate)
         if mean is not None and 1 < n < 10_000:  # beyond that it is off by less than 0.01%
             variance.data.add_(scale.data**-2 - eps, alpha=rate / (n - 1))
-        return (
-            y if centre is None else y * y.new_ones(())
-        )  # a checkpoint's second pass stops at its last product
+        # A checkpoint's second pass stops at its last product, which has to come after these updates.
+        return y if centre is None else y * y.new_ones(())
 
     register_for_xla(torch.ops.aten.batch_norm.default, batch_norm)
 
@@ -82,8 +81,9 @@ def correct_half_precision() -> None:
     """In half precision XLA adds, counts and finds pixels in that precision too. This takes float32, as torch does."""
 
     def widened(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
-        wide = [x.float() if is_half(x) else x for x in args]
-        return original(*(args if options.get("dtype") else wide), **options)
+        if options.get("dtype"):
+            return original(*args, **options)
+        return original(*(x.float() if is_half(x) else x for x in args), **options)
 
     def rounded(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
         result = widened(original, *args, **options)
@@ -108,9 +108,8 @@ def correct_half_precision() -> None:
     ) -> torch.Tensor:
         if not is_half(args[0]):
             return original(x, w, *args)
-        return original(x, w, None, *args[1:]) + args[0].view(
-            -1, *[1] * (x.dim() - 2)
-        )  # its gradient is a sum
+        bias = args[0].view(-1, *[1] * (x.dim() - 2))  # added apart, so that its gradient is a `sum`
+        return original(x, w, None, *args[1:]) + bias
 
     for kernel, names in {
         rounded: """mean mean.dim var.correction std.correction var_mean.correction std_mean.correction _softmax

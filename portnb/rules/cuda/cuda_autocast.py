@@ -30,6 +30,7 @@ from portnb.source.program import Program
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
 _HALF = {"torch.float16", "torch.half"}
 _ATTENTION = "libraries.autocast_attention"
+_DECORATORS = [f"torch.{home}.custom_{way}" for home in ("cuda.amp", "amp") for way in ("fwd", "bwd")]
 _GENERAL = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
 
 
@@ -66,24 +67,21 @@ def gpu_autocast(evidence: Evidence) -> Findings:
 def own_functions(evidence: Evidence) -> Findings:
     """`custom_fwd` keeps an `autograd.Function` in float32, but only under the autocast that it names."""
     program = evidence.program
-    for name in ("custom_fwd", "custom_bwd"):
-        for node in program.references(f"torch.cuda.amp.{name}", f"torch.amp.{name}"):
-            edit, call = Editor(evidence), tree.call_of(node)
-            device = tree.keyword(call, "device_type") if call else None
-            if device and not placement.device_kinds(program, device.value) & {*gpu.KINDS}:
-                continue
-            if not (call or isinstance(tree.parent(node), tree.FUNCTIONS)) or not placement.uses_xla(
-                evidence
-            ):
-                continue
-            if not device:
-                edit.replace(
-                    node, edit.name(f"torch.amp.{name}", node) + ("" if call else '(device_type="xla")')
-                )
-            if call:
-                edit.set_keyword(call, "device_type", '"xla"')
-            cause = f"`{tree.brief(node)}` knows only a GPU's autocast, so under XLA's it casts nothing."
-            yield evidence.finding(node, "This decorator was written for a GPU", cause, edit.fix("Name XLA."))
+    for node in program.references(*_DECORATORS):
+        call = tree.call_of(node)
+        device = tree.keyword(call, "device_type") if call else None
+        is_for_a_gpu = not device or placement.device_kinds(program, device.value) & {*gpu.KINDS}
+        is_applied = call or isinstance(tree.parent(node), tree.FUNCTIONS)
+        if not (is_for_a_gpu and is_applied and placement.uses_xla(evidence)):
+            continue
+        edit = Editor(evidence)
+        if not device:
+            general = edit.name(program.qualified(node).replace(".cuda", ""), node)
+            edit.replace(node, general if call else f'{general}(device_type="xla")')
+        if call:
+            edit.set_keyword(call, "device_type", '"xla"')
+        cause = f"`{tree.brief(node)}` knows only a GPU's autocast, so under XLA's it casts nothing."
+        yield evidence.finding(node, "This decorator was written for a GPU", cause, edit.fix("Name XLA."))
 
 
 @on_error("Got unsupported ScalarType BFloat16")

@@ -103,11 +103,8 @@ def _gives_the_same_batches(evidence: Evidence, code: list[tree.Function], count
         return no("each worker reads the whole stream")
     for function in code:
         done = effects.of(evidence, *function.body).apart_from_variables_of([function])
-        own = {
-            RANDOM_STATE,
-            EARLIER,
-            *ast.walk(function),
-        }  # as an array that a library has just read from a file
+        # What a library has just given it, such as an array from a file, is taken for its own.
+        own = {RANDOM_STATE, EARLIER, *ast.walk(function)}
         writes = [write for write in done.of_kind("write") if write.memory - own]
         changes = effects.Effects((*done.of_kind("read", "bind", "store"), *writes))
         if (repeats := effects.can_repeat(changes)).is_no:
