@@ -35,6 +35,34 @@ def trace_on_cpu(model: torch.nn.Module, example_inputs: typing.Any, **options: 
     return traced
 
 
+def is_recording() -> bool:
+    """Whether a trace, an export or `torch.compile` is recording a graph."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def traceable_if(
+    test: typing.Any, then: typing.Callable, otherwise: typing.Callable, operands: tuple = ()
+) -> typing.Any:
+    """A plain `if`. A graph computes both sides, and no gradient leaves the one that is not taken."""
+    if not (is_recording() and torch.is_tensor(test)):
+        return then(*operands) if test else otherwise(*operands)
+    pytree, test = torch.utils._pytree, test.reshape(()).bool()
+
+    def given(taken: torch.Tensor) -> tuple:
+        return pytree.tree_map(lambda x: x.where(taken, x.detach()) if torch.is_tensor(x) else x, operands)
+
+    return pytree.tree_map(lambda a, b: torch.where(test, a, b), then(*given(test)), otherwise(*given(~test)))
+
+
+def traceable_item(value: typing.Any, kind: type | None = None) -> typing.Any:
+    """`value.item()`, or `kind(value)`. In a graph the number stays a tensor, which passes no gradient."""
+    if not (is_recording() and torch.is_tensor(value)):
+        return kind(value) if kind else value.item()
+    is_whole = kind is int or (kind is None and not (value.is_floating_point() or value.is_complex()))
+    dtype = torch.int64 if is_whole else torch.promote_types(value.dtype, torch.float32)
+    return value.detach().reshape(()).to(dtype, copy=True)
+
+
 class TensorsOnly(torch.nn.Module):
     """A model that takes and returns only tensors. Its other arguments keep the values given here."""
 

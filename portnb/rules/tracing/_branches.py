@@ -1,4 +1,4 @@
-"""Rewriting an `if` on a tensor as `torch.where`, with the same values and gradients."""
+"""Rewriting an `if` on a tensor so that a graph can hold both of its sides."""
 
 from __future__ import annotations
 
@@ -12,75 +12,57 @@ from portnb.facts.interpreter import in_order
 from portnb.live import objects
 from portnb.rules import Editor, Evidence
 from portnb.rules.tracing import _reads
+from portnb.rules.tracing._calls import Tracing
 from portnb.rules.tracing._reads import Read
 from portnb.source import scopes, tree
 
 Names = dict[str, ast.expr]
 _RESULT = "<result>"
-# Where these are not defined, the branch that is not taken would put NaN into the gradient.
-_PARTIAL = {
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "exp",
-    "pow",
-    "acos",
-    "asin",
-    "std",
-}
-_DIVISIONS = {"div", "divide", "true_divide"}
 
 
 class _Declined(Exception):
     """The branches do more than compute tensors of one shape."""
 
 
-def rewrite(edit: Editor, read: Read) -> list[ast.AST]:
+def rewrite(edit: Editor, read: Read, tracing: Tracing) -> list[ast.AST]:
     """Rewrite the test behind a read. Returns the nodes that it replaced, which are none if it declines."""
     test = _reads.tested_by(read)
     try:
         if isinstance(test, ast.IfExp):
-            _may_all_run(edit, read, [test])
-            lowering = _Lowering(edit, read, test)
-            edit.replace(test, ast.unparse(lowering.lowered(_copy(test))))
+            _may_all_run(edit, read, tracing, [test])
+            edit.replace(test, ast.unparse(_Lowering(edit, read, test).lowered(_copy(test))))
             return [test]
         if isinstance(test, ast.If) and not tree.text(test).startswith("elif"):
-            return _statement(edit, read, test)
+            return _statement(edit, read, tracing, test)
     except _Declined:
         pass
     return []
 
 
-def _statement(edit: Editor, read: Read, branch: ast.If) -> list[ast.AST]:
+def _statement(edit: Editor, read: Read, tracing: Tracing, branch: ast.If) -> list[ast.AST]:
     block = tree.block_of(branch)
     returns = any(isinstance(node, ast.Return) for node in tree.walk(branch))
     replaced = block[block.index(branch) :] if returns else [branch]
-    _may_all_run(edit, read, replaced)
-    lowering, flag = _Lowering(edit, read, branch), edit.fresh("condition", branch)
-    flags: Names = {flag: lowering.condition(_copy(branch.test))}
-    read.variables[flag] = lowering.value(flags[flag])
-    names = _folded([ast.If(ast.Name(flag), branch.body, branch.orelse), *replaced[1:]], {}, read)
-    if not names or returns != (_RESULT in names):
-        raise _Declined
+    _may_all_run(edit, read, tracing, replaced)
+    sides = [_folded([*side, *replaced[1:]], {}) for side in (branch.body, branch.orelse)]
     outside = [n for n in ast.walk(tree.scope_of(branch)) if not tree.contains(branch, n)]
     used = {node.id for node in outside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    kept = [_RESULT] if returns else [name for name in names if name in used]
-    values = [ast.unparse(lowering.lowered(names[name])) for name in kept]
-    if not kept:
+    kept = [_RESULT] if returns else [name for name in sides[0] | sides[1] if name in used]
+    if not kept or any(returns != (_RESULT in side) for side in sides):
         raise _Declined
-    last = f"return {values[0]}" if returns else f"{', '.join(kept)} = {', '.join(values)}"
-    edit.replace(branch, f"{flag} = {ast.unparse(flags[flag])}\n{last}")
+    values = [[side.get(name, ast.Name(name)) for name in kept] for side in sides]
+    yes_side, no_side = (ast.Tuple(side) if kept[1:] else side[0] for side in values)
+    call: Any = _Lowering(edit, read, branch).lowered(_copy(ast.IfExp(branch.test, yes_side, no_side)))
+    start = "return" if returns else f"{', '.join(kept)} ="
+    arguments = "".join(f"    {ast.unparse(argument)},\n" for argument in call.args)
+    edit.replace(branch, f"{start} {ast.unparse(call.func)}(\n{arguments})")
     for statement in replaced[1:]:
         edit.supersede(statement, yes("it is part of the value that is returned"))
     return list(replaced)
 
 
-def _may_all_run(edit: Editor, read: Read, code: Sequence[ast.AST]) -> None:
-    """Both branches will run, in later training too, and `x += y` will make a new tensor."""
+def _may_all_run(edit: Editor, read: Read, tracing: Tracing, code: Sequence[ast.AST]) -> None:
+    """In a graph both branches will run, and everywhere `x += y` will make a new tensor."""
     evidence = read.seen_in(edit.evidence)
     nodes = [node for piece in code for node in in_order(piece) if not isinstance(node, ast.Return)]
     nodes = [n for n in nodes if not (isinstance(n, ast.AugAssign) and _is_unshared(evidence, n))]
@@ -91,10 +73,13 @@ def _may_all_run(edit: Editor, read: Read, code: Sequence[ast.AST]) -> None:
     ):
         raise _Declined
     edit.require(found.only("bind"))
-    used = effects.of(evidence, *code, without=[getattr(code[0], "test", code[0])]).memory("read")
-    optimizers = objects.optimizers(evidence.variables).values()
-    if any(id(weight) in used for optimizer in optimizers for weight in objects.tensors_in(optimizer)):
-        edit.require(no("the optimizer would also step the weights of the branch that is not taken"))
+    if edit.program.mentioning(r"\bjit\.script\b"):
+        edit.require(no("`torch.jit.script` takes no lambda"))
+    if tracing.kind == "compile":  # it stands in for the model, in training too
+        used = effects.of(evidence, *code, without=[getattr(code[0], "test", code[0])]).memory("read")
+        weights = objects.tensors_in([tracing.subject, *objects.modules(evidence.variables).values()])
+        if any(id(weight) in used and weight.requires_grad for weight in weights):
+            edit.require(no("the weights of the branch that is not taken would get a gradient too"))
 
 
 def _is_unshared(evidence: Evidence, change: ast.AugAssign) -> bool:
@@ -107,7 +92,7 @@ def _is_unshared(evidence: Evidence, change: ast.AugAssign) -> bool:
     return not any(made & sharing.memory(evidence, n) for n in names if not tree.same(n, change.target))
 
 
-def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
+def _folded(statements: list[ast.stmt], names: Names) -> Names:
     """What the statements assign and return, as expressions of the values before them."""
     names = dict(names)
     for index, statement in enumerate(statements):
@@ -121,9 +106,7 @@ def _folded(statements: list[ast.stmt], names: Names, read: Read) -> Names:
             case ast.If():
                 returns = any(isinstance(node, ast.Return) for node in ast.walk(statement))
                 rest = statements[index + 1 :] if returns else []
-                yes, no = (
-                    _folded([*side, *rest], names, read) for side in (statement.body, statement.orelse)
-                )
+                yes, no = (_folded([*side, *rest], names) for side in (statement.body, statement.orelse))
                 test = _copy(statement.test, names)
                 for name in yes | no:
                     a, b = (side.get(name, ast.Name(name)) for side in (yes, no))
@@ -159,17 +142,12 @@ def _changed(node: Any, change: Callable[[Any], Any]) -> Any:
     return change(node)
 
 
-def _call(function: ast.expr, *arguments: ast.expr) -> ast.expr:
-    return ast.Call(function, list(arguments), [])
-
-
 class _Lowering:
-    """Turns conditional expressions into `torch.where`, judging each part by its value at the read."""
+    """Turns conditional expressions into calls of `traceable_if`, judging each part by its value at the read."""
 
     def __init__(self, edit: Editor, read: Read, at: ast.AST):
         self.read = read
-        self.where = ast.parse(edit.name("torch.where", at), mode="eval").body
-        read.variables.setdefault("torch", objects.lookup("torch"))
+        self.name = edit.recipe("tracing.traceable_if", at)
 
     def value(self, node: ast.AST) -> Any:
         try:
@@ -178,68 +156,54 @@ class _Lowering:
             raise _Declined from error
 
     def condition(self, test: ast.expr) -> ast.expr:
-        """A test as a boolean tensor with no axes."""
+        """A test as a tensor of one element. The parts of an `and`, an `or` or a `not` must be boolean."""
         if isinstance(test, ast.BoolOp):
-            first, *others = map(self.condition, test.values)
+            first, *others = map(self._boolean, test.values)
             for other in others:
                 first = ast.BinOp(first, ast.BitAnd() if isinstance(test.op, ast.And) else ast.BitOr(), other)
             return first
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            return ast.UnaryOp(ast.Invert(), self.condition(test.operand))
+            return ast.Compare(self.condition(test.operand), [ast.Eq()], [ast.Constant(0)])
         test = _changed(test, _without_item)
-        value = self.value(test)
-        if not objects.is_tensor(value) or value.numel() != 1:
+        if not objects.is_tensor(value := self.value(test)) or value.numel() != 1:
             raise _Declined
-        if value.dtype != objects.lookup("torch.bool"):
-            test = ast.Compare(test, [ast.NotEq()], [ast.Constant(0)])
-        return _call(ast.Attribute(test, "squeeze")) if value.dim() else test
+        return test
 
-    def lowered(self, node: ast.expr) -> ast.expr:
-        return _changed(node, lambda part: self._selection(part) if isinstance(part, ast.IfExp) else part)
+    def _boolean(self, test: ast.expr) -> ast.expr:
+        test = self.condition(test)
+        is_boolean = self.value(test).dtype == objects.lookup("torch.bool")
+        return test if is_boolean else ast.Compare(test, [ast.NotEq()], [ast.Constant(0)])
 
-    def _selection(self, choice: ast.IfExp) -> ast.expr:
-        yes, no = choice.body, choice.orelse
-        if isinstance(yes, ast.Tuple) and isinstance(no, ast.Tuple) and len(yes.elts) == len(no.elts):
-            pairs = zip(yes.elts, no.elts, strict=True)
-            return ast.Tuple(
-                [a if tree.same(a, b) else self._selection(ast.IfExp(choice.test, a, b)) for a, b in pairs]
-            )
-        values = [self.value(yes), self.value(no)]
-        kinds = {(value.shape, value.dtype) for value in values if objects.is_tensor(value)}
-        numbers = [value for value in values if not objects.is_tensor(value)]
-        if len(kinds) > 1 or not all(isinstance(number, (int, float)) for number in numbers):
+    def lowered(self, choice: ast.IfExp) -> ast.expr:
+        for part in ast.walk(choice):
+            if isinstance(part, ast.IfExp):
+                self._must_be_alike(self.value(part.body), self.value(part.orelse))
+                part.test = self.condition(part.test)
+        return _changed(choice, lambda part: self._call(part) if isinstance(part, ast.IfExp) else part)
+
+    def _must_be_alike(self, first: Any, second: Any) -> None:
+        if type(first) is type(second) is tuple and len(first) == len(second):
+            for pair in zip(first, second, strict=True):
+                self._must_be_alike(*pair)
+            return
+        kinds = {(value.shape, value.dtype) for value in (first, second) if objects.is_tensor(value)}
+        if len(kinds) > 1 or not all(
+            objects.is_tensor(v) or isinstance(v, (int, float)) for v in (first, second)
+        ):
             raise _Declined
-        test = self.condition(_copy(choice.test))
-        return _call(self.where, test, self._guarded(yes, test, True), self._guarded(no, test, False))
 
-    def _guarded(self, side: ast.expr, test: ast.expr, taken_if: bool) -> ast.expr:
-        """A branch whose divisors, roots and logarithms are of 1 while it is not taken."""
-
-        def guard(operand: ast.expr) -> ast.expr:
-            if not objects.is_tensor(self.value(operand)):
-                return operand
-            return _call(self.where, test, *([operand, ast.Constant(1)][:: 1 if taken_if else -1]))
-
-        def change(node: Any) -> Any:
-            name = tree.last_name(node)
-            if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Div, ast.FloorDiv, ast.Mod)):
-                node.right = guard(node.right)
-            elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and not _is_whole(node.right):
-                node.left = guard(node.left)
-            elif name in _DIVISIONS and node.args:
-                node.args[-1] = guard(node.args[-1])
-            elif name in _PARTIAL and not (name == "pow" and node.args and _is_whole(node.args[-1])):
-                if isinstance(node.func, ast.Attribute) and objects.is_tensor(self.value(node.func.value)):
-                    node.func.value = guard(node.func.value)
-                elif node.args:
-                    node.args[0] = guard(node.args[0])
-            return node
-
-        return _changed(_copy(side), change)
-
-
-def _is_whole(exponent: ast.expr) -> bool:
-    return tree.constant(exponent) in range(1, 9)
+    def _call(self, choice: ast.IfExp) -> ast.expr:
+        """The sides take the function's variables that hold tensors as operands, which stops their gradients."""
+        sides = choice.body, choice.orelse
+        names = sorted({n.id for side in sides for n in ast.walk(side) if isinstance(n, ast.Name)})
+        leaves = objects.lookup("torch.utils._pytree.tree_leaves")
+        names = [n for n in names if any(map(objects.is_tensor, leaves(self.read.variables.get(n))))]
+        parts = [
+            ast.unparse(choice.test),
+            *(f"lambda {', '.join(names)}: {ast.unparse(side)}" for side in sides),
+        ]
+        operands = "".join(f"{name}, " for name in names)
+        return ast.parse(f"{self.name}({', '.join(parts)}, ({operands}))", mode="eval").body
 
 
 def _without_item(node: Any) -> Any:

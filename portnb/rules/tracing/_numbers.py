@@ -1,14 +1,14 @@
-"""Rewriting `.item()` as `.detach()`, where the number is only used in arithmetic."""
+"""Rewriting `.item()` so that a graph keeps it as a tensor, where the number is only used in arithmetic."""
 
 from __future__ import annotations
 
 import ast
 
-from portnb.live import objects
 from portnb.rules import Editor
 from portnb.rules.tracing._reads import Read
 from portnb.source import tree
 
+_RECIPE = "tracing.traceable_item"
 _TAKES_EITHER = {
     "clamp",
     "clip",
@@ -29,15 +29,13 @@ def rewrite(edit: Editor, read: Read) -> bool:
     if not isinstance(call, ast.Call) or not _only_computed_with(call):
         return False
     if tree.method_name(call) == "item":
-        edit.rename_method(call, "detach")
+        edit.replace_callee(call, edit.recipe(_RECIPE, call))
         return True
     converter = edit.program.called(call)
     if converter not in ("float", "int") or len(call.args) != 1:
         return False
-    cast = "float" if converter == "float" else "long"
-    is_plain = isinstance(call.args[0], ast.Name) and objects.is_tensor(read.variables.get(call.args[0].id))
-    same = is_plain and read.value(call.args[0]).is_floating_point() == (converter == "float")
-    edit.replace(call, f"{tree.operand(call.args[0])}.detach()" + ("" if same else f".{cast}()"))
+    edit.replace(call.func, edit.recipe(_RECIPE, call))
+    edit.add_argument(call, converter)
     return True
 
 
@@ -51,7 +49,7 @@ def _only_computed_with(node: ast.AST, seen: frozenset[str] = frozenset()) -> bo
         name = tree.text(around.targets[0])
         uses = [n for n in ast.walk(tree.scope_of(node)) if isinstance(n, ast.Name) and n.id == name]
         if any(isinstance(use := tree.parent(n), ast.AugAssign) and use.target is n for n in uses):
-            return False  # it would write to the tensor that the number was read from
+            return False  # a tensor would change in place, under its other names too
         reads = [n for n in uses if isinstance(n.ctx, ast.Load)]
         return name in seen or all(_only_computed_with(n, seen | {name}) for n in reads)
     tests = isinstance(around, (ast.If, ast.IfExp)) and around.test is node

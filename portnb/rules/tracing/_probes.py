@@ -65,14 +65,16 @@ def probes(tracing: Tracing, count: int = 1) -> list[Inputs]:
 
 
 def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[Any]:
-    """What a function gives for each input, from the same state and random streams."""
+    """What a function gives for each input, and what it leaves of it, from the same state and random streams."""
     torch, found = sys.modules["torch"], []
     for arguments, keywords in map(fresh, inputs):
         try:
             with tracing.untouched(), torch.no_grad(), torch.jit.optimized_execution(False):
                 buffers = objects.tensors_in(list(function.buffers())) if objects.is_module(function) else []
                 kept = [buffer.clone() for buffer in buffers]
-                found.append(mapped(lambda tensor: tensor.cpu().clone(), function(*arguments, **keywords)))
+                given = objects.tensors_in([arguments, keywords])
+                result = function(*arguments, **keywords), given
+                found.append(mapped(lambda tensor: tensor.cpu().clone(), result))
                 for buffer, value in zip(buffers, kept, strict=True):
                     buffer.copy_(value)
         except Exception:
@@ -82,7 +84,8 @@ def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[A
 
 def output(tracing: Tracing) -> Any:
     """What the eager model gives for the example."""
-    return results(tracing, tracing.function, [example(tracing)])[0]
+    result = results(tracing, tracing.function, [example(tracing)])[0]
+    return result if result is FAILED else result[0]
 
 
 def agree(got: Any, wanted: Any, on_cpu: bool = True) -> bool:

@@ -54,15 +54,26 @@ class Watch:
         return list(found.values())[::-1]
 
 
-def watch(tracing: Tracing, flipped: ast.AST | None = None) -> Watch:
+def watch(tracing: Tracing) -> Watch:
     """The reads of a run on the example, up to its error if it has one."""
     seen, (arguments, keywords) = Watch(), _probes.example(tracing)
-    with tracing.untouched(), sys.modules["torch"].no_grad():
+    with tracing.untouched(), sys.modules["torch"].no_grad(), as_if_recording():
         before = _positions()
-        with suppress(Exception), listening(tracing, seen, (arguments, keywords), flipped):
+        with suppress(Exception), listening(tracing, seen, (arguments, keywords)):
             tracing.function(*arguments, **keywords)
         seen.draws = _positions() != before
     return seen
+
+
+@contextmanager
+def as_if_recording() -> Iterator[None]:
+    """A block in which code that asks `torch.compiler.is_compiling()` takes the path that a graph holds."""
+    compiler = sys.modules["torch"].compiler
+    was, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag = was
 
 
 def _positions() -> tuple[Any, ...]:

@@ -84,7 +84,9 @@ def tried(
     inputs = [*_probes.probes(tracing, _probes.EVERY_PROBE), _probes.example(tracing)]
     wanted = _probes.results(tracing, tracing.function, inputs)
     with in_effect(tracing, edit):
-        if not _probes.all_agree(tracing, _probes.results(tracing, tracing.function, inputs), wanted):
+        with _reads.as_if_recording():
+            got = _probes.results(tracing, tracing.function, inputs)
+        if not _probes.all_agree(tracing, got, wanted):
             return None
         if wanted[-1] is _probes.FAILED or not _reads_less(_reads.watch(tracing), seen):
             return None

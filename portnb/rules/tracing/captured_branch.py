@@ -5,13 +5,17 @@ Both record one graph for every input, so they cannot follow a test whose answer
     -if count == 0:
     -    return values.mean(0)
     -return total / count
-    +condition = count == 0
-    +return torch.where(condition, values.mean(0), total / torch.where(condition, 1, count))
+    +return traceable_if(
+    +    count == 0,
+    +    lambda count, total, values: values.mean(0),
+    +    lambda count, total, values: total / count,
+    +    (count, total, values),
+    +)
 
-The fix is safe. Both branches are then computed, so divisors, roots and logarithms get a harmless operand
-while their branch is not taken, and no NaN reaches the gradient. The edited code is first compared with the
-old on several inputs. It is an offer where a branch holds BatchNorm, or weights that an optimizer trains: in
-training, the branch that is not taken would count the batch, and get a gradient of zero instead of none.
+The fix is safe. A plain call still runs one branch. A graph computes both, and the operands get no gradient from the
+one that is not taken, not even a NaN. The graph is first compared with the old code on several inputs. It is an offer
+where a branch holds BatchNorm, which would count the batch, or under `torch.compile` weights that learn. Those get a
+gradient of zero or NaN instead of none, as they do if an export or a trace is trained.
 Branches that give different shapes, raise, draw random numbers or change any state are only explained.
 """
 
@@ -34,13 +38,13 @@ def captured_branch(evidence: Evidence) -> Findings:
     for read in seen.of("branch", "number"):
         edit = Editor(evidence)
         with tracing.untouched():
-            replaced: list[ast.AST] = _branches.rewrite(edit, read)
+            replaced: list[ast.AST] = _branches.rewrite(edit, read, tracing)
         if replaced and (trial := _rewrites.tried(tracing, edit, seen, _trials.export)):
             cause = (
                 f"`{_lines.headline(replaced[0])}` depends on a tensor's value, and the graph of "
                 f"{tracing.name} must serve every input."
             )
-            fix = edit.fix("Compute both branches, and choose with `torch.where`.", **trial.fix_arguments())
+            fix = edit.fix("Let the graph compute both branches, and choose.", **trial.fix_arguments())
             graphs = _graphs.comparison(_rewrites.as_it_stands(tracing, replaced), trial)
             yield evidence.finding(replaced[0], "A branch on a tensor cannot be captured", cause, fix, graphs)
             return

@@ -3,10 +3,10 @@
 `torch.export` records it, and stops where the number is tested.
 
     -scale = guess.abs().max().item()
-    +scale = guess.abs().max().detach()
+    +scale = traceable_item(guess.abs().max())
 
-The fix is safe: like the number, the detached tensor passes no gradient. It is made only where the number is
-used in arithmetic, and the edited code is first compared with the old on several inputs.
+The fix is safe. A plain call still gets the number, and a graph gets a tensor that passes no gradient. It is made only
+where the number is used in arithmetic, and the graph is first compared with the old code on several inputs.
 """
 
 from __future__ import annotations

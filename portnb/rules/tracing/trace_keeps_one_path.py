@@ -7,7 +7,7 @@ and torch only warns.
     +shipped = torch.jit.script(limiter)
 
 The fix is safe: a script keeps the control flow, and it is first compared with the eager model on several
-inputs. Where the model cannot be scripted, the branch becomes `torch.where` and the number stays a tensor. A
+inputs. Where the model cannot be scripted, the fixes are those of `captured-branch` and `captured-item`. A
 test of a shape, a check that only raises or prints, and a drawing made by `add_graph` are left alone.
 """
 
@@ -88,7 +88,7 @@ def _by_rewrite(tracing: Tracing, reads: list[_reads.Read], seen: _reads.Watch) 
         if read.node is None or any(tree.contains(done, read.node) for done in replaced):
             continue
         with tracing.untouched():
-            nodes = _branches.rewrite(edit, read)
+            nodes = _branches.rewrite(edit, read, tracing)
         if not nodes and not (read.kind == "number" and _numbers.rewrite(edit, read)):
             return None
         replaced += nodes

@@ -25,7 +25,8 @@ SAME_AS_OLD = f"""
 for x in {INPUTS}:
     same(made(x), old(x))
     x = x.clone().requires_grad_()
-    same(*(torch.autograd.grad(f(x).sum(), x) for f in (net, old)))
+    for ours in net, made:
+        same(*(torch.autograd.grad(f(x).sum(), x) for f in (ours, old)))
 """
 
 
@@ -47,6 +48,12 @@ for x in {INPUTS}:
             ["captured-branch"],
         ),
         ("return x.sqrt() if x.min() > 0 else x", ["captured-branch"]),
+        ("if x.min() > 1:\n    return x.acosh()\nreturn x * 2", ["captured-branch"]),
+        (
+            "parts = [x, x]\nif not x.min() > 0:\n    return x\nreturn torch.stack(parts).sqrt()[0]",
+            ["captured-branch"],
+        ),
+        ("y = x * 2\nif x.sum():\n    x = x / x.sum()\n    y = y + 1\nreturn x + y", ["captured-branch"]),
         (
             "top = x.max().item()\nif top > 1:\n    x = x / top\nreturn x",
             ["captured-item", "captured-branch"],
@@ -86,7 +93,7 @@ def test_what_can_be_captured_is_left_alone(left_alone):
 @pytest.mark.parametrize(
     ("body", "rule"),
     [
-        ("if x.sum() > 0:\n    x = self.a(x)\nreturn x", "captured-branch"),
+        ("x = self.a(x)\nif x.sum() > 0:\n    x = x / x.sum()\nreturn x", "captured-branch"),
         ("kept = x[x > -1]\nreturn torch.mean(kept.exp()) + kept.sum()", "captured-mask"),
         ("seen = x > -1\nreturn F.mse_loss(self.a(x)[seen], x[seen])", "captured-mask"),
     ],
@@ -122,6 +129,7 @@ def test_other_uses_of_a_mask(started, body):
     "body",
     [
         "y = x\nif x.sum() > 0:\n    y += 1\nreturn x * y",
+        "if x.max() > 9:\n    x = x / 255\nreturn x.add_(1)",
         "y = x * 2\nview = y[:]\nif x.sum() > 50:\n    y += 1\nreturn view + y",
     ],
 )
@@ -131,8 +139,25 @@ def test_a_branch_that_writes_through_an_alias_stays(started, body):
 
 
 @pytest.mark.no_device
-def test_a_branch_between_trained_layers_is_only_offered(started):
-    body = "if x.sum() > 0:\n    return self.a(x)\nreturn self.b(x)"
-    nb = started(twins(body) + "\nadam = torch.optim.AdamW(net.parameters())")
-    result = nb.port("torch.export.export(net, (torch.ones(2),))", fails=True)
+def test_a_compiled_branch_between_layers_is_only_offered(started):
+    nb = started(twins("if x.sum() > 0:\n    return self.a(x)\nreturn self.b(x)"))
+    result = nb.port("torch.compile(net, backend='eager', fullgraph=True)(torch.ones(2))", fails=True)
     assert [(f["rule"], f["fix"]["safety"]) for f in result.findings] == [("captured-branch", "unsafe")]
+
+
+@pytest.mark.no_device
+def test_a_model_that_was_exported_trains_as_before(started):
+    nb = started(twins("if x.isnan().any():\n    return self.a.bias\nreturn self.b(x)"))
+    assert nb.port("torch.export.export(net, (torch.ones(2),))").rules == ["captured-branch"]
+    nb.run("""
+        net(torch.tensor([1, torch.nan])).sum().backward()
+        assert net.b.weight.grad is None and net.a.bias.grad.tolist() == [1, 1]
+    """)
+
+
+@pytest.mark.no_device
+def test_a_number_does_not_overflow_with_its_tensor(started):
+    nb = started("def scaled(x):\n    return x / (x.max().item() + 1)")
+    cell = "made = torch.compile(scaled, backend='eager', fullgraph=True)\nmade(torch.ones(2).byte())"
+    assert nb.port(cell).rules == ["captured-item"]
+    nb.run("for f in scaled, made: same(f(torch.tensor([1, 255]).byte()), torch.tensor([1, 255]) / 256)")
