@@ -24,10 +24,12 @@ def generate_on_xla(model: typing.Any, *args: typing.Any, **kwargs: typing.Any) 
         torch_xla.sync()
         output.logits = output.logits.cpu()
 
-    own = {"past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens"} & {
-        *kwargs
-    }
-    if not own and core._can_compile_fullgraph and core.generation_config.cache_implementation is None:
+    # A cache of fixed size must stay inside: it cannot be continued, and its attention covers unused places.
+    own = {"past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens"}
+    configs = filter(None, [core.generation_config, kwargs.get("generation_config")])
+    settings = {k for config in configs for k, v in vars(config).items() if v}
+    settings |= {k for k, v in kwargs.items() if v is not False}
+    if core._can_compile_fullgraph and not settings & {*own, "return_dict_in_generate"}:
         kwargs |= {"cache_implementation": "static", "disable_compile": True}
     args, kwargs = moved(args, "cpu"), {k: v.cpu() if torch.is_tensor(v) else v for k, v in kwargs.items()}
     with contextlib.ExitStack() as hooks, warnings.catch_warnings():

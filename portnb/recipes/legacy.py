@@ -19,11 +19,11 @@ class LegacyCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: typing.Any, *gradients: typing.Any) -> tuple:
-        import copy
-
-        function = copy.copy(ctx.function)
+        function = ctx.function
+        function.needs_input_grad = ctx.needs_input_grad[1:]
         function.saved_tensors = function.saved_variables = ctx.saved_tensors
         result = function.backward(*gradients)
+        function.saved_tensors = function.saved_variables = ()
         return None, *(result if isinstance(result, tuple) else [result])
 
 
@@ -31,6 +31,4 @@ class LegacyFunction:
     """The base of an autograd function that is made and then called, with `forward(self, ...)`."""
 
     def __call__(self, *inputs: typing.Any) -> typing.Any:
-        import copy
-
-        return LegacyCall.apply(copy.copy(self), *inputs)
+        return LegacyCall.apply(self, *inputs)

@@ -109,7 +109,7 @@ class Masked:
         self, input: torch.Tensor, lengths: typing.Any, batch_first: bool = False, enforce_sorted: bool = True
     ):
         self.padded = input.transpose(0, 1) if batch_first else input
-        self.lengths = torch.as_tensor(lengths, dtype=torch.int64, device="cpu")
+        self.lengths = torch.as_tensor(lengths, dtype=torch.int64, device="cpu").clone()
         if not 0 < self.lengths.min() <= self.lengths.max() <= len(self.padded):
             raise RuntimeError(f"each length must be from 1 to {len(self.padded)}, and they are {lengths}")
 
@@ -126,4 +126,4 @@ class Masked:
         x = torch.nn.functional.pad(self.padded, (0, 0, 0, 0, 0, length - len(self.padded)))
         real = torch.arange(length, device="cpu")[:, None] < self.lengths
         x = x.where(real[..., None].to(x.device), padding_value)
-        return x.transpose(0, 1) if batch_first else x, self.lengths
+        return x.transpose(0, 1) if batch_first else x, self.lengths.clone()

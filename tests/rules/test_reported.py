@@ -75,6 +75,25 @@ def test_a_legacy_function_from_an_earlier_cell_saves_its_tensors(nb):
     nb.run("torch.testing.assert_close(x.grad, 108 * x.detach() ** 3)")
 
 
+def test_a_legacy_function_keeps_what_its_calls_store(nb):
+    nb.run(SETUP)
+    nb.port("""
+        class Reverse(torch.autograd.Function):
+            def __init__(self):
+                self.calls = 0
+            def forward(self, a):
+                self.calls += 1
+                return a * 1.0
+            def backward(self, gradient):
+                self.strength = self.calls / 10
+                return -self.strength * gradient
+        reverse, w = Reverse(), torch.ones((), requires_grad=True)
+        for _ in range(3):
+            reverse(w).backward()
+    """)
+    nb.run("torch.testing.assert_close((w.grad.item(), reverse.strength), (-0.6, 0.3), atol=1e-6, rtol=0)")
+
+
 def test_a_pointwise_numpy_function_is_exported(nb):
     nb.run(SETUP)
     nb.port("""

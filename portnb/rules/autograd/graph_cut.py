@@ -7,8 +7,8 @@ Asking the loss for `requires_grad` silences the error and trains nothing, which
     -loss = torch.tensor(each).mean()
     +loss = torch.stack(each).mean()
 
-Joining tensors that were wrapped anew is safe. Removing a `.detach()` is offered. The other cuts are
-explained.
+Joining tensors that were wrapped anew is safe where nothing else cuts the graph. Of several such cuts any may be meant,
+so they are offered, as is removing a `.detach()`. The other cuts are explained.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from portnb.facts import training
+from portnb.facts import sharing, training
+from portnb.facts.answer import no, yes
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.model import Finding, Fix
 from portnb.rules import Editor, Evidence, Findings, on_error, on_reach
@@ -103,6 +104,7 @@ def _fix(backward: Backward, cut: Cut, alone: bool) -> Fix | None:
     elif cut.op in _cuts.DETACHERS and alone and not _leaves_torch(backward, node):
         edit.replace(node, tree.operand(cut.source))
         return edit.offer("Keep the graph.", "Gradients then flow into all that lies behind it.", redo=True)
+    edit.require(yes() if alone else no("the graph is cut in several places, and some may be meant"))
     return edit.fix("Use the tensors themselves, with their graph.", redo=True) if edit.edits else None
 
 
@@ -149,6 +151,13 @@ def _unwrap(
         code = f"{edit.name('torch.stack', call)}({code})" + (".flatten()" if value.shape else "")
     elif not (value and value.kind == "tensor"):
         return
+    is_copy = edit.program.callee(call) == "tensor" or (inner and inner.op != "data")
+    if (
+        is_copy
+        and code.startswith(tree.operand(source))
+        and not sharing.is_temporary(backward.evidence, source)
+    ):
+        code += ".clone()"
     options = [tree.text(word) for word in call.keywords if word.arg != "requires_grad"]
     code += {"FloatTensor": ".float()", "DoubleTensor": ".double()"}.get(edit.program.callee(call), "")
     edit.replace(call, code + (f".to({', '.join(options)})" if options else ""))

@@ -7,7 +7,8 @@ fixed size, keeps the tokens, the logits and the sampling on the host, and runs 
     +tokens = generate_on_xla(model, **inputs, max_new_tokens=64)
 
 A pipeline, or a `Seq2SeqTrainer` that predicts, has its model's method replaced by that function. Each new length of
-prompt still compiles two graphs, and a model that has no static cache compiles one for each token.
+prompt still compiles two graphs. A model that has no static cache compiles one for each token, and so does
+`return_dict_in_generate`, which hands the cache out.
 
 The fix is safe: the tokens are the CPU's, and sampling draws from the CPU's random stream.
 """

@@ -25,6 +25,16 @@ def test_tensors_wrapped_anew_are_repaired(cell, repair):
     assert repair(cell, CORRECT, error="does not require grad").rules == ["graph-cut"]
 
 
+def test_what_was_a_copy_stays_one(repair):
+    cell = "y = x @ w\nkept = torch.tensor(y)\nkept[0] = 0\nassert y[0].any()\nkept.sum().backward()"
+    repair(cell, "(x @ w)[1:].sum().backward()", error="does not require grad")
+
+
+def test_of_two_cuts_either_may_be_meant(started):
+    cell = "y = x @ w\nscale = torch.tensor(y.max().item())\ntorch.tensor(y / scale).sum().backward()"
+    assert started.port(cell, fails=True).status == "offered"
+
+
 def test_a_silenced_error_is_found(repair):
     cell = "loss = torch.tensor((x @ w).pow(2).sum(), requires_grad=True)\nloss.backward()\nopt.step()"
     result = repair(cell, CORRECT, setup="opt = torch.optim.SGD([w], 0.1)", error=None)
