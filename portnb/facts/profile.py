@@ -6,7 +6,9 @@ import ast
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from portnb.live import objects
 from portnb.model import Step
 from portnb.source import pasting
 
@@ -48,6 +50,27 @@ class ModuleFact:
 
 
 Fact = TensorFact | ModuleFact | int | float
+
+
+def fact_of(value: Any) -> Fact | None:
+    if type(value) in (int, float):
+        return value
+    if objects.is_tensor(value):
+        if value.is_nested or objects.is_instance(value, "torch.nn.parameter.UninitializedTensorMixin"):
+            return None
+        dtype = str(value.dtype).removeprefix("torch.")
+        return TensorFact(tuple(value.shape), dtype, value.is_xla, value.requires_grad)
+    if objects.is_module(value):
+        fields = vars(value)
+        buffers = fields.get("_buffers")
+        settings = (
+            {name: fact_of(tensor) for name, tensor in buffers.items()} if type(buffers) is dict else {}
+        )
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        return ModuleFact(kind, {**settings, "reduction": fields.get("reduction")})
+    if objects.is_instance(value, "numpy.integer", "numpy.floating"):
+        return value.item()
+    return None
 
 
 @dataclass

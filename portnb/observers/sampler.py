@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
-from portnb.facts.profile import Cost, Fact, ModuleFact, Sample, TensorFact
+from portnb.facts.profile import Cost, Sample, TensorFact, fact_of
 from portnb.live import frames, objects
 from portnb.live.peek import MISSING, peek
 from portnb.runtime.parts import operands
@@ -30,27 +30,6 @@ def cost_between(start: Reading, end: Reading) -> Cost:
     compiles = max(0, end.compiles - start.compiles)
     executions = compiles + max(0, end.cached - start.cached)
     return Cost(compiles, executions, max(0, end.syncs - start.syncs), end.tensors - start.tensors, fallbacks)
-
-
-def fact_of(value: Any) -> Fact | None:
-    if type(value) in (int, float):
-        return value
-    if objects.is_tensor(value):
-        if value.is_nested or objects.is_instance(value, "torch.nn.parameter.UninitializedTensorMixin"):
-            return None
-        dtype = str(value.dtype).removeprefix("torch.")
-        return TensorFact(tuple(value.shape), dtype, value.is_xla, value.requires_grad)
-    if objects.is_module(value):
-        fields = vars(value)
-        buffers = fields.get("_buffers")
-        settings = (
-            {name: fact_of(tensor) for name, tensor in buffers.items()} if type(buffers) is dict else {}
-        )
-        kind = f"{type(value).__module__}.{type(value).__name__}"
-        return ModuleFact(kind, {**settings, "reduction": fields.get("reduction")})
-    if objects.is_instance(value, "numpy.integer", "numpy.floating"):
-        return value.item()
-    return None
 
 
 def value_of(node: ast.AST, variables: Mapping[str, Any]) -> Any:

@@ -40,7 +40,18 @@ def mean_where(input: typing.Any, mask: typing.Any) -> typing.Any:
 def fits_mask(mask: typing.Any, inputs: typing.Any, numbers: dict[str, typing.Any]) -> bool:
     """Whether a formula that works element by element can be applied before a mask is."""
     alike = is_mask(mask, *inputs) and all(x.shape == inputs[0].shape for x in inputs)
-    return alike and all(isinstance(number, int | float) for number in numbers.values())
+    return alike and all(
+        isinstance(n, (int, float)) or (torch.is_tensor(n) and not n.dim()) for n in numbers.values()
+    )
+
+
+def apply_where(formula: typing.Any, mask: torch.Tensor, inputs: tuple, numbers: dict) -> torch.Tensor:
+    """A formula on every element. Those outside the mask give no gradient, also not to a number that learns."""
+    for name, number in list(numbers.items()):
+        if torch.is_tensor(number) and number.requires_grad:
+            each = number.to(inputs[0].device, (inputs[0] * number).dtype).expand(inputs[0].shape)
+            numbers = numbers | {name: zero_outside_mask(each, mask)}
+    return formula(*(zero_outside_mask(x, mask) for x in inputs), **numbers)
 
 
 def reduce_where(
@@ -49,7 +60,7 @@ def reduce_where(
     """The "sum" or "mean" of `formula(a[mask], b[mask], ...)`, with fixed shapes for a boolean mask."""
     if not fits_mask(mask, inputs, numbers):
         return getattr(formula(*(x[mask] for x in inputs), **numbers), how)()
-    values = formula(*(zero_outside_mask(x, mask) for x in inputs), **numbers)
+    values = apply_where(formula, mask, inputs, numbers)
     return sum_where(values, mask) if how == "sum" else mean_where(values, mask)
 
 
@@ -64,7 +75,7 @@ def update_where(
 ) -> None:
     """`a[mask] = formula(a[mask], b[mask], ...)`, with fixed shapes for a boolean mask."""
     if fits_mask(mask, inputs, numbers):
-        write_where(inputs[0], mask, formula(*(zero_outside_mask(x, mask) for x in inputs), **numbers))
+        write_where(inputs[0], mask, apply_where(formula, mask, inputs, numbers))
     else:
         inputs[0][mask] = formula(*(x[mask] for x in inputs), **numbers)
 
@@ -81,25 +92,33 @@ def loss_where(
     loss: typing.Any, input: typing.Any, target: typing.Any, mask: typing.Any, **options: typing.Any
 ) -> typing.Any:
     """`loss(input[mask], target[mask], **options)`, with fixed shapes for a boolean mask and torch's usual losses."""
-    import copy
-
     nn, F = torch.nn, torch.nn.functional
-    is_module = isinstance(loss, nn.Module)
-    kind, settings = (type(loss), {**vars(loss), **loss._buffers}) if is_module else (loss, options)
-    by_class = kind in (nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss)
-    pointwise = kind in (
-        *(
-            nn.MSELoss,
-            nn.L1Loss,
-            nn.SmoothL1Loss,
-            nn.HuberLoss,
-            nn.KLDivLoss,
-            nn.BCELoss,
-            nn.BCEWithLogitsLoss,
-        ),
-        *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div),
-        *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
-    )
+    functions = {
+        nn.CrossEntropyLoss: F.cross_entropy,
+        nn.NLLLoss: F.nll_loss,
+        nn.MSELoss: F.mse_loss,
+        nn.L1Loss: F.l1_loss,
+        nn.SmoothL1Loss: F.smooth_l1_loss,
+        nn.HuberLoss: F.huber_loss,
+        nn.KLDivLoss: F.kl_div,
+        nn.BCELoss: F.binary_cross_entropy,
+        nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+    }
+    function, settings = loss, options
+    if type(loss) in functions and not (options or loss._forward_hooks or loss._forward_pre_hooks):
+        names = [
+            "reduction",
+            "weight",
+            "pos_weight",
+            "ignore_index",
+            "label_smoothing",
+            "beta",
+            "delta",
+            "log_target",
+        ]
+        function, settings = functions[type(loss)], {n: getattr(loss, n) for n in names if hasattr(loss, n)}
+    by_class = function in (F.cross_entropy, F.nll_loss)
+    pointwise = not by_class and function in list(functions.values())
     reduction, weights = (
         settings.get("reduction", "mean"),
         (settings.get("weight"), settings.get("pos_weight")),
@@ -114,11 +133,8 @@ def loss_where(
     mask = mask.flatten().to(input.device)
     if by_class and not target.is_floating_point():  # their mean counts class weights and ignored labels
         left_out = ~mask.reshape(-1, *[1] * (target.dim() - 1))
-        return loss(input, target.masked_fill(left_out, settings.get("ignore_index", -100)), **options)
-    if is_module:
-        loss = copy.copy(loss)
-        loss.reduction = "none"
-    losses = loss(input, target, **(options if is_module else options | {"reduction": "none"}))
+        return function(input, target.masked_fill(left_out, settings.get("ignore_index", -100)), **settings)
+    losses = function(input, target, **{**settings, "reduction": "none"})
     if reduction == "mean":
         return mean_where(losses, mask)
     return sum_where(losses, mask) / (mask.sum() if reduction == "batchmean" else 1)

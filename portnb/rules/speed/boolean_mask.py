@@ -27,11 +27,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from portnb.facts.host_flow import host_flow, operands
-from portnb.facts.profile import Profile
+from portnb.facts.profile import Fact, Profile
+from portnb.fixes.masks import Rewrite
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_loop
 from portnb.rules.speed._fallbacks import SIZED_BY_DATA
-from portnb.rules.speed._fixed_shape import Rewrite
 from portnb.rules.speed._to_host import bring_stores, crossings, to_host
 from portnb.source import tree
 
@@ -49,10 +49,16 @@ def masked_selection(evidence: Evidence, profile: Profile) -> Findings:
         if any(map(SIZED_BY_DATA.moved, cost.fallbacks))
         and "backward" not in map(tree.method_name, tree.header(statement))
     ]
+
+    def fact(node: ast.AST) -> Fact | None:
+        """Only a tensor on the device is worth a rewrite."""
+        found = profile.fact(node)
+        return found if getattr(found, "on_xla", True) else None
+
     rewrites = []
     for statement, _ in profile.statements() if slow else ():
-        (rewrite := Rewrite(evidence, profile, Editor(evidence))).statement(statement)
-        rewrites += [rewrite] if rewrite.done else []
+        (rewrite := Rewrite(evidence, fact, Editor(evidence))).statement(statement)
+        rewrites += [rewrite] if rewrite.is_complete else []
     done = {node for rewrite in rewrites if not rewrite.kept_whole for node in rewrite.done}
     left = [node for s in slow for node in _selections(evidence, profile, s) if node not in done]
     hosted, finding = _on_the_host(evidence, profile, left)

@@ -14,6 +14,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.scale = nn.Parameter(torch.tensor(0.5))
     def forward(self, x):
 {textwrap.indent(textwrap.dedent(body), " " * 8)}
 """
@@ -113,6 +114,9 @@ def test_a_module_compiled_in_an_earlier_cell_becomes_one_graph_on_xla(repaired,
     [
         "y = self.a(x)\ny[x < 0] = x[x < 0].exp() * 0.1\nreturn y",
         "y = self.a(x)\ny[x > 0] *= 2\nreturn y",
+        "return (x[x > 0].pow(-1) * self.scale).sum()",
+        "return (x[x > 0] * self.scale).log().sum()",
+        "y = x * 1\ny[x > 0] = x[x > 0] ** self.scale\nreturn y",
         "return torch.masked_select(self.a(x) - x, x > 0).sum()",
         "known = x > 0\nreturn total_error(self.a(x)[known], x[known])",
     ],
@@ -122,6 +126,11 @@ def test_other_uses_of_a_mask(started, body):
     result = nb.port("made = torch.compile(net, backend='eager', fullgraph=True)\ny = made(torch.ones(2))")
     assert result.rules == ["captured-mask"]
     nb.run(SAME_AS_OLD)
+    nb.run("""
+        for f in made, old:
+            (f(torch.tensor([2.0, -1.0])).sum() + net.scale + old.scale).backward()
+        same(net.scale.grad, old.scale.grad)
+    """)
 
 
 @pytest.mark.no_device

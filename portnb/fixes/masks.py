@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from portnb.facts import dataflow, effects, sharing
-from portnb.facts.profile import ModuleFact, Profile
-from portnb.rules import Editor, Evidence
+from portnb.facts.evidence import Evidence
+from portnb.facts.profile import Fact, ModuleFact, TensorFact
+from portnb.fixes.editor import Editor
 from portnb.source import layout, scopes, tree
 
 _POINTWISE = re.compile(
@@ -40,10 +41,21 @@ Operands = list[Selection | ast.expr]  # selections and numbers
 @dataclass
 class Rewrite:
     evidence: Evidence
-    profile: Profile
+    fact: Callable[[ast.AST], Fact | None]  # what an expression was seen to hold
     edit: Editor
     done: set[ast.AST] = field(default_factory=set)
     kept_whole: list[str] = field(default_factory=list)  # notebook-level variables whose shape changes
+    left: dict[ast.AST, bool] = field(
+        default_factory=dict
+    )  # the uses of such variables: is each still to be edited?
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has edited something, and nothing still needs what a variable held."""
+        return bool(self.done) and not any(self.left.values())
+
+    def tensor(self, node: ast.AST) -> TensorFact | None:
+        return fact if isinstance(fact := self.fact(node), TensorFact) else None
 
     def statement(self, statement: ast.stmt) -> None:
         if isinstance(statement, (ast.Assign, ast.AugAssign)):
@@ -62,7 +74,7 @@ class Rewrite:
             source, mask = tree.receiver(node), node.args[0]
         else:
             return None
-        data, picks = self.profile.tensor(source), self.profile.tensor(mask)
+        data, picks = self.tensor(source), self.tensor(mask)
         if not (data and picks and picks.dtype == "bool" and picks.shape == data.shape[: len(picks.shape)]):
             return None
         flat = isinstance(node, ast.Call)
@@ -76,16 +88,20 @@ class Rewrite:
         found = (
             self.selection(value) if len(bindings) == 1 and (value := scopes.assigned(bindings[0])) else None
         )
-        if found is None or not isinstance(found.mask, ast.Name):
+        if found is None or not (mask := effects.of(evidence, found.mask)).only().is_yes:
             return None
         start, end = tree.statement_of(found.node), tree.statement_of(node)
         if end not in (block := tree.block_of(start)):
             return None
         between = effects.of(evidence, *block[block.index(start) + 1 : block.index(end)])
         changes = between.changes(
-            sharing.memory(evidence, found.source) | sharing.memory(evidence, found.mask)
+            sharing.memory(evidence, found.source)
+            | sharing.memory(evidence, found.mask)
+            | mask.memory("read")
         )
-        rebound = found.mask.id in between.names("bind") | tree.names_written(start)
+        rebound = (mask.names("read") | tree.names_read(found.mask)) & (
+            between.names("bind") | tree.names_written(start)
+        )
         return replace(found, use=node) if changes.is_no and not rebound else None
 
     def operands(self, node: ast.expr) -> Operands | None:
@@ -94,7 +110,8 @@ class Rewrite:
             return [found]
         if isinstance(tree.constant(node), (int, float)):
             return []
-        if isinstance(self.profile.fact(node), (int, float)):
+        fact, is_variable = self.fact(node), isinstance(node, (ast.Name, ast.Attribute))
+        if isinstance(fact, (int, float)) or (is_variable and getattr(fact, "shape", None) == ()):
             return [node]
         name = self.evidence.program.called(node)
         if isinstance(node, ast.Call) and _POINTWISE.fullmatch(
@@ -111,14 +128,10 @@ class Rewrite:
         return None if None in inner else [operand for operands in inner for operand in operands or ()]
 
     def agree(self, operands: Operands) -> bool:
-        """Whether one mask, evaluated once, serves all, and nothing else needs what a variable held."""
-        program, found = self.evidence.program, [part for part in operands if isinstance(part, Selection)]
-        held = (part.use for part in found if isinstance(part.use, ast.Name))
-        uses = {use for name in held for use in dataflow.uses(program, program.bindings(name.id, name)[0])}
-        if not found or not uses <= {part.use for part in found}:
-            return False
-        if len(operands) == 1:
-            return True
+        """Whether one mask, evaluated once, serves all."""
+        found = [part for part in operands if isinstance(part, Selection)]
+        if not found or len(operands) == 1:
+            return bool(found)
         broadcasts = any(isinstance(part.node, ast.Call) for part in found) and self.varies(operands)
         is_pure = effects.of(self.evidence, found[0].mask).only().is_yes
         return is_pure and not broadcasts and all(tree.same(part.mask, found[0].mask) for part in found)
@@ -133,7 +146,10 @@ class Rewrite:
 
     def whole(self, selection: Selection) -> str:
         """Code for a selection's value at its full shape. One that a variable holds is edited there."""
-        node = selection.node
+        node, use, program = selection.node, selection.use, self.evidence.program
+        if isinstance(use, ast.Name):
+            uses = dataflow.uses(program, program.bindings(use.id, use)[0])
+            self.left = dict.fromkeys(uses, True) | self.left | {use: False}
         if node not in self.done and selection.use is not node:
             self.edit.replace(node, tree.operand(selection.source))
             self.kept_whole += [] if tree.function_of(node) else [tree.brief(node)]
@@ -143,7 +159,7 @@ class Rewrite:
     def formula(self, node: ast.expr, operands: Operands, prefix: str = "") -> str | None:
         """The arguments of `reduce_where` and `update_where`: a lambda, the mask, the tensors and the numbers."""
         found = [part for part in operands if isinstance(part, Selection)]
-        if not self.agree(operands) or len({self.profile.tensor(p.source).shape for p in found}) > 1:  # type: ignore[union-attr]
+        if not self.agree(operands) or len({self.tensor(p.source).shape for p in found}) > 1:  # type: ignore[union-attr]
             return None
         given: dict[str, str] = {}  # the code for each parameter
         names: dict[ast.expr, str] = {}
@@ -196,9 +212,9 @@ class Rewrite:
         self, call: ast.Call, scores: Selection, labels: Selection, given: list[str]
     ) -> list[str]:
         """The arguments with which a loss over classes skips rows by itself, if it can."""
-        fact, word = self.profile.fact(call.func), tree.keyword(call, "ignore_index")
+        fact, word = self.fact(call.func), tree.keyword(call, "ignore_index")
         kind = fact.kind if isinstance(fact, ModuleFact) else self.evidence.program.called(call)
-        rows, classes, picks = map(self.profile.tensor, (scores.source, labels.source, labels.mask))
+        rows, classes, picks = map(self.tensor, (scores.source, labels.source, labels.mask))
         assert rows and classes and picks
         if (
             kind.rpartition(".")[2] not in _BY_CLASS
@@ -217,7 +233,7 @@ class Rewrite:
 
     def _is_loss(self, call: ast.Call) -> bool:
         """Whether `loss_where` would keep its shapes fixed."""
-        fact, name = self.profile.fact(call.func), self.evidence.program.called(call)
+        fact, name = self.fact(call.func), self.evidence.program.called(call)
         settings: dict[str | None, object] = {
             word.arg: tree.constant(word.value, word) for word in call.keywords
         }
@@ -235,9 +251,9 @@ class Rewrite:
         if into is None or (operands := self.operands(value)) is None:
             return
         prefix = _OPERATORS.get(type(statement.op)) if isinstance(statement, ast.AugAssign) else ""
-        if prefix == "" and not any(isinstance(part, Selection) for part in operands):
+        if prefix == "" and not any(isinstance(part, Selection) or self.tensor(part) for part in operands):
             tensor, mask = self.whole(into), tree.text(into.mask)
-            data, picks = self.profile.tensor(into.source), self.profile.tensor(into.mask)
+            data, picks = self.tensor(into.source), self.tensor(into.mask)
             if self.varies([into, *operands]) or not (data and picks and data.shape == picks.shape):
                 fill = edit.recipe("masked.fill_where", statement)
                 edit.replace(statement, f"{fill}({tensor}, {mask}, {tree.text(value)})")
