@@ -20,6 +20,8 @@ class SparseByIndex:
         """Stand in for a COO, CSR or CSC matrix; anything else is returned as it is."""
         if not isinstance(matrix, torch.Tensor) or matrix.layout == torch.strided:
             return matrix
+        if matrix.is_sparse and not matrix.requires_grad:  # the entries keep their order
+            return cls(matrix._indices(), matrix._values(), matrix.shape)
         merged = matrix.to_sparse_coo().coalesce()
         return cls(merged.indices(), merged.values(), merged.shape)
 

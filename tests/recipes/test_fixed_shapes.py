@@ -44,6 +44,15 @@ def test_a_scanned_layer_is_torchs(nb, seed):
     nb.run(f"{RECURRENT}check({seed})")
 
 
+def test_the_lengths_that_come_back_are_a_copy(nb):
+    nb.run(RECURRENT)
+    nb.run("""
+        lengths = torch.tensor([3, 2])
+        Masked(torch.ones(3, 2, 1, device=device), lengths).unpacked()[1].sub_(1)
+        assert lengths.tolist() == [3, 2]
+    """)
+
+
 def test_dropout_lies_between_the_layers_and_only_in_training(nb):
     nb.run(RECURRENT)
     nb.run("""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
-from portnb.facts import effects
+from portnb.facts import effects, layer_inputs
 from portnb.facts.answer import Answer
 from portnb.fixes import reclassing
 from portnb.live import moves, objects
@@ -16,6 +17,7 @@ from portnb.rules import Editor, Evidence
 from portnb.source import tree
 
 SUMMARY = "Make a new tensor instead of changing this one."
+_GIVES_BOOLEANS = re.compile(r"eq|ne|[gl][et]|(greater|less|not)(_equal)?|logical_\w+")  # but not in place
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.Mod: "%"}
 _OPERATORS |= {ast.MatMult: "@", ast.FloorDiv: "//", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
 
@@ -108,6 +110,7 @@ def _call(edit: Editor, call: ast.Call, target: ast.expr) -> None:
     )
     temporary = isinstance(target, (ast.Call, ast.BinOp))
     has_twin = tree.keyword(call, "inplace") or hasattr(objects.lookup("torch.Tensor"), plain)
+    has_twin = has_twin and not _GIVES_BOOLEANS.fullmatch(plain)
     if tree.keyword(call, "out") or not has_twin or not (temporary or last_use or (variable and discarded)):
         _clone_first(edit, target)
         return
@@ -138,5 +141,6 @@ def rewrite_layers(edit: Editor, layers: dict[str, list[Any]]) -> tuple[list[ast
                 if given is not None and (tree.constant(given) is True or tree.keyword(call, "inplace")):
                     edit.replace(given, "False")
                     calls.append(call)
+    edit.require(layer_inputs.can_stay_unchanged(edit.evidence, calls))
     places = [moves.Variable.attribute(one, "inplace") for group in layers.values() for one in group]
     return calls, lambda: moves.together([place.set(False) for place in places])

@@ -18,11 +18,10 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.facts import dataflow, training
+from portnb.facts import training
 from portnb.facts.answer import Answer
 from portnb.live import autograd_graph, autograd_trail, objects
 from portnb.live.autograd_graph import inputs, number, op_name, with_bases
@@ -32,8 +31,7 @@ from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd import _out_of_place
 from portnb.rules.autograd._carried import carried_state
 from portnb.rules.autograd._failure import Backward, optimizer_of
-from portnb.source import flow, tree
-from portnb.source.program import Program
+from portnb.source import tree
 
 SOURCES = ("https://github.com/AggMan96/RK-Net/issues/9", "https://github.com/leftthomas/SRGAN/issues/89")
 _MESSAGE = "modified by an inplace operation"
@@ -204,43 +202,9 @@ def _by_layer(backward: Backward, stale: list[_Stale]) -> Finding | None:
     calls, live = _out_of_place.rewrite_layers(edit, layers)
     victim = next(one for kind, one in suspects.items() if re.fullmatch(kind, name, re.IGNORECASE))
     cause = f"`{name}(inplace=True)` overwrites {_saved_by(backward, victim)}."
-    summary, fix = "Turn `inplace` off.", None
-    if calls and (relied_on := _relies_on_change(evidence, calls)):
-        risk = f"Code after `{tree.brief(relied_on)}` reads that layer's input, which would no longer change."
-        fix = edit.offer(summary, risk, live=live, redo=True)
-    elif calls:
-        fix = edit.fix(summary, live=live, redo=True)
+    fix = edit.fix("Turn `inplace` off.", live=live, redo=True) if calls else None
     graphs = backward.graphs([one.node for one in stale])
     return evidence.finding(calls[0] if calls else backward.call, _TITLE, cause, fix, graphs)
-
-
-def _relies_on_change(evidence: Evidence, constructors: list[ast.Call]) -> ast.Call | None:
-    """A call that starts with one of these layers, and whose argument is used again, as the layer left it."""
-    program = evidence.program
-    for call in program.nodes(ast.Call):
-        given = call.args[0] if call.args else None
-        if isinstance(given, ast.Name) and {*_first_layers(program, call.func)} & {*constructors}:
-            uses = (use for b in program.bindings(given.id, given) for use in dataflow.uses(program, b))
-            start = tree.span(tree.statement_of(call))[0]  # in `x + layers(x)` too
-            if any(
-                use is not given
-                and tree.scope_of(use) is tree.scope_of(call)
-                and tree.span(use)[0] >= start
-                and not dataflow.tells_form(program, tree.parent(use))  # type: ignore[arg-type]
-                for use in uses
-            ):
-                return call
-    return None
-
-
-def _first_layers(program: Program, node: ast.expr, depth: int = 8) -> Iterator[ast.expr]:
-    """What may get the input of a layer, of a `Sequential`, or of a list of layers."""
-    for made in flow.origins(program, node) if depth else ():
-        yield made
-        firsts = made.args[:1] if program.called(made) == "torch.nn.Sequential" else []  # type: ignore[attr-defined]
-        if isinstance(made, (ast.List, ast.Starred, ast.BinOp)):
-            firsts = tree.operands(made)[:1]
-        yield from (inner for first in firsts for inner in _first_layers(program, first, depth - 1))
 
 
 def _by_earlier_iteration(backward: Backward, stale: list[_Stale]) -> Finding | None:

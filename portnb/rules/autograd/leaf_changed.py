@@ -13,6 +13,7 @@ The fix is safe where the code shows which of the two it is. Otherwise `no_grad`
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from portnb.facts import sharing
@@ -30,6 +31,7 @@ SOURCES = ("https://docs.pytorch.org/docs/stable/notes/autograd.html",)
 _LEAF = r"leaf Variable that requires grad (is being|has been) used in an in-place operation"
 _VIEW = r"is a view and is being modified inplace"
 _LEAF_TITLE = "A tensor that learns is changed in place"
+_SETS_VALUES = re.compile(r"(zero|fill|copy|normal|uniform|random|bernoulli|exponential|clamp\w*|clip)_")
 _NO_GRAD = "Change it under `no_grad`."
 
 
@@ -105,7 +107,10 @@ def _fix_leaf(evidence: Evidence, node: ast.expr, target: ast.expr, given: list[
         return None
     edit = Editor(evidence)
     edit.nest([statement], f"with {edit.name('torch.no_grad', statement)}():")
-    if updates or not (in_forward and tracked) and (is_weight or not isinstance(statement, ast.AugAssign)):
+    overwrites = isinstance(statement, ast.Assign) and not isinstance(node, ast.Call)
+    overwrites = overwrites or bool(_SETS_VALUES.fullmatch(tree.method_name(node)))
+    is_computed = any(value.grad_fn for value in values) or (in_forward and tracked)
+    if updates or ((is_weight or overwrites) and not is_computed):
         return edit.fix(_NO_GRAD)
     return edit.offer(
         _NO_GRAD, "Gradients are then taken with respect to the new value, not through the change."

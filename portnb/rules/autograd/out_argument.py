@@ -6,7 +6,7 @@ Autograd cannot record an op that writes into a tensor of the caller's.
     +scores = torch.matmul(x, w)
 
 The fix is safe. Where `out` is a slice, or is also held by another variable, the result is copied into it.
-Where it is a tensor that learns, the call is an update and goes under `no_grad`.
+Where it is a tensor that learns, the call goes under `no_grad`. That is an offer unless it is an operand too.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import sharing
+from portnb.facts.answer import no, yes
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error
 from portnb.rules.autograd._failure import refused_op
@@ -31,6 +32,10 @@ def out_argument(evidence: Evidence) -> Findings:
     alone = isinstance(statement, ast.Expr) and statement.value is call
     if objects.is_tensor(out) and out.is_leaf and out.requires_grad:
         edit.nest([statement], f"with {edit.name('torch.no_grad', statement)}():")
+        is_updated = any(
+            evidence.value(part) is out for part in tree.operands(call) if part is not word.value
+        )
+        edit.require(yes() if is_updated else no("no gradient would pass through the call"))
         fix = edit.fix("Update it under `no_grad`.") if alone else None
     elif alone and _can_rebind(evidence, word.value):
         edit.drop_arguments(call, word)

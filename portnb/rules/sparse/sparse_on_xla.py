@@ -11,7 +11,7 @@ CPU, so that only its batches become dense.
 
 The fixes are safe: the products and their gradients are the same. `SparseByIndex` does products, sums,
 scaling and linear layers, and says so for any other operation. A sparse `Parameter` is only explained, because a
-dense one would also learn its zeros.
+dense one would also learn its zeros. For that reason a `to_sparse` of what needs a gradient gets an offer.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import ast
 from typing import Any
 
 from portnb.facts import dataflow, effects, placement
+from portnb.facts.answer import no
 from portnb.facts.values import memory_of
 from portnb.fixes import copies
 from portnb.fixes.reclassing import recipe_object
@@ -106,6 +107,8 @@ def _moved(evidence: Evidence, call: ast.Call, tensor: Any) -> Finding:
 def _converted(evidence: Evidence, call: ast.Call) -> Finding:
     source, edit = tree.receiver(call), Editor(evidence)
     cause = f"`{tree.brief(source)}` is on the device, where `{tree.method_name(call)}` has nothing to make."
+    if getattr(evidence.value(source), "requires_grad", True):
+        edit.require(no("its zeros may then get another gradient"))
     if _wants_entries(evidence, call):
         edit.append(source, ".cpu()")  # `to_sparse` copies in any case
         return evidence.finding(call, _TITLE, cause, edit.fix("Make the sparse tensor on the CPU."))

@@ -71,6 +71,31 @@ def test_a_skip_connection_that_sees_a_layers_change_is_only_offered(started, sk
     assert result.status == "offered" and "would no longer change" in result.output
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "y = block(h) + h",
+        "y = nn.Sequential(block)(h) + h",
+        "kept = h\ny = block(h) + kept",
+        "def both(h):\n    return block(h.contiguous())\ny = both(h) + h",
+    ],
+)
+def test_a_caller_that_sees_a_layers_change_is_only_offered(started, lines):
+    started.run(SKIPPING.format("self.down(x)"))
+    result = started.port(f"h = (x @ w).tanh()\n{lines}\ny.sum().backward()", fails=True)
+    assert result.status == "offered" and "would no longer change" in result.output
+
+
+def test_a_layer_that_is_also_called_for_its_change_is_only_offered(started):
+    started.run("act = nn.ReLU(inplace=True)")
+    assert started.port("h = x @ act(w)\nact(h)\nh.sum().backward()", fails=True).status == "offered"
+
+
+def test_a_comparison_in_place_keeps_its_dtype(repair):
+    cell = "h = (x @ w).exp()\nloss = h.sum()\nh.gt_(1)\nloss.backward()"
+    repair(cell, "(x @ w).exp().sum().backward()").shell.run("assert h.dtype == torch.float32")
+
+
 def test_an_input_whose_shape_is_read_does_not_rely_on_the_change(repair):
     setup, correct = SKIPPING.format("self.down(h) / h.shape[0]"), "((x @ w).tanh().relu().tanh() / 4)"
     repair("block(x).sum().backward()", f"{correct}.sum().backward()", setup=setup)
@@ -124,8 +149,17 @@ def test_a_leaf_that_is_changed(cell, correct, result, repair):
     assert set(repair(cell, correct, result).rules) == {"leaf-changed"}
 
 
-def test_a_change_with_two_readings_is_only_offered(started):
-    assert started.port("w *= 2", fails=True).status == "offered"
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "w *= 2",
+        "w.mul_(2)",
+        "layer = nn.Linear(3, 3)\nlayer.weight[0] = w[0] * 2",
+        "out = torch.zeros(4, 3, requires_grad=True)\ntorch.matmul(x, w, out=out)",
+    ],
+)
+def test_a_change_with_two_readings_is_only_offered(started, cell):
+    assert started.port(cell, fails=True).status == "offered"
 
 
 @pytest.mark.parametrize("call", ["torch.mm(x, w, out=y)", "torch.mm(x, w, out=y[:4])"])

@@ -168,3 +168,15 @@ def test_a_tensor_that_stays_dense_is_still_a_copy(nb):
     nb.run(GRAPH.format(n=8))
     nb.port("h = x.to(device)\nkept = h.to_sparse()\nh.zero_()")
     nb.run("torch.testing.assert_close(kept.to_dense().cpu(), x)")
+
+
+def test_zeros_that_could_learn_are_only_offered_a_dense_tensor(nb):
+    nb.run(GRAPH.format(n=8))
+    cell = "a = torch.eye(8, device=device, requires_grad=True)\ntorch.sparse.mm(a.to_sparse(), x.to(device))"
+    assert nb.port(cell, fails=True).status == "offered"
+
+
+def test_entries_keep_their_order(nb):
+    nb.run(GRAPH.format(n=8))
+    nb.port("a = torch.sparse_coo_tensor([[2, 0], [0, 1]], [1.0, 2.0]).to(device)\nedges = a._indices()")
+    nb.run("assert edges.is_xla and edges.tolist() == [[2, 0], [0, 1]]")
