@@ -9,7 +9,8 @@ the model runs on one core. `--cores all` uses the others. What fails is rewritt
 
 With `strict=False` such a checkpoint loads nothing and raises nothing, so the keys are compared then too.
 
-The fix is safe: keys are renamed only where the prefix is all that keeps them from matching.
+The fix is safe: keys are renamed only where the prefix is all that keeps them from matching. With `strict=False`
+it is an offer, unless the model would have had the wrapper on several GPUs.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from portnb.facts import effects, gpu, placement
+from portnb.facts.answer import no
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_error, on_leave, on_source
 from portnb.source import tree
@@ -56,11 +58,18 @@ def spread_over_gpus(evidence: Evidence) -> Findings:
             yield evidence.finding(call, "DataParallel uses one core", cause)
 
 
+def _skips_a_wrapper(program: Program) -> bool:
+    return any(not gpu.is_reached(program, call) for call in program.calls(*_WRAPPERS))
+
+
 @on_error(r"object has no attribute 'module'")
 def missing_wrapper(evidence: Evidence) -> Findings:
-    program, node = evidence.program, evidence.site.node
-    skipped = any(not gpu.is_reached(program, call) for call in program.calls(*_WRAPPERS))
-    if skipped and isinstance(node, ast.Attribute) and objects.is_module(evidence.value(node.value)):
+    node = evidence.site.node
+    if (
+        _skips_a_wrapper(evidence.program)
+        and isinstance(node, ast.Attribute)
+        and objects.is_module(evidence.value(node.value))
+    ):
         edit, model = Editor(evidence), tree.text(node.value)
         edit.require(effects.of(evidence, node.value).only())  # it is written twice
         edit.replace(node, f'getattr({model}, "module", {model})')
@@ -100,6 +109,8 @@ def _renamed(evidence: Evidence, call: ast.AST, has_run: bool) -> Findings:
     if wanted & saved.keys() or not (wanted & renamed.keys() if has_run else wanted == renamed.keys()):
         return
     edit = Editor(evidence)
+    if has_run and not (strip and _skips_a_wrapper(evidence.program)):
+        edit.require(no("the call has loaded nothing so far, with or without a GPU"))
     key = f'key.removeprefix("{_PREFIX}")' if strip else f'"{_PREFIX}" + key'
     edit.replace(given, f"{{{key}: value for key, value in {tree.operand(given)}.items()}}")
 

@@ -44,6 +44,7 @@ def test_a_file_saved_from_a_gpu(repairs):
     "cell",
     [
         "fresh.load_state_dict(torch.load('wrapped.pt'))",
+        "if torch.cuda.device_count() > 1:\n    fresh = nn.DataParallel(fresh)\n"
         "weights = torch.load('wrapped.pt')\nfresh.load_state_dict(weights, strict=False)",
         "fresh = nn.DataParallel(fresh)\nfresh.load_state_dict(layer.state_dict())",
         "if torch.cuda.device_count() > 1:\n    fresh = nn.DataParallel(fresh)\n"
@@ -54,6 +55,15 @@ def test_a_file_saved_from_a_gpu(repairs):
 )
 def test_data_parallel(repairs, cell):
     repairs("data-parallel", SAVED, cell, check=LOADED)
+
+
+def test_a_checkpoint_that_no_machine_would_load_is_only_offered(nb):
+    nb.run("import torch\nlayer = torch.nn.Linear(1, 1)\nweights = {'module.bias': torch.tensor([7.0])}")
+    cell = "layer.load_state_dict(weights, strict=False)"
+    assert [finding["fix"]["safety"] for finding in nb.port(cell).findings] == ["unsafe"]
+    nb.run("assert layer.bias.item() != 7")
+    nb.port(cell, "--fix all")
+    nb.run("assert layer.bias.item() == 7")
 
 
 def test_a_checkpoint_of_another_model_is_not_renamed(nb):
