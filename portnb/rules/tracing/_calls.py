@@ -6,11 +6,15 @@ import ast
 import contextlib
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Literal
 
+from portnb.facts import effects
+from portnb.facts import values as known
 from portnb.live import objects
 from portnb.rules import Evidence
 from portnb.rules.tracing import _lines, _state
@@ -114,10 +118,40 @@ class Tracing:
         found = [*held, *(value for _, value in objects.survey(self.evidence.variables, depth=1))]
         return [value for value in found if objects.is_instance(value, *GENERATORS)]
 
+    @cached_property
+    def _effects(self) -> effects.Effects:
+        found = effects.of_nodes(self.evidence, [], [(self.function, self.node)])
+        return found.apart_from_variables_of(found.functions)
+
+    @cached_property
+    def _changed(self) -> list[Any]:
+        """The live objects that a run is known to change, other than layers, their buffers and generators."""
+        places = known.wholes(self._effects.memory("store", "write"))
+        held = {f"layer{index}": dict(vars(layer)) for index, layer in enumerate(self.layers)}
+        restored = {
+            *map(
+                id, [*self.layers, *self._generators, *(b for layer in self.layers for b in layer.buffers())]
+            )
+        }
+        found = (value for _, value in objects.survey({**self.evidence.variables, **held}, depth=4))
+        return [value for value in found if id(value) in places and id(value) not in restored]
+
+    @cached_property
+    def can_run_again(self) -> bool:
+        """Whether `untouched` takes back all that a run is known to do. Otherwise nothing is tried."""
+        outputs = (self.evidence.program.called(effect.node) for effect in self._effects.of_kind("output"))
+        is_quiet = all(name in ("print", "warnings.warn") for name in outputs)
+        return is_quiet and all(_contents(value) is not None for value in self._changed)
+
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
         """A block in which the model is as the tracer sees it, and nothing that it does lasts."""
-        with _state.untouched(self.layers, self._generators), contextlib.ExitStack() as stack:
+        outside = [store for store in map(_contents, self._changed) if store is not None]
+        with _state.untouched(self.layers, self._generators, outside), contextlib.ExitStack() as stack:
+            for effect in self._effects.of_kind("bind"):
+                names = self.evidence.globals_of(tree.cell_of(effect.node)) or {}
+                if effect.name in names:
+                    stack.callback(names.update, {effect.name: names[effect.name]})
             if self.kind == "graph" and self.model is not None:
                 self.model.eval()
             if self.kind == "compile":
@@ -134,6 +168,14 @@ class Tracing:
     @property
     def key(self) -> tuple[int, int]:
         return key_of(self.node)
+
+
+def _contents(value: Any) -> Any:
+    """The list, dict or the like that holds all of an object's state, if there is one."""
+    if isinstance(value, (dict, list, set, deque)):
+        return value
+    is_plain = objects.is_module(value) or objects.is_users(type(value)) or type(value) is SimpleNamespace
+    return getattr(value, "__dict__", None) if is_plain else None
 
 
 def key_of(call: ast.AST) -> tuple[int, int]:

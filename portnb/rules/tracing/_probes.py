@@ -66,6 +66,8 @@ def probes(tracing: Tracing, count: int = 1) -> list[Inputs]:
 
 def results(tracing: Tracing, function: Any, inputs: Sequence[Inputs]) -> list[Any]:
     """What a function gives for each input, and what it leaves of it, from the same state and random streams."""
+    if not tracing.can_run_again:
+        return [FAILED] * len(inputs)
     torch, found = sys.modules["torch"], []
     for arguments, keywords in map(fresh, inputs):
         try:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from portnb.live import frames
+from portnb.live import frames, objects
 from portnb.rules import Evidence, Site
 from portnb.rules.tracing import _lines, _probes, _state
 from portnb.rules.tracing._calls import Tracing
@@ -20,6 +20,7 @@ _KINDS: dict[str, Kind] = {"__bool__": "branch"}
 _KINDS |= dict.fromkeys(("item", "__float__", "__int__", "__index__"), "number")
 _KINDS |= dict.fromkeys(("tolist", "numpy", "__array__"), "array")
 _KINDS |= dict.fromkeys(("masked_select", "nonzero", "argwhere", "unique"), "mask")
+_CONVOLUTION = "torch.nn.modules.conv._ConvNd"
 TESTS = (ast.If, ast.IfExp, ast.While, ast.Assert)
 
 
@@ -57,6 +58,9 @@ class Watch:
 def watch(tracing: Tracing) -> Watch:
     """The reads of a run on the example, up to its error if it has one."""
     seen, (arguments, keywords) = Watch(), _probes.example(tracing)
+    if not tracing.can_run_again:
+        seen.convolutions = [None] * any(objects.is_instance(one, _CONVOLUTION) for one in tracing.layers)
+        return seen
     with tracing.untouched(), sys.modules["torch"].no_grad(), as_if_recording():
         before = _positions()
         with suppress(Exception), listening(tracing, seen, (arguments, keywords)):

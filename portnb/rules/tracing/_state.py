@@ -7,6 +7,7 @@ import io
 import random
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,13 +37,18 @@ def _restore_random(states: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def untouched(layers: Iterable[Any], generators: Iterable[Any] = ()) -> Iterator[None]:
-    """Inside, the layers work on copies of their buffers. All that they set or print is dropped."""
+def untouched(
+    layers: Iterable[Any], generators: Iterable[Any] = (), outside: Iterable[Any] = ()
+) -> Iterator[None]:
+    """Inside, the layers work on copies of their buffers. All that they set or print is dropped.
+
+    So is what changes in the lists and dicts that are `outside` them.
+    """
     torch = sys.modules["torch"]
     layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
     stores = [vars(layer) for layer in layers]
     stores += [value for store in stores for value in store.values() if isinstance(value, (dict, list))]
-    saved = [(store, store.copy()) for store in stores]
+    saved = [(store, store.copy()) for store in (*stores, *outside)]
     streams, own = random_states(), [(generator, _state_of(generator)) for generator in generators]
     try:
         for layer in layers:
@@ -58,7 +64,7 @@ def untouched(layers: Iterable[Any], generators: Iterable[Any] = ()) -> Iterator
     finally:
         for store, contents in saved:
             store.clear()
-            store.update(contents) if isinstance(store, dict) else store.extend(contents)
+            store.extend(contents) if isinstance(store, (list, deque)) else store.update(contents)
         _restore_random(streams)
         for generator, state in own:
             _set_state(generator, state)

@@ -60,10 +60,10 @@ def script(tracing: Tracing) -> Any:
 
 
 def attempt(tracing: Tracing, build: Callable[[Tracing], Any]) -> Any:
-    """What `build` makes, or None if it raises."""
+    """What `build` makes, or None if it raises or may not run."""
     try:
         with tracing.untouched():
-            return build(tracing)
+            return build(tracing) if tracing.can_run_again else None
     except Exception:
         return None
 

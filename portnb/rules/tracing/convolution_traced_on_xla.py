@@ -111,7 +111,7 @@ def _trace_a_copy(tracing: Tracing) -> _examples.Repair | None:
 
     if tracing.api != _calls.TRACE or len(tracing.call.args) > 2 or not tracing.call.args or tracing.keywords:
         return None
-    if not (trial := _trials.run(tracing, build)).passed:
+    if not (trial := _trials.run(tracing, build)).passed and tracing.can_run_again:
         return None
     edit = Editor(tracing.evidence)
     edit.replace(tracing.call.func, edit.recipe("tracing.trace_on_cpu", tracing.node))

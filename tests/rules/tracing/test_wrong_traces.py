@@ -149,3 +149,57 @@ def test_an_example_that_a_script_does_not_need_is_still_taken(repaired):
     check = "same(traced(-torch.ones(2)), torch.ones(2)); assert len(list(batches)) == 1"
     cell = "traced = torch.jit.trace(flip, next(batches))"
     repaired(setup, cell, check, error="not close", rules=["trace-keeps-one-path"])
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    "line",
+    [
+        "seen.append(x.shape)",
+        "global calls; calls += 1",
+        "meter.count += 1",
+        "Net.count += 1",
+        "total.add_(1)",
+        "self.plain += 1",
+        "self.weight.data.mul_(2)",
+        "open('log.txt', 'a').write('called')",
+        "next(ticks)",
+        "self.inner(x)",
+    ],
+)
+def test_looking_at_a_model_repeats_nothing_that_it_does(started, line):
+    setup = f"""
+        import itertools, pathlib
+        class Meter:
+            count = 0
+        class Net(nn.Module):
+            count = 0
+            def __init__(self):
+                super().__init__()
+                self.weight, self.plain, self.inner = nn.Parameter(torch.ones(2)), torch.zeros(()), nn.Tanh()
+            def forward(self, x):
+                {line}
+                if x.isnan().any():
+                    raise ValueError("NaN")
+                return x * 2
+        seen, calls, meter, total, ticks, net = [], 0, Meter(), torch.zeros(()), itertools.count(), Net()
+        net.inner.register_forward_hook(lambda layer, given, result: seen.append(result.tolist()))
+        pathlib.Path("log.txt").write_text("")
+    """
+    cell = "traced = torch.jit.trace(net, torch.ones(2), check_trace=False)"
+    state = "seen, calls, meter.count, Net.count, total, net.plain, net.weight, ticks, open('log.txt').read()"
+    nb, plain = started(setup), started(setup, portnb=False)
+    plain.run(cell)
+    wanted = plain.run(state).value
+    nb.run("pathlib.Path('log.txt').write_text('')")
+    nb.port(cell)
+    assert nb.run(state).value == wanted
+
+
+def test_a_convolution_that_cannot_be_tried_is_still_traced_on_the_cpu(started):
+    nb = started(
+        CNN + "    net.conv.register_forward_hook(lambda *given: open('log.txt', 'a').write('.') and None)"
+    )
+    cell = "with torch.no_grad():\n    traced = torch.jit.trace(net, x, check_trace=False)"
+    assert nb.port(cell).rules == ["convolution-traced-on-xla"]
+    nb.run("assert open('log.txt').read() == '.'\nsame(traced(-x), net(-x))")
