@@ -77,7 +77,10 @@ _FUNCTIONS = [
         Behaviour("output", "constant"),
     ),
     (r"logging\.getLogger", Behaviour(gives="object")),
-    (r"(matplotlib|pylab|seaborn)\..*|open|torch\.utils\.tensorboard\..*", Behaviour("output", "object")),
+    (
+        r"(matplotlib|pylab|seaborn)\..*|(_?io\.)?open|torch\.utils\.tensorboard\..*",
+        Behaviour("output", "object"),
+    ),
     (
         r"(torch|torch_xla|numpy|random)\.(.*\.)?(manual_seed\w*|seed|set_rng_state)",
         Behaviour("seed", "constant"),
@@ -224,7 +227,7 @@ _METHODS = [
     (r"tqdm\..*|logging\..*|matplotlib\..*|.*tensorboard.*|wandb\..*", r".*", Behaviour("output", "object")),
     (r"sklearn\..*", r"predict\w*|(inverse_)?transform|score|decision_function", Behaviour(gives="array")),
     (r"sklearn\..*", r"(partial_)?fit\w*", Behaviour("write")),
-    (r"open|_io\..*", r"write|flush", Behaviour("output", "constant")),
+    (r"(io\.)?open|_io\..*", r"write|flush", Behaviour("output", "constant")),
     (
         r"pandas\..*",
         r"(?!to_(?!numpy|list)|plot|hist|pop|insert|update|sample).*",

@@ -64,12 +64,8 @@ def _skips_a_wrapper(program: Program) -> bool:
 
 @on_error(r"object has no attribute 'module'")
 def missing_wrapper(evidence: Evidence) -> Findings:
-    node = evidence.site.node
-    if (
-        _skips_a_wrapper(evidence.program)
-        and isinstance(node, ast.Attribute)
-        and objects.is_module(evidence.value(node.value))
-    ):
+    node, skipped = evidence.site.node, _skips_a_wrapper(evidence.program)
+    if skipped and isinstance(node, ast.Attribute) and objects.is_module(evidence.value(node.value)):
         edit, model = Editor(evidence), tree.text(node.value)
         edit.require(effects.of(evidence, node.value).only())  # it is written twice
         edit.replace(node, f'getattr({model}, "module", {model})')

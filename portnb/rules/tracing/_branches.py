@@ -146,8 +146,11 @@ class _Lowering:
     """Turns conditional expressions into calls of `traceable_if`, judging each part by its value at the read."""
 
     def __init__(self, edit: Editor, read: Read, at: ast.AST):
+        from portnb.recipes.tracing import traceable_if
+
         self.read = read
         self.name = edit.recipe("tracing.traceable_if", at)
+        read.variables[self.name] = traceable_if
 
     def value(self, node: ast.AST) -> Any:
         try:
@@ -174,12 +177,22 @@ class _Lowering:
         is_boolean = self.value(test).dtype == objects.lookup("torch.bool")
         return test if is_boolean else ast.Compare(test, [ast.NotEq()], [ast.Constant(0)])
 
-    def lowered(self, choice: ast.IfExp) -> ast.expr:
-        for part in ast.walk(choice):
-            if isinstance(part, ast.IfExp):
-                self._must_be_alike(self.value(part.body), self.value(part.orelse))
-                part.test = self.condition(part.test)
-        return _changed(choice, lambda part: self._call(part) if isinstance(part, ast.IfExp) else part)
+    def lowered(self, whole: ast.IfExp) -> ast.expr:
+        """A choice inside it that Python makes by itself, as by a flag, stays one."""
+
+        def change(part: ast.expr) -> ast.expr:
+            if not isinstance(part, ast.IfExp):
+                return part
+            try:
+                part.test = self.condition(_copy(part.test))
+            except _Declined:
+                if part is whole:
+                    raise
+                return part
+            self._must_be_alike(self.value(part.body), self.value(part.orelse))
+            return self._call(part)
+
+        return _changed(whole, change)
 
     def _must_be_alike(self, first: Any, second: Any) -> None:
         if type(first) is type(second) is tuple and len(first) == len(second):

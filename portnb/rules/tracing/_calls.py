@@ -125,7 +125,11 @@ class Tracing:
 
     @cached_property
     def _changed(self) -> list[Any]:
-        """The live objects that a run is known to change, other than layers, their buffers and generators."""
+        """The live objects that a run may change, other than layers, their buffers and generators.
+
+        A call whose effects are not known counts as a change of a library's object, such as a path or a connection.
+        """
+        given = known.wholes(self._effects.memory("unknown"))
         places = known.wholes(self._effects.memory("store", "write"))
         held = {f"layer{index}": dict(vars(layer)) for index, layer in enumerate(self.layers)}
         restored = {
@@ -134,7 +138,12 @@ class Tracing:
             )
         }
         found = (value for _, value in objects.survey({**self.evidence.variables, **held}, depth=4))
-        return [value for value in found if id(value) in places and id(value) not in restored]
+        return [
+            value
+            for value in found
+            if id(value) not in restored
+            and (id(value) in places or (id(value) in given and known.observed(value).kind == "object"))
+        ]
 
     @cached_property
     def can_run_again(self) -> bool:

@@ -33,7 +33,7 @@ class Read:
 
     def value(self, node: ast.AST) -> Any:
         """The value there of an expression that is known to change nothing."""
-        with sys.modules["torch"].no_grad():
+        with sys.modules["torch"].no_grad(), as_if_recording():
             return eval(ast.unparse(node), dict(self.variables))
 
     def seen_in(self, evidence: Evidence) -> Evidence:

@@ -48,6 +48,7 @@ for x in {INPUTS}:
             """,
             ["captured-branch"],
         ),
+        ("if x.min() > 0:\n    x = x.log() if self.training else x\nreturn x", ["captured-branch"]),
         ("return x.sqrt() if x.min() > 0 else x", ["captured-branch"]),
         ("if x.min() > 1:\n    return x.acosh()\nreturn x * 2", ["captured-branch"]),
         (
@@ -164,7 +165,6 @@ def test_a_model_that_was_exported_trains_as_before(started):
     """)
 
 
-@pytest.mark.no_device
 def test_a_number_does_not_overflow_with_its_tensor(started):
     nb = started("def scaled(x):\n    return x / (x.max().item() + 1)")
     cell = "made = torch.compile(scaled, backend='eager', fullgraph=True)\nmade(torch.ones(2).byte())"

@@ -164,12 +164,15 @@ def test_an_example_that_a_script_does_not_need_is_still_taken(repaired):
         "self.weight.data.mul_(2)",
         "open('log.txt', 'a').write('called')",
         "next(ticks)",
+        "table.execute('insert into calls values (1)')",
         "self.inner(x)",
     ],
 )
 def test_looking_at_a_model_repeats_nothing_that_it_does(started, line):
     setup = f"""
-        import itertools, pathlib
+        import itertools, pathlib, sqlite3
+        table = sqlite3.connect(':memory:')
+        table.execute('create table calls (number)')
         class Meter:
             count = 0
         class Net(nn.Module):
@@ -188,6 +191,7 @@ def test_looking_at_a_model_repeats_nothing_that_it_does(started, line):
     """
     cell = "traced = torch.jit.trace(net, torch.ones(2), check_trace=False)"
     state = "seen, calls, meter.count, Net.count, total, net.plain, net.weight, ticks, open('log.txt').read()"
+    state += ", table.total_changes"
     nb, plain = started(setup), started(setup, portnb=False)
     plain.run(cell)
     wanted = plain.run(state).value
