@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from portnb.facts import dataflow, sharing
@@ -12,13 +13,20 @@ from portnb.facts.evidence import Evidence
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
+_MAY_PASS_ON = re.compile(
+    r"torch\.nn\.(Identity|(Un)?[Ff]latten|\w*Dropout\w*)"
+)  # their input, or a view of it
+
 
 def can_stay_unchanged(evidence: Evidence, constructors: list[ast.Call]) -> Answer:
     """Whether the layers that these calls make are used for their results alone."""
     program, layers = evidence.program, list(constructors)
-    calls = [call for call in program.nodes(ast.Call) if call.args]
+    calls = [call for call in program.nodes(ast.Call) if tree.arguments(call)]
+    called = {
+        call: tree.receiver(call) if tree.method_name(call) == "forward" else call.func for call in calls
+    }
     for layer in layers:  # it grows by the models that hand their own input to one
-        inputs = [call.args[0] for call in calls if layer in _first_layers(program, call.func)]
+        inputs = [tree.arguments(call)[0] for call in calls if layer in _first_layers(program, called[call])]
         for given in inputs:  # it grows by what each is another name, or a view, for
             if isinstance(given, ast.Attribute) or (
                 isinstance(given, ast.Name) and _is_read_again(program, given)
@@ -35,10 +43,12 @@ def _first_layers(program: Program, node: ast.expr, depth: int = 8) -> Iterator[
     """What may get the input of a layer, of a `Sequential`, or of a list of layers."""
     for made in flow.origins(program, node) if depth else ():
         yield made
-        firsts = made.args[:1] if program.called(made) == "torch.nn.Sequential" else []  # type: ignore[attr-defined]
-        if isinstance(made, (ast.List, ast.Starred, ast.BinOp)) or tree.method_name(made) == "to":
-            firsts = tree.operands(made)[:1]
-        yield from (inner for first in firsts for inner in _first_layers(program, first, depth - 1))
+        is_list = isinstance(made, (ast.List, ast.Starred, ast.BinOp)) or tree.method_name(made) == "to"
+        parts = made.args if program.called(made) == "torch.nn.Sequential" else []  # type: ignore[attr-defined]
+        for part in tree.operands(made) if is_list else parts:
+            yield from _first_layers(program, part, depth - 1)
+            if not _MAY_PASS_ON.fullmatch(program.called(program.value(part))):
+                break
 
 
 def _is_read_again(program: Program, given: ast.Name) -> bool:

@@ -73,8 +73,6 @@ def _may_all_run(edit: Editor, read: Read, tracing: Tracing, code: Sequence[ast.
     ):
         raise _Declined
     edit.require(found.only("bind"))
-    if edit.program.mentioning(r"\bjit\.script\b"):
-        edit.require(no("`torch.jit.script` takes no lambda"))
     if tracing.kind == "compile":  # it stands in for the model, in training too
         used = effects.of(evidence, *code, without=[getattr(code[0], "test", code[0])]).memory("read")
         weights = objects.tensors_in([tracing.subject, *objects.modules(evidence.variables).values()])

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
+from portnb.facts.answer import no
 from portnb.model import Graph
 from portnb.rules import Editor
 from portnb.rules.tracing import _graphs, _lines, _probes, _reads, _trials
@@ -81,6 +82,8 @@ def tried(
     tracing: Tracing, edit: Editor, seen: _reads.Watch, build: Callable[[Tracing], Any]
 ) -> _trials.Trial | None:
     """The trial of an edit, or None unless the edited code gives the same values and reads fewer of them."""
+    if edit.program.mentioning(r"\bjit\.script\b"):
+        edit.require(no("`torch.jit.script` cannot compile the pasted function"))
     inputs = [*_probes.probes(tracing, _probes.EVERY_PROBE), _probes.example(tracing)]
     wanted = _probes.results(tracing, tracing.function, inputs)
     with in_effect(tracing, edit):

@@ -17,6 +17,9 @@ one that is not taken, not even a NaN. The graph is first compared with the old 
 where a branch holds BatchNorm, which would count the batch, or under `torch.compile` weights that learn. Those get a
 gradient of zero or NaN instead of none, as they do if an export or a trace is trained.
 Branches that give different shapes, raise, draw random numbers or change any state are only explained.
+
+`torch.jit.script` cannot compile the result, nor that of `captured-item` or `captured-mask`. So where the notebook is
+seen to call it, all three are offers.
 """
 
 from __future__ import annotations

@@ -76,6 +76,8 @@ def test_a_skip_connection_that_sees_a_layers_change_is_only_offered(started, sk
     [
         "y = block(h) + h",
         "y = nn.Sequential(block)(h) + h",
+        "y = nn.Sequential(nn.Identity(), block)(h) + h",
+        "y = block.forward(x=h) + h",
         "kept = h\ny = block(h) + kept",
         "def both(h):\n    return block(h.contiguous())\ny = both(h) + h",
     ],

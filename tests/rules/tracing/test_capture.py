@@ -170,3 +170,10 @@ def test_a_number_does_not_overflow_with_its_tensor(started):
     cell = "made = torch.compile(scaled, backend='eager', fullgraph=True)\nmade(torch.ones(2).byte())"
     assert nb.port(cell).rules == ["captured-item"]
     nb.run("for f in scaled, made: same(f(torch.tensor([1, 255]).byte()), torch.tensor([1, 255]) / 256)")
+
+
+@pytest.mark.no_device
+def test_a_model_that_is_scripted_too_is_only_offered_the_rewrite(started):
+    nb = started(twins("return x if x.sum() > 0 else -x"))
+    result = nb.port("torch.export.export(net, (torch.ones(2),))\ntorch.jit.script(net)", fails=True)
+    assert [(f["rule"], f["fix"]["safety"]) for f in result.findings] == [("captured-branch", "unsafe")]
