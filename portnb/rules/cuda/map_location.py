@@ -10,7 +10,7 @@ That is so whether `map_location` names the device, or the file was saved from a
 `load_state_dict` copies to the device by itself. Where what was loaded is used in any other way, the pasted
 `on_device` moves it as `map_location` would have.
 
-The fix is safe: the same values are loaded. Tensors that shared memory in the file no longer do once moved.
+The fix is safe: the same values are loaded. A tensor and a view of it no longer share their memory once moved.
 """
 
 from __future__ import annotations

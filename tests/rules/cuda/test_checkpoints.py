@@ -79,3 +79,22 @@ def test_loading_to_the_cpu_stays(leaves_alone):
         first = torch.load("run.pt", map_location=torch.device("cpu"))
         second = torch.load("run.pt", map_location=lambda storage, _: storage)
     """)
+
+
+def test_what_was_one_tensor_in_the_file_stays_one(nb):
+    nb.run("""
+        import torch, torch_xla
+        device = torch_xla.device()
+        net = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.LSTM(2, 2)])
+        net[1].weight, net.trained, rows = net[0].weight, [net[0].bias], torch.ones(1, 2)
+        torch.save({"net": net, "rows": (rows, rows)}, "run.pt")
+    """)
+    nb.port("saved = torch.load('run.pt', map_location=device, weights_only=False)")
+    nb.run("""
+        loaded, (first, second) = saved["net"], saved["rows"]
+        assert loaded[1].weight is loaded[0].weight and loaded.trained[0] is loaded[0].bias and first is second
+        for model, given in (net, rows), (loaded, first):
+            model[2](model[1](model[0](given)))[0].sum().backward()
+        assert loaded[0].weight.grad.is_xla
+        torch.testing.assert_close(loaded[0].weight.grad.cpu(), net[0].weight.grad)
+    """)
