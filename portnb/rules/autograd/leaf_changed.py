@@ -109,8 +109,7 @@ def _fix_leaf(evidence: Evidence, node: ast.expr, target: ast.expr, given: list[
     edit.nest([statement], f"with {edit.name('torch.no_grad', statement)}():")
     overwrites = isinstance(statement, ast.Assign) and not isinstance(node, ast.Call)
     overwrites = overwrites or bool(_SETS_VALUES.fullmatch(tree.method_name(node)))
-    is_computed = any(value.grad_fn for value in values) or (in_forward and tracked)
-    if updates or ((is_weight or overwrites) and not is_computed):
+    if updates or ((is_weight or overwrites) and not (in_forward and tracked)):
         return edit.fix(_NO_GRAD)
     return edit.offer(
         _NO_GRAD, "Gradients are then taken with respect to the new value, not through the change."

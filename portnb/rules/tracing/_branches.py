@@ -198,9 +198,8 @@ class _Lowering:
                 self._must_be_alike(*pair)
             return
         kinds = {(value.shape, value.dtype) for value in (first, second) if objects.is_tensor(value)}
-        if len(kinds) > 1 or not all(
-            objects.is_tensor(v) or isinstance(v, (int, float)) for v in (first, second)
-        ):
+        others = [value for value in (first, second) if not objects.is_tensor(value)]
+        if len(kinds) > 1 or not all(isinstance(value, (int, float)) for value in others):
             raise _Declined
 
     def _call(self, choice: ast.IfExp) -> ast.expr:

@@ -120,7 +120,10 @@ class Tracing:
 
     @cached_property
     def _effects(self) -> effects.Effects:
-        found = effects.of_nodes(self.evidence, [], [(self.function, self.node)])
+        is_wrapped = objects.is_instance(self.subject, "portnb.recipes.tracing.TensorsOnly")
+        found = effects.of_nodes(
+            self.evidence, [], [(self.subject.model if is_wrapped else self.function, self.node)]
+        )
         return found.apart_from_variables_of(found.functions)
 
     @cached_property
@@ -132,11 +135,8 @@ class Tracing:
         given = known.wholes(self._effects.memory("unknown"))
         places = known.wholes(self._effects.memory("store", "write"))
         held = {f"layer{index}": dict(vars(layer)) for index, layer in enumerate(self.layers)}
-        restored = {
-            *map(
-                id, [*self.layers, *self._generators, *(b for layer in self.layers for b in layer.buffers())]
-            )
-        }
+        buffers = (buffer for layer in self.layers for buffer in layer.buffers())
+        restored = set(map(id, [*self.layers, *self._generators, *buffers]))
         found = (value for _, value in objects.survey({**self.evidence.variables, **held}, depth=4))
         return [
             value

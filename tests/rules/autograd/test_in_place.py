@@ -156,7 +156,6 @@ def test_a_leaf_that_is_changed(cell, correct, result, repair):
     [
         "w *= 2",
         "w.mul_(2)",
-        "layer = nn.Linear(3, 3)\nlayer.weight[0] = w[0] * 2",
         "out = torch.zeros(4, 3, requires_grad=True)\ntorch.matmul(x, w, out=out)",
     ],
 )

@@ -207,3 +207,16 @@ def test_a_convolution_that_cannot_be_tried_is_still_traced_on_the_cpu(started):
     cell = "with torch.no_grad():\n    traced = torch.jit.trace(net, x, check_trace=False)"
     assert nb.port(cell).rules == ["convolution-traced-on-xla"]
     nb.run("assert open('log.txt').read() == '.'\nsame(traced(-x), net(-x))")
+
+
+@pytest.mark.no_device
+def test_trying_a_wrapper_repeats_nothing(started):
+    nb = started("""
+        seen = []
+        class Net(nn.Module):
+            def forward(self, x, **unused):
+                seen.append(x.tolist())
+                return x * 2, None
+    """)
+    assert nb.port("torch.jit.trace(Net(), torch.ones(2))", fails=True).status == "offered"
+    nb.run("assert seen == [[1, 1]], seen")
