@@ -27,6 +27,21 @@ def cells(text):
 
 
 REPAIRED = {
+    "a model on the CPU whose output meets the device, with its weights in a list": """
+        # plain
+        weights = list(model.parameters())
+        BUILD
+        def ones(on_gpu): return torch.ones(2).cuda() if on_gpu else torch.ones(2)
+        shift = ones(torch.cuda.is_available())
+        def fit():
+            for x, y in batches:
+                opt.zero_grad()
+                (model(x) + shift - y).pow(2).mean().backward()
+                nn.utils.clip_grad_value_(weights, 0.1)
+                opt.step()
+        ---
+        fit()
+    """,
     "a first step in a plain cell, through a helper that asks for a GPU": """
         # plain
         on_gpu = torch.cuda.is_available()

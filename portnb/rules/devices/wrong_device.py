@@ -329,6 +329,9 @@ def learnable_tensor(evidence: Evidence) -> Findings:
     if not leaves:
         cause = "The forward pass took a tensor from the CPU without complaint, and the backward pass cannot."
         yield evidence.finding(evidence.site.node, _TITLE, cause)
+    # A model's weights move with it, and not through a list that holds them too.
+    models = [m for m in objects.modules(evidence.variables).values() if objects.devices_of(m) == {"cpu"}]
+    weights = set(objects.tensors_in(models))
     for node in evidence.program.nodes(ast.Name, ast.Attribute):
         value = evidence.value(node) if isinstance(node.ctx, ast.Load) else None  # type: ignore[attr-defined]
         if (
@@ -337,12 +340,16 @@ def learnable_tensor(evidence: Evidence) -> Findings:
             and tree.text(node.value) == "self"
         ):
             value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
-        held = (
-            set()
-            if objects.is_module(value) or objects.is_optimizer(value)
-            else set(objects.tensors_in(value, 1))
-        )
-        if held.intersection(leaves) and relocation.make_learnable(node, value):
+        held, move = set(objects.tensors_in(value, 1)), relocation.make_learnable
+        if isinstance(node, ast.Name) and any(value is model for model in models):
+            move = relocation.where_made
+        elif (
+            objects.is_module(value)
+            or objects.is_optimizer(value)
+            or (held & weights and not objects.is_tensor(value))
+        ):
+            continue
+        if held.intersection(leaves) and move(node, value):
             leaves = [leaf for leaf in leaves if leaf not in held]
             names.append(f"`{tree.brief(node, 40)}`")
     if names or leaves:
