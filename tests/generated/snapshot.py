@@ -63,7 +63,6 @@ def _describe(value):
     if isinstance(value, list | tuple | collections.deque):
         return f"{kind} of {len(value)}", [], {f"[{i}]": item for i, item in enumerate(value)}
     if isinstance(value, dict):
-        kind = "dict" if hasattr(value, "_metadata") else kind  # `xm.save` writes a state dict as a plain one
         keys = [f"tensor {i}" if isinstance(key, torch.Tensor) else key for i, key in enumerate(value)]
         children = {f"[{key!r}]": item for key, item in zip(keys, value.values(), strict=True)}
         return f"{kind} of {keys}", [], children

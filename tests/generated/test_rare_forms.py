@@ -504,6 +504,34 @@ FORMS = {
             MOVE
             opt.zero_grad(); F.mse_loss(model(x) * w, y).backward(); opt.step()
     """,
+    ("moved-leaf", "an input whose caller reads its gradient too"): """
+        CHOOSE
+        def saliency(x):
+            x.requires_grad = True
+            x = x.to(device)
+            model(x).sum().backward()
+            return x.grad.clone()
+        image = torch.ones(2, 3)
+        first, second, kept = saliency(image), saliency(image), image.grad
+    """,
+    ("moved-leaf", "an input that an optimizer already holds"): """
+        CHOOSE
+        x = torch.ones(3); opt = torch.optim.SGD([x], lr=0.1)
+        x.requires_grad_()
+        x = x.to(device)
+        for _ in range(3):
+            opt.zero_grad(); model(x).pow(2).sum().backward(); opt.step()
+        last = x.grad
+    """,
+    ("device-seed", "a seed that only torch takes"): """
+        CHOOSE
+        seed, _x = -1, torch.ones(64).to(device)
+        torch.manual_seed(seed)
+        _first = F.dropout(_x).cpu()
+        torch.manual_seed(-1)
+        same = bool((_first == F.dropout(_x).cpu()).all())
+        torch.manual_seed(1e3)
+    """,
     ("op-differs", "codes from the nearest of a table"): """
         book = nn.Embedding(5, 2)
         CHOOSE

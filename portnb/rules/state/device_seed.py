@@ -85,7 +85,9 @@ def _seed(edit: Editor, seed: ast.Call) -> Live | None:
     evidence, given = edit.evidence, tree.argument(seed, 0, "seed")
     if given and isinstance(tree.parent(seed), _SIMPLE) and not _is_paired(evidence, seed):
         has_call = any(isinstance(node, ast.Call) for node in ast.walk(given))
-        repeatable = isinstance(tree.parent(seed), ast.Expr) and not has_call
+        known = evidence.known_value(given)  # torch also takes -1 or 1e3, and torch-xla does not
+        is_refused = isinstance(known, (float, str)) or (isinstance(known, int) and known < 0)
+        repeatable = isinstance(tree.parent(seed), ast.Expr) and not (has_call or is_refused)
         value = tree.text(given) if repeatable else f"{edit.name('torch.initial_seed', seed)}()"
         edit.after(seed, f"{edit.name('torch_xla.manual_seed', seed)}({value})")
     is_earlier = tree.cell_of(seed).key != edit.program.cell.key

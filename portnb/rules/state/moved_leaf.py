@@ -5,18 +5,25 @@ optimizer refuses it, and its `.grad` stays None.
 
     -self.gain = nn.Parameter(torch.ones(8)).to(device)
     +self.gain = nn.Parameter(torch.ones(8).to(device))
-    -images = images.to(device)
-    +images = images.to(device).detach().requires_grad_()
+    +move_in_place(images, device)
+     images.requires_grad = True
+     images = images.to(device)
 
-The fix is safe: it is what the same code does on the CPU, and no other name holds the tensor that was moved.
+That function is pasted above it. It keeps the tensor the object that it was, so a caller or an optimizer that holds it
+gets the gradient too.
+
+The fix is safe: it is what the same code does on the CPU. If the move may also change the dtype, the result is no leaf
+on the CPU either, and the fix is offered.
 """
 
 from __future__ import annotations
 
 import ast
 import re
+from typing import Any
 
 from portnb.facts import dataflow, placement
+from portnb.facts.answer import unknown
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.source import pasting, scopes, tree
 from portnb.source.program import Program
@@ -26,6 +33,8 @@ _KEEPERS = (ast.Assign, ast.AnnAssign, ast.Return, ast.List, ast.ListComp, ast.T
 _FACTORIES = re.compile(
     r"torch\.((randn?|zeros|ones|full|empty)(_like)?|tensor|from_numpy|linspace|arange|eye)"
 )
+_FLOATS = re.compile(r"torch\.(randn?|zeros|ones|empty|eye|linspace)")
+_REQUEST = r"requires_grad( = True|_\((True)?\))"
 _PLAIN_METHODS = ("clone", "float", "view", "reshape", "unsqueeze")
 _PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 
@@ -39,25 +48,44 @@ def moved_leaf(evidence: Evidence) -> Findings:
         given = tree.receiver(call)
         while tree.method_name(given) == "float":
             given = tree.receiver(given)
-        made, edit = _made_for(program, given), Editor(evidence)
-        if not (_is_made_a_leaf(program, made) or _is_read_back(program, call)):
+        made, request, edit = _made_for(program, given), _request_above(program, call), Editor(evidence)
+        if not (request or _is_made_a_leaf(program, made)) or placement.destination(evidence, call) != "xla":
             continue
-        if placement.destination(evidence, call) != "xla":
-            continue
-        data = tree.argument(made, 0, "data") if isinstance(made, ast.Call) else None
-        if data and program.called(made) in _PARAMETERS:
-            move = tree.span(given)[1], tree.span(call)[1]
-            if made is given:
-                edit.append(data, tree.cell_of(call).text[move[0] : move[1]])
-                edit.splice(call, *move, "")
-            else:
-                edit.wrap(call, f"{edit.name(_PARAMETERS[0], call)}(", f", {tree.text(given)}.requires_grad)")
+        if request:
+            device = placement.device_argument(program, call) or call
+            move = edit.recipe("placement.move_in_place", request)
+            edit.before(request, f"{move}({tree.text(given)}, {tree.text(device)})")
         else:
-            edit.append(call, ".detach().requires_grad_()")
+            _make_on_device(edit, call, given, made)
         cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
         yield evidence.finding(
             call, "The moved tensor cannot learn", cause, edit.fix("Make the leaf on the device.")
         )
+
+
+def _make_on_device(edit: Editor, call: ast.Call, given: ast.expr, made: ast.expr) -> None:
+    data = tree.argument(made, 0, "data") if isinstance(made, ast.Call) else None
+    data = data if edit.program.called(made) in _PARAMETERS else None
+    if not data:
+        edit.append(call, ".detach().requires_grad_()")
+    elif made is given:
+        move = tree.span(given)[1], tree.span(call)[1]
+        edit.append(data, tree.cell_of(call).text[move[0] : move[1]])
+        edit.splice(call, *move, "")
+    else:
+        edit.wrap(call, f"{edit.name(_PARAMETERS[0], call)}(", f", {tree.text(given)}.requires_grad)")
+    if _may_convert(edit.program, call, data or made):
+        edit.require(unknown(f"`{tree.brief(call)}` may change the dtype, and then it learns on no device"))
+
+
+def _may_convert(program: Program, call: ast.Call, data: Any) -> bool:
+    dtype = tree.argument(call, 1, "dtype")
+    if dtype is None and tree.method_name(tree.receiver(call)) != "float":
+        return False
+    data = tree.receiver(data) if tree.method_name(data) == "requires_grad_" else data
+    is_default = _FLOATS.fullmatch(program.called(data)) and not tree.keyword(data, "dtype")
+    asks_for_float32 = dtype is None or program.qualified(dtype) in ("torch.float", "torch.float32")
+    return not (asks_for_float32 and (is_default or tree.method_name(data) == "float"))
 
 
 def _made_for(program: Program, given: ast.expr) -> ast.expr:
@@ -85,23 +113,17 @@ def _is_made_a_leaf(program: Program, made: ast.expr) -> bool:
     return program.called(made) in _PARAMETERS or (asks and program.called(made).startswith("torch."))
 
 
-def _is_read_back(program: Program, call: ast.Call) -> bool:
-    """`x = x.to(device)` just after `x` has asked for a gradient, where `x.grad` is read later."""
+def _request_above(program: Program, call: ast.Call) -> ast.stmt | None:
+    """The statement in which `x` asks for a gradient, just above `x = x.to(device)`, if `x.grad` is read later."""
     statement, name = tree.statement_of(call), tree.receiver(call)
-    block = tree.block_of(statement)
-    if not (isinstance(name, ast.Name) and isinstance(statement, ast.Assign) and statement is not block[0]):
-        return False
-    asks = (
-        f"{name.id}.requires_grad = True",
-        f"{name.id}.requires_grad_()",
-        f"{name.id}.requires_grad_(True)",
-    )
-    if (
-        not tree.same(statement.targets[0], name)
-        or ast.unparse(block[block.index(statement) - 1]) not in asks
-    ):
-        return False
-    return any(
-        getattr(tree.parent(use), "attr", "") == "grad"
-        for use in dataflow.uses(program, statement.targets[0])
-    )
+    if not (isinstance(name, ast.Name) and isinstance(statement, ast.Assign)):
+        return None
+    above = tree.block_of(statement)[: tree.block_of(statement).index(statement)][-2:]
+    asks = above and re.fullmatch(rf"{name.id}\.{_REQUEST}", ast.unparse(above[-1]))
+    if not (asks and tree.same(statement.targets[0], name)):
+        return None
+    calls = (node for node in tree.walk(above[0]) if isinstance(node, ast.Call))
+    if any(placement.is_pasted_move(program, move) and tree.same(move.args[0], name) for move in calls):
+        return None
+    read = {getattr(tree.parent(use), "attr", "") for use in dataflow.uses(program, statement.targets[0])}
+    return above[-1] if "grad" in read and "retain_grad" not in read else None

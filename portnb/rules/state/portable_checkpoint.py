@@ -3,11 +3,10 @@
 `torch.save` records each tensor's device, and `torch.load` then needs that device, whatever `map_location` says.
 
     -torch.save(model.state_dict(), "model.pt")
-    +xm.save(model.state_dict(), "model.pt")
+    +torch.save(to_cpu(model.state_dict()), "model.pt")
 
-`xm.save` writes CPU copies, but turns each tuple into a list and each kind of dict into a plain one. So a
-checkpoint with more than weights, tensors and numbers is wrapped in `to_cpu`, a short function pasted above it,
-which keeps those types. A whole module without tied weights is saved as `copy.deepcopy(model).cpu()`.
+`to_cpu` is a short function pasted above it. `xm.save` would not do: it turns each tuple into a list, drops the layers'
+versions from a state dict, and writes in only one of several processes.
 
 A helper file that needs no other fix is only named, since the notebook would then need a fixed copy of it.
 
@@ -19,8 +18,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import effects, placement, training
-from portnb.fixes import module_move
+from portnb.facts import placement, training
 from portnb.live import objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
@@ -46,9 +44,8 @@ def saved_state(evidence: Evidence) -> Findings:
         owners = [tree.receiver(node) for node in parts if tree.method_name(node) == "state_dict"]
         models = [owner for owner in owners if not training.is_optimizer(evidence, owner)]
         models = [model for model in models if not _is_scheduler(model)]
-        whole = any(objects.is_module(evidence.value(part)) for part in _saved_parts(saved))
-        if not whole and any(not placement.on_device(evidence, model).is_no for model in models):
-            yield _finding(evidence, call, saved, _save_by_xla(evidence, call, saved))
+        if any(not placement.on_device(evidence, model).is_no for model in models):
+            yield _finding(evidence, call, saved)
 
 
 @on_reach(_saves)
@@ -64,19 +61,8 @@ def saved_value(evidence: Evidence, call: ast.Call) -> Findings:
         if not isinstance(around := tree.parent(p), ast.Attribute)
         or around.attr in ("state_dict", "detach", "clone")
     ]
-    values = [value for part in whole if "xla" in objects.devices_of(value := evidence.value(part))]
-    if not values:
-        return
-    held = {part: evidence.value(part) for part in _saved_parts(saved)}
-    modules = objects.modules({"saved": list(held.values())})
-    if not modules:
-        edit = _save_by_xla(evidence, call, saved)
-    elif objects.is_module(held.get(saved)) and not module_move.ties(held[saved]):
-        edit = Editor(evidence)
-        edit.wrap(saved, f"{edit.name('copy.deepcopy', call)}(", ").cpu()")
-    else:
-        edit = _save_by_recipe(evidence, saved)
-    yield _finding(evidence, call, saved, edit)
+    if any("xla" in objects.devices_of(evidence.value(part)) for part in whole):
+        yield _finding(evidence, call, saved)
 
 
 def _saved_parts(saved: ast.expr) -> list[ast.expr]:
@@ -96,50 +82,22 @@ def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
     return [p for origin in origins for p in _saved_parts(origin) if not placement.copies_to_cpu(program, p)]
 
 
-def _survives(evidence: Evidence, part: ast.expr) -> bool:
-    """Whether `xm.save` keeps its type: a module's weights, a tensor, a number or a string. It skips a parameter."""
-    if objects.is_instance(evidence.value(part), "torch.nn.Parameter"):
-        return False
-    is_state = tree.method_name(part) == "state_dict"
-    kinds = {value.kind for value in effects.values_of(evidence, tree.receiver(part) if is_state else part)}
-    return kinds <= ({"module"} if is_state else {"tensor", "constant"})
-
-
-def _save_by_xla(evidence: Evidence, call: ast.Call, saved: ast.expr) -> Editor:
-    if len([*call.args, *call.keywords]) != 2 or any(word.arg not in ("obj", "f") for word in call.keywords):
-        return _save_by_recipe(evidence, saved)
-    if not all(
-        _survives(evidence, part) for part in (saved.values if isinstance(saved, ast.Dict) else [saved])
-    ):
-        return _save_by_recipe(evidence, saved)
-    edit = Editor(evidence)
-    for word in call.keywords:
-        start = tree.span(word)[0]
-        edit.splice(word, start, start + len(word.arg or ""), "data" if word.arg == "obj" else "file_or_path")
-    edit.replace(call.func, edit.name("torch_xla.core.xla_model.save", call))
-    return edit
-
-
-def _save_by_recipe(evidence: Evidence, saved: ast.expr) -> Editor:
-    edit = Editor(evidence)
-    edit.wrap(saved, f"{edit.recipe('placement.to_cpu', saved)}(", ")")
-    return edit
-
-
 def _left_on_xla(model: Any) -> str:
-    """A plain attribute of a module that holds XLA tensors, such as a distribution. `.cpu()` passes it by."""
+    """An object in a module that holds XLA tensors, such as a distribution. `to_cpu` passes it by."""
     for prefix, layer in model.named_modules() if objects.is_module(model) else ():
         for name, value in vars(layer).items():
-            if name[0] != "_" and "xla" in objects.devices_of([value, getattr(value, "__dict__", None)]):
+            if "xla" in objects.devices_of(getattr(value, "__dict__", None)):
                 return f"{prefix}.{name}".lstrip(".")
     return ""
 
 
-def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr, edit: Editor) -> Finding:
+def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr) -> Finding:
     cause = f"`{tree.brief(saved)}` holds XLA tensors, and a file of those opens only where torch-xla is installed."
     if left := _left_on_xla(evidence.value(saved)):
         cause += f" Its `{left}` is no parameter or buffer, so that is saved from XLA even with this fix."
     title, cell = "The checkpoint would open only on XLA", tree.cell_of(call)
     if cell.path and not cell.previous:
-        return evidence.finding(call, title, f"{cause} In `{cell.path}`, save CPU copies, as `xm.save` does.")
+        return evidence.finding(call, title, f"{cause} In `{cell.path}`, save CPU copies.")
+    edit = Editor(evidence)
+    edit.wrap(saved, f"{edit.recipe('placement.to_cpu', saved)}(", ")")
     return evidence.finding(call, title, cause, edit.fix("Save CPU copies."))

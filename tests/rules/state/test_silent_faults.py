@@ -61,7 +61,7 @@ def test_a_schedule_keeps_its_optimizer_when_the_device_is_chosen_in_between(nb)
 
 def test_a_checkpoint_saved_with_keywords_holds_cpu_tensors(nb):
     result = nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(obj=model.state_dict(), f='w.pt')")
-    assert "xm.save(data=" in result.source
+    assert "torch.save(obj=to_cpu(model" in result.source
     nb.run("assert torch.load('w.pt')['0.weight'].device.type == 'cpu'")
 
 
@@ -217,6 +217,53 @@ def test_a_whole_module_is_saved_from_the_cpu(nb):
     nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(model, 'whole.pt')")
     nb.run("assert torch.load('whole.pt', weights_only=False)[0].weight.device.type == 'cpu'")
     nb.run("assert model[0].weight.device.type == 'xla'")
+
+
+def test_a_saved_state_keeps_its_layers_versions_and_extra_state(nb):
+    nb.run("""
+        class Layer(nn.Linear):
+            _version = 2
+            def get_extra_state(self): return (1, 2)
+        layer = Layer(2, 2).to(device)
+    """)
+    nb.port("torch.save(layer.state_dict(), 'w.pt')")
+    nb.run("saved = torch.load('w.pt')\nassert saved['weight'].is_cpu and saved['_extra_state'] == (1, 2)")
+    nb.run("assert saved._metadata['']['version'] == 2")
+
+
+def test_a_whole_module_is_saved_with_the_tensors_that_it_computed(nb):
+    nb.run("net = nn.utils.weight_norm(nn.Linear(3, 2)).to(device)\nnet.outputs = [net(x.to(device))]")
+    nb.port("torch.save(net, 'whole.pt')")
+    nb.run("saved = torch.load('whole.pt', weights_only=False)\nassert saved.weight.is_cpu")
+    nb.run("torch.testing.assert_close(saved(x), saved.outputs[0])")
+
+
+def test_a_moved_result_that_retains_its_gradient_keeps_its_graph(nb):
+    result = nb.port("""
+        net = nn.Linear(3, 3).to(device)
+        hidden = net(x.to(device))
+        hidden.requires_grad_()
+        hidden = hidden.to(device)
+        hidden.retain_grad()
+        hidden.sum().backward()
+        total = hidden.grad.sum()
+    """)
+    assert "moved-leaf" not in result.rules
+    nb.run("assert net.bias.grad.sum() == total == 24")
+
+
+@pytest.mark.parametrize(
+    ("leaf", "status"),
+    [
+        ("nn.Parameter(torch.ones(2)).float().to(device)", "repaired"),
+        ("nn.Parameter(torch.ones(2)).to(device, torch.float32)", "repaired"),
+        ("nn.Parameter(torch.ones(2, dtype=torch.float64)).float().to(device)", "offered"),
+        ("nn.Parameter(torch.ones(2)).to(device, torch.bfloat16)", "offered"),
+    ],
+)
+def test_a_converted_parameter_learns_only_if_it_does_on_the_cpu(nb, leaf, status):
+    assert nb.port(f"gain = {leaf}").status == status
+    nb.run(f"assert gain.is_leaf == ({leaf.replace('device', repr('cpu'))}).is_leaf")
 
 
 def test_a_cpu_model_is_saved_as_it_was(nb):
