@@ -22,6 +22,7 @@ class Movement:
 
     compared: int
     changed: int
+    ruined: int  # of those, the ones that now hold a NaN, and did not
     narrow: str  # the 16-bit type in which some are stored, or ""
     still: float  # the share of the elements of those that has not changed
 
@@ -57,14 +58,16 @@ class Learning:
 
     def compare(self) -> Movement:
         pairs = [(p, start) for reference, start in self._start if (p := reference()) is not None]
-        same = {p: objects.copy_to(p) == start for p, start in pairs if not xla.is_pending(p)}
+        values = {p: (objects.copy_to(p), start) for p, start in pairs if not xla.is_pending(p)}
+        same = {p: now == start for p, (now, start) in values.items()}
+        ruined = sum(bool(now.isnan().any() and not start.isnan().any()) for now, start in values.values())
         idle = set(self.without_gradient())
         narrow = {
             p: kind for p in same if p.is_xla and p not in idle and (kind := _NARROW.get(xla.stored_type(p)))
         }
         still = sum(int(same[p].sum()) for p in narrow) / max(sum(p.numel() for p in narrow), 1)
         changed = sum(not elements.all() for elements in same.values())
-        return Movement(len(same), changed, next(iter(narrow.values()), ""), still)
+        return Movement(len(same), changed, ruined, next(iter(narrow.values()), ""), still)
 
 
 class Learners(list[Learning]):

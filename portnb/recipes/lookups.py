@@ -36,7 +36,7 @@ def searchsorted_by_bisection(
 ) -> torch.Tensor:
     """`torch.searchsorted`, on the device."""
     edges = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
-    input = torch.as_tensor(input, device=edges.device)
+    input = torch.as_tensor(input, dtype=torch.result_type(edges, input), device=edges.device)
     values, size = input.flatten() if edges.dim() == 1 else input, edges.shape[-1]
     found = torch.zeros_like(values, dtype=torch.long)
     for bit in reversed(range(size.bit_length())):
@@ -63,6 +63,7 @@ def isin_by_comparison(
 ) -> torch.Tensor:
     """`torch.isin`, on the device; compares every pair, so it suits a short `test_elements`."""
     device = next(x.device for x in (elements, test_elements) if isinstance(x, torch.Tensor))
-    candidates = torch.as_tensor(test_elements, device=device).flatten()
-    found = (torch.as_tensor(elements, device=device)[..., None] == candidates).any(-1)
+    dtype = torch.result_type(elements, test_elements)
+    candidates = torch.as_tensor(test_elements, dtype=dtype, device=device).flatten()
+    found = (torch.as_tensor(elements, dtype=dtype, device=device)[..., None] == candidates).any(-1)
     return ~found if invert else found

@@ -292,6 +292,7 @@ add(
     [(2, 4), (4,)],
     lambda op, x, s: op(x, s.sort().values, right=True),
     lambda op, x, s: op(0.0, s.sort().values),
+    lambda op, x, s: op(0.1, torch.tensor([0.1, 0.3], dtype=torch.float64).to(s.device)),
 )
 add(
     lookups.isin_by_comparison,
@@ -299,6 +300,7 @@ add(
     [(2, 4), (3,)],
     lambda op, x, y: op(x.detach().round(), y.detach().round()),
     lambda op, x, y: op(x.detach(), 1, invert=True),
+    lambda op, x, y: op(torch.tensor([0.1, 0.3], dtype=torch.float64).to(x.device), 0.1),
 )
 
 for mode in ("sum", "mean", "max"):

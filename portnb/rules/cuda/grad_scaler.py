@@ -8,8 +8,8 @@ scaler that stays on reads a value from the device at every step.
 
 A scaler that is off passes every call through, so the loop and its checkpoints need no other change.
 
-The fix is safe: the optimizer sees the same gradients. A step whose gradients are not finite is no longer
-skipped.
+The fix is safe: without CUDA the scaler switches itself off anyway. So a step whose gradients are not finite is not
+skipped as on a GPU. [`not-learning`](#not-learning) says so if that ruins the weights.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.rules.cuda import _gpu
 from portnb.source import tree
+from portnb.source.program import Program
 
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/17927",)
 _GENERAL = ("torch.GradScaler", "torch.amp.GradScaler", "torch.amp.grad_scaler.GradScaler")
@@ -41,7 +42,7 @@ def scaled_gradients(evidence: Evidence) -> Findings:
         if not program.called(call).startswith(("torch.cuda.", *_GENERAL)):
             edit.replace(call, f"{edit.name('torch.amp.GradScaler', call)}(enabled=False)")
         elif _is_on(evidence, call):
-            edit.set_keyword(call, "enabled", "False")
+            edit.set_keyword(call, "enabled", "False", _place_of_enabled(program, call))
         else:
             continue
         earlier = evidence.namespace is not None and tree.cell_of(call).key != program.cell.key
@@ -50,9 +51,14 @@ def scaled_gradients(evidence: Evidence) -> Findings:
         yield evidence.finding(call, "Gradient scaling is not needed", cause, fix)
 
 
+def _place_of_enabled(program: Program, call: ast.Call) -> int:
+    return 5 if program.called(call) in _GENERAL else 4  # only the general one takes a device first
+
+
 def _is_on(evidence: Evidence, call: ast.Call) -> bool:
     program = evidence.program
-    device, enabled = tree.argument(call, 0, "device"), tree.argument(call, None, "enabled")
+    device = tree.argument(call, 0, "device")
+    enabled = tree.argument(call, _place_of_enabled(program, call), "enabled")
     if device and placement.device_kinds(program, device) == {"cpu"}:
         return False
     return enabled is None or gpu.outcome(program, enabled, gpu=False) not in (False,)

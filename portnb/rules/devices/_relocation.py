@@ -13,12 +13,12 @@ from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
-from portnb.rules.devices import _lineage
+from portnb.rules.devices import _buffers, _lineage
 from portnb.rules.devices._following import FollowingEditor
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
 
-_EXACT = re.compile(r"torch\.(zeros|ones|full|empty|eye|arange|linspace|tensor|as_tensor)")
+_EXACT = re.compile(r"torch\.(zeros|ones|full|empty|eye|arange|tensor|as_tensor)")
 _RANDOM = re.compile(r"torch\.(rand|randn|randint|randperm|normal)")
 _WRAPPERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter", "torch.autograd.Variable")
 _LARGEST_TABLE = 256 * 2**20  # bytes
@@ -298,16 +298,13 @@ class Relocation:
         ):
             return False
         follows_module = objects.is_module(owner) and self._is_on_device(owner)
-        if follows_module and objects.is_tensor(value) and not value.requires_grad and len(sources) == 1:
+        is_constant = objects.is_tensor(value) and not value.requires_grad and len(sources) == 1
+        if follows_module and is_constant and not _buffers.users(self.evidence):
             if not (isinstance(target, ast.Attribute) and _lineage.is_in_init(source)):
                 return False
-            start = tree.span(tree.statement_of(source))[0]
-            opening = f'{tree.text(target.value)}.register_buffer("{node.attr}", '
-            self.edit.splice(source, start, tree.span(source)[0], opening + "(" * _lineage.brackets(source))
-            end = tree.span(tree.statement_of(source))[1]
-            self.edit.splice(source, end, end, ", persistent=False)")
+            _buffers.register(self.edit, target, source)
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
-            self._lives.append(lambda: _make_buffers(type(owner), node.attr, owner, self.evidence))
+            self._lives.append(partial(_buffers.register_live, type(owner), node.attr, owner, self.evidence))
             return True
         stores = [
             n
@@ -416,19 +413,3 @@ class Relocation:
 
 def _learns(value: Any) -> bool:
     return objects.is_module(value) or any(tensor.requires_grad for tensor in objects.tensors_in(value))
-
-
-def _make_buffers(kind: type, name: str, failed: Any, evidence: Evidence) -> None:
-    """Every live instance gets the buffer, on the device that the model around it is on."""
-    device, seen = xla.device(), set()
-    for model in [*objects.modules(evidence.variables).values(), failed]:
-        moved = model is failed or "xla" in objects.devices_of(model)
-        for module in model.modules():
-            if (
-                kind in type(module).__mro__
-                and module not in seen
-                and objects.is_tensor(vars(module).get(name))
-            ):
-                seen.add(module)
-                tensor = vars(module).pop(name)
-                module.register_buffer(name, tensor.to(device) if moved else tensor, persistent=False)

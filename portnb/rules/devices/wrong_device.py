@@ -9,6 +9,7 @@ one back to where it is made, and moves it there, once.
     -return torch.zeros(1, batch, 64)
     +return torch.zeros(1, batch, 64, device=next(self.parameters()).device)
 
+A tensor does not become a buffer, or stay one, in a notebook that lists a model's buffers or converts its dtype.
 A batch is moved where it is used, and so is a tensor that shares its memory with an array or a view, or that
 earlier code has used on the CPU. A model or a leaf that has worked there moves in place, below that code. A tensor
 that learns stays a leaf under its optimizer. Where the user put a value on the CPU with `.cpu()`, or the code
@@ -30,8 +31,8 @@ from portnb.fixes import copies
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import autograd_trail, moves, objects
 from portnb.model import Fix
-from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach
-from portnb.rules.devices import _strays
+from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, on_source
+from portnb.rules.devices import _buffers, _strays
 from portnb.rules.devices._relocation import Relocation
 from portnb.source import flow, tree
 from portnb.source.program import Program
@@ -80,6 +81,17 @@ def mixed_operands(evidence: Evidence) -> Findings:
     verb = "is" if len(strays) == 1 else "are"
     cause = f"{names} {verb} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
     yield evidence.finding(failed, _TITLE, cause, fix)
+
+
+@on_source(phase="placement")
+def buffer_would_change(evidence: Evidence) -> Findings:
+    if (calls := list(_buffers.registered(evidence))) and (users := _buffers.users(evidence)):
+        whole = placement.of_every_cell(evidence)
+        for call in calls:
+            cause = f"An earlier fix made a buffer of a plain tensor, which `{tree.brief(users[0])}` would then reach."
+            yield evidence.finding(
+                call, "A tensor must not be a buffer", cause, _buffers.unregister(whole, call)
+            )
 
 
 def _is_a_parameter(evidence: Evidence, name: Any) -> bool:

@@ -10,7 +10,8 @@ class is still there, and runs on both devices:
     +self.gru = nn.modules.rnn.GRU(16, 32)
 
 A layer that already exists changes its class and keeps its weights. `unrolled-rnn` keeps a long sequence from
-compiling slowly. A GRU that works and is not trained is left alone.
+compiling slowly. A GRU that works and is not trained is left alone. Where a library builds the layer, a line gives
+torch-xla's class the `forward` of torch's.
 
 The fix is safe: both compute the same, with the same parameters.
 """
@@ -23,9 +24,9 @@ from typing import Any
 
 from portnb.facts import training
 from portnb.fixes import reclassing
-from portnb.live import objects
-from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_error, on_source
+from portnb.live import moves, objects
+from portnb.model import Finding, Fix
+from portnb.rules import Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.refusals._shared import refused
 from portnb.rules.refusals.packed_sequence import RECIPES
 from portnb.source import flow, tree
@@ -65,6 +66,21 @@ def wrong_with_no_error(evidence: Evidence) -> Findings:
     elif (own := _constructions(evidence)) and training.may_train(program):
         limit = "drops second derivatives" if "create_graph" in on else "may give its input no gradient"
         yield _finding(evidence, own[0], names, _live_layers(evidence), limit)
+
+
+def _starts_of_training(program: Program) -> list[ast.AST]:
+    """A loop, a trainer's call, and each statement above a backward pass that stands alone."""
+    alone = [call for call in training.backward_passes(program) if not tree.loops_around(call)]
+    above = (s for call in alone for s in tree.block_of(tree.statement_of(call)) if isinstance(s, ast.Assign))
+    return [*training.training_loops(program), *program.methods(*training.TRAINER_METHODS), *above, *alone]
+
+
+@on_reach(_starts_of_training)
+def built_by_a_library(evidence: Evidence, node: ast.AST) -> Findings:
+    """Those of the notebook's own code have changed their class by now."""
+    layers = _live_layers(evidence)
+    if layers and objects.lookup(_REPLACEMENT).forward is not objects.lookup(_STOCK).forward:
+        yield _finding(evidence, node, [], layers, "may give its input no gradient")
 
 
 @on_error("|".join([*MESSAGES, "XLA tensor", "Expected hidden size"]))
@@ -117,18 +133,30 @@ def _live_layers(evidence: Evidence) -> list[Any]:
 def _finding(
     evidence: Evidence, at: ast.AST, names: list[ast.expr], layers: list[Any], limit: str
 ) -> Finding:
+    cause = f"`import torch_xla` put its own class in place of `nn.GRU`, and that one {limit}."
+    fix = _rename(evidence, names, layers) if names else _replace_forward(evidence)
+    return evidence.finding(at, "torch-xla has replaced `nn.GRU`", cause, fix)
+
+
+def _replace_forward(evidence: Evidence) -> Fix:
+    edit, top = Editor(evidence), tree.top_statement(evidence.stack[0].node)
+    edit.before(
+        top, f"{edit.name('torch_xla', top)}.experimental.gru.GRU.forward = {edit.name(_STOCK, top)}.forward"
+    )
+    method = moves.Variable.attribute(objects.lookup(_REPLACEMENT), "forward")
+    return edit.fix("Use torch's own GRU.", live=partial(method.set, objects.lookup(_STOCK).forward))
+
+
+def _rename(evidence: Evidence, names: list[ast.expr], layers: list[Any]) -> Fix:
     edit = Editor(evidence)
     for name in names:
         if name in _looked_up(evidence.program):
             edit.append(name, ".modules")
         else:
             edit.replace(name, edit.name(_STOCK, name))
-    cause = f"`import torch_xla` put its own class in place of `nn.GRU`, and that one {limit}."
     live = (
         partial(reclassing.reclass, layers, objects.lookup(_REPLACEMENT), objects.lookup(_STOCK))
         if layers
         else None
     )
-    return evidence.finding(
-        at, "torch-xla has replaced `nn.GRU`", cause, edit.fix("Use torch's own GRU.", live=live)
-    )
+    return edit.fix("Use torch's own GRU.", live=live)

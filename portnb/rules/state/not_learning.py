@@ -1,8 +1,8 @@
-"""Parameters that should learn got no gradient, or did not change.
+"""Parameters that should learn got no gradient, did not change, or became NaN.
 
 This is the general check behind the other rules. It looks at the live objects, so it also reports a cause that
 no rule knows: each parameter that an optimizer holds must get a gradient, and a sample of the small ones must
-have other values when the cell ends. It adds no compile.
+have other values when the cell ends, and no NaN. It adds no compile.
 
 Weights that are stored in 16 bits, as `XLA_USE_BF16=1` makes them, lose each update of under about 0.2% of their
 size. That is reported when most of the sampled elements stood still. Keep the weights in float32, and run the
@@ -17,13 +17,17 @@ import ast
 import os
 from typing import Any
 
-from portnb.facts import training
+from portnb.facts import placement, training
 from portnb.live import objects
-from portnb.live.learning import Learners, Learning
+from portnb.live.learning import Learners, Learning, Movement
 from portnb.model import Check
 from portnb.rules import Evidence, Findings, on_end
 
 _MOSTLY = 0.5
+_SCALER = (
+    " On a GPU the `GradScaler` skipped each step whose gradients were not finite, and here nothing does. Mend that "
+    "batch, or step only `if loss.isfinite()`."
+)
 
 
 @on_end(needs="torch", phase="explanation")
@@ -36,12 +40,14 @@ def did_it_learn(evidence: Evidence) -> Findings:
         )
         who = f"`{name}`" if name else "the optimizer"
         idle, moved = record.without_gradient(), record.compare()
-        compared, changed, stuck = moved.compared, moved.changed, record.had_rate and moved.still > _MOSTLY
-        frozen = record.had_rate and compared > 1 and not changed and len(idle) < record.count
-        evidence.observations.checks.append(
-            _check(record, who, len(idle), compared, changed, frozen or stuck)
-        )
+        compared, stuck = moved.compared, record.had_rate and moved.still > _MOSTLY
+        frozen = record.had_rate and compared > 1 and not moved.changed and len(idle) < record.count
+        evidence.observations.checks.append(_check(record, who, len(idle), moved, frozen or stuck))
         steps = f"{record.steps} step{'s' * (record.steps > 1)}"
+        if moved.ruined:
+            cause = f"After {steps} of {who}, {moved.ruined} of the {compared} parameters that were compared hold NaN."
+            cause += _SCALER if placement.of_every_cell(evidence).program.mentions("GradScaler") else ""
+            yield evidence.finding(_place(evidence, record), "The weights have become NaN", cause)
         if stuck:
             cause = (
                 f"After {steps} of {who}, {moved.still:.0%} of the sampled weights have not moved. They are stored "
@@ -74,13 +80,14 @@ def _remedy() -> str:
     return f'{first}, and run the forward pass under `torch.autocast("xla", torch.bfloat16)`.'
 
 
-def _check(record: Learning, who: str, idle: int, compared: int, changed: int, frozen: bool) -> Check:
+def _check(record: Learning, who: str, idle: int, moved: Movement, frozen: bool) -> Check:
     detail = f"{record.count - idle} of the {record.count} parameters of {who} got a gradient. "
-    if compared:
-        detail += f"Of the {compared} whose values were compared, {changed} changed."
+    if moved.compared:
+        detail += f"Of the {moved.compared} whose values were compared, {moved.changed} changed"
+        detail += f", {moved.ruined} to NaN." if moved.ruined else "."
     else:
         detail += "Their values were not compared: they are large, gone, or still to be computed."
-    return Check("parameters learn", "differed" if idle or frozen else "matched", detail)
+    return Check("parameters learn", "differed" if idle or frozen or moved.ruined else "matched", detail)
 
 
 def _names(evidence: Evidence, parameters: list[Any]) -> str:

@@ -187,6 +187,43 @@ def test_a_stray_is_moved_once_and_the_values_are_the_cpus(nb, new_shell, earlie
     assert exported.run("\n".join([*ported, SHOW])).value == wanted
 
 
+PLAIN_TENSOR = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.table = torch.randn(4, 3) + 1000
+    def forward(self, rows):
+        return torch.cat([rows.float(), self.table.float()])
+net, other = Net().to(device), Net().to(device)
+"""
+
+
+@pytest.mark.parametrize("separator", ["\n", "---"], ids=["in the same cell", "in a later cell"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "net.bfloat16()",
+        "net.to(dtype=torch.float16)",
+        "for ours, theirs in zip(net.buffers(), other.buffers()):\n    ours.copy_(theirs)",
+    ],
+)
+def test_a_plain_tensor_is_no_buffer_where_that_would_change_it(nb, new_shell, use, separator):
+    cells = f"net(x.to(device)){separator}{use}\ngot = net(x.to(device))".split("---")
+    wanted = (
+        new_shell(portnb=False).run("\n".join([SETUP, "device = 'cpu'", PLAIN_TENSOR, *cells, SHOW])).value
+    )
+    nb.run(f"{SETUP}\ndevice = torch_xla.device()\n{PLAIN_TENSOR}")
+    for cell in cells:
+        nb.port(cell)
+    assert new_shell(portnb=False).run("\n".join([*nb.cells(), SHOW])).value == wanted == nb.run(SHOW).value
+
+
+def test_evenly_spaced_bounds_keep_their_last_digit(nb, plain):
+    nb.run(SETUP + "scores = torch.tensor([0.9]).to('xla')")
+    nb.port("bounds = torch.linspace(0, 1, 11)\ngot = torch.cat([scores, bounds])[1:]")
+    plain.run("\n".join([*nb.cells(), "assert torch.equal(got.cpu(), torch.linspace(0, 1, 11))"]))
+
+
 def test_work_that_is_on_the_cpu_on_purpose_is_left_alone(nb):
     nb.run(SETUP)
     result = nb.port(

@@ -10,6 +10,7 @@ START = """
     def same(ours, theirs):
         torch.testing.assert_close(ours, theirs, check_device=False, atol=1e-5, rtol=1e-4)
 """
+UNSEEN = "eval('nn.GRU')"  # as in a library, whose source portnb does not edit
 ENCODER = """
     class Encoder(nn.Module):
         def __init__(self):
@@ -80,8 +81,28 @@ def test_packing_on_the_cpu_and_a_working_gru_stay(nb):
             )
             for kind in ("nn.GRU", "getattr(nn, 'gru'.upper())")
         ),
+        *(
+            (
+                f"gru, given = {UNSEEN}(2, 2).to(device), x.to(device).requires_grad_()\n"
+                f"with torch.no_grad():\n    gru(given * 2)\n{training}",
+                "twin = nn.modules.rnn.GRU(2, 2)\ntwin.load_state_dict(gru.state_dict())\n"
+                "twin(x.requires_grad_() * 2)[0].sum().backward()\n"
+                "assert given.grad is not None\nsame(given.grad, x.grad)",
+            )
+            for training in (
+                "out = gru(given * 2)[0]\nout.sum().backward()",
+                "for _ in range(1):\n    gru(given * 2)[0].sum().backward()\n    torch_xla.sync()",
+            )
+        ),
     ],
-    ids=["a test of its class", "a second derivative", "after an evaluation", "by its name"],
+    ids=[
+        "a test of its class",
+        "a second derivative",
+        "after an evaluation",
+        "by its name",
+        "unseen",
+        "in a loop",
+    ],
 )
 def test_a_replaced_gru_that_raises_nothing(ported, new_shell, cell, check):
     (plain := new_shell(portnb=False)).run(START)
@@ -94,6 +115,7 @@ def test_a_replaced_gru_that_raises_nothing(ported, new_shell, cell, check):
     ("setup", "call"),
     [
         ("class Mine(nn.GRU): pass\n    gru = Mine(2, 2)", "gru(x)"),
+        (f"gru = {UNSEEN}(2, 2)", "gru(x)"),
         ("gru = nn.GRU(2, 2)", "torch.jit.script(nn.Sequential(gru))(x)"),
     ],
 )

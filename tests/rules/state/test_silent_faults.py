@@ -329,6 +329,15 @@ def test_a_cause_that_no_rule_knows_is_still_reported(nb):
     assert result.rules == ["not-learning"] and "`model.0.weight`" in result.said
 
 
+@pytest.mark.parametrize("scaler", ["", "scaler = torch.cuda.amp.GradScaler(4.0, 2.0, 0.5, 100, True)"])
+def test_weights_that_become_nan_are_reported(nb, scaler):
+    nb.port(f"{scaler}\n{BUILD.replace('(start)', '(start).to(device)')}")
+    assert "NaN" not in nb.port("fit(model, opt)").said
+    result = nb.port("x[0] = torch.nan\nfit(model, opt)")
+    assert "have become NaN" in result.said and ("GradScaler" in result.said) == bool(scaler)
+    assert [c["outcome"] for c in result.report["checks"] if "to NaN" in c["detail"]] == ["differed"]
+
+
 def test_weights_that_never_change_are_reported(nb):
     result = nb.port(
         "model = copy.deepcopy(start).to(device)\nfit(model, torch.optim.SGD(model.parameters(), lr=1e-30))"
