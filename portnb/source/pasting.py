@@ -87,6 +87,11 @@ def _homes() -> dict[str, list[str]]:
     return dict(found)
 
 
+def recipe_named(name: str) -> str:
+    """`module.name` for the recipe of this name, or ""."""
+    return next((f"{module}.{name}" for module in _homes().get(name, ())), "")
+
+
 def _originals(name: str) -> list[Any]:
     name = as_written(name)
     return [scopes.bound_in(_module(module).tree)[name][0] for module in _homes().get(name, ())]

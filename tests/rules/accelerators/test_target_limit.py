@@ -131,6 +131,13 @@ def test_layers_that_the_source_does_not_build(nb, plain):
         shell.run("assert {type(layer) for layer in m} == {Conv2dByGroups}")
 
 
+def test_an_initialisation_by_class_still_finds_the_new_layer(nb, plain):
+    nb.run(SETUP)
+    nb.run("def start(layer):\n    if type(layer) == nn.Conv2d:\n        nn.init.ones_(layer.weight)")
+    assert "exact-type" in nb.port("m = nn.Conv2d(4, 4, 1, groups=2).apply(start)\ny = m(x)", ASCEND).rules
+    plain.run("\n".join([*nb.cells(), "assert type(m) is Conv2dByGroups and (m.weight == 1).all()"]))
+
+
 def test_a_failing_cell_keeps_its_error_and_its_findings(nb):
     nb.run(SETUP)
     result = nb.port("x.median()\nx.view(7)", TPU, fails=True)
