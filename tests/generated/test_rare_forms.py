@@ -391,13 +391,13 @@ FORMS = {
         TRAIN
     """,
     ("portable-checkpoint", "a function of the user's with a recipe's name"): """
-        def to_cpu(value):
+        def cpu_pickle(value):
             "A list of numbers."
             return value.detach().cpu().numpy().tolist()
         CHOOSE
         torch.save({"m": model.state_dict(), "w": [model[0].weight]}, "_c.pt")
         import os; os.remove("_c.pt")
-        got = to_cpu(model[0].bias)
+        got = cpu_pickle(model[0].bias)
     """,
     ("optimizer-before-move", "a move of the user's with a recipe's name"): """
         def move_model(model, device):

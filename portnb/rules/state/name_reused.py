@@ -1,8 +1,8 @@
 """A later cell takes the name of a function that a fix has pasted, so the fixed code would call the new one.
 
-     def save():
-    -    torch.save(to_cpu(model.state_dict()), path)
-    +    torch.save(to_cpu_ported(model.state_dict()), path)
+     def score(labels, guesses):
+    -    return accuracy_score(labels, to_cpu(guesses))
+    +    return accuracy_score(labels, to_cpu_ported(guesses))
 
 The fix is safe: the same function is pasted under another name.
 """

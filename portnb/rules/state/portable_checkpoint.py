@@ -3,10 +3,11 @@
 `torch.save` records each tensor's device, and `torch.load` then needs that device, whatever `map_location` says.
 
     -torch.save(model.state_dict(), "model.pt")
-    +torch.save(to_cpu(model.state_dict()), "model.pt")
+    +torch.save(model.state_dict(), "model.pt", pickle_module=cpu_pickle())
 
-`to_cpu` is a short function pasted above it. `xm.save` would not do: it turns each tuple into a list, drops the layers'
-versions from a state dict, and writes in only one of several processes.
+That short function is pasted above it. It changes how each tensor is written, wherever that lies, and nothing else. So
+types, ties and attributes stay, and a plain `torch.load` reads the file. `xm.save` would turn each tuple into a list,
+drop the layers' versions from a state dict, and write in only one of several processes.
 
 A helper file that needs no other fix is only named, since the notebook would then need a fixed copy of it.
 
@@ -16,21 +17,25 @@ The fix is safe: the file holds the same values, and the model stays on the devi
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 from portnb.facts import placement, training
 from portnb.live import objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_reach, on_source
-from portnb.source import flow, tree
+from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 
 MESSAGES = (r"Could not run 'aten::empty_strided' with arguments from the 'XLA' backend",)
 SIGN = "It is raised by `torch.load`, on a machine without torch-xla."
+_RECIPE = "cpu_pickle"
 
 
 def _saves(program: Program) -> list[ast.Call]:
-    return program.calls("torch.save")
+    return [c for c in program.calls("torch.save") if pasting.name_called(_pickle_module(c)) != _RECIPE]
+
+
+def _pickle_module(save: ast.Call) -> ast.expr | None:
+    return tree.argument(save, 2, "pickle_module")
 
 
 @on_source()
@@ -82,22 +87,15 @@ def _not_moved(program: Program, saved: ast.expr) -> list[ast.expr]:
     return [p for origin in origins for p in _saved_parts(origin) if not placement.copies_to_cpu(program, p)]
 
 
-def _left_on_xla(model: Any) -> str:
-    """An object in a module that holds XLA tensors, such as a distribution. `to_cpu` passes it by."""
-    for prefix, layer in model.named_modules() if objects.is_module(model) else ():
-        for name, value in vars(layer).items():
-            if "xla" in objects.devices_of(getattr(value, "__dict__", None)):
-                return f"{prefix}.{name}".lstrip(".")
-    return ""
-
-
 def _finding(evidence: Evidence, call: ast.Call, saved: ast.expr) -> Finding:
     cause = f"`{tree.brief(saved)}` holds XLA tensors, and a file of those opens only where torch-xla is installed."
-    if left := _left_on_xla(evidence.value(saved)):
-        cause += f" Its `{left}` is no parameter or buffer, so that is saved from XLA even with this fix."
     title, cell = "The checkpoint would open only on XLA", tree.cell_of(call)
     if cell.path and not cell.previous:
         return evidence.finding(call, title, f"{cause} In `{cell.path}`, save CPU copies.")
     edit = Editor(evidence)
-    edit.wrap(saved, f"{edit.recipe('placement.to_cpu', saved)}(", ")")
-    return evidence.finding(call, title, cause, edit.fix("Save CPU copies."))
+    recipe = edit.recipe(f"saving.{_RECIPE}", call)
+    if own := _pickle_module(call):
+        edit.wrap(own, f"{recipe}(", ")")
+    else:
+        edit.add_argument(call, f"pickle_module={recipe}()")
+    return evidence.finding(call, title, cause, edit.fix("Write them as CPU tensors."))

@@ -14,12 +14,11 @@ TRAIN = """
         optimizer.step()
     got = model[0].weight.sum().item(), model.apply(start)[0].weight.sum().item()
 """
-SAVE = """
-    model = nn.Linear(2, 2).to(device)
-    def save():
-        torch.save({"weights": model.state_dict(), "size": (2, 2)}, "model.pt")
-        return torch.load("model.pt")["size"]
-    save()
+SCORE = """
+    import numpy as np
+    def score(values):
+        return [np.asarray(values).sum()]
+    score(torch.ones(2).to(device))
 """
 
 
@@ -63,11 +62,12 @@ def test_a_later_cell_still_finds_it(rules_of):
     assert rules_of("", pool, "got = [type(model[0]) is nn.MaxPool2d]") == ["layer-differs", "exact-type"]
 
 
-@pytest.mark.parametrize("line", ["def to_cpu(value): return {'size': (0, 0)}", "to_cpu = True"])
+@pytest.mark.parametrize("line", ["def to_cpu(value): return value.argmax().cpu()", "to_cpu = True"])
 def test_a_later_cell_may_take_a_pasted_name(rules_of, line):
-    assert rules_of("", SAVE, f"{line}\ngot = save()") == ["portable-checkpoint", "name-reused"]
+    again = f"{line}\ngot = score(torch.ones(3).to(device))"
+    assert rules_of("", SCORE, again) == ["host-conversion", "name-reused"]
 
 
 def test_a_pasted_name_that_no_function_calls_is_free(rules_of):
     save = "model = nn.Linear(2, 2).to(device)\ntorch.save(model.state_dict(), 'model.pt')"
-    assert rules_of("", save, "def to_cpu(value): return [value]\ngot = to_cpu(3)") == ["portable-checkpoint"]
+    assert rules_of("", save, "def cpu_pickle(n): return [n]\ngot = cpu_pickle(3)") == ["portable-checkpoint"]

@@ -61,7 +61,7 @@ def test_a_schedule_keeps_its_optimizer_when_the_device_is_chosen_in_between(nb)
 
 def test_a_checkpoint_saved_with_keywords_holds_cpu_tensors(nb):
     result = nb.port("model = copy.deepcopy(start).to(device)\ntorch.save(obj=model.state_dict(), f='w.pt')")
-    assert "torch.save(obj=to_cpu(model" in result.source
+    assert "f='w.pt', pickle_module=cpu_pickle())" in result.source
     nb.run("assert torch.load('w.pt')['0.weight'].device.type == 'cpu'")
 
 
@@ -195,7 +195,7 @@ def test_a_seed_is_left_alone_where_the_device_draws_nothing(nb):
 def test_a_checkpoint_with_an_optimizer_is_wrapped_once(nb):
     nb.run("net = nn.Linear(3, 3).to(device)\nadam = torch.optim.Adam(net.parameters())")
     result = nb.port('torch.save({"net": net.state_dict(), "adam": adam.state_dict()}, "all.pt")')
-    assert 'torch.save(to_cpu({"net"' in result.source and result.status == "repaired"
+    assert result.source.count("=cpu_pickle()") == 1 and result.status == "repaired"
     nb.run('assert torch.load("all.pt")["net"]["bias"].is_cpu')
 
 
@@ -207,10 +207,10 @@ def test_what_learns_is_saved_as_such(nb):
 
 
 def test_a_name_from_a_star_import_is_not_overwritten(nb):
-    nb.run('open("own.py", "w").write("def to_cpu(x): return 5")\nfrom own import *')
+    nb.run('open("own.py", "w").write("def cpu_pickle(x): return 5")\nfrom own import *')
     nb.run("w = torch.ones(2).to(device)")
-    assert "to_cpu_ported(" in nb.port('torch.save((w, [1]), "w.pt")').source
-    nb.run('assert to_cpu(1) == 5 and torch.load("w.pt")[0].is_cpu')
+    assert "cpu_pickle_ported(" in nb.port('torch.save((w, [1]), "w.pt")').source
+    nb.run('assert cpu_pickle(1) == 5 and torch.load("w.pt")[0].is_cpu')
 
 
 def test_a_whole_module_is_saved_from_the_cpu(nb):
@@ -236,6 +236,22 @@ def test_a_whole_module_is_saved_with_the_tensors_that_it_computed(nb):
     nb.port("torch.save(net, 'whole.pt')")
     nb.run("saved = torch.load('whole.pt', weights_only=False)\nassert saved.weight.is_cpu")
     nb.run("torch.testing.assert_close(saved(x), saved.outputs[0])")
+
+
+@pytest.mark.parametrize("options", ["", ", pickle, 4", ", _use_new_zipfile_serialization=False"])
+def test_what_is_saved_keeps_its_ties_types_and_attributes(nb, options):
+    nb.run("""
+        import collections, pickle
+        shared = nn.Linear(2, 2).to(device)
+        shared.weight.decays, shared.prior = False, torch.distributions.Normal(shared.bias * 2, 1)
+        first, second = nn.Sequential(shared), nn.Sequential(shared)
+    """)
+    nb.port(f"torch.save([first, second, collections.deque([shared.bias + 1])], 'all.pt'{options})")
+    nb.run("[one], [other], recent = torch.load('all.pt', weights_only=False)")
+    nb.run(
+        "assert one is other and one.weight.decays is False and one.prior.loc.is_cpu and recent.pop().is_cpu"
+    )
+    nb.run("assert one.weight.equal(shared.weight.cpu()) and shared.weight.is_xla")
 
 
 def test_a_moved_result_that_retains_its_gradient_keeps_its_graph(nb):
