@@ -542,6 +542,24 @@ FORMS = {
             opt.zero_grad(); (F.mse_loss(z + (q - z).detach(), y) + F.mse_loss(q, z.detach())).backward()
             opt.step()
     """,
+    ("op-differs", "a singular matrix that a try waits for"): """
+        CHOOSE
+        singular = torch.tensor([[1.0, 0.0], [0.0, 0.0]]).to(device)
+        def invert(matrix): return torch.linalg.inv(matrix)
+        try: first = singular.inverse()
+        except RuntimeError: first = singular
+        try: second = invert(singular)
+        except torch.linalg.LinAlgError: second = singular
+        class Flow(nn.Linear):
+            def inverse(self, x): return x - self.bias
+            def count_nonzero(self): return 5
+        flow = Flow(2, 2).to(device)
+        try: third = flow.inverse(singular) * flow.count_nonzero()
+        except Exception: third = None
+        for jitter in (0.0, 2.0):
+            try: factor = torch.cholesky(singular - 1 + jitter * torch.eye(2, device=device)); break
+            except Exception: pass
+    """,
     ("op-differs", "an accuracy that just meets its goal"): """
         CHOOSE
         hits = (model(torch.randn(10, 3).to(device))[:, 0] * 0 + torch.arange(10).to(device)) < 7

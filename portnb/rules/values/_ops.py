@@ -111,6 +111,12 @@ def _is_complex(call: Call) -> bool:
     return any(objects.is_tensor(value) and value.is_complex() for value in values)
 
 
+def _is_tried(call: Call) -> bool:
+    """In a `try` of its own function, or of one that is calling it now."""
+    places = (call.node, *(site.node for site in call.evidence.stack))
+    return any(flow.is_guarded(call.evidence.program, at, "RuntimeError", "LinAlgError") for at in places)
+
+
 def _may_learn(call: Call) -> bool:
     return bool(objects.lookup("torch").is_grad_enabled() and getattr(call.tensor, "requires_grad", True))
 
@@ -202,6 +208,7 @@ class Op:
 
 
 _OTHER = "gives other values"
+_NO_ERROR = "gives NaN where the CPU raises an error for a `try` to catch"
 OPS = (
     Op("cumsum trace", "keeps the dtype of booleans and small integers", widen, _is_narrow_for_all, True),
     Op("contiguous", "gives a view where the CPU makes a copy", _clone, _shows_as_a_view),
@@ -216,7 +223,15 @@ OPS = (
     ),
     Op("data_ptr", "is the same for tensors that share nothing", _formula("address_of")),
     Op("diag_embed linalg.diagonal", _OTHER, _on_cpu, lambda call: _is_not_last_two(call, -2, -1)),
-    Op("inverse linalg.lstsq", _OTHER, _on_cpu, _is_complex, True),
+    Op("linalg.lstsq", _OTHER, _on_cpu, _is_complex, True),
+    Op(
+        "inverse",
+        f"{_NO_ERROR}, and is wrong for complex input",
+        _on_cpu,
+        lambda call: _is_complex(call) or _is_tried(call),
+        True,
+    ),
+    Op("linalg.inv cholesky", _NO_ERROR, _on_cpu, _is_tried, True),
     Op(
         "logdet",
         "has no gradient, and no complex phase",

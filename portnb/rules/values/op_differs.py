@@ -28,6 +28,7 @@
 | `cross_entropy`, `nll_loss` with no batch axis; `roll` of nothing | kill the process | a kernel |
 | singular values of a batch, `pdist`, a frozen `EmbeddingBag(mode="max")` | other values | a kernel |
 | `slogdet`, `logdet` | fail in the backward pass | a kernel, or a call on the CPU |
+| `inverse`, `linalg.inv`, `torch.cholesky` in a `try` | give NaN in place of an error | call it on the CPU |
 | `data_ptr` | is 0 for every storage | add the storage's own address |
 | `arange` with a step like 0.1 | may give one value more | make it on the CPU |
 | `count_nonzero` | counts in the input's dtype | a sum |
@@ -46,7 +47,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import placement
+from portnb.facts import effects, placement
 from portnb.fixes import kernels
 from portnb.rules import Editor, Evidence, Findings, on_kernel, on_reach, on_source
 from portnb.rules.values._ops import Call, Op, dtype_of, listed_calls, widen
@@ -135,12 +136,23 @@ def fractional_step(evidence: Evidence, call: ast.Call) -> Findings:
         )
 
 
+def _may_be_tensor(evidence: Evidence, receiver: ast.expr) -> bool:
+    """A model or another object on the device may have a method of the same name."""
+    return {value.kind for value in effects.values_of(evidence, receiver)}.isdisjoint(
+        {"module", "instance", "object"}
+    )
+
+
 def _finding(evidence: Evidence, node: ast.Call, op: Op) -> Findings:
     call = Call(evidence, node)
     if (given := call.argument(0, "input")) is None or not placement.uses_xla(evidence):
         return
     on_xla = placement.on_device(evidence, given)
-    if on_xla.is_no or (call.is_method and not on_xla.value) or not op.differs(call):
+    if (
+        on_xla.is_no
+        or (call.is_method and not (on_xla.value and _may_be_tensor(evidence, given)))
+        or not op.differs(call)
+    ):
         return
     edit = Editor(evidence)
     if op.repair:
