@@ -45,9 +45,8 @@ def to_cpu(value: object) -> object:
             torch.nn.Parameter(data, value.requires_grad) if isinstance(value, torch.nn.Parameter) else data
         )
     if isinstance(value, torch.nn.Module):
-        held = torch.utils._pytree.tree_leaves([vars(layer) for layer in value.modules()])
-        copies = {id(part): to_cpu(part) for part in held if isinstance(part, torch.Tensor)}
-        return copy.deepcopy(value, copies).cpu()  # tied weights stay tied
+        weights = {id(p): torch.nn.Parameter(p.detach().cpu(), p.requires_grad) for p in value.parameters()}
+        return copy.deepcopy(value, weights).cpu()  # tied weights stay tied
     if isinstance(value, dict):
         moved = copy.copy(value)  # keeps its type, and a state dict's metadata
         for key, part in value.items():

@@ -8,7 +8,7 @@ scaler that stays on reads a value from the device at every step.
 
 A scaler that is off passes every call through, so the loop and its checkpoints need no other change.
 
-The fix is safe: without CUDA the scaler switches itself off anyway. So a step whose gradients are not finite is not
+The fix is safe: a CUDA scaler switches itself off here anyway. So a step whose gradients are not finite is not
 skipped as on a GPU. [`not-learning`](#not-learning) says so if that ruins the weights.
 """
 

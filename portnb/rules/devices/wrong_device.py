@@ -9,7 +9,7 @@ one back to where it is made, and moves it there, once.
     -return torch.zeros(1, batch, 64)
     +return torch.zeros(1, batch, 64, device=next(self.parameters()).device)
 
-A tensor does not become a buffer, or stay one, in a notebook that lists a model's buffers or converts its dtype.
+A tensor does not become a buffer, or stay one, where a ported cell lists a model's buffers or converts its dtype.
 A batch is moved where it is used, and so is a tensor that shares its memory with an array or a view, or that
 earlier code has used on the CPU. A model or a leaf that has worked there moves in place, below that code. A tensor
 that learns stays a leaf under its optimizer. Where the user put a value on the CPU with `.cpu()`, or the code

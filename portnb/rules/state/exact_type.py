@@ -5,7 +5,8 @@
     -if type(layer) == nn.Embedding:
     +if original_type(layer, "EmbeddingOnHost") == nn.Embedding:
 
-The fix is safe: the pasted function gives the class that the layer had. A library's own tests are not changed.
+The fix is safe: the pasted function gives the class that the layer had. A library's own tests, and
+a search in the text of `str(model)`, are not changed.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def exact_type(evidence: Evidence) -> Findings:
         if missed := [name for name, base in bases.items() if base in tested and name not in seen]:
             edit, names = Editor(whole), ", ".join(f'"{name}"' for name in (*seen, *missed))
             edit.replace(read, f"{edit.recipe(f'classes.{_RECIPE}', read)}({tree.text(layer)}, {names})")
-            cause = f"A fix has made `{missed[0]}` of `{bases[missed[0]]}`, so `{tree.brief(read)}` is another class."
+            cause = f"Since a fix, `{tree.brief(read)}` may be the subclass `{missed[0]}`, and not `{bases[missed[0]]}`."
             yield evidence.finding(
                 read, "A test of the class would fail", cause, edit.fix("Test the layer's own class.")
             )

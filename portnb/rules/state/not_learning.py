@@ -45,7 +45,7 @@ def did_it_learn(evidence: Evidence) -> Findings:
         evidence.observations.checks.append(_check(record, who, len(idle), moved, frozen or stuck))
         steps = f"{record.steps} step{'s' * (record.steps > 1)}"
         if moved.ruined:
-            cause = f"After {steps} of {who}, {moved.ruined} of the {compared} parameters that were compared hold NaN."
+            cause = f"After {steps} of {who}, NaN is in {moved.ruined} of the {compared} parameters that were compared."
             cause += _SCALER if placement.of_every_cell(evidence).program.mentions("GradScaler") else ""
             yield evidence.finding(_place(evidence, record), "The weights have become NaN", cause)
         if stuck:

@@ -136,23 +136,20 @@ def fractional_step(evidence: Evidence, call: ast.Call) -> Findings:
         )
 
 
-def _may_be_tensor(evidence: Evidence, receiver: ast.expr) -> bool:
-    """A model or another object on the device may have a method of the same name."""
-    return {value.kind for value in effects.values_of(evidence, receiver)}.isdisjoint(
-        {"module", "instance", "object"}
-    )
+def _is_on_a_tensor(evidence: Evidence, receiver: ast.expr) -> bool:
+    """One on the device. A model there may have a method of the same name."""
+    kinds = {value.kind for value in effects.values_of(evidence, receiver)}
+    return bool(placement.on_device(evidence, receiver).value and kinds - {"module", "instance", "object"})
 
 
 def _finding(evidence: Evidence, node: ast.Call, op: Op) -> Findings:
     call = Call(evidence, node)
     if (given := call.argument(0, "input")) is None or not placement.uses_xla(evidence):
         return
-    on_xla = placement.on_device(evidence, given)
-    if (
-        on_xla.is_no
-        or (call.is_method and not (on_xla.value and _may_be_tensor(evidence, given)))
-        or not op.differs(call)
-    ):
+    applies = (
+        _is_on_a_tensor(evidence, given) if call.is_method else not placement.on_device(evidence, given).is_no
+    )
+    if not (applies and op.differs(call)):
         return
     edit = Editor(evidence)
     if op.repair:
