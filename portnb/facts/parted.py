@@ -27,6 +27,7 @@ class Copy:
         self.layout, self.identity, self.slot = place or layout(item), id(item), slot
         self._item, self._layer = weakref.ref(item), weakref.ref(layer) if slot else lambda: None
         self._dtype, self._has_moved = item.dtype, False
+        self.missed = ""  # what is said of a change that it has missed
 
     @property
     def layer(self) -> Any:
@@ -174,6 +175,10 @@ def _join(group: list[Copy]) -> None:
 def has_groups() -> bool:
     """A quick test, which may count some that are gone."""
     return bool(_groups)
+
+
+def outdated() -> list[Copy]:
+    return [copy for group in _groups for copy in group if copy.missed and copy.value is not None]
 
 
 def _alive() -> list[list[Copy]]:

@@ -73,7 +73,7 @@ def _place(evidence: Evidence, change: parted.Change) -> ast.stmt | None:
         done = effects.of(evidence, statement)
         is_unread = known.overlap(done.memory("read", "unknown"), change.stale[0].memory) is False
         is_last = statement is evidence.site.statement and not done.functions
-        if is_last or (is_unread and not done.of_kind("exit")):
+        if is_last or (is_unread and (statement is top or not done.of_kind("exit"))):
             return statement
     return None
 

@@ -38,6 +38,11 @@ PASSED_ON = {
         "except AssertionError:\n    pass",
         {},
     ),
+    "in a function that raises": (
+        "def train():\n    for x, y in batches:\n        STEP\n        model.mask[0] += 1\n"
+        "        assert model.mask[0] < 3\ntry:\n    train()\nexcept AssertionError:\n    pass\n---\nmask[1] = 0",
+        {},
+    ),
     "by a checkpoint": ("LOOP\nmodel.load_state_dict({k: v * 2 for k, v in model.state_dict().items()})", {}),
     "new data for one object": ("LOOP\nmask.data = mask * 2\nmask[0] = 5\nLOOP", {}),
     "two models": ("first = model\nLOOP\nmodel = Net(mask)\nBUILD\nLOOP\nmask[0] = 0\nLOOP", {}),
@@ -147,6 +152,10 @@ STOPPED = {
     "too many to write out": (
         "kept = []\nfor x, y in batches * 11:\n    STEP\n    kept.append(model(x).detach())\n"
         "arrays = [out.numpy() for out in kept]\n---\nfor a in arrays: a *= 2\nprint(sum(kept).sum().item())",
+        {},
+    ),
+    "a row that only a later cell reads": (
+        "LOOP\n---\nrow = model.mask[:2].numpy()\n---\nmodel.mask += 1\n---\nif row[0] > 1: print('changed')",
         {},
     ),
     "a flat array": (f"LOOP\n---\n{ARRAY}.ravel()\n---\nw[0] = 0", {}),

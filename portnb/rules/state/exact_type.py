@@ -34,7 +34,7 @@ def exact_type(evidence: Evidence) -> Findings:
         if missed := [name for name, base in bases.items() if base in tested and name not in seen]:
             edit, names = Editor(whole), ", ".join(f'"{name}"' for name in (*seen, *missed))
             edit.replace(read, f"{edit.recipe(f'classes.{_RECIPE}', read)}({tree.text(layer)}, {names})")
-            cause = f"Since a fix, `{tree.brief(read)}` may be the subclass `{missed[0]}`, and not `{bases[missed[0]]}`."
+            cause = f"Since a fix, `{tree.brief(read)}` may be `{missed[0]}`, and not `{bases[missed[0]]}`."
             yield evidence.finding(
                 read, "A test of the class would fail", cause, edit.fix("Test the layer's own class.")
             )

@@ -9,7 +9,8 @@ cell is passed on:
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, the top level has no name for it, or
-there are over 32. It misses a change in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
+there are over 32. If only a later cell could read the other copy, that cell stops, once. It misses a change or a read
+in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
 """
 
 from __future__ import annotations
@@ -72,13 +73,27 @@ def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
         return
     edit, changes = Editor(evidence), list(parted.changes(evidence, statement, writes))
     left = write_back.add(edit, changes)
+    for copy in (copy for change in changes if change not in left for copy in change.stale):
+        copy.missed = ""  # it gets all of the other's values
     if edit.edits:
         cause = _cause(evidence, statement, next(change for change in changes if change not in left))
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
     imminent = [change for change in left if _is_about_to_happen(evidence, statement, change)]
     if imminent and (is_needed := _is_needed(evidence, [c for i in imminent for c in i.stale])) is not False:
         cause = f"{_cause(evidence, statement, imminent[0])} Keep one, or make the other a clone."
+        for copy in () if is_needed else (copy for change in imminent for copy in change.stale):
+            copy.missed = cause
         yield replace(evidence.finding(statement, _TITLE, cause), halts=bool(is_needed))
+
+
+@on_reach(lambda program: program.cell.tree.body if parted.outdated() else [])
+def about_to_use(evidence: Evidence, statement: ast.stmt) -> Findings:
+    used = effects.of(evidence, statement).memory("read", "write", "store", "unknown")
+    if copies := [copy for copy in parted.outdated() if known.overlap(used, copy.memory)]:
+        cause = f"This uses {_called(evidence, copies)}, which has missed a change. {copies[0].missed}"
+        for copy in copies:
+            copy.missed = ""  # or it could never be cloned
+        yield replace(evidence.finding(statement, "This copy is out of date", cause), halts=True)
 
 
 def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> str:
