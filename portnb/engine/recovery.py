@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from portnb.engine import resumption
 from portnb.engine.redo import Redo
@@ -27,10 +27,6 @@ if TYPE_CHECKING:
     from portnb.engine.run import Run
 
 
-class Uncatchable(BaseException):
-    """Takes an error that the port has caused past the user's `except Exception`, which would hide it."""
-
-
 @dataclass
 class _Unwinding:
     """A fix that waits for its error to reach the frame in which the statement will be tried again."""
@@ -45,7 +41,7 @@ class Recovery:
         self.run = run
         self.causes: set[object] = set()  # the keys of the findings behind the error that ended the cell
         self.halt: Finding | None = None  # what the cell must not run into
-        self.hidden: Exception | None = None  # the port's own error, which a handler would have swallowed
+        self._hidden: Exception | None = None  # the port's own error, which no handler may swallow
         self._unwinding: _Unwinding | None = None
         self._examined: tuple[int, str] | None = None
         self._unapplied: list[tuple[Finding, str]] = []  # to report if the error ends the cell
@@ -133,16 +129,28 @@ class Recovery:
                 return
             reason = "The fix lies outside the `try` that catches the error."
             self._unapplied, self._unwinding = [(f, reason) for f in self._unwinding.findings], None
-        self.hidden = self.hidden or error
         run.note(f"The handler of line {tree.line_of(handler)} would hide this error, which only XLA raises.")
-        raise Uncatchable
+        self._end_cell(error)
+
+    def _end_cell(self, error: Exception) -> NoReturn:
+        self._hidden = self._hidden or error
+        raise handlers.Uncatchable
+
+    def ending(self, raised: BaseException | None) -> BaseException | None:
+        """The error with which the cell ends, given what came out of it."""
+        hidden, self._hidden = self._hidden, None
+        if hidden and raised and not hidden.__traceback__:
+            hidden.__traceback__ = raised.__traceback__
+        return hidden or raised
 
     def _examine(self, callers: list[stack.Place], error: Exception) -> None:
         run, message = self.run, message_of(error)
         stages = [[t for t in stage if t.matches(message)] for stage in run.rules.stages("error")]
         if not any(stages):
             return
-        self._examined, self._unapplied = (id(error), message), []
+        if not self._has_examined(_chain(error)[1:]):  # a `finally` may fail because its `try` has
+            self._unapplied = []
+        self._examined = id(error), message
         evidence = self.evidence_of(error, callers)
         if not evidence.stack:
             return
@@ -202,7 +210,7 @@ class Recovery:
     def halt_if_asked(self) -> None:
         if finding := self.halt:
             self.halt, self.causes = None, {finding.key}
-            raise RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}")
+            self._end_cell(RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}"))
 
     def redo_now(self, finding: Finding, has_ended: bool) -> None:
         """For a fix that lies in code that has run, and that is found while nothing has failed."""
@@ -235,11 +243,14 @@ class Recovery:
 
     def report(self, error: BaseException) -> None:
         """Put what is known about the error that ended the cell into the report."""
-        if self._examined and self._examined[0] in map(id, _chain(error)):
+        if self._has_examined(_chain(error)):
             for finding, reason in self._unapplied:
                 self.run.rules.offer(finding, reason)
             self.causes |= {finding.key for finding, _ in self._unapplied}
         self._unapplied = []
+
+    def _has_examined(self, errors: list[BaseException]) -> bool:
+        return self._examined is not None and self._examined[0] in map(id, errors)
 
     def finish(self) -> None:
         self._unwinding = None

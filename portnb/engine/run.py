@@ -73,8 +73,7 @@ class Run:
         try:
             with self.contained("look ahead"):
                 self.rules.look_ahead(self.evidence, self.apply, partial(self.notify, "found"))
-            error = await self._run(activity)
-            error, self.recovery.hidden = self.recovery.hidden or error, None
+            error = self.recovery.ending(await self._run(activity))
             if isinstance(error, Exception):
                 self.runtime.unheard(self.notify, "ended_by", self.recovery.evidence_of(error, []))
             self.runtime.unheard(self.consult, "stop")

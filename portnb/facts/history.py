@@ -39,7 +39,7 @@ def _blocks_around(program: Program, node: ast.AST) -> Iterator[tuple[list[ast.s
         if around is tree.function_of(node):
             return
         is_top = isinstance(tree.parent(around), ast.Module)
-        yield program.statements if is_top else tree.block_of(around), around
+        yield program.statements if is_top else tree.alongside(around), around
 
 
 def finished(evidence: Evidence) -> list[ast.stmt]:

@@ -241,7 +241,7 @@ def _afterwards(
             return
         if isinstance(around, ast.stmt):
             block = (
-                program.statements if isinstance(tree.parent(around), ast.Module) else tree.block_of(around)
+                program.statements if isinstance(tree.parent(around), ast.Module) else tree.alongside(around)
             )
             yield [part for s in block if program.order(s) > program.order(around) for part in in_order(s)]
 

@@ -22,6 +22,10 @@ _PLACEMENT = re.compile(
 _NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
 
 
+class Uncatchable(BaseException):
+    """Ends a cell past the user's handlers, which would hide a stop or an error that the port has caused."""
+
+
 def handler_of(
     program: Program, node: ast.AST | None, frame: FrameType, error: BaseException
 ) -> ast.AST | None:

@@ -158,6 +158,11 @@ class Instrumenter(Copier):
             copy.decorator_list.append(_Maker(line).runtime("defined"))
         if isinstance(node, (*tree.FUNCTIONS, *tree.LOOPS)) and not (self.tapped or self.substitutes):
             self._count_visits(node, copy)
+        if isinstance(node, ast.Try) and any(map(_catches_all, node.handlers)):
+            make = _Maker(node)
+            copy.handlers.insert(
+                0, make(ast.ExceptHandler, make.runtime("uncatchable"), None, [make(ast.Raise)])
+            )
         if move := node not in self.substitutes and self._moves.get(node):
             copy.func.value = _Maker(node).call("moving", *move, copy.func.value)
         if self.tapped and node not in self.substitutes and copy is not node:
@@ -247,6 +252,10 @@ class Instrumenter(Copier):
             onward = [make(ast.Return, result) if statement in self._tail else make.yielding(result)]
         body.append(make(ast.If, make.asks("leave", number), [*clear, *onward], [*clear, *end]))
         return [make(ast.If, make.asks("enter", number), onward, body)]
+
+
+def _catches_all(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or "BaseException" in tree.names_read(handler.type)
 
 
 def _in_async_generator(statement: ast.stmt) -> bool:

@@ -17,7 +17,7 @@ from portnb.runtime import fragments, instrumentable, parts
 from portnb.runtime.alignment import Successor
 from portnb.runtime.compiler import Compiler
 from portnb.runtime.functions import Functions
-from portnb.runtime.handlers import Handlers
+from portnb.runtime.handlers import Handlers, Uncatchable
 from portnb.runtime.hot_code import HotCode
 from portnb.runtime.instrument import Instrumenter
 from portnb.runtime.taps import Tap
@@ -29,6 +29,7 @@ _IDLE = """type("Idle", (), dict(
     dict.fromkeys(["flags", "iterating", "counting"], [False] * {size}),
     **dict.fromkeys(["defined", "unless_large", "unless_reusable"], lambda value, *_: value),
     failed=lambda number: False,
+    uncatchable=(),
     **dict.fromkeys(["moving", "moved"], lambda number, index, value: value),
     tap=type("Tap", (), dict.fromkeys(["call", "items"], lambda value: value)),
 ))"""
@@ -85,6 +86,7 @@ class Listener(Protocol):
 
 
 class Runtime:
+    uncatchable = Uncatchable
     unless_large = staticmethod(parts.unless_large)
     unless_reusable = staticmethod(parts.unless_reusable)
 

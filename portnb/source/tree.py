@@ -118,6 +118,17 @@ def block_of(statement: ast.stmt) -> list[ast.stmt]:
     return next(block for block in blocks(around) if statement in block)
 
 
+def alongside(statement: ast.stmt) -> list[ast.stmt]:
+    """Its block, and the blocks that may run in turn with it: the other parts of a `try`, or of a loop with `else`."""
+    around, own = parent(statement), block_of(statement)
+    around = parent(around) if isinstance(around, ast.ExceptHandler) else around
+    if not isinstance(around, (ast.Try, ast.TryStar, *LOOPS)):
+        return own
+    is_shared = own is around.body or own is getattr(around, "finalbody", None)
+    shared = [around.body, getattr(around, "finalbody", [])]
+    return sorted((s for block in (blocks(around) if is_shared else [*shared, own]) for s in block), key=span)
+
+
 def walk(node: ast.AST) -> Iterator[ast.AST]:
     """A node and all inside it in source order, but not inside the functions and classes that it defines."""
     return iter(_walked(node))
