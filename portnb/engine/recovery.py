@@ -22,6 +22,7 @@ from portnb.runtime.alignment import align
 from portnb.runtime.fragments import can_run
 from portnb.runtime.slots import Slot
 from portnb.source import edits, tree
+from portnb.targets import xla
 
 if TYPE_CHECKING:
     from portnb.engine.run import Run
@@ -118,12 +119,13 @@ class Recovery:
         run, callers = self.run, self.run.callers(frame)
         places = callers + stack.inward(error.__traceback__)[:1]
         handler = stack.handler_of(error, places, run.compiler, run.program)
-        if handler and handlers.is_meant_for(run.program, handler, error):
+        if handler and (stack.is_prepared_for_xla(run.program, handler) or not self._is_xlas(callers, error)):
             return
         self._examine(callers, error)
         if not handler:
             return
         if self._unwinding:
+            run.runtime.handlers.forget()  # each statement on the error's way must report it
             retried = [frame for frame, _ in places].index(self._unwinding.plan.retry.site.frame)
             if not stack.handler_of(error, places[retried + 1 :], run.compiler, run.program):
                 return
@@ -131,6 +133,17 @@ class Recovery:
             self._unapplied, self._unwinding = [(f, reason) for f in self._unwinding.findings], None
         run.note(f"The handler of line {tree.line_of(handler)} would hide this error, which only XLA raises.")
         self._end_cell(error)
+
+    def _is_xlas(self, callers: list[stack.Place], error: Exception) -> bool:
+        """Whether only XLA raises it."""
+        if handlers.is_placement_error(error):
+            return True
+        message, rules = message_of(error), self.run.rules
+        triggers = [t for t in rules.triggers("error") if t.only_on_xla and t.matches(message)]
+        if not (triggers and xla.started() and (evidence := self.evidence_of(error, callers)).stack):
+            return False
+        with instrumentable.unrecorded():
+            return any(rules.ask(trigger, evidence) for trigger in triggers)
 
     def _end_cell(self, error: Exception) -> NoReturn:
         self._hidden = self._hidden or error

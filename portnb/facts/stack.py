@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
+from portnb.facts import training
 from portnb.facts.evidence import Site
 from portnb.live import frames
 from portnb.live.peek import MISSING, builtin, peek
@@ -17,6 +19,7 @@ from portnb.source import edits, tree
 from portnb.source.program import Program
 
 Place = tuple[FrameType, int]  # a frame and its instruction
+_NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
 
 
 def outward(frame: FrameType | None, is_outermost: Callable[[FrameType], bool]) -> list[Place]:
@@ -147,3 +150,15 @@ def handler_of(
     """The `try` of the user's, in any of these frames, that will catch an error."""
     found = (handlers.handler_of(program, node_of(p, compiler), p[0], error) for p in reversed(places))
     return next(filter(None, found), None)
+
+
+def is_prepared_for_xla(program: Program, handler: ast.AST) -> bool:
+    """Whether a `try` moves tensors after an error, or its notebook knows of XLA and it drops no training step."""
+    clauses = getattr(handler, "handlers", [])
+    if any(
+        tree.method_name(node) in ("to", "cpu", "cuda") for clause in clauses for node in ast.walk(clause)
+    ):
+        return True
+    if training.runs_backward(program, [handler]) and not training.runs_backward(program, clauses):
+        return False
+    return any(_NAMES_XLA.search(cell.original.text) for cell in (*program.cells, tree.cell_of(handler)))

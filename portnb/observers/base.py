@@ -95,7 +95,7 @@ class Observer:
         """A call in a statement is about to move a module, with `.to`, `.cpu` or `.cuda`."""
 
     def failing(self, evidence: Evidence) -> None:
-        """An error that the user does not catch is about to be shown to the rules."""
+        """An error that is not left to the user is about to be shown to the rules."""
 
     def ended_by(self, evidence: Evidence) -> None:
         """An error has ended the cell."""

@@ -41,6 +41,7 @@ class Trigger:
     times: int = 1
     kernels: tuple[str, ...] = ()
     mentioning: str = ""
+    only_on_xla: bool = False  # a finding shows that the error would not be raised on the CPU
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message, re.DOTALL) is not None
@@ -113,10 +114,19 @@ def on_kernel(*kernels: str, mentioning: str = "") -> Callable[[F], F]:
 
 
 def on_error(
-    pattern: str, *, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()
+    pattern: str,
+    *,
+    needs: Needs = "xla",
+    phase: RunPhase = "specific",
+    after: After = (),
+    on_cpu_too: bool = False,
 ) -> Callable[[F], F]:
-    """Call `rule(evidence)` when `Type: message` of an error that the user does not catch holds `pattern`."""
-    return _register("error", pattern=pattern, needs=needs, phase=phase, after=after)
+    """Call `rule(evidence)` when `Type: message` of an error holds `pattern`.
+
+    An error that the user catches is theirs if the CPU raises it too: the rule needs no XLA, or says `on_cpu_too`.
+    """
+    only_on_xla = needs == "xla" and not on_cpu_too
+    return _register("error", pattern=pattern, needs=needs, phase=phase, after=after, only_on_xla=only_on_xla)
 
 
 def on_loop(*, needs: Needs = "xla", phase: RunPhase = "specific", after: After = ()) -> Callable[[F], F]:

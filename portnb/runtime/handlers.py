@@ -19,7 +19,6 @@ _PLACEMENT = re.compile(
     rf"{xla.MIXED_DEVICES}|XLA tensor|XLA\w+Type|convert xla|from the '\w*XLA' backend|xtensor"
     r"|incompatible tensor type|but (got.*|device type: )xla|version_counter for inference"
 )
-_NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
 
 
 class Uncatchable(BaseException):
@@ -42,20 +41,6 @@ def is_placement_error(error: BaseException) -> bool:
     return isinstance(error, (RuntimeError, TypeError)) and _PLACEMENT.search(str(error)) is not None
 
 
-def is_meant_for(program: Program, handler: ast.AST, error: BaseException) -> bool:
-    """Not if the port has caused the error: `except Exception: continue` would then skip every batch.
-
-    A notebook that knows of XLA, or a handler that moves tensors, is prepared for it.
-    """
-    if not is_placement_error(error):
-        return True
-    clauses = (node for clause in getattr(handler, "handlers", ()) for node in ast.walk(clause))
-    cells = (*program.cells, tree.cell_of(handler))
-    return any(tree.method_name(node) in ("to", "cpu", "cuda") for node in clauses) or any(
-        _NAMES_XLA.search(cell.original.text) for cell in cells
-    )
-
-
 def _matches(error: BaseException, kind: ast.expr, frame: FrameType) -> bool:
     variables = frames.variables(frame)
     wanted = peek(kind, lambda n: variables.get(n.id, builtin(n.id)) if isinstance(n, ast.Name) else MISSING)
@@ -75,9 +60,12 @@ class Handlers:
     def will_catch(
         self, error: BaseException, statement: ast.stmt, running: FrameType, program: Callable[[], Program]
     ) -> bool:
-        """Whether the frame in which a statement failed catches the error, or one of its callers does."""
+        """Whether the frame in which a statement failed catches the error, or one of its callers does.
+
+        The listener looks closer at an error that may be XLA's: one of placement, and a statement's first of its type.
+        """
         if is_placement_error(error):
-            return False  # the listener looks closer
+            return False
         frame: FrameType | None = running
         while frame:
             code = frame.f_code
@@ -85,6 +73,8 @@ class Handlers:
             if key not in self._known:
                 node = statement if frame is running else self._compiler.node_at(frame, frame.f_lasti)
                 self._known[key] = handler_of(program(), node, frame, error) is not None, code
+                if frame is running and xla.started():
+                    return False
             if self._known[key][0]:
                 return True
             frame = None if code.co_name == "<module>" else frame.f_back

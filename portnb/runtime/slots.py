@@ -99,7 +99,7 @@ class Runtime:
         self.fragments = fragments.Fragments(compiler, self, self.instrumenter)
         self._hot = HotCode(listener.functions, self._is_needed)
         self.counting, self.count = self._hot.counting, self._hot.count
-        self._handlers = Handlers(compiler)
+        self.handlers = Handlers(compiler)
         self._translate = compiler.host.translate
         self._owner = os.getpid(), threading.get_ident()
         self._retries: dict[int, Callable[[], Mapping[ast.AST, Any]]] = {}
@@ -174,7 +174,7 @@ class Runtime:
         """From now on, code that is still running (a generator, a thread) reports to nobody."""
         self.listener = None
         self.fragments.forget()
-        self._handlers.forget()
+        self.handlers.forget()
         self._hot.close()
         self._retries.clear()
         self._transfers.clear()
@@ -254,7 +254,7 @@ class Runtime:
         if (listener := self.listener) is None or not self.is_heard():
             return False
         with suppress(Exception):  # the listener asks again, and reports a fault
-            if self._handlers.will_catch(error, slot.compiled, frame, lambda: listener.program):
+            if self.handlers.will_catch(error, slot.compiled, frame, lambda: listener.program):
                 slot.entered = False
                 return False
         if prepare := self._tell("failed", slot, frame, error):

@@ -158,6 +158,11 @@ STOPPED = {
         "LOOP\n---\nrow = model.mask[:2].numpy()\n---\nmodel.mask += 1\n---\nif row[0] > 1: print('changed')",
         {},
     ),
+    "a read in the finally of the call": (
+        "def train():\n    for x, y in batches:\n        STEP\n        model.mask[0] += 1\n"
+        "        assert model.mask[0] < 3\ntry: train()\nexcept AssertionError: pass\nfinally: total = mask.sum()",
+        {},
+    ),
     "a flat array": (f"LOOP\n---\n{ARRAY}.ravel()\n---\nw[0] = 0", {}),
     "by a lambda": ("train = lambda: (mask.mul_(0.9), model(batches[0][0]))\nLOOP\ntrain()", {}),
     "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),

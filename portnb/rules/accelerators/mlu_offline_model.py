@@ -20,7 +20,7 @@ SOURCES = ("https://github.com/Cambricon/catch",)
 
 
 @on_source(phase="versions")
-@on_error(_vendors.FAILURE)
+@on_error(_vendors.FAILURE, on_cpu_too=True)
 def offline_model(evidence: Evidence) -> Findings:
     for use in _vendors.uses(evidence.program):
         if use.dotted != _vendors.OFFLINE or not _vendors.is_behind(evidence, use):

@@ -25,7 +25,7 @@ _RISK = (
 
 
 @on_source(phase="versions")
-@on_error(_vendors.FAILURE)
+@on_error(_vendors.FAILURE, on_cpu_too=True)
 def quantization(evidence: Evidence) -> Findings:
     for use in _vendors.uses(evidence.program):
         if use.dotted not in _vendors.QUANTIZATION or not _vendors.is_behind(evidence, use):

@@ -43,7 +43,7 @@ _RENAMED = {
 
 
 @on_source(phase="versions")
-@on_error(_vendors.FAILURE)
+@on_error(_vendors.FAILURE, on_cpu_too=True)
 def own_calls(evidence: Evidence) -> Findings:
     yield from _findings(evidence, like_cuda=False)
 

@@ -40,7 +40,7 @@ def gpu_moves(evidence: Evidence) -> Findings:
         yield from _moved(evidence, calls)
 
 
-@on_error("|".join(MESSAGES))
+@on_error("|".join(MESSAGES), on_cpu_too=True)
 def failed_move(evidence: Evidence) -> Findings:
     """For what only the live values tell: whose method it is, or that a device is a number."""
     node = evidence.site.node

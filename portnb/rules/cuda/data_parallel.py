@@ -62,7 +62,7 @@ def _skips_a_wrapper(program: Program) -> bool:
     return any(not gpu.is_reached(program, call) for call in program.calls(*_WRAPPERS))
 
 
-@on_error(r"object has no attribute 'module'")
+@on_error(r"object has no attribute 'module'", on_cpu_too=True)
 def missing_wrapper(evidence: Evidence) -> Findings:
     node, skipped = evidence.site.node, _skips_a_wrapper(evidence.program)
     if skipped and isinstance(node, ast.Attribute) and objects.is_module(evidence.value(node.value)):

@@ -33,7 +33,7 @@ def generators(evidence: Evidence) -> Findings:
             yield from _on_host(evidence, call, device)
 
 
-@on_error("|".join((*MESSAGES, *_gpu.NO_GPU, "CUDA")))
+@on_error("|".join((*MESSAGES, *_gpu.NO_GPU, "CUDA")), on_cpu_too=True)
 def refused_generator(evidence: Evidence) -> Findings:
     call = evidence.site.node
     if not isinstance(call, ast.Call) or evidence.program.called(call) != "torch.Generator":

@@ -49,7 +49,7 @@ def mapped_to_device(evidence: Evidence) -> Findings:
             yield evidence.finding(call, _TITLE, cause, edit.fix(_summary(edit)))
 
 
-@on_error("|".join(MESSAGES))
+@on_error("|".join(MESSAGES), on_cpu_too=True)
 def refused_location(evidence: Evidence) -> Findings:
     program, call = evidence.program, evidence.site.node
     if not isinstance(call, ast.Call):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import gpu, placement
+from portnb.facts import gpu, placement, stack
 from portnb.live import moves
 from portnb.live.moves import Variable
 from portnb.rules import Evidence
@@ -12,16 +12,16 @@ from portnb.source import flow, tree
 
 
 def refused(evidence: Evidence, nodes: list[tree.T], *errors: str) -> list[tree.T]:
-    """Those of some nodes that will meet XLA, and whose failure the user does not handle."""
+    """Those of some nodes that will meet XLA, other than in a `try` that is meant for that."""
     program = evidence.program
     if not nodes or not placement.uses_xla(evidence):
         return []
-    return [
-        node
-        for node in nodes
-        if not flow.is_guarded(program, node, "RuntimeError", *errors)
-        and not gpu.is_skipped_here(program, node)
-    ]
+
+    def is_handled(node: ast.AST) -> bool:
+        is_guarded = flow.is_guarded(program, node, "RuntimeError", *errors)
+        return is_guarded and stack.is_prepared_for_xla(program, tree.enclosing(node, ast.Try) or node)
+
+    return [node for node in nodes if not is_handled(node) and not gpu.is_skipped_here(program, node)]
 
 
 def is_inside(node: ast.AST, function: str) -> bool:

@@ -25,6 +25,7 @@ from portnb.source import tree
 from portnb.targets import xla
 
 MESSAGES = ()
+_ERRORS = r"^(Runtime|NotImplemented|Index|Value|Type)Error"
 _LARGEST = 1 << 26  # elements
 _NOT_AN_OP = re.compile(r"backward|grad|to|cpu|cuda|numpy|item|tolist|type|save|load")
 
@@ -48,8 +49,17 @@ def _call(evidence: Evidence, node: ast.AST) -> tuple[str, list[Any], dict[str, 
     return (name, values, named) if is_known and all(e.kind in ("read", "draw") for e in own) else None
 
 
-@on_error(r"^(Runtime|NotImplemented|Index|Value|Type)Error", phase="fallback")
-def tried_on_the_cpu(evidence: Evidence) -> Findings:
+@on_error(_ERRORS, phase="fallback")
+def works_on_the_cpu(evidence: Evidence) -> Findings:
+    yield from (finding for finding in _tried_on_the_cpu(evidence) if finding.fix)
+
+
+@on_error(_ERRORS, phase="fallback", on_cpu_too=True)
+def fails_on_the_cpu(evidence: Evidence) -> Findings:
+    yield from (finding for finding in _tried_on_the_cpu(evidence) if not finding.fix)
+
+
+def _tried_on_the_cpu(evidence: Evidence) -> Findings:
     node = evidence.site.node
     if (
         not xla.started()

@@ -61,7 +61,7 @@ def first_api(evidence: Evidence) -> Findings:
             yield from _call_with_target(evidence, call)
 
 
-@on_error(r"'XlaModel'|NameError")
+@on_error(r"'XlaModel'|NameError", on_cpu_too=True)
 def declined_offer(evidence: Evidence) -> Findings:
     for call in (evidence.site.node, tree.parent(evidence.site.node)):
         if isinstance(call, ast.Call) and _old_name(evidence.program, call.func) == "XlaModel":

@@ -16,7 +16,7 @@ from portnb.source import tree
 SOURCES = ("https://github.com/pytorch/xla/issues/5039",)
 
 
-@on_error(r"KeyError: '(\w*TPU\w*|XRT_\w+|XLA_\w+|PJRT_\w+|LD_PRELOAD)'")
+@on_error(r"KeyError: '(\w*TPU\w*|XRT_\w+|XLA_\w+|PJRT_\w+|LD_PRELOAD)'", on_cpu_too=True)
 def already_absent(evidence: Evidence) -> Findings:
     node, statement, edit = evidence.site.node, evidence.site.statement, Editor(evidence)
     if not isinstance(statement, (ast.Expr, ast.Delete)):
