@@ -238,9 +238,7 @@ def before_port(program: Program, node: ast.expr) -> bool | None:
     """The value that a condition had here before any fix, if it depends on a GPU or on a device's name."""
     if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
         return None
-    original, cell = program.original, tree.cell_of(node)
-    alike = [n for n in _by_text(cell.original.tree).get(tree.text(node), ()) if type(n) is type(node)]
-    twin = min(alike, key=lambda n: abs(n.lineno - tree.line_of(node)), default=None)
+    original, twin = program.original, _original_of(node)
     if twin is None:
         return None
     if not isinstance(value := outcome(original, twin, False), int):
@@ -248,6 +246,13 @@ def before_port(program: Program, node: ast.expr) -> bool | None:
         return is_on_cpu if is_on_cpu is not None and _stays_on_cpu(original) else None
     about = (is_question(original, n) or placement.device_text(n) for n in sources(original, twin))
     return bool(value) if any(about) else None
+
+
+def _original_of(node: ast.AST) -> ast.expr | None:
+    """The same expression in its cell as the user wrote that."""
+    same = _by_text(tree.cell_of(node).original.tree).get(tree.text(node), ())
+    alike = (other for other in same if type(other) is type(node))
+    return min(alike, key=lambda other: abs(other.lineno - tree.line_of(node)), default=None)
 
 
 def _asks_for_cpu(program: Program, node: ast.expr) -> bool | None:
@@ -323,6 +328,8 @@ def is_caught(program: Program, node: ast.AST) -> bool:
     """Whether a `try` is there to find out if a node works. One around a loop or a training step is not."""
     if not flow.is_guarded(program, node, "RuntimeError", "AssertionError", "AttributeError"):
         return False
+    if written := _original_of(node):  # a fix may have taken away the question that stood before it
+        program, node = program.original, written
     body = getattr(tree.enclosing(node, ast.Try), "body", [])
     does_work = any(isinstance(s, tree.LOOPS) for s in body) or training.runs_backward(program, body)
     return not (does_work or any(questions(program, test) for test, _ in conditions(node)))

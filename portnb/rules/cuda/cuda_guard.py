@@ -90,7 +90,7 @@ def other_decisions(evidence: Evidence) -> Findings:
         now = gpu.outcome(program, node, False)
         if (now is not None and bool(now) == before) or tree.parent(node) in known:
             continue
-        if not gpu.is_reached(program, node) or _only_passes(evidence, node):
+        if gpu.is_skipped_here(program, node) or _only_passes(evidence, node):
             continue
         edit, guard = Editor(evidence), tree.parent(node)
         if isinstance(guard, _GUARDS) and guard.test is node:
