@@ -70,3 +70,22 @@ def test_the_cause_is_named_though_the_finally_fails_too():
     cell = "out = model(x).detach()\ntry: array = out.numpy()\nfinally: out.mul_(2); z = array.sum()"
     verdict = judge(cells(f"BUILD\nLOOP\n---\n{cell}"))
     assert verdict.outcome == "stopped" and "host-conversion" in verdict.detail, verdict.detail
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "rate = 0.5 if _flag else 0.1",
+        "rate = 0.1 if device.type == 'cpu' else 0.5",
+        "if _flag: model.cuda()\n    rate = 0.1",
+    ],
+)
+def test_a_flag_that_a_fix_has_changed_decides_nothing_new_inside_a_try(inside):
+    verdict = judge(
+        cells(
+            f"CHOOSE\n_flag = torch.cuda.is_available()\ntry:\n    {inside}\nexcept Exception: rate = 0.5\n"
+            "opt = torch.optim.SGD(model.parameters(), lr=rate)\n"
+            "for x, y in batches:\n    if _flag: x, y = x.cuda(), y.cuda()\n    STEP"
+        )
+    )
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail

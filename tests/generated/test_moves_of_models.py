@@ -428,3 +428,33 @@ def test_a_lazy_layer_learns_and_one_that_a_plain_cell_has_emptied_is_named(nb, 
     assert "A lazy layer has no weights" in nb.port(step, fails=True).output
     nb.port(make + step)
     nb.run("assert model.weight.is_xla and model(torch.ones(1, 2, 3, device=device)).sum() < out.sum()")
+
+
+HOLD = "held = list(model[2].parameters())"
+HELD_BEFORE_A_PLAIN_MOVE = {
+    "in the same block": f"with torch.no_grad():\n    {HOLD}\n    model.to(device)",
+    "by a function": f"{HOLD}\ndef prepare(net): net.to(device)\nprepare(model)",
+    "by a trainer": f"{HOLD}\nclass T:\n    def __init__(self, net): self.net = net.to(device)\n_t = T(model)",
+    "in a comprehension": f"{HOLD}\n[net.to(device) for net in [model]]",
+    "as an item": f"{HOLD}\n_nets = dict(a=model)\n_nets['a'].to(device)",
+    "both made by one function": f"def build(model):\n    {HOLD}\n    return model.to(device), held\n"
+    "model, held = build(model)",
+    "filtered afterwards": f"{HOLD}\nmodel.to(device)\nheld = [p for p in held if p.dim() > 1]",
+}
+
+
+def after_a_plain_move(text):
+    choose = 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")'
+    train = "for x, y in batches:\n    MOVE\n    STEP\n    for p in held: p.data -= 0.1 * p.data.pow(3)"
+    return judge(cells(f"# plain\n{choose}\n{text}\nBUILD\n---\n{train}"))
+
+
+@pytest.mark.parametrize("name", HELD_BEFORE_A_PLAIN_MOVE)
+def test_parameters_that_were_taken_before_a_plain_cells_move_stay_the_models(name):
+    verdict = after_a_plain_move(HELD_BEFORE_A_PLAIN_MOVE[name])
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+def test_a_plain_cells_move_stays_where_the_parameters_are_taken_after_it():
+    verdict = after_a_plain_move(f"model.to(device)\n{HOLD}")
+    assert verdict.outcome == "repaired" and "move_in_place" not in "".join(verdict.runs["ported"].sources)

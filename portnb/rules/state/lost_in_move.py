@@ -25,12 +25,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, parted, placement, sharing, training
+from portnb.facts import effects, history, parted, placement, sharing, training
 from portnb.facts.answer import no
-from portnb.fixes import added, module_move
+from portnb.fixes import added, catch_up, module_move
 from portnb.live import holders, moves, objects
 from portnb.model import Finding
-from portnb.rules import Editor, Evidence, Findings, on_error, on_move, on_reach, on_source
+from portnb.rules import Editor, Evidence, Findings, on_error, on_move, on_reach, on_source, on_stop
 from portnb.source import flow, pasting, tree
 
 MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
@@ -142,53 +142,50 @@ def in_source(evidence: Evidence) -> Findings:
             live = partial(_tie, model, ties, evidence)
             if _differ(model, ties):
                 edit.require(no("the two have been trained apart, and the second one's values are dropped"))
-        yield _finding(
-            edit, call, [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]], live
-        )
+        losses = [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]]
+        yield _finding(edit, call, losses, live, evidence.program.has_run(call))
 
 
+@on_stop()
 @on_source(after="optimizer-before-move")
 def held_before_the_move(evidence: Evidence) -> Findings:
     """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
-    for call, statement, model in _moved_since(evidence) if moves.moved_in_place else ():
-        is_declared = evidence.program.has_run(call) and any(
-            _declared_ties(evidence, call)
-        )  # see `in_source`
-        if is_declared or placement.destination(evidence, call) != "xla":
+    models = [model for model in moves.moved_in_place if module_move.losses(evidence, model)]
+    whole = placement.of_every_cell(evidence)
+    for call, statement in dict(catch_up.earlier_code(evidence)).items() if models else ():
+        if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or pasting.is_pasted(call):
             continue
-        counts = partial(_is_bound_before, evidence, statement)
-        if losses := module_move.losses(
-            evidence, model, counts, partial(_is_tied_again, evidence, call, model)
-        ):
-            yield _finding(Editor(evidence), call, losses, None)
+        is_declared = evidence.program.has_run(call) and any(_declared_ties(whole, call))  # see `in_source`
+        if is_declared or placement.destination(whole, call) != "xla":
+            continue
+        counts = partial(_may_be_older, whole, call, statement)
+        for model in (model for model in models if _may_move(whole, call, model)):
+            if losses := module_move.losses(
+                evidence, model, counts, partial(_is_tied_again, whole, call, model)
+            ):
+                yield _finding(Editor(whole), call, losses, None, evidence.program.has_run(call))
+                break
 
 
-def _moved_since(evidence: Evidence) -> Iterator[tuple[ast.Call, ast.stmt, Any]]:
-    """Each earlier `.to` of a model that portnb has moved, with the statement that ran it, and the model."""
-    program = evidence.program
-    for statement in (s for s in program.statements if program.has_run(s) and not isinstance(s, tree.SCOPES)):
-        for call in flow.runs(program, [statement]):
-            if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or pasting.is_pasted(call):
-                continue
-            if tree.function_of(call):  # as in `model = place(Model())`
-                names = [*getattr(statement, "targets", ())]
-            else:
-                names = [tree.receiver(call), moves.target_of(call)]
-            live = filter(objects.is_module, map(evidence.value, names))
-            for model in [module for module in live if module in moves.moved_in_place][:1]:
-                yield call, statement, model
+def _may_move(evidence: Evidence, call: ast.Call, model: Any) -> bool:
+    """Whether an earlier `.to` may have been called on a live model, or on a part of it."""
+    named = filter(objects.is_module, map(evidence.value, (tree.receiver(call), moves.target_of(call))))
+    values = effects.values_of(evidence, tree.receiver(call))
+    moved = [*named] or [value.live for value in values if value.kind == "module"]
+    return any(
+        not objects.is_module(one) or not {*one.modules()}.isdisjoint(model.modules()) for one in moved
+    )
 
 
-def _is_bound_before(evidence: Evidence, statement: ast.stmt, name: str) -> bool:
+def _may_be_older(evidence: Evidence, call: ast.Call, statement: ast.stmt, name: str) -> bool:
+    """Whether a variable may hold something from before a move, which a statement makes or calls a function for."""
     order = evidence.program.order
-    places = [
-        order(tree.statement_of(binding)) for binding in evidence.program.every_binding(name, statement)
-    ]
-    return bool(places) and max(places) < order(statement)
+    last = order(call) if tree.contains(statement, call) else (order(statement)[0], tree.span(statement)[1])
+    return any(order(binding) < last for binding in evidence.program.every_binding(name, statement))
 
 
-def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any) -> Finding:
-    if edit.program.has_run(call):  # no move before it was watched either
+def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any, has_run: bool = False) -> Finding:
+    if has_run:  # no move before it was watched either
         module_move.keep_through_round_trip(
             edit, call, next(iter(edit.program.values(tree.receiver(call))), None)
         )
