@@ -142,6 +142,8 @@ class Recovery:
         triggers = [t for t in rules.triggers("error") if t.only_on_xla and t.matches(message)]
         if not (triggers and xla.started() and (evidence := self.evidence_of(error, callers)).stack):
             return False
+        if "xla" in message.lower() and any(trigger.phase != "fallback" for trigger in triggers):
+            return True
         with instrumentable.unrecorded():
             return any(rules.ask(trigger, evidence) for trigger in triggers)
 

@@ -315,6 +315,8 @@ class Interpreter(Evaluator):
         if definition is None or not all(map(self._is_harmless, getattr(definition, "decorator_list", ()))):
             self._add("unknown", call.node)
             return UNKNOWN
+        if stock := pasting.stands_for(definition):
+            return self._call(Value("library", stock), call)
         variables = closure | self._parameters(definition, callee, call)
         key = definition, callee.scope, tuple(variables.items())
         scope = self._scopes.setdefault(key, Scope(definition, variables, callee.scope))

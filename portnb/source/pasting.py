@@ -104,6 +104,12 @@ def is_pasted_function(live: object) -> bool:
     return any(ast.get_docstring(own) == inspect.getdoc(live) for own in _originals(live.__name__))
 
 
+def stands_for(definition: ast.AST) -> str:
+    """The dotted name of torch's own checkpoint, if this is the pasted one that does the same on XLA."""
+    own = re.match(r"(checkpoint(_sequential)?)_on_xla", getattr(definition, "name", ""))
+    return f"torch.utils.checkpoint.{own[1]}" if own and is_pasted(definition) else ""
+
+
 def is_pasted(node: ast.AST) -> bool:
     """Whether a node stands in a recipe that a fix has pasted, however it is laid out. That code is right."""
     return _is_recipe(tree.top_statement(node))

@@ -458,3 +458,11 @@ def test_parameters_that_were_taken_before_a_plain_cells_move_stay_the_models(na
 def test_a_plain_cells_move_stays_where_the_parameters_are_taken_after_it():
     verdict = after_a_plain_move(f"model.to(device)\n{HOLD}")
     assert verdict.outcome == "repaired" and "move_in_place" not in "".join(verdict.runs["ported"].sources)
+
+
+@pytest.mark.parametrize("call", ["checkpoint(model, x", "checkpoint_sequential(model, 2, x"])
+def test_a_batch_follows_a_model_that_a_checkpoint_calls(call):
+    step = f"opt.zero_grad(); {call}, use_reentrant=False).pow(2).mean().backward(); opt.step()"
+    imports = "from torch.utils.checkpoint import checkpoint, checkpoint_sequential"
+    verdict = judge(cells(f"{imports}\nBUILD\nfor x, y in batches: {step}"))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail

@@ -10,7 +10,7 @@ from portnb.facts import sharing, training
 from portnb.fixes import copies
 from portnb.live import objects
 from portnb.rules import MISSING, Editor, Evidence
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, pasting, scopes, tree
 from portnb.source.program import Program
 
 _LOSS = re.compile(r"loss|criterion|entropy|kl_div", re.IGNORECASE)
@@ -77,7 +77,10 @@ def on_host(evidence: Evidence, statement: ast.stmt) -> list[ast.expr]:
     given: list[ast.expr] = []
     for call in (node for node in tree.walk(statement) if isinstance(node, ast.Call)):
         parts = [*call.args, *(word.value for word in call.keywords if word.arg)]
-        callee = evidence.value(model_of(evidence.program, call))
+        is_checkpoint = call.args and any(
+            map(pasting.stands_for, flow.definitions(evidence.program, call.func))
+        )
+        callee = evidence.value(call.args[0] if is_checkpoint else model_of(evidence.program, call))
         is_model = objects.is_module(callee) and "xla" in objects.devices_of(callee)
         if is_model or (is_loss(call) and any(_is_on_xla(evidence, part) for part in parts)):
             given += [part for part in parts if is_host_tensor(evidence, part)]
