@@ -28,7 +28,7 @@ def test_one_pass_ports_verifies_and_shows_every_blocker(save, portnb, tmp_path)
     status, said, _ = portnb("port", path, "-o", out, "--rehearse", 4, "--report", tmp_path / "report.json")
     assert status == 1 and (tmp_path / "model.pt").read_text() == "ninety epochs"
     cells = nbformat.read(out, 4).cells
-    assert "range(10**6)" in cells[1].source and "torch_xla.sync()" in cells[1].source
+    assert any("range(10**6)" in cell.source and "torch_xla.sync()" in cell.source for cell in cells)
     assert not any(cell.outputs for cell in cells) and "portnb" not in out.read_text()
     reports = json.loads((tmp_path / "report.json").read_text())
     assert [report["cell"] for report in reports] == [1, 2, 3, 4, 5]

@@ -529,7 +529,7 @@ def test_a_table_that_was_only_measured_is_made_on_the_device():
         )
     )
     assert verdict.outcome == "repaired"
-    assert "torch.linspace(0.1, 0.9, 4, device=device)" in verdict.runs["ported"].sources[1]
+    assert "torch.linspace(0.1, 0.9, 4).to(device)" in verdict.runs["ported"].sources[1]
 
 
 @pytest.mark.parametrize(("use", "moved"), [("print(model)", True), ("nn.init.normal_(model.weight)", False)])

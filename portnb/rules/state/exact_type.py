@@ -68,7 +68,8 @@ def _class_reads(program: Program) -> Iterator[tuple[ast.expr, ast.expr]]:
         a for a in program.nodes(ast.Attribute) if a.attr == "__class__" and isinstance(a.ctx, ast.Load)
     )
     for read, layer in (*reads, *((attribute, attribute.value) for attribute in attributes)):
-        if not (tree.call_of(read) or pasting.is_pasted(read)):
+        sets_it = f"{tree.text(layer)}.__class__ = " in tree.text(tree.statement_of(read))  # as a fix does
+        if not (tree.call_of(read) or pasting.is_pasted(read) or sets_it):
             yield read, layer
 
 
