@@ -15,7 +15,7 @@ from portnb.live import frames, objects
 from portnb.live.moves import Variable, target_of
 from portnb.live.peek import MISSING, builtin, peek
 from portnb.model import Comparison, Finding, Fix, Options
-from portnb.source import scopes, tree
+from portnb.source import flow, scopes, tree
 from portnb.source.cell import Cell
 from portnb.source.program import Program
 
@@ -101,12 +101,21 @@ class Evidence:
             return MISSING
         if tree.cell_of(name).path:
             return (self.globals_of(tree.cell_of(name)) or {}).get(name.id, builtin(name.id))
-        bound_here = (
-            tree.cell_of(b).key == self.program.cell.key for b in self.program.bindings(name.id, name)
-        )
-        if not self.ran and any(bound_here):  # what it holds now is about to be replaced
-            return MISSING
+        if not self.ran and any(map(self._is_to_come, self.program.bindings(name.id, name))):
+            return MISSING  # what it holds now is about to be replaced
         return self.namespace.get(name.id, builtin(name.id))
+
+    def is_past(self, name: ast.AST) -> bool:
+        """Whether only earlier cells run this binding or read of a global, so that the live value shows the result."""
+        is_earlier = scopes.is_global(name) and not self.program.whole and not self._is_to_come(name)
+        return self.program.has_run(name) or is_earlier
+
+    def _is_to_come(self, binding: ast.AST) -> bool:
+        """Whether this cell makes a binding, itself or by a call."""
+        cell = self.program.cell
+        if tree.cell_of(binding).key == cell.key:
+            return True
+        return bool(tree.function_of(binding)) and binding in flow.runs(self.program, [cell.tree])
 
     def globals_of(self, cell: Cell) -> dict[str, Any] | None:
         """The notebook's variables, or a helper file's. None if there are none yet."""

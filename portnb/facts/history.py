@@ -24,6 +24,15 @@ def statements_between(evidence: Evidence, start: ast.AST | None, end: ast.AST) 
     return [s for s in found if start is None or program.order(s) > program.order(start)]
 
 
+def leading_to(evidence: Evidence, node: ast.AST) -> list[ast.stmt]:
+    """The statements above a node, and above each call that leads to it."""
+    places = [node]
+    for place in places:  # it grows
+        if function := tree.function_of(place):
+            places += [call for call in flow.callers(evidence.program, function) if call not in places]
+    return [statement for place in places for statement in statements_between(evidence, None, place)]
+
+
 def statements_after(evidence: Evidence, node: ast.AST) -> Iterator[ast.stmt]:
     """Those that follow a node in its function, or in the notebook, other than definitions."""
     program = placement.of_every_cell(evidence).program

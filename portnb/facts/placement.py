@@ -190,7 +190,7 @@ def _written(evidence: Evidence, node: ast.expr) -> Answer:
         found = _agreed(node, (on_device(evidence, value) for value in stored))
         return found if found.is_yes or owner.is_no else replace(found, basis="guessed")
     bindings = program.bindings(node.id, node)
-    if all(map(program.has_run, bindings)) and (live := _observed(evidence, node)) is not None:
+    if all(map(evidence.is_past, bindings)) and (live := _observed(evidence, node)) is not None:
         return live
     return _agreed(node, (_bound(evidence, binding) for binding in bindings))
 

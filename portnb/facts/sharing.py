@@ -196,7 +196,7 @@ def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: s
             is_new = root and root.id in renewed and scopes.is_certain(renewed[root.id], root)
             if not (is_inner or is_new or (not rebound and tree.contains(effect.node, node))):
                 yield no(f"`{_quoted(change)}` changes {shown}, and `{_quoted(effect)}` would not see that")
-    outlives = keepers.keys() - renewed.keys() - {rebound if tree.function_of(node) else ""}
+    outlives = keepers.keys() - renewed.keys() - {rebound if scopes.local_bindings(rebound, node) else ""}
     if change and (is_stored or outlives):
         yield no(f"`{_quoted(change)}` changes {shown}, and the copy that is kept would not follow")
 

@@ -136,6 +136,9 @@ class Editor(Names):
         statement = tree.statement_of(node)
         while tree.text(statement).startswith("elif"):
             statement = tree.statement_of(tree.parent(statement) or statement)
+        block = tree.block_of(statement)
+        while isinstance(statement, (ast.Global, ast.Nonlocal)) and statement is not block[-1]:
+            statement = block[block.index(statement) + 1]  # a name must not be used above its declaration
         self.edits += layout.before(statement, code)
 
     def after(self, node: ast.AST, code: str) -> None:

@@ -152,7 +152,9 @@ class Rewrite:
             self.left = dict.fromkeys(uses, True) | self.left | {use: False}
         if node not in self.done and selection.use is not node:
             self.edit.replace(node, tree.operand(selection.source))
-            self.kept_whole += [] if tree.function_of(node) else [tree.brief(node)]
+            self.kept_whole += (
+                [tree.brief(node)] if scopes.is_global(use) or not tree.function_of(node) else []
+            )
         self.done.add(node)
         return tree.operand(selection.source) if selection.use is node else tree.text(selection.use)
 

@@ -70,6 +70,13 @@ def is_same_above(program: Program, model: ast.expr, statement: ast.stmt) -> boo
     stores = (n for n in tree.walk(tree.scope_of(model)) if isinstance(getattr(n, "ctx", None), ast.Store))
     own = [n for n in stores if getattr(n, "id", "") in names or tree.same(n, model)]
     bindings = (*_bindings(program, model), *own)
+    if any(tree.function_of(b) not in (None, tree.function_of(model)) for b in bindings):
+        later = (s for s in tree.walk(tree.scope_of(model)) if isinstance(s, ast.stmt))
+        between = [s for s in (*program.statements, *later) if start <= program.order(s) < here]
+        if not set(bindings).isdisjoint(
+            flow.runs(program, [s for s in between if not isinstance(s, tree.SCOPES)])
+        ):
+            return False
     return not any(start <= program.order(b) < here or tree.contains(statement, b) for b in bindings)
 
 
@@ -90,19 +97,10 @@ def _leaves_no_view(evidence: Evidence, planned: Move) -> Iterator[Answer]:
     for value in (evidence.value(planned.model), *(v.live for v in effects.values_of(whole, planned.model))):
         is_moved = objects.is_module(value) or objects.is_tensor(value)
         yield ~sharing.has_views(evidence, value if is_moved else None)
-    for statement in _leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
+    for statement in history.leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
         is_view = isinstance(statement, ast.Assign) and _TAKES_A_VIEW.search(tree.text(statement))
         if is_view and sharing.may_share(whole, statement.value, planned.model).value:  # type: ignore[attr-defined]
             yield no(f"`{tree.brief(statement)}` shares its memory, and would no longer follow it")
-
-
-def _leading_to(evidence: Evidence, node: ast.AST) -> list[ast.stmt]:
-    """The statements above a node, and above each call that leads to it."""
-    places = [node]
-    for place in places:  # it grows
-        if function := tree.function_of(place):
-            places += [call for call in flow.callers(evidence.program, function) if call not in places]
-    return [statement for place in places for statement in history.statements_between(evidence, None, place)]
 
 
 def keep_parameters(edit: Editor, call: ast.Call) -> None:

@@ -90,6 +90,7 @@ class CellIndex:
 
     def __init__(self) -> None:
         self.binding: dict[str, set[int]] = defaultdict(set)
+        self.declaring: dict[str, set[int]] = defaultdict(set)  # in a function, as `global`
         self.changing: dict[str, set[int]] = defaultdict(set)
         self._versions: set[Cell] = set()
         self._texts: list[tuple[int, str]] = []
@@ -99,6 +100,8 @@ class CellIndex:
         for cell in set(cells) - self._versions:
             for name in scopes.bound_in(cell.tree):
                 self.binding[name].add(cell.key)
+            for name in scopes.bound_from_inside(cell.tree) if "global" in cell.text else ():
+                self.declaring[name].add(cell.key)
             for name in changed(cell.tree):
                 self.changing[name].add(cell.key)
             self._texts += [(cell.key, text) for text in {cell.text, cell.original.text}]

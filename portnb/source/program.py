@@ -169,6 +169,7 @@ class Program:
     def every_binding(self, name: str, at: ast.AST) -> Iterator[ast.AST]:
         """The bindings of a name around `at` and at the top level of any cell, whenever they run."""
         yield from scopes.local_bindings(name, at) or ()
+        yield from self._declared(name, at)
         for cell in itertools.chain([tree.cell_of(at)], self._binding_cells(name, None, self.cell)):
             yield from scopes.bound_in(cell.tree).get(name, ())
 
@@ -179,10 +180,33 @@ class Program:
 
     def _find_bindings(self, name: str, at: ast.AST) -> list[ast.AST]:
         local = scopes.local_bindings(name, at)
-        if local and (len(local) == 1 or tree.enclosing(local[0], ast.comprehension)):
+        if local and tree.enclosing(local[0], ast.comprehension):
             return local
+        declared = self._declared(name, at)
+        if not declared:
+            return local if local and len(local) == 1 else self._latest(self._candidates(name, at, local), at)
+        own = [binding for binding in declared if tree.scope_of(binding) is tree.scope_of(at)]
+        found = self._latest(self._candidates(name, at, own), at)
+        if any(scopes.is_certain(b, at) and scopes.takes_effect(b) <= tree.span(at)[0] for b in found):
+            return found
+        # A function may have been called at any time since it was defined.
+        outer = self._latest(self._candidates(name, at, local), at)
+        return sorted([*declared, *outer], key=self.order, reverse=True)
+
+    def _declared(self, name: str, at: ast.AST) -> list[ast.AST]:
+        """The bindings of a variable in the functions that declare it `global` or `nonlocal`."""
+        scope, home = scopes.owner_of(name, at), tree.cell_of(at)
+        if not isinstance(scope, ast.Module) or home.key not in self.places:
+            return scopes.bound_from_inside(scope).get(name, [])
+        cells = (self.cells[place] for place in self.places_of(self.cell_index.declaring.get(name, ())))
+        once = {cell.text: home if cell.key == home.key else cell for cell in cells}.values()
+        found = [binding for cell in once for binding in scopes.bound_from_inside(cell.tree).get(name, ())]
+        runs_later = isinstance(at, ast.Module) or not isinstance(tree.scope_of(at), ast.Module)
+        return [binding for binding in found if runs_later or self.order(binding) < self.order(at)]
+
+    def _latest(self, candidates: Iterable[tuple[ast.AST, bool]], at: ast.AST) -> list[ast.AST]:
         found: list[ast.AST] = []
-        for binding, ahead in self._candidates(name, at, local):
+        for binding, ahead in candidates:
             if ahead:  # it comes round again in a loop
                 found += (
                     [binding] if any(tree.contains(loop, binding) for loop in tree.loops_around(at)) else []

@@ -15,8 +15,24 @@ def bound_in(scope: ast.AST) -> dict[str, list[ast.AST]]:
 
     A binding is a stored `Name`, an `alias`, an `arg`, a definition or an `except` clause.
     """
-    if (known := scope.__dict__.get("bound")) is not None:
-        return known
+    return _assignments(scope)[0]
+
+
+@tree.remembered
+def bound_from_inside(scope: ast.AST) -> dict[str, list[ast.AST]]:
+    """The bindings of a scope's variables in the functions inside it, which declare them `global` or `nonlocal`."""
+    found: dict[str, list[ast.AST]] = defaultdict(list)
+    declarations = (node for node in tree.all_nodes(scope) if isinstance(node, (ast.Global, ast.Nonlocal)))
+    for function in dict.fromkeys(map(tree.scope_of, declarations)):
+        for name, bindings in _assignments(function)[1].items():
+            if owner_of(name, bindings[0]) is scope:
+                found[name] += bindings
+    return dict(found)
+
+
+@tree.remembered
+def _assignments(scope: ast.AST) -> tuple[dict[str, list[ast.AST]], dict[str, list[ast.AST]]]:
+    """A scope's bindings of its own names, and of those that it declares to be another's."""
     found: dict[str, list[ast.AST]] = defaultdict(list)
     outer: set[str] = set()
     for node in tree.walk(scope):
@@ -32,8 +48,8 @@ def bound_in(scope: ast.AST) -> dict[str, list[ast.AST]]:
                 found[node.name].append(node)
         elif isinstance(node, (ast.Global, ast.Nonlocal)) and not isinstance(scope, ast.Module):
             outer.update(node.names)
-    scope.__dict__["bound"] = bound = {name: nodes for name, nodes in found.items() if name not in outer}
-    return bound
+    declared = {name: found.pop(name) for name in sorted(outer) if name in found}
+    return dict(found), declared
 
 
 def _loop_variable(node: ast.AST) -> bool:
@@ -52,12 +68,23 @@ def local_bindings(name: str, at: ast.AST) -> list[ast.AST] | None:
             targets = [node for part in around.generators for node in ast.walk(part.target)]
             if found := [node for node in targets if isinstance(node, ast.Name) and node.id == name]:
                 return list(found)
+    scope = owner_of(name, at)
+    return None if isinstance(scope, ast.Module) else bound_in(scope)[name]
+
+
+def is_global(node: ast.AST | None) -> bool:
+    """Whether a node names a variable of the notebook, which outlasts any function."""
+    return isinstance(node, ast.Name) and not local_bindings(node.id, node)
+
+
+def owner_of(name: str, at: ast.AST) -> ast.AST:
+    """The function, class or module whose variable a name is at some place."""
     scope, innermost = tree.scope_of(at), True
     while not isinstance(scope, ast.Module):
         if (innermost or not isinstance(scope, ast.ClassDef)) and name in bound_in(scope):
-            return bound_in(scope)[name]
+            break
         scope, innermost = tree.scope_of(scope), False
-    return None
+    return scope
 
 
 def assigned(target: ast.AST) -> ast.expr | None:

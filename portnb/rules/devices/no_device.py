@@ -150,7 +150,7 @@ def _since_optimizer(evidence: Evidence, item: Unplaced) -> list[ast.stmt]:
 
 def _can_move_late(evidence: Evidence, item: Unplaced) -> bool:
     """Not if one function steps for an earlier cell too. Then both must run on the device."""
-    if not isinstance(item.model, ast.Name) or not evidence.program.has_run(item.model):
+    if not isinstance(item.model, ast.Name) or not evidence.is_past(item.model):
         return False
     return item.step not in flow.runs(
         placement.of_every_cell(evidence).program, _since_optimizer(evidence, item)

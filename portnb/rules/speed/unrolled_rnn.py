@@ -23,7 +23,7 @@ from typing import Any
 from portnb.facts import dataflow
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_reach
-from portnb.source import flow, pasting, tree
+from portnb.source import flow, pasting, scopes, tree
 from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1027",)
@@ -116,7 +116,7 @@ def _paddings(program: Program, call: ast.Call) -> list[ast.Call] | None:
         takers = [] if tree.constant(around.slice) else dataflow.takers(program, around)
     elif isinstance(around, ast.Assign) and isinstance(target := around.targets[0], ast.Tuple):
         output = target.elts[0]
-        if not isinstance(output, ast.Name) or not (tree.function_of(call) or output.id == "_"):
+        if not isinstance(output, ast.Name) or (scopes.is_global(output) and output.id != "_"):
             return None
         takers = [dataflow.taker(use) for use in dataflow.uses(program, output)]
     else:

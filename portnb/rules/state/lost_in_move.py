@@ -25,7 +25,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import effects, history, parted, placement, sharing, training
+from portnb.facts import effects, history, parameter_holders, parted, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import added, catch_up, module_move
 from portnb.live import holders, moves, objects
@@ -165,6 +165,21 @@ def held_before_the_move(evidence: Evidence) -> Findings:
             ):
                 yield _finding(Editor(whole), call, losses, None, evidence.program.has_run(call))
                 break
+
+
+@on_stop()
+@on_source(after="optimizer-before-move")
+def taken_before_the_move(evidence: Evidence) -> Findings:
+    """For a move that is not watched. What the source shows to hold the parameters may be gone, or an optimizer."""
+    if not (evidence.program.mentions("parameters|(?i:optim)") and placement.uses_xla(evidence)):
+        return
+    whole = placement.of_every_cell(evidence)
+    for call in whole.program.methods("to"):
+        if pasting.is_pasted(call) or placement.destination(whole, call) != "xla":
+            continue
+        is_unwatched = evidence.namespace is None or history.has_run(evidence, call)
+        if is_unwatched and (holder := next(parameter_holders.before(whole, call), None)):
+            yield _finding(Editor(whole), call, [f"what `{tree.brief(holder)}` holds"], None, True)
 
 
 def _may_move(evidence: Evidence, call: ast.Call, model: Any) -> bool:

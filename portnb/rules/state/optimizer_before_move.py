@@ -22,14 +22,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, placement, sharing, training
+from portnb.facts import history, parameter_holders, placement, sharing, training
 from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
 from portnb.live import moves, objects, orphans
 from portnb.rules import Editor, Evidence, Findings, on_move, on_source
-from portnb.source import flow, scopes, tree
+from portnb.source import flow, tree
 from portnb.source.program import Program
 
 SOURCES = ("https://github.com/pytorch/xla/issues/1623",)
@@ -128,7 +128,7 @@ def _built_from(evidence: Evidence, model: ast.expr, move: ast.Call) -> Iterator
             continue
         if isinstance(target, ast.Name) and target not in program.bindings(target.id, move):
             continue
-        if _was_on_cpu(evidence, mention) and not _is_rebuilt(target, move):
+        if _was_on_cpu(evidence, mention) and not parameter_holders.is_replaced(evidence, target, move):
             yield target, mention
 
 
@@ -137,17 +137,6 @@ def _was_on_cpu(evidence: Evidence, model: ast.expr) -> bool:
     made = evidence.program.values(model)
     is_plain = bool(made) and not any("device" in tree.text(value) for value in made)
     return is_plain and placement.on_device(Evidence(evidence.program), model).value is False
-
-
-def _is_rebuilt(target: ast.expr, move: ast.Call) -> bool:
-    """Whether the next thing that happens to the optimizer's name is a new optimizer."""
-    later = (
-        n
-        for n in tree.walk(tree.scope_of(move))
-        if type(n) is type(target) and tree.span(n) > tree.span(move)
-    )
-    uses = [node for node in later if tree.same(node, target)]
-    return any(scopes.assigned(node) is not None for node in uses)
 
 
 def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:
@@ -174,7 +163,8 @@ def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -
         return  # training is over
     optimizers = objects.optimizers(evidence.variables).items()
     held = [path for path, optimizer in optimizers if own.intersection(objects.tensors_in(optimizer))]
-    if not all(_is_rebuilt(ast.Name(path.partition(".")[0].partition("[")[0]), call) for path in held):
+    names = (ast.Name(path.partition(".")[0].partition("[")[0]) for path in held)
+    if not all(parameter_holders.is_replaced(evidence, name, call) for name in names):
         edit = Editor(evidence)
         module_move.keep_parameters(edit, call)
         fix = edit.fix(

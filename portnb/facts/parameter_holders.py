@@ -1,0 +1,79 @@
+"""What has taken a model's parameters by the time of a move? By the source, for a move that nobody watches."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from portnb.facts import dataflow, effects, history, placement, sharing, training
+from portnb.facts.evidence import Evidence
+from portnb.live import objects
+from portnb.source import flow, scopes, tree
+
+_GIVE_THEM = ("parameters", "named_parameters")
+
+
+def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
+    """The targets that are assigned the parameters, or something that holds them, such as an optimizer."""
+    program, model = evidence.program, tree.receiver(move)
+    if all(value.kind in ("tensor", "constant") for value in effects.values_of(evidence, model)):
+        return
+    own = {s for s, owners in _takers(evidence).items() if any(_is_of(evidence, o, model) for o in owners)}
+    if not own or placement.on_device(Evidence(program), model).is_yes:
+        return
+    for code in _since_made(evidence, move):
+        for statement in (s for s in flow.runs(program, [code]) if isinstance(s, ast.Assign) and s in own):
+            target = statement.targets[0]
+            is_local = isinstance(target, ast.Name) and not scopes.is_global(target)
+            is_gone = is_local and tree.function_of(target) is not tree.function_of(code)
+            if not (is_gone or is_replaced(evidence, target, move)):
+                yield from [] if sharing.may_share(evidence, statement.value, model).is_no else [target]
+
+
+def is_replaced(evidence: Evidence, target: ast.expr, move: ast.Call) -> bool:
+    """Whether the next thing that happens to a target after a move is that it is assigned again."""
+    program = placement.of_every_cell(evidence).program
+    later = (node for s in history.statements_after(evidence, move) for node in flow.runs(program, [s]))
+    use = next((node for node in later if type(node) is type(target) and tree.same(node, target)), None)
+    if use is None or scopes.assigned(use) is None:
+        return False
+    return scopes.is_global(use) or tree.scope_of(use) is tree.scope_of(move)
+
+
+def _takers(evidence: Evidence) -> dict[ast.Assign, list[ast.expr]]:
+    """The assignments that parameters go into, each with the modules that they may be from."""
+    if _takers not in evidence.cache:
+        program, found = evidence.program, evidence.cache.setdefault(_takers, {})
+        calls = program.methods(*_GIVE_THEM)
+        fed = {tree.statement_of(node) for c in calls for node in (c, *dataflow.downstream(program, c))}
+        for statement in program.nodes(ast.Assign):
+            is_live = objects.is_optimizer(evidence.value(statement.targets[0]))
+            is_built = any(
+                training.builds_optimizer(program, o) for o in flow.origins(program, statement.value)
+            )
+            if is_live or is_built or statement in fed:
+                behind = dataflow.upstream(program, statement.value)
+                owners = [tree.receiver(node) for node in behind if tree.method_name(node) in _GIVE_THEM]
+                # A library may build an optimizer from the model itself.
+                found[statement] = owners or (tree.operands(statement.value) if is_live else [])
+    return evidence.cache[_takers]
+
+
+def _is_of(evidence: Evidence, owner: ast.expr, model: ast.expr) -> bool:
+    is_current = not isinstance(model, ast.Name) or evidence.program.means_the_same(owner, model)
+    return (is_current and tree.same(owner, model)) or bool(sharing.may_share(evidence, owner, model).value)
+
+
+def _since_made(evidence: Evidence, move: ast.Call) -> list[ast.AST]:
+    """The code that runs from the making of a model up to its move."""
+    program, model = evidence.program, tree.receiver(move)
+    if sharing.is_temporary(evidence, model):
+        return [model]
+    made = [value for value in program.values(model)[:1] if sharing.is_temporary(evidence, value)]
+    older = set(history.leading_to(evidence, made[0]) if made else ())
+    above = (s for s in history.leading_to(evidence, move) if not (s in older or isinstance(s, tree.SCOPES)))
+    function = tree.function_of(move)
+    given = (
+        [part for call in flow.callers(program, function) for part in tree.operands(call)] if function else []
+    )
+    return [*(s for s in above if move not in flow.runs(program, [s])), *given]
