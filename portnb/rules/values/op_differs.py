@@ -31,6 +31,7 @@
 | `inverse`, `linalg.inv`, `torch.cholesky` in a `try` | give NaN in place of an error | call it on the CPU |
 | `data_ptr` | is 0 for every storage | add the storage's own address |
 | `arange` with a step like 0.1 | may give one value more | make it on the CPU |
+| `linspace` that is cut to integers, as for time steps | some are one too small | make it on the CPU |
 | `count_nonzero` | counts in the input's dtype | a sum |
 | `contiguous`, `reshape`, `flatten` of a transposition or columns | give a view, so a change reaches both | `clone` |
 | `diagonal` of three or more axes | other elements | move the axes last |
@@ -47,8 +48,9 @@ from __future__ import annotations
 
 import ast
 
-from portnb.facts import effects, placement
+from portnb.facts import dataflow, effects, placement
 from portnb.fixes import kernels
+from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_kernel, on_reach, on_source
 from portnb.rules.values._ops import Call, Op, dtype_of, listed_calls, widen
 from portnb.source import tree
@@ -56,6 +58,7 @@ from portnb.source.program import Program
 
 _TITLE = "`{}` gives another result on XLA"
 _HIDES_NAN = "correct_smooth_l1_gradient"
+_TO_INTEGERS = {"long", "int", "int32", "int64", "floor", "ceil", "trunc"}
 _KERNELS = {
     "correct_cumsum": "keeps the dtype of booleans and small integers",
     "correct_promotion": "chooses the wrong one of two dtypes",
@@ -128,12 +131,30 @@ def fractional_step(evidence: Evidence, call: ast.Call) -> Findings:
     if not is_exact and (
         isinstance(evidence.known_value(step), float) or dtype_of(evidence, step) == "float"
     ):
-        (edit := Editor(evidence)).drop_arguments(call, device)
-        edit.append(call, f".to({tree.text(device)})")
-        cause = f"On XLA `{tree.brief(call, 50)}` may give one value more."
-        yield evidence.finding(
-            call, _TITLE.format("arange"), cause, edit.fix("Compute what the CPU computes.")
-        )
+        yield _made_on_cpu(evidence, call, device, "may give one value more")
+
+
+@on_source(phase="reads")
+def truncated_points(evidence: Evidence) -> Findings:
+    program = evidence.program
+    for call in program.calls("torch.linspace"):
+        device = tree.argument(call, None, "device")
+        if not device or program.has_run(call) or placement.on_device(evidence, call).is_no:
+            continue
+        takers = (node for node in (call, *dataflow.downstream(program, call)) if isinstance(node, ast.Call))
+        parts = (part for node in takers for part in (node.func, *tree.arguments(node)))
+        words = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+        if words & _TO_INTEGERS and placement.uses_xla(evidence) and not tree.keyword(call, "requires_grad"):
+            yield _made_on_cpu(
+                evidence, call, device, "rounds in another way, and its integers may be one off"
+            )
+
+
+def _made_on_cpu(evidence: Evidence, call: ast.Call, device: ast.expr, how: str) -> Finding:
+    (edit := Editor(evidence)).drop_arguments(call, device)
+    edit.append(call, f".to({tree.text(device)})")
+    title, cause = _TITLE.format(evidence.program.callee(call)), f"On XLA `{tree.brief(call, 50)}` {how}."
+    return evidence.finding(call, title, cause, edit.fix("Compute what the CPU computes."))
 
 
 def _is_on_a_tensor(evidence: Evidence, receiver: ast.expr) -> bool:

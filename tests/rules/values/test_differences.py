@@ -53,6 +53,7 @@ OPS_THAT_DIFFER = [
     "(x.long() + (2**40 + 1)).div(3, rounding_mode='trunc') % 10",
     "(x.long() + (2**40 + 1)).floor_divide_(3) % 10",
     "torch.arange(0, 1, 0.1, device=x.device)",
+    "torch.linspace(999, 0, 31, device=x.device).long() % 10",
     "(lambda codes: [codes >> 1 for _ in range(1)][0])((x * 9).long())",
     "eval('lambda mask: mask.cumsum(1)')(x > 0)",
     "x[0].norm('nuc', (1, 2))",
