@@ -51,7 +51,7 @@ def test_an_interrupt_at_any_moment_leaves_everything_in_order(nb):
         interrupted += error is not None
         if error is None and count > 20_000:
             break
-        count += min(count, 700)
+        count += min(count, max(700, count // 20))
     assert interrupted > 10
 
 

@@ -173,13 +173,16 @@ def taken_before_the_move(evidence: Evidence) -> Findings:
     """For a move that is not watched. What the source shows to hold the parameters may be gone, or an optimizer."""
     if not (evidence.program.mentions("parameters|(?i:optim)") and placement.uses_xla(evidence)):
         return
-    whole = placement.of_every_cell(evidence)
-    for call in whole.program.methods("to"):
-        if pasting.is_pasted(call) or placement.destination(whole, call) != "xla":
+    # A fix in this run may have sent any earlier model to the device. Short of that, those in reach will do.
+    is_edited = any(cell.version > evidence.program.cell.key for cell in evidence.program.cells)
+    seen = placement.of_every_cell(evidence) if is_edited else evidence
+    for call in seen.program.methods("to"):
+        if pasting.is_pasted(call) or placement.destination(seen, call) != "xla":
             continue
-        is_unwatched = evidence.namespace is None or history.has_run(evidence, call)
-        if is_unwatched and (holder := next(parameter_holders.before(whole, call), None)):
-            yield _finding(Editor(whole), call, [f"what `{tree.brief(holder)}` holds"], None, True)
+        holder = next(parameter_holders.before(seen, call), None)
+        if holder and (evidence.namespace is None or history.has_run(evidence, call)):
+            edit = Editor(placement.of_every_cell(evidence))
+            yield _finding(edit, call, [f"what `{tree.brief(holder)}` holds"], None, True)
 
 
 def _may_move(evidence: Evidence, call: ast.Call, model: Any) -> bool:
