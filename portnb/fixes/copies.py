@@ -1,6 +1,6 @@
 """Copies a tensor to or from the device. A copy is safe if nothing writes through it or its source afterwards.
 
-A rule that has a choice asks `can_copy` first. Where that is not yes, it can copy the other operand.
+A rule that has a choice asks `sharing.can_copy` first. Where that is not yes, it can copy the other operand.
 """
 
 from __future__ import annotations
@@ -8,12 +8,14 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import dataflow, effects, placement, sharing
-from portnb.facts.answer import Answer, every, no, yes
+from portnb.facts import dataflow, effects, optional, placement, sharing
+from portnb.facts.answer import yes
 from portnb.facts.evidence import MISSING
 from portnb.fixes.editor import Editor
 from portnb.live import objects
 from portnb.source import flow, tree
+
+_ALONE = (ast.Assign, ast.Call, ast.keyword, ast.Tuple, ast.List)  # where a conditional needs no brackets
 
 
 def to_device(edit: Editor, node: ast.expr, device: str = "", value: Any = MISSING) -> bool:
@@ -22,7 +24,7 @@ def to_device(edit: Editor, node: ast.expr, device: str = "", value: Any = MISSI
     `device` is code, by default for the XLA device. `value` is the live value, if the evidence lacks it.
     """
     written = _write(edit, node, f".to({device or edit.device(node)})", value)
-    edit.require(can_copy(edit, node) if written else yes())
+    edit.require(sharing.can_copy(edit.evidence, node) if written else yes())
     return written
 
 
@@ -35,23 +37,20 @@ def to_host(edit: Editor, node: ast.expr, detach: bool = False, any_type: bool =
     any_type = any_type or (detach and _may_be_anything(edit, node))
     if any_type or not _write(edit, node, ".detach()" * tracked + ".cpu()"):
         edit.wrap(node, f"{edit.recipe('placement.to_cpu', node)}(", ")")
-        edit.require(sharing.can_copy(edit.evidence, node))
-    else:
-        edit.require(can_copy(edit, node))
+    edit.require(sharing.can_copy(edit.evidence, node))
 
 
 def rebind(edit: Editor, names: list[ast.Name], above: ast.stmt) -> None:
     """Write `x, y = x.to(device), y.to(device)`. Each name is the variable's first use from there on."""
     moved, device = [], edit.device(above)
     for name in names:
-        opening, closing = each_tensor(edit, name, edit.evidence.value(name), f".to({device})") or ("", "")
+        opening, closing = each_tensor(edit, name, edit.evidence.value(name), f".to({device})", above) or (
+            "",
+            "",
+        )
         moved.append(opening + name.id + closing)
         edit.require(sharing.can_rebind(edit.evidence, name))
     edit.before(above, f"{', '.join(name.id for name in names)} = {', '.join(moved)}")
-
-
-def can_copy(edit: Editor, node: ast.expr) -> Answer:
-    return every([_suits_every_caller(edit, node), sharing.can_copy(edit.evidence, node)])
 
 
 def _write(edit: Editor, node: ast.expr, suffix: str, value: Any = MISSING) -> bool:
@@ -61,11 +60,23 @@ def _write(edit: Editor, node: ast.expr, suffix: str, value: Any = MISSING) -> b
     return wrapping is not None
 
 
-def each_tensor(edit: Editor, node: ast.expr, value: Any, suffix: str) -> tuple[str, str] | None:
+def each_tensor(
+    edit: Editor, node: ast.expr, value: Any, suffix: str, above: ast.stmt | None = None
+) -> tuple[str, str] | None:
     """What to write before and after an expression to apply `.cpu()` or the like to each of its tensors."""
     opening, closing = ("", "") if tree.is_atom(node) else ("(", ")")
     if type(value) not in (list, tuple) and not isinstance(value, dict):
-        return (opening, closing + suffix) if value is MISSING or hasattr(value, "to") else None
+        if value is not MISSING and not hasattr(value, "to"):
+            return None
+        if is_variable(node) and optional.may_be_no_tensor(edit.evidence, node, above):
+            text, is_alone = (
+                tree.text(node),
+                above or isinstance(tree.parent(node), _ALONE) and not tree.call_of(node),
+            )
+            return "(" * (not is_alone), f'{suffix} if hasattr({text}, "to") else {text}' + ")" * (
+                not is_alone
+            )
+        return opening, closing + suffix
     if not all(hasattr(part, "to") for part in (value.values() if isinstance(value, dict) else value)):
         return None
     name = edit.fresh("part", node)
@@ -73,6 +84,12 @@ def each_tensor(edit: Editor, node: ast.expr, value: Any, suffix: str) -> tuple[
         return f"{{key: {name}{suffix} for key, {name} in {opening}", f"{closing}.items()}}"
     start, end = ("[", "]") if type(value) is list else ("tuple(", ")")
     return f"{start}{name}{suffix} for {name} in {opening}", closing + end
+
+
+def is_variable(node: ast.expr) -> bool:
+    """Whether it is a name, or an attribute or item of one, which can be written twice."""
+    kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.expr_context
+    return all(isinstance(part, kinds) for part in ast.walk(node))
 
 
 def _parameter(edit: Editor, node: ast.expr) -> ast.arg | None:
@@ -94,15 +111,3 @@ def _may_be_anything(edit: Editor, node: ast.expr) -> bool:
     parameters = filter(None, (_parameter(edit, part) for part in operands))
     given = (argument for parameter in parameters for argument in flow.passed(evidence.program, parameter))
     return any(value.kind == "array" for argument in given for value in effects.values_of(evidence, argument))
-
-
-def _suits_every_caller(edit: Editor, node: ast.expr) -> Answer:
-    if not (parameter := _parameter(edit, node)):
-        return yes()
-    evidence = placement.of_every_cell(edit.evidence)
-    for given in flow.passed(evidence.program, parameter):
-        kinds = {value.kind for value in effects.values_of(evidence, given)}
-        # A function tests for None before it uses that.
-        if kinds <= {"constant", "array"} and tree.constant(given, MISSING) is not None:
-            return no(f"another call gives `{parameter.arg}` `{tree.brief(given, 30)}`, which is no tensor")
-    return yes()

@@ -112,19 +112,20 @@ def passed(program: Program, parameter: ast.arg) -> list[ast.expr]:
     function = tree.enclosing(parameter, (*tree.FUNCTIONS, ast.Lambda))
     if not isinstance(function, tree.FUNCTIONS):
         return []
-    signature = function.args
-    positional = signature.posonlyargs + signature.args
-    defaults = dict(zip(positional[::-1], signature.defaults[::-1], strict=False))
-    defaults |= {
-        name: value for name, value in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if value
-    }
+    positional = function.args.posonlyargs + function.args.args
     static = any(program.qualified(decorator) == "staticmethod" for decorator in function.decorator_list)
     if isinstance(tree.parent(function), ast.ClassDef) and not static:
         positional = positional[1:]
     index = positional.index(parameter) if parameter in positional else None
     given = [tree.argument(call, index, parameter.arg) for call in callers(program, function)]
-    default = [defaults[parameter]] if parameter in defaults and not (given and all(given)) else []
-    return [value for value in given if value is not None] + default
+    return list(filter(None, [*given, None if given and all(given) else default_of(parameter)]))
+
+
+def default_of(parameter: ast.arg) -> ast.expr | None:
+    signature = tree.parent(parameter)
+    assert isinstance(signature, ast.arguments)
+    positional = zip((signature.posonlyargs + signature.args)[::-1], signature.defaults[::-1], strict=False)
+    return dict([*positional, *zip(signature.kwonlyargs, signature.kw_defaults, strict=True)]).get(parameter)
 
 
 @_per_program

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from portnb.facts import effects, placement
+from portnb.facts import effects, optional, placement
 from portnb.fixes.device_variable import DeviceEditor
-from portnb.live import objects
+from portnb.live import moves, objects
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence
 from portnb.rules.devices import _lineage
@@ -36,7 +36,26 @@ def _converts_a_module(evidence: Evidence, call: ast.Call) -> bool:
     return any(value.kind == "module" for value in effects.values_of(evidence, tree.receiver(call)))
 
 
-def register(edit: Editor, target: ast.Attribute, source: ast.expr) -> None:
+def can_register(evidence: Evidence, module: Any, source: ast.expr) -> bool:
+    """torch refuses a buffer before `Module.__init__`, under a name of the class, and of anything but a tensor."""
+    target, statement, program = moves.target_of(source), tree.statement_of(source), evidence.program
+    if not isinstance(target, ast.Attribute) or len(getattr(statement, "targets", ())) > 1:
+        return False
+    family = {kind.__name__ for kind in (*type(module).__mro__, *type(module).__subclasses__())}
+    others = (tree.enclosing(n, ast.ClassDef) for n in program.stores(target.attr) if n is not target)
+    starts = (call for call in program.methods("__init__") if tree.scope_of(call) is tree.scope_of(source))
+    return not (
+        hasattr(type(module), target.attr)
+        or any(owner and owner.name in family for owner in others)
+        or any(program.order(call) > program.order(source) for call in starts)
+        or optional.may_be_no_tensor(evidence, source)
+        or users(evidence)
+    )
+
+
+def register(edit: Editor, source: ast.expr) -> None:
+    target = moves.target_of(source)
+    assert isinstance(target, ast.Attribute)
     start, end = tree.span(tree.statement_of(source))
     opening = f'{tree.text(target.value)}.register_buffer("{target.attr}", '
     edit.splice(source, start, tree.span(source)[0], opening + "(" * _lineage.brackets(source))

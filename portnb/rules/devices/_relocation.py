@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from portnb.facts import history, parted, placement, sharing, training
+from portnb.facts import history, makers, optional, parted, placement, sharing, training
 from portnb.fixes import copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
@@ -43,7 +43,7 @@ class Relocation:
         if self.where_made(node, value):
             return
         base = _lineage.base(node)  # a part that is written to, as in `counts[row].add_(1)`
-        is_written = base is not node and not copies.can_copy(self.edit, node).is_yes
+        is_written = base is not node and not sharing.can_copy(self.evidence, node).is_yes
         if not (is_written and self.where_made(base, self.evidence.value(base))):
             self.where_used(node, value)
 
@@ -61,7 +61,7 @@ class Relocation:
 
     def make_learnable(self, node: ast.expr, value: Any) -> bool:
         """For a leaf, which may be found when no frame that uses it is running any more."""
-        sources = self.program.values(node)
+        sources = makers.of(self.evidence, node)
         target = moves.target_of(sources[0]) if len(sources) == 1 else None
         if target and isinstance(node, ast.Name) and self._moves_late(node, target, value):
             return True
@@ -158,7 +158,10 @@ class Relocation:
             return False
         if objects.is_module(value) and self._shares_layers_that_move_later(source, value):
             return False
-        return _learns(value) or sharing.can_copy(self.evidence, source).is_yes
+        if _learns(value):
+            return True
+        suits_every_run = copies.is_variable(source) or not optional.may_be_no_tensor(self.evidence, source)
+        return suits_every_run and sharing.can_copy(self.evidence, source).is_yes
 
     def _was_used(self, source: ast.expr, value: Any) -> bool:
         """Whether finished code has had a plain tensor on the CPU, and may fail with one on the device."""
@@ -284,7 +287,7 @@ class Relocation:
         return True
 
     def _attribute(self, node: ast.Attribute, value: Any) -> bool:
-        owner, sources = self.evidence.value(node.value), self.program.values(node)
+        owner, sources = self.evidence.value(node.value), makers.of(self.evidence, node)
         first = [
             s for s in sources if (function := tree.function_of(s)) and function.name == "__init__"
         ] or sources
@@ -298,21 +301,17 @@ class Relocation:
         ):
             return False
         follows_module = objects.is_module(owner) and self._is_on_device(owner)
+        stores = (*self.program.stores(node.attr), source)
+        if follows_module and not all(map(_lineage.is_in_init, stores)):
+            return False  # a state that is assigned again and again is moved where it is used
         is_constant = objects.is_tensor(value) and not value.requires_grad and len(sources) == 1
-        if follows_module and is_constant and not _buffers.users(self.evidence):
-            if not (isinstance(target, ast.Attribute) and _lineage.is_in_init(source)):
-                return False
-            _buffers.register(self.edit, target, source)
+        if follows_module and is_constant and _buffers.can_register(self.evidence, owner, source):
+            _buffers.register(self.edit, source)
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(partial(_buffers.register_live, type(owner), node.attr, owner, self.evidence))
             return True
-        stores = [
-            n
-            for n in self.program.nodes(ast.Attribute)
-            if n.attr == node.attr and isinstance(n.ctx, ast.Store)
-        ]
-        if follows_module and not all(map(_lineage.is_in_init, stores)):
-            return False  # a state that is assigned again and again is moved where it is used
+        if makers.is_overwritten(self.evidence, source, sources):
+            return False
         if self._was_used(source, value) or not self._make_on_device(source, value):
             return False
         self._move_live(node, source)
@@ -326,14 +325,16 @@ class Relocation:
     def _returned(self, function: tree.Function) -> bool:
         """A function such as `init_hidden`, which makes its tensors from nothing."""
         calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)]
-        makers = [c for c in calls if _EXACT.fullmatch(n := self.program.called(c)) or _RANDOM.fullmatch(n)]
+        factories = [
+            c for c in calls if _EXACT.fullmatch(n := self.program.called(c)) or _RANDOM.fullmatch(n)
+        ]
         returned = [n.value for n in tree.walk(function) if isinstance(n, ast.Return) and n.value]
         parts = [p for value in returned for p in getattr(self.program.value(value), "elts", [value])]
         made = [self._unwrapped(self.program.value(part)) for part in parts]
         callers = flow.callers(self.program, function)
         if (
             not made
-            or any(m not in makers or self._names_device(m) for m in made)
+            or any(m not in factories or self._names_device(m) for m in made)
             or any(map(_lineage.is_in_init, callers))
             or (history.has_run(self.evidence, function) and not self.edit.followed(made[0]))
         ):

@@ -19,7 +19,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import dataflow, effects, placement
+from portnb.facts import dataflow, effects, placement, sharing
 from portnb.facts.answer import no
 from portnb.facts.values import memory_of
 from portnb.fixes import copies
@@ -159,7 +159,7 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     if not places and not tensor.requires_grad and (loop := _constant_in_loop(evidence, node)):
         return evidence.finding(node, _TITLE, cause, _before_loop(evidence, node, loop, tensor, dense))
     where = program.values(node)[0] if places else node
-    edit.require(copies.can_copy(edit, where))
+    edit.require(sharing.can_copy(edit.evidence, where))
     summary = _convert(edit, where, dense, f".to({edit.device(where)})")
     live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
     return evidence.finding(node, _TITLE, cause, edit.fix(summary, live=live))
