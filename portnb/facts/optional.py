@@ -24,12 +24,16 @@ def may_be_no_tensor(evidence: Evidence, node: ast.expr, above: ast.stmt | None 
         return True
     if target and _tests_for_none(target) and _kinds(Evidence(program), node) != {"tensor"}:
         return True
-    start = tree.span(above or node)[0]
+    start, tests = tree.span(above or node)[0], _tests_for_none(node)
     is_guarded = any(
         tree.span(test)[0] < start or (not above and tree.contains(tree.parent(test) or test, node))
-        for test in _tests_for_none(node)
+        for test in tests
     )
-    return bool(nones) and not is_guarded and bool(above or not isinstance(tree.parent(node), ast.BinOp))
+    return (
+        bool(nones or (above and tests))
+        and not is_guarded
+        and bool(above or not isinstance(tree.parent(node), ast.BinOp))
+    )
 
 
 def _kinds(evidence: Evidence, node: ast.expr) -> set[str]:

@@ -259,7 +259,7 @@ class _Tracer(Interpreter):
             return found
         copy = Value("array" if all(v.kind == "array" for v in found) else "tensor", own=frozenset([_COPY]))
         is_several = all(value.kind == "container" for value in found)
-        return [Value("container", own=frozenset([node]), parts=(copy,)) if is_several else copy]
+        return [Value("container", own=frozenset([node, _COPY]), parts=(copy,)) if is_several else copy]
 
     def _run(self, node: ast.AST, scope: Scope) -> None:
         super()._run(node, scope)

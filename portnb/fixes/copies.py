@@ -6,6 +6,7 @@ A rule that has a choice asks `sharing.can_copy` first. Where that is not yes, i
 from __future__ import annotations
 
 import ast
+from collections import OrderedDict
 from typing import Any
 
 from portnb.facts import dataflow, effects, optional, placement, sharing
@@ -15,7 +16,7 @@ from portnb.fixes.editor import Editor
 from portnb.live import objects
 from portnb.source import flow, tree
 
-_ALONE = (ast.Assign, ast.Call, ast.keyword, ast.Tuple, ast.List)  # where a conditional needs no brackets
+CONTAINERS = (list, tuple, dict, OrderedDict)  # a copy of a subclass would lose what that adds
 
 
 def to_device(edit: Editor, node: ast.expr, device: str = "", value: Any = MISSING) -> bool:
@@ -65,25 +66,38 @@ def each_tensor(
 ) -> tuple[str, str] | None:
     """What to write before and after an expression to apply `.cpu()` or the like to each of its tensors."""
     opening, closing = ("", "") if tree.is_atom(node) else ("(", ")")
-    if type(value) not in (list, tuple) and not isinstance(value, dict):
-        if value is not MISSING and not hasattr(value, "to"):
+    if type(value) not in CONTAINERS:
+        if value is not MISSING and not hasattr(type(value), "to"):
             return None
         if is_variable(node) and optional.may_be_no_tensor(edit.evidence, node, above):
-            text, is_alone = (
-                tree.text(node),
-                above or isinstance(tree.parent(node), _ALONE) and not tree.call_of(node),
-            )
-            return "(" * (not is_alone), f'{suffix} if hasattr({text}, "to") else {text}' + ")" * (
-                not is_alone
-            )
+            start, end = ("", "") if above else _brackets(node)
+            return start, f"{suffix} {_or_else(node)}{end}"
         return opening, closing + suffix
-    if not all(hasattr(part, "to") for part in (value.values() if isinstance(value, dict) else value)):
+    if not all(hasattr(type(part), "to") for part in (value.values() if isinstance(value, dict) else value)):
         return None
     name = edit.fresh("part", node)
     if isinstance(value, dict):
         return f"{{key: {name}{suffix} for key, {name} in {opening}", f"{closing}.items()}}"
     start, end = ("[", "]") if type(value) is list else ("tuple(", ")")
     return f"{start}{name}{suffix} for {name} in {opening}", closing + end
+
+
+def make_conditional(edit: Editor, move: ast.Call, value: Any) -> None:
+    """Have `x.to(device)` take what has no `.to` as well. The tensors in a list, tuple or dict move."""
+    node, (start, end) = tree.receiver(move), _brackets(move)
+    suffix = tree.text(move).removeprefix(tree.text(node))
+    around = each_tensor(edit, node, value, suffix) if type(value) in CONTAINERS else None
+    edit.wrap(move, start, f" {_or_else(node, *around or ())}{end}")
+
+
+def _or_else(node: ast.expr, opening: str = "", closing: str = "") -> str:
+    return f'if hasattr({tree.text(node)}, "to") else {opening}{tree.text(node)}{closing}'
+
+
+def _brackets(node: ast.expr) -> tuple[str, str]:
+    """Those that a conditional expression needs in its place."""
+    takers = ast.Assign, ast.Call, ast.keyword, ast.Tuple, ast.List
+    return ("", "") if isinstance(tree.parent(node), takers) and not tree.call_of(node) else ("(", ")")
 
 
 def is_variable(node: ast.expr) -> bool:

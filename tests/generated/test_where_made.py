@@ -8,7 +8,12 @@ from generated.test_moves_of_models import cells
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 IMPORTS = "import types, typing\nfrom dataclasses import dataclass, field\nones = torch.ones(2)\n"
-TRAIN = "\nBUILD\nfor x, y in batches:\n    out = model(x)\n    opt.zero_grad(); F.mse_loss({}, y).backward(); opt.step()"
+TRAIN = """
+BUILD
+for x, y in batches:
+    out = model(x)
+    opt.zero_grad(); F.mse_loss({}, y).backward(); opt.step()
+"""
 OWNERS = {
     "a field's factory": "@dataclass\nclass S:\n    w: object = field(default_factory=lambda: torch.ones(2))\ns = S()",
     "a field's default": "@dataclass\nclass S:\n    w: object = field(default=torch.ones(2))\ns = S()",
@@ -65,10 +70,33 @@ LAYERS = {
         f"class T(S):\n    def __init__(self): {START}; self.w = w = 0.5\nmodel = nn.Sequential(model, S(), T())",
     ),
 }
+NET = """
+class Batch(dict):
+    __getattr__ = dict.__getitem__
+class Net(nn.Linear):
+    def forward(self, b, w=None):
+        out = super().forward(b["x"])
+        {}
+model = Net(3, 2)
+data = [({}, y, w) for (x, y), w in zip(batches, [ones, {}, ones])]
+BUILD
+for epoch in range(2):
+    for b, y, w in data:
+        opt.zero_grad(); loss = F.mse_loss(model(b, w), y); (loss * len(b)).backward(); opt.step()
+del data, b
+"""
+BATCHES = {
+    "None in a later batch": (f"return {MIX}", "{'x': x}", "None"),
+    "a number in a later batch": ("return torch.lerp(out, out * 2, w)", "{'x': x}", "0.5"),
+    "a text in a later batch": ("return out", "{'x': x, 'id': 'a' if w is None else x}", "None"),
+    "a subclass of dict": ("return out + b.x[:, :2]", "Batch(x=x)", "ones"),
+    "an entry that the model takes out": ("return out + b.pop('n', 0)", "{'x': x, 'n': y * 2}", "ones"),
+    "an entry that the model puts in": ("b['seen'] = True; return out", "{'x': x}", "ones"),
+}
 
 
-def ported(setup, guess):
-    verdict = judge(cells(IMPORTS + setup + TRAIN.format(guess)))
+def ported(setup, guess=""):
+    verdict = judge(cells(IMPORTS + setup + (guess and TRAIN.format(guess))))
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
     return verdict.runs["ported"].sources[-1]
 
@@ -92,3 +120,21 @@ def test_a_tensor_that_cannot_be_a_buffer(name):
 def test_a_value_that_the_code_has_tested_gets_a_plain_move():
     source = ported(f"def mix(out, w=None): return {MIX}", "mix(out, ones) + mix(out)")
     assert "torch.lerp(out, w.to(out.device), 0.3)" in source
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_that_a_plain_copy_does_not_suit(name):
+    ported(NET.format(*BATCHES[name]))
+
+
+def test_what_only_holds_a_model_is_not_moved():
+    ported("""
+a = types.SimpleNamespace(net=model)
+opt = torch.optim.SGD(a.net.parameters(), lr=0.1)
+for x, y in batches: opt.zero_grad(); F.mse_loss(a.net(x), y).backward(); opt.step()
+""")
+
+
+def test_a_move_that_the_user_wrote_keeps_its_error(nb):
+    result = nb.port("import torch_xla\nw = None\nw.to(torch_xla.device())", fails=True)
+    assert result.error.startswith("AttributeError") and not result.report["findings"]

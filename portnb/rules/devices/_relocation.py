@@ -256,6 +256,10 @@ class Relocation:
         known = site.variables.get(parameter.arg) if passed is MISSING else passed
         if given is None or "cpu" not in objects.devices_of(known) or objects.is_optimizer(known):
             return False
+        if isinstance(known, (dict, list)) and not hasattr(type(known), "to"):
+            is_copied = copies.each_tensor(self.edit, given, known, "")
+            if not (is_copied and sharing.can_copy(self.evidence, given).is_yes):
+                return False  # the method takes each tensor to the device itself
         if given not in self._followed:
             self._followed.add(given)
             self.move(given, known)

@@ -224,5 +224,7 @@ def _can_move(evidence: Evidence, model: ast.expr) -> bool:
         return False
     if value is not MISSING:
         return objects.is_module(value)
-    classes = flow.classes_of(program, model)
-    return all(owner.bases for owner in classes)  # a class of the user's own may have no `.to`
+    if not tree.method_call_on(model) and not any(tree.same(c.func, model) for c in program.nodes(ast.Call)):
+        # What only holds a model, as a pipeline does, may have no `.to`.
+        return any(value.kind == "module" for value in effects.values_of(evidence, model))
+    return all(owner.bases for owner in flow.classes_of(program, model))  # nor may a class of the user's own

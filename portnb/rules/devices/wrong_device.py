@@ -27,14 +27,14 @@ from dataclasses import replace
 from typing import Any
 
 from portnb.facts import effects, library, placement
-from portnb.fixes import copies
+from portnb.fixes import added, copies
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import autograd_trail, moves, objects
 from portnb.model import Fix
 from portnb.rules import MISSING, Editor, Evidence, Findings, on_error, on_reach, on_source
 from portnb.rules.devices import _buffers, _strays
 from portnb.rules.devices._relocation import Relocation
-from portnb.source import flow, tree
+from portnb.source import flow, pasting, tree
 from portnb.source.program import Program
 from portnb.targets import xla
 
@@ -81,6 +81,25 @@ def mixed_operands(evidence: Evidence) -> Findings:
     verb = "is" if len(strays) == 1 else "are"
     cause = f"{names} {verb} on the CPU, and `{tree.brief(placed[0].node, 40)}` is on XLA."
     yield evidence.finding(failed, _TITLE, cause, fix)
+
+
+@on_error(r"object has no attribute '(to|cpu)'")
+def moved_what_is_no_tensor(evidence: Evidence) -> Findings:
+    """A fix saw a tensor there, and a later batch or call has brought something else."""
+    move, cell = tree.call_of(evidence.site.node), tree.cell_of(evidence.site.node)
+    if not (
+        move and tree.method_name(move) in ("to", "cpu") and copies.is_variable(node := tree.receiver(move))
+    ):
+        return
+    if (
+        cell.written_for(tree.span(move.func)[1] - 1) is not None
+        and added.is_added_move(evidence.program, move)
+        and not pasting.is_pasted(move)
+    ):
+        edit = Editor(evidence)
+        copies.make_conditional(edit, move, evidence.value(node))
+        cause = f"An earlier fix moves `{tree.brief(node, 40)}`, which is not always a tensor."
+        yield evidence.finding(move, "A move meets what is no tensor", cause, edit.fix("Move only tensors."))
 
 
 @on_source(phase="placement")
