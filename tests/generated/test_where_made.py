@@ -70,6 +70,16 @@ LAYERS = {
         f"class T(S):\n    def __init__(self): {START}; self.w = w = 0.5\nmodel = nn.Sequential(model, S(), T())",
     ),
 }
+MAKERS = {
+    "instances": "class make:\n    def __init__(self): self.t = torch.eye(2)\n"
+    "    def __call__(self, v): return v @ self.t",
+    "instances with a layer": "class make:\n    def __init__(self): self.net = nn.Linear(2, 2)\n"
+    "    def __call__(self, v): return self.net(v)",
+    "instances that learn": "class make:\n    def __init__(self): self.w = torch.ones(2, requires_grad=True)\n"
+    "    def __call__(self, v): return self.w * v",
+    "closures": "def make():\n    t = torch.eye(2)\n    def mix(v): return v @ t\n    return mix",
+    "lambdas": "def make():\n    t = torch.eye(2)\n    return lambda v: v @ t",
+}
 NET = """
 class Batch(dict):
     __getattr__ = dict.__getitem__
@@ -138,3 +148,9 @@ for x, y in batches: opt.zero_grad(); F.mse_loss(a.net(x), y).backward(); opt.st
 def test_a_move_that_the_user_wrote_keeps_its_error(nb):
     result = nb.port("import torch_xla\nw = None\nw.to(torch_xla.device())", fails=True)
     assert result.error.startswith("AttributeError") and not result.report["findings"]
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_line_that_has_made_another_tensor_too(name):
+    last = "print('log:', other(torch.ones(2)).detach().numpy().tolist())"
+    ported(f"{MAKERS[name]}\nfirst, other = make(), make(){TRAIN.format('first(out)')}{last}")

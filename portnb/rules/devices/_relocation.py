@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from portnb.facts import history, makers, optional, parted, placement, sharing, training
-from portnb.fixes import copies, module_move
+from portnb.fixes import catch_up, copies, module_move
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
@@ -68,14 +68,9 @@ class Relocation:
         if len(sources) != 1 or self._names_device(sources[0]) or not self._make_on_device(sources[0], value):
             return False
         holders = [self.evidence.variable(node)] if self.evidence.value(node) is value else []
-        if isinstance(node, ast.Attribute):
-            layers = (
-                m for model in objects.modules(self.evidence.variables).values() for m in model.modules()
-            )
-            holders += [
-                moves.Variable.attribute(m, node.attr) for m in layers if vars(m).get(node.attr) is value
-            ]
-        for holder in filter(None, holders[:1]):
+        if isinstance(node, ast.Attribute):  # of every instance
+            holders = [*catch_up.variables(self.evidence, target or node)] or holders
+        for holder in filter(None, holders):
             self._lives.append(partial(holder.move, xla.device()))
         return True
 
@@ -116,6 +111,12 @@ class Relocation:
         if len(made) != 1 or self._has_host_use(node):
             return False
         binding, source = made[0]
+        if (
+            tree.function_of(binding)
+            and tree.scope_of(binding) is not tree.scope_of(node)
+            and not _learns(value)
+        ):
+            return False  # that line has made the variable of other closures too
         elsewhere = any(scopes.assigned(other) is None for other in bindings) and not objects.is_module(value)
         if elsewhere and not scopes.is_certain(binding, node):
             return False  # where that branch is not taken, it comes from elsewhere
@@ -314,11 +315,16 @@ class Relocation:
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(partial(_buffers.register_live, type(owner), node.attr, owner, self.evidence))
             return True
-        if makers.is_overwritten(self.evidence, source, sources):
+        # The same line has made the attribute of every instance.
+        others = [v for v in catch_up.variables(self.evidence, target or node) if v.read() is not value]
+        if makers.is_overwritten(self.evidence, source, sources) or (others and not _learns(value)):
             return False
         if self._was_used(source, value) or not self._make_on_device(source, value):
             return False
         self._move_live(node, source)
+        for other in others:
+            parted.note(self.evidence, other.read())
+            self._lives.append(partial(other.move, xla.device()))
         return True
 
     def _is_on_device(self, module: Any) -> bool:

@@ -15,6 +15,9 @@ earlier code has used on the CPU. A model or a leaf that has worked there moves 
 that learns stays a leaf under its optimizer. Where the user put a value on the CPU with `.cpu()`, or the code
 writes to it in place, the other operand comes to it.
 
+What may be `None` or a number in another call moves as `w.to(device) if hasattr(w, "to") else w`. A dict or list
+that the model changes is not copied: its tensors move inside the model.
+
 The fix is safe if nothing writes to a copy or to its source and then reads the other. Otherwise it is offered.
 """
 
