@@ -6,7 +6,7 @@ import ast
 
 from portnb.facts import effects, placement
 from portnb.facts.evidence import MISSING, Evidence
-from portnb.live import moves
+from portnb.live import moves, objects
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
@@ -21,6 +21,8 @@ def may_be_no_tensor(evidence: Evidence, node: ast.expr, above: ast.stmt | None 
     origins = [*flow.origins(program, node), *_defaults(program, node)]
     nones = [origin for origin in origins if tree.constant(origin, MISSING) is None]
     if any(_kinds(whole, origin) <= {"constant", "array"} for origin in origins if origin not in nones):
+        return True
+    if any(_is_mixed(evidence, part) for origin in origins for part in _collections(program, origin)):
         return True
     if target and _tests_for_none(target) and _kinds(Evidence(program), node) != {"tensor"}:
         return True
@@ -38,6 +40,28 @@ def may_be_no_tensor(evidence: Evidence, node: ast.expr, above: ast.stmt | None 
 
 def _kinds(evidence: Evidence, node: ast.expr) -> set[str]:
     return {value.kind for value in effects.values_of(evidence, node)} or {"unknown"}
+
+
+def _collections(program: Program, node: ast.expr) -> list[ast.AST]:
+    """What a loop's variable, or an item that is looked up by a variable, may be taken from."""
+    if isinstance(node, ast.Subscript):
+        return [] if isinstance(node.slice, ast.Constant) else [node.value]
+    bindings = program.bindings(node.id, node) if isinstance(node, ast.Name) else []
+    loops = (tree.enclosing(binding, (ast.stmt, ast.comprehension)) for binding in bindings)
+    return [
+        part
+        for loop in loops
+        if isinstance(loop, (ast.For, ast.comprehension))
+        for part in ast.walk(loop.iter)
+    ]
+
+
+def _is_mixed(evidence: Evidence, node: ast.AST) -> bool:
+    """Whether a list, tuple or dict holds tensors, and other things beside them."""
+    if type(live := evidence.value(node)) in (list, tuple, dict):
+        return len(set(map(objects.is_tensor, live.values() if type(live) is dict else live))) > 1
+    items = node.elts if isinstance(node, (ast.List, ast.Tuple)) else []
+    return len({_kinds(evidence, item) == {"tensor"} for item in items}) > 1
 
 
 def _defaults(program: Program, node: ast.expr) -> list[ast.expr]:

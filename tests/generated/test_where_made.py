@@ -80,6 +80,11 @@ MAKERS = {
     "closures": "def make():\n    t = torch.eye(2)\n    def mix(v): return v @ t\n    return mix",
     "lambdas": "def make():\n    t = torch.eye(2)\n    return lambda v: v @ t",
 }
+LAST_LOOPS = {
+    "a list in the loop's header": "for w in [0.5, torch.ones(2)]: print('log:', torch.lerp(out, y, w).sum().item())",
+    "a dict's items": "d = dict(a=3.0, b=out.detach())\nfor k, v in d.items(): print('log:', np.abs(v).sum().item())",
+    "a dict's keys": "d = dict(a=np.ones(2), b=out.detach())\nfor k in d: print('log:', np.abs(d[k]).sum().item())",
+}
 NET = """
 class Batch(dict):
     __getattr__ = dict.__getitem__
@@ -154,3 +159,8 @@ def test_a_move_that_the_user_wrote_keeps_its_error(nb):
 def test_a_line_that_has_made_another_tensor_too(name):
     last = "print('log:', other(torch.ones(2)).detach().numpy().tolist())"
     ported(f"{MAKERS[name]}\nfirst, other = make(), make(){TRAIN.format('first(out)')}{last}")
+
+
+@pytest.mark.parametrize("name", LAST_LOOPS)
+def test_a_loop_that_has_already_had_a_number(name):
+    ported(TRAIN.format("out") + LAST_LOOPS[name])
