@@ -18,8 +18,11 @@ def of(evidence: Evidence, node: ast.expr) -> list[ast.expr]:
     sources = evidence.program.values(node)
     if not isinstance(node, ast.Attribute) or (owner := evidence.value(node.value)) is MISSING:
         return sources
-    if not objects.is_module(owner) and evidence.program.mentions(_SETS_BY_NAME):
-        return []
+    value = evidence.value(node)
+    learns = any(tensor.requires_grad for tensor in objects.tensors_in(value))
+    is_plain = not (learns or objects.is_module(owner) or objects.is_module(value))
+    if is_plain and evidence.program.mentions(_SETS_BY_NAME):
+        return []  # it can move where it is used, which a model cannot
     return [source for source in sources if _reaches(evidence, source, owner, node)]
 
 

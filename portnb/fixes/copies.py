@@ -45,11 +45,8 @@ def rebind(edit: Editor, names: list[ast.Name], above: ast.stmt) -> None:
     """Write `x, y = x.to(device), y.to(device)`. Each name is the variable's first use from there on."""
     moved, device = [], edit.device(above)
     for name in names:
-        opening, closing = each_tensor(edit, name, edit.evidence.value(name), f".to({device})", above) or (
-            "",
-            "",
-        )
-        moved.append(opening + name.id + closing)
+        around = each_tensor(edit, name, edit.evidence.value(name), f".to({device})", above)
+        moved.append(name.id.join(around or ("", "")))
         edit.require(sharing.can_rebind(edit.evidence, name))
     edit.before(above, f"{', '.join(name.id for name in names)} = {', '.join(moved)}")
 

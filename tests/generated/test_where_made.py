@@ -77,6 +77,10 @@ MAKERS = {
     "    def __call__(self, v): return self.net(v)",
     "instances that learn": "class make:\n    def __init__(self): self.w = torch.ones(2, requires_grad=True)\n"
     "    def __call__(self, v): return self.w * v",
+    "instances that are given one tensor": "eye = torch.eye(2)\nclass make:\n    def __init__(self): self.t = eye\n"
+    "    def __call__(self, v): return v @ self.t",
+    "instances with a layer, beside a look at attributes": "vars(types)\nclass make:\n"
+    "    def __init__(self): self.net = nn.Linear(2, 2)\n    def __call__(self, v): return self.net(v)",
     "closures": "def make():\n    t = torch.eye(2)\n    def mix(v): return v @ t\n    return mix",
     "lambdas": "def make():\n    t = torch.eye(2)\n    return lambda v: v @ t",
 }

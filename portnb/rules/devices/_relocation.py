@@ -128,7 +128,7 @@ class Relocation:
             return False
         if not (self._can_start_on_device(source, value) and self._make_on_device(source, value)):
             return False
-        self._move_live(node, source)
+        self._move_live(source, self.evidence.variable(node))
         return True
 
     def _moves_late(self, node: ast.expr, binding: ast.AST, value: Any) -> bool:
@@ -288,7 +288,7 @@ class Relocation:
             return False
         copies.rebind(self.edit, [use], first)
         self.done.append(f"move `{node.id}` once, as `{function.name}` starts")
-        self._move_live(node)
+        self._move_live(None, self.evidence.variable(node))
         return True
 
     def _attribute(self, node: ast.Attribute, value: Any) -> bool:
@@ -315,16 +315,16 @@ class Relocation:
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(partial(_buffers.register_live, type(owner), node.attr, owner, self.evidence))
             return True
-        # The same line has made the attribute of every instance.
-        others = [v for v in catch_up.variables(self.evidence, target or node) if v.read() is not value]
-        if makers.is_overwritten(self.evidence, source, sources) or (others and not _learns(value)):
+        holders = catch_up.variables(
+            self.evidence, target or node
+        )  # one line has made that of every instance
+        has_others = any(holder.read() is not value for holder in holders)
+        if makers.is_overwritten(self.evidence, source, sources) or (has_others and not _learns(value)):
             return False
         if self._was_used(source, value) or not self._make_on_device(source, value):
             return False
-        self._move_live(node, source)
-        for other in others:
-            parted.note(self.evidence, other.read())
-            self._lives.append(partial(other.move, xla.device()))
+        is_listed = any(holder.read() is value for holder in holders)
+        self._move_live(source, None if is_listed else self.evidence.variable(node), *holders)
         return True
 
     def _is_on_device(self, module: Any) -> bool:
@@ -397,11 +397,11 @@ class Relocation:
         parted.note(self.evidence, value)
         self._lives.append(partial(moves.in_place, value, "xla"))
 
-    def _move_live(self, node: ast.expr, source: ast.expr | None = None) -> None:
+    def _move_live(self, source: ast.expr | None, *variables: moves.Variable | None) -> None:
         """What has taken the value since `source` made it follows, as it will when the edited code runs."""
-        if variable := self.evidence.variable(node):
+        copy = source is None or not sharing.is_temporary(self.evidence, source)
+        for variable in filter(None, variables):
             parted.note(self.evidence, variable.read())
-            copy = source is None or not sharing.is_temporary(self.evidence, source)
             self._lives.append(partial(variable.move, xla.device(), copy=copy))
 
     def _names_device(self, source: ast.expr) -> bool:

@@ -89,19 +89,14 @@ def mixed_operands(evidence: Evidence) -> Findings:
 @on_error(r"object has no attribute '(to|cpu)'")
 def moved_what_is_no_tensor(evidence: Evidence) -> Findings:
     """A fix saw a tensor there, and a later batch or call has brought something else."""
-    move, cell = tree.call_of(evidence.site.node), tree.cell_of(evidence.site.node)
-    if not (
-        move and tree.method_name(move) in ("to", "cpu") and copies.is_variable(node := tree.receiver(move))
-    ):
+    move = tree.call_of(evidence.site.node)
+    if not move or tree.method_name(move) not in ("to", "cpu") or pasting.is_pasted(move):
         return
-    if (
-        cell.written_for(tree.span(move.func)[1] - 1) is not None
-        and added.is_added_move(evidence.program, move)
-        and not pasting.is_pasted(move)
-    ):
+    is_written = tree.cell_of(move).written_for(tree.span(move.func)[1] - 1) is not None
+    if is_written and added.is_added_move(evidence.program, move) and copies.is_variable(tree.receiver(move)):
         edit = Editor(evidence)
-        copies.make_conditional(edit, move, evidence.value(node))
-        cause = f"An earlier fix moves `{tree.brief(node, 40)}`, which is not always a tensor."
+        copies.make_conditional(edit, move, evidence.value(tree.receiver(move)))
+        cause = f"An earlier fix moves `{tree.brief(tree.receiver(move), 40)}`, which is not always a tensor."
         yield evidence.finding(move, "A move meets what is no tensor", cause, edit.fix("Move only tensors."))
 
 
