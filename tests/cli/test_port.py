@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import nbformat
 import pytest
@@ -117,7 +118,10 @@ def test_a_slow_cell_is_named(save, port, monkeypatch, deaf):
 def test_a_signal_keeps_the_work_and_writes_the_report(save, tmp_path, number):
     path = save("print('<b>done')", "import time\nopen('started', 'w').close()\ntime.sleep(600)")
     command = [sys.executable, "-m", "portnb", "port", path, "-o", "out.ipynb", "--report", "report.html"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # the tests may run under `nohup`
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    ) as process:
         while not (tmp_path / "started").exists() and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(number)
