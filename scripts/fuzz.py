@@ -27,6 +27,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--show", type=int, metavar="SEED", help="print this notebook, and run nothing")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="save the runs of seeds that do not agree")
     parser.add_argument("--only", type=lambda text: tuple(text.split(",")), help="drop all other fragments")
+    parser.add_argument(
+        "--misleading", action="store_true", help="shuffle the variables' names, add comments"
+    )
     parser.add_argument("--checkout", type=Path, default=ROOT, help="the checkout of portnb to test")
     return parser.parse_args()
 
@@ -57,12 +60,17 @@ def main() -> int:
     kept = args.keep and args.keep.resolve()
     use_checkout(args.checkout)
     from generated.generator import generate
+    from generated.misleading import misleading
     from generated.runner import ACCEPTABLE, OUTCOMES, judge
 
+    def build(seed: int):
+        notebook = generate(seed, args.only)
+        return misleading(notebook, seed) if args.misleading else notebook
+
     if args.show is not None:
-        print(generate(args.show, args.only), end="")
+        print(build(args.show), end="")
         return 0
-    notebooks = [generate(seed, args.only) for seed in args.seeds]
+    notebooks = [build(seed) for seed in args.seeds]
     tally: Counter[str] = Counter()
     on_cpu = 0
     with ThreadPoolExecutor(args.jobs) as pool:

@@ -306,11 +306,12 @@ def _seen_by(does: Effects, start: Start, later: Effects) -> Effects:
     """The later effects that can reach a statement when it runs again. Statistics are left alone."""
 
     def reaches(effect: effects.Effect) -> bool:
-        if effect.kind != "store" or not tree.text(effect.node).startswith("self."):
+        own = tree.self_name(effect.node)
+        if effect.kind != "store" or not tree.text(effect.node).startswith(f"{own}."):
             return effect.kind != "statistics"
         if effect in does.all:  # judged with the repeat
             return False
-        if tree.text(effect.node) != "self" + effect.name:
+        if tree.text(effect.node) != own + effect.name:
             return known.overlap(effect.memory, does.memory("read")) is not False
         is_read = any(read.name == effect.name for read in does.of_kind("read"))
         return is_read and effect.name not in put_back_by([start], Effects((effect,)))

@@ -313,7 +313,7 @@ class Evaluator:
         classes = self.classes(owner.definition) if isinstance(owner.definition, ast.ClassDef) else []
         targets: list[ast.AST] = [b for kind in classes for b in scopes.bound_in(kind).get(node.attr, ())]
         for target in self.program.stores(node.attr):
-            inside = tree.enclosing(target, ast.ClassDef) if tree.text(target.value) == "self" else None
+            inside = tree.class_of_self(target.value)
             targets += [target] if inside is None or inside in classes else []
         found = [value for target in targets for value in self._bound(target, HERE)]
         for call in self.program.methods("register_buffer", "register_parameter", "add_module"):

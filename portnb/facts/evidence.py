@@ -135,6 +135,12 @@ class Evidence:
         models = objects.modules(self.variables).values()
         return list({id(layer): layer for model in models for layer in model.modules()}.values())
 
+    def instances(self, owner: ast.ClassDef) -> list[Any]:
+        """The live instances of a class of the user's, and of its subclasses and its earlier definitions."""
+        values = [value for _, value in objects.survey(self.variables)]
+        values += [inner for value in values if objects.is_module(value) for inner in value.modules()]
+        return list({id(v): v for v in values if objects.descends_from(type(v), owner.name)}.values())
+
     def variable(self, node: ast.AST) -> Variable | None:
         """The live place that a name, attribute or subscript stands for, for a fix's live action."""
         if isinstance(node, ast.Name):

@@ -28,7 +28,6 @@ _CONDITIONS: tuple[type[ast.expr], ...] = (
     ast.Attribute,
     ast.Subscript,
 )
-_NUMBER_ON_CPU = {".get_device()": -1, "device.index": None}
 _DEEPEST = 12
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -260,11 +259,16 @@ def _asks_for_cpu(program: Program, node: ast.expr) -> bool | None:
     if isinstance(node, ast.Attribute):
         return node.attr == "is_cpu" or None
     how, *sides = _compared(node) or (ast.Eq,)
-    asked = tree.text(program.value(sides[0])) if sides else ""
-    for ending, on_cpu in _NUMBER_ON_CPU.items():
-        if asked.endswith(ending) and tree.constant(sides[1], "") in (None, -1, 0):
+    if sides and tree.constant(sides[1], "") in (None, -1, 0):
+        asked = program.value(sides[0])
+        is_index = (
+            isinstance(asked, ast.Attribute)
+            and asked.attr == "index"
+            and (tree.text(asked.value).endswith("device") or placement.device_kinds(program, asked.value))
+        )
+        if is_index or tree.method_name(asked) == "get_device":
             with contextlib.suppress(TypeError):
-                return _COMPARISONS[how](on_cpu, tree.constant(sides[1]))
+                return _COMPARISONS[how](None if is_index else -1, tree.constant(sides[1]))
     for side, other in zip(sides, sides[::-1], strict=True):
         named = outcome(program, side, False)
         is_device = isinstance(named, _Device)

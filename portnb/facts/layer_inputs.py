@@ -78,7 +78,7 @@ def _sources(evidence: Evidence, given: ast.expr) -> list[ast.expr]:
     if isinstance(given, ast.Subscript):
         return [given.value]
     is_view = tree.method_name(given) and sharing.may_share(evidence, given, tree.receiver(given)).is_yes
-    return [tree.receiver(given)] if is_view and tree.text(tree.receiver(given)) != "self" else []
+    return [tree.receiver(given)] if is_view and not tree.is_self(tree.receiver(given)) else []
 
 
 def _models_given(program: Program, given: ast.expr) -> list[ast.Call]:

@@ -18,9 +18,7 @@ def of(evidence: Evidence, node: ast.expr) -> list[ast.expr]:
     sources = evidence.program.values(node)
     if not isinstance(node, ast.Attribute) or (owner := evidence.value(node.value)) is MISSING:
         return sources
-    value = evidence.value(node)
-    learns = any(tensor.requires_grad for tensor in objects.tensors_in(value))
-    is_plain = not (learns or objects.is_module(owner) or objects.is_module(value))
+    is_plain = not (objects.learns(evidence.value(node)) or objects.is_module(owner))
     if is_plain and evidence.program.mentions(_SETS_BY_NAME):
         return []  # it can move where it is used, which a model cannot
     return [source for source in sources if _reaches(evidence, source, owner, node)]
@@ -36,7 +34,7 @@ def is_overwritten(evidence: Evidence, source: ast.expr, sources: list[ast.expr]
 
 def _reaches(evidence: Evidence, source: ast.expr, owner: Any, node: ast.Attribute) -> bool:
     target, around = moves.target_of(source), tree.enclosing(source, ast.ClassDef)
-    if isinstance(target, ast.Attribute) and not (around and tree.text(target.value) == "self"):
+    if isinstance(target, ast.Attribute) and not tree.class_of_self(target.value):
         return any(evidence.value(target.value) is one for one in (owner, type(owner), MISSING))
     if around is None:
         return True

@@ -29,9 +29,9 @@ def is_model(evidence: Evidence, node: ast.expr) -> bool:
     known, text = program.cache["models"], tree.text(node)
     if node not in known:
         name = text.rpartition(".")[2]
-        known[node] = bool(name in ("self", "forward") or text in known or _MODEL_NAME.fullmatch(name)) or (
-            any(value.kind == "module" for value in effects.values_of(evidence, node))
-        )
+        known[node] = bool(
+            name in (tree.self_name(node), "forward") or text in known or _MODEL_NAME.fullmatch(name)
+        ) or (any(value.kind == "module" for value in effects.values_of(evidence, node)))
     return known[node]
 
 

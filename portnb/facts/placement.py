@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from portnb.facts import values
 from portnb.facts.answer import Answer, Basis, some, unknown
@@ -38,6 +39,9 @@ _PASSES_ON = (
     "next",
     "copy.deepcopy",
 )
+_PLACING_CALL = re.compile(r"(\w+_)?(cuda|gpu|mlu|npu|xla|device)")
+_PLACING_KEYWORD = re.compile(r"(\w+_)?(cuda|gpus?)|device(s|_map|_ids)?")
+_GPU_TYPE = re.compile(r"\w+\.(cuda|mlu|npu)\.\w*Tensor")
 _CYCLE = unknown("it depends on itself")  # as in a loop's `x = f(x)`, which adds nothing
 
 
@@ -56,6 +60,33 @@ def device_text(node: ast.AST | None) -> str:
         r"(cuda|mlu|npu|mps|cpu|xla)" + (r"(:\d+)?" if exact else r":(%[ds]|\{\w*\})?"), node.value
     )
     return match[1] if match else ""
+
+
+@tree.remembered
+def asks_for_device(cell: ast.Module) -> bool:
+    """Whether a cell's code puts anything on a device. A word in a name or a text does not, nor does a seed."""
+    loading = {
+        part for n in ast.walk(cell) if getattr(n, "arg", "") == "map_location" for part in ast.walk(n)
+    }
+    return any(_asks_for_device(node) for node in ast.walk(cell) if node not in loading)
+
+
+def _asks_for_device(node: ast.AST) -> bool:
+    if isinstance(node, ast.keyword):
+        follows_a_tensor = getattr(node.value, "attr", "") == "device"
+        is_text = node.arg == "device" and isinstance(tree.constant(node.value), str)
+        is_on = tree.constant(node.value, True) or type(tree.constant(node.value)) is int
+        return bool(_PLACING_KEYWORD.fullmatch(node.arg or "") and is_on) and not (
+            follows_a_tensor or is_text
+        )
+    if isinstance(node, ast.Call):
+        given = tree.argument(node, 0) if tree.method_name(node) == "to" else None
+        return (
+            bool(_PLACING_CALL.fullmatch(tree.last_name(node))) or "dev" in getattr(given, "id", "").lower()
+        )
+    if isinstance(node, (ast.Attribute, ast.Constant)) and _GPU_TYPE.fullmatch(tree.text(node).strip("\"'")):
+        return True
+    return bool(device_text(node)) and not isinstance(tree.parent(node), ast.Compare)
 
 
 def device_origins(program: Program, node: ast.expr) -> list[ast.expr]:
@@ -221,13 +252,20 @@ def _moves_before(evidence: Evidence, node: ast.expr) -> list[ast.Call]:
     return sorted(found, key=program.order)
 
 
+def has_moved(evidence: Evidence, module: Any) -> bool:
+    """Whether it is a live module that has been moved, by itself or with one that holds it."""
+    models = objects.modules(evidence.variables).values()
+    holders = [module, *(m for m in models if module in m.modules())] if objects.is_module(module) else []
+    return any("xla" in objects.devices_of(holder) for holder in holders)
+
+
 def _bound(evidence: Evidence, binding: ast.AST) -> Answer:
     program, around = evidence.program, tree.parent(binding)
     if isinstance(binding, ast.arg):
         function = tree.enclosing(binding, tree.SCOPES)
         owner = tree.parent(function) if function else None
         if isinstance(owner, ast.ClassDef) and binding in function.args.args[:1]:  # type: ignore[union-attr]
-            alike = [layer for layer in evidence.layers() if type(layer).__name__ == owner.name]
+            alike = [layer for layer in evidence.layers() if objects.descends_from(type(layer), owner.name)]
             devices = [found for layer in alike if (found := objects.devices_of(layer))]
             return _agreed(binding, (_at(binding, "xla" in found, "observed") for found in devices))
         return _agreed(binding, (on_device(evidence, given) for given in flow.passed(program, binding)))

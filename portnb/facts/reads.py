@@ -43,8 +43,8 @@ def path(node: ast.AST) -> str:
     """The variable that an expression starts from: `x` for `x.a[0].b()`, and `self.x` for `self.x.a`."""
     root = tree.root_name(node)
     around = root and tree.parent(root)
-    if root and root.id == "self" and isinstance(around, ast.Attribute):
-        return f"self.{around.attr}"
+    if root and tree.is_self(root) and isinstance(around, ast.Attribute):
+        return f"{root.id}.{around.attr}"
     return root.id if root else ""
 
 

@@ -76,7 +76,7 @@ def is_backward(program: Program, node: ast.AST) -> bool:
     if not isinstance(node, ast.Call):
         return False
     if tree.method_name(node) == "backward":
-        return bool(program.called(node)) or (len(node.args) < 2 and tree.text(tree.receiver(node)) != "self")
+        return bool(program.called(node)) or (len(node.args) < 2 and not tree.is_self(tree.receiver(node)))
     return program.called(node) == GRAD
 
 

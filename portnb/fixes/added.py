@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+from portnb.facts import placement
 from portnb.model import Edit, Need
 from portnb.source import layout, scopes, tree
 from portnb.source.cell import Cell
@@ -13,9 +14,6 @@ from portnb.source.program import Program
 
 _DEVICE = "torch_xla.device()"
 _ACCELERATOR = r"cuda|gpu|(?<![a-z])(mlu|npu|mps|xla)(?![a-z])"
-_DEVICE_WORDS = re.compile(  # not `x.device` nor `device=x.device`, which only follow a tensor
-    _ACCELERATOR + r"|[\"']cpu[\"']|torch\.device|(?<![.\w])\w*device(?!\s*=\s*[\w.]+\.device)", re.IGNORECASE
-)
 
 
 def _cells_given(program: Program, code: str) -> Iterator[Cell]:
@@ -43,9 +41,7 @@ def only_fixes_placed(program: Program) -> bool:
     """Whether fixes have chosen a device, in a notebook that named none."""
     if not (device_variable(program) or devices(program)):
         return False
-    return not any(
-        _DEVICE_WORDS.search(re.sub(r"(?m)(^| )#.*", "", cell.original.text)) for cell in program.cells
-    )
+    return not any(placement.asks_for_device(cell.original.tree) for cell in program.cells)
 
 
 def device_variable(program: Program) -> ast.Name | None:

@@ -93,25 +93,22 @@ def variables(evidence: Evidence, target: ast.AST) -> list[Variable]:
     owner = tree.enclosing(target, ast.ClassDef)
     if owner and isinstance(target, ast.Name) and tree.scope_of(target) is owner:
         name = target.id
-    elif owner and isinstance(target, ast.Attribute) and tree.text(target.value) == "self":
+    elif owner and isinstance(target, ast.Attribute) and tree.is_self(target.value):
         name = target.attr
     elif isinstance(target, ast.Name) and not _is_current(evidence.program, target):
         return []
     else:
         return list(filter(None, [evidence.variable(target)]))
-    values = [value for _, value in objects.survey(evidence.variables)]
-    values += [inner for value in values if objects.is_module(value) for inner in value.modules()]
-    kinds = {id(v): v if isinstance(v, type) else type(v) for v in values}
-    own = {id(v): v for v in values if any(kind.__name__ == owner.name for kind in kinds[id(v)].__mro__)}
-    found = [
-        Variable.attribute(value, name) for value in own.values() if name in getattr(value, "__dict__", ())
-    ]
-    return found + [default for value in own.values() for default in _dataclass_default(value, name)]
+    kinds = [value for _, value in objects.survey(evidence.variables) if isinstance(value, type)]
+    kinds = [kind for kind in kinds if objects.descends_from(kind, owner.name)]
+    own = [one for one in (*kinds, *evidence.instances(owner)) if name in getattr(one, "__dict__", ())]
+    defaults = [default for kind in kinds for default in _dataclass_default(kind, name)]
+    return [Variable.attribute(one, name) for one in own] + defaults
 
 
 def _dataclass_default(kind: Any, name: str) -> Iterator[Variable]:
     """A dataclass keeps a field's default in its `__init__` too."""
-    fields = vars(kind).get("__dataclass_fields__", ()) if isinstance(kind, type) else ()
+    fields = vars(kind).get("__dataclass_fields__", ())
     start = kind.__init__
     if name in fields and start.__defaults__:
         names = start.__code__.co_varnames[: start.__code__.co_argcount][-len(start.__defaults__) :]

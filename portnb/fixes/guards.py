@@ -11,7 +11,7 @@ from portnb.facts import gpu, placement
 from portnb.facts.branches import QUESTION, Branches
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor, Live
-from portnb.live import moves, objects
+from portnb.live import moves
 from portnb.model import Undo
 from portnb.source import layout, tree
 
@@ -170,8 +170,6 @@ def _set_flags(branches: Branches, flags: list[ast.expr]) -> Undo:
 
 def _variables(evidence: Evidence, node: ast.AST) -> list[moves.Variable]:
     """For `self.name`, the attribute of every instance."""
-    owner = tree.enclosing(node, ast.ClassDef)
-    if owner and isinstance(node, ast.Attribute) and tree.text(node.value) == "self":
-        live = [*evidence.layers(), *(value for _, value in objects.survey(evidence.variables))]
-        return [moves.Variable.attribute(one, node.attr) for one in live if type(one).__name__ == owner.name]
+    if isinstance(node, ast.Attribute) and (owner := tree.class_of_self(node.value)):
+        return [moves.Variable.attribute(one, node.attr) for one in evidence.instances(owner)]
     return list(filter(None, [evidence.variable(node)]))

@@ -107,6 +107,15 @@ def user_variables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def descends_from(kind: type, name: str) -> bool:
+    """By name, since a cell that runs again defines its classes anew."""
+    return any(base.__name__ == name and is_users(base) for base in kind.__mro__)
+
+
+def learns(value: Any) -> bool:
+    return is_module(value) or any(tensor.requires_grad for tensor in tensors_in(value))
+
+
 def survey(variables: Mapping[str, Any], depth: int = 3, limit: int = 5000) -> Iterator[tuple[str, Any]]:
     """Each object within reach of the variables, once, with an expression for it. The nearest come first.
 

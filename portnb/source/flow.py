@@ -63,7 +63,7 @@ def callees(program: Program, call: ast.Call) -> list[tree.Function]:
     if isinstance(call.func, ast.Attribute) and (methods := methods_named(program, call.func.attr)):
         if isinstance(call.func.value, ast.Call) and program.called(call.func.value) == "super":
             return []
-        owner = tree.enclosing(call, ast.ClassDef) if tree.text(call.func.value) == "self" else None
+        owner = tree.class_of_self(call.func.value)
         return (owner and _own(owner, call.func.attr)) or [f for f in methods if _accepts(f, call)]
     return [
         function for owner in classes_of(program, call.func) for function in _own(owner, *_CALLED_AS_OBJECT)

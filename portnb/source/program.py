@@ -266,7 +266,7 @@ class Program:
         return [value for target in targets if (value := scopes.assigned(target)) is not None]
 
     def _attribute_targets(self, node: ast.Attribute) -> list[ast.AST]:
-        owner = tree.enclosing(node, ast.ClassDef) if tree.text(node.value) == "self" else None
+        owner = tree.class_of_self(node.value)
         return (self._stores.get((owner, node.attr)) or self._stores.get((None, node.attr), []))[::-1]
 
     @cached_property

@@ -92,6 +92,25 @@ def function_of(node: ast.AST) -> Function | None:
     return scope if isinstance(scope, FUNCTIONS) else None
 
 
+def self_name(node: ast.AST) -> str:
+    """What the method in which a node stands calls its instance. Elsewhere that is `self`."""
+    for around in (node, *ancestors(node)):
+        if isinstance(around, FUNCTIONS) and isinstance(parent(around), ast.ClassDef):
+            is_bound = not {"staticmethod", "classmethod"} & set(map(text, around.decorator_list))
+            parameters = [*around.args.posonlyargs, *around.args.args]
+            return parameters[0].arg if parameters and is_bound else "self"
+    return "self"
+
+
+def is_self(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Name) and node.id == self_name(node)
+
+
+def class_of_self(node: ast.AST | None) -> ast.ClassDef | None:
+    """The class around a `self`, and None for any other expression."""
+    return enclosing(node, ast.ClassDef) if node and is_self(node) else None
+
+
 def loops_around(node: ast.AST) -> list[ast.For | ast.AsyncFor | ast.While]:
     """The loops of the node's own function in whose body it stands, innermost first."""
     found = []

@@ -1,6 +1,7 @@
 import pytest
 
 from portnb.facts import placement
+from portnb.source.cell import Cell
 
 SETUP = "host, array, net = torch.ones(3), np.ones(3), nn.Linear(3, 1)"
 
@@ -31,3 +32,27 @@ def test_whether_a_value_is_on_the_device(notebook, code, expected):
     answer = placement.on_device(evidence, statements[-1].value)
     found = "yes" if answer.is_yes else "no" if answer.is_no else "probably" if answer.value else "unknown"
     assert found == expected, answer
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("model.cuda()", True),
+        ("where = 'cuda:0'", True),
+        ("model.to(device)", True),
+        ("model = to_gpu(model)", True),
+        ("where = torch_xla.device()", True),
+        ("pipeline('fill-mask', device=0)", True),
+        ("Trainer(gpus=1)", True),
+        ("load(device_map='auto')", True),
+        ("kind = torch.cuda.FloatTensor", True),
+        ("torch.set_default_tensor_type('torch.cuda.FloatTensor')", True),
+        ("use_cuda = device_id = 'Needs a GPU'", False),
+        ("torch.cuda.manual_seed(0); torch.cuda.empty_cache()", False),
+        ("x.to(dtype) + torch.ones(1, device=x.device)", False),
+        ("table.assign(device='phone'); load(use_gpu=False)", False),
+        ("torch.load(path, map_location='cpu')", False),
+    ],
+)
+def test_whether_a_cell_asks_for_a_device(code, expected):
+    assert placement.asks_for_device(Cell(code).tree) == expected

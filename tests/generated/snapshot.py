@@ -51,7 +51,7 @@ def _walk(path, value, parents):
 def _describe(value):
     kind = type(value).__name__
     if isinstance(value, torch.Tensor):
-        numbers = value.detach().cpu().flatten().tolist()
+        numbers = value.detach().cpu().to_dense().flatten().tolist()
         children = {".grad": value.grad} if value.is_leaf and value.requires_grad else {}
         return f"{value.dtype} {list(value.shape)}", numbers, children
     if isinstance(value, np.ndarray | np.generic):

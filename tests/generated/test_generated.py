@@ -6,6 +6,7 @@ import pytest
 from shells import HAS_XLA
 
 from generated.generator import FRAGMENTS, generate
+from generated.misleading import misleading
 from generated.runner import ACCEPTABLE, differences, execute, judge, same_text
 
 needs_xla = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
@@ -15,6 +16,14 @@ needs_xla = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 @pytest.mark.parametrize("seed", range(12))
 def test_port_agrees_with_the_cpu_or_stops(seed):
     notebook = generate(seed)
+    verdict = judge(notebook)
+    assert verdict.outcome in ACCEPTABLE, f"{verdict.outcome}: {verdict.detail}\n\n{notebook}"
+
+
+@needs_xla
+@pytest.mark.parametrize("seed", range(12, 16))
+def test_names_and_comments_change_no_result(seed):
+    notebook = misleading(generate(seed), seed)
     verdict = judge(notebook)
     assert verdict.outcome in ACCEPTABLE, f"{verdict.outcome}: {verdict.detail}\n\n{notebook}"
 

@@ -27,6 +27,44 @@ def cells(text):
 
 
 REPAIRED = {
+    "a flag in the instance of a subclass": """
+        # plain
+        class Trainer:
+            def __init__(self, model):
+                self._gpu, self.model = torch.cuda.is_available(), model
+                if self._gpu: self.model.cuda()
+                self.opt = torch.optim.SGD(self.model.parameters(), lr=0.1)
+            def fit(self):
+                for x, y in batches:
+                    if self._gpu: x, y = x.cuda(), y.cuda()
+                    self.opt.zero_grad(); F.mse_loss(self.model(x), y).backward(); self.opt.step()
+        class Mine(Trainer): pass
+        trainer = Mine(model)
+        ---
+        trainer.fit()
+    """,
+    "two layers with a sparse matrix, of which one works on the CPU": """
+        CHOOSE
+        BUILD
+        class Graph(nn.Module):
+            def __init__(self): super().__init__(); self.matrix = torch.eye(4).to_sparse()
+            def forward(self, values): return self.matrix @ values
+        graph, other = Graph(), Graph()
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); F.mse_loss(graph(model(x)), y).backward(); opt.step()
+        print("log:", other(torch.ones(4, 2)).numpy().sum())
+    """,
+    "a helper that is given a sparse matrix, and later an array": """
+        CHOOSE
+        BUILD
+        def mix(values, matrix): return matrix @ values
+        graph = torch.eye(4).to_sparse()
+        for x, y in batches:
+            MOVE
+            opt.zero_grad(); F.mse_loss(mix(model(x), graph), y).backward(); opt.step()
+        print("log:", mix(np.ones(2), np.eye(2)))
+    """,
     "a model on the CPU whose output meets the device, with its weights in a list": """
         # plain
         weights = list(model.parameters())

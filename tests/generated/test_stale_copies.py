@@ -74,6 +74,18 @@ PASSED_ON = {
         "LOOP\n---\n# no cuda here\nw = model.layer.weight.data.cpu().numpy()\nw *= 0.5",
         {},
     ),
+    **{
+        f"past a `cpu()` beside {what}": (
+            f"{line}\nLOOP\n---\nw = model.layer.weight.data.cpu().numpy()\nw *= 0.5",
+            {},
+        )
+        for what, line in {
+            "a column of devices": "device_types = dict(device='phone', n_gpus=None)",
+            "a text about a GPU": "print('This needs no GPU.')",
+            "a seed for CUDA": "torch.cuda.manual_seed_all(0); print(torch.cuda.is_available())",
+            "a checkpoint": "torch.save(mask, 'a.pt'); torch.load('a.pt', map_location=torch.device('cpu'))",
+        }.items()
+    },
     "from arrays in a list": (f"LOOP\n---\n{ARRAYS}\n---\nfor w in ws: w *= 0.5", {}),
     "from arrays by index, between reads": (
         f"LOOP\n---\n{ARRAYS}\n---\nfor i in range(2):\n    ws[i] *= 0.5\n    print(model(x).sum().item())",

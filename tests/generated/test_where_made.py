@@ -73,6 +73,8 @@ LAYERS = {
 MAKERS = {
     "instances": "class make:\n    def __init__(self): self.t = torch.eye(2)\n"
     "    def __call__(self, v): return v @ self.t",
+    "instances that are not called self": "class make:\n    def __init__(this): this.t = torch.eye(2)\n"
+    "    def __call__(me, v): return v @ me.t",
     "instances with a layer": "class make:\n    def __init__(self): self.net = nn.Linear(2, 2)\n"
     "    def __call__(self, v): return self.net(v)",
     "instances that learn": "class make:\n    def __init__(self): self.w = torch.ones(2, requires_grad=True)\n"

@@ -161,7 +161,8 @@ REPAIRED = {
     """,
     "other ways to ask for the device": """
         CHOOSE
-        x = batches[0][0].to(device)
+        x, _where = batches[0][0].to(device), device
+        is_first = 1 if _where.index is None else 2
         _index, _kind = x.get_device(), x.type()
         answers = [1 if f"{device}" == "cpu" else 2, 1 if device.index is None else 2, 1 if _index < 0 else 2]
         answers += [1 if _kind in ("torch.FloatTensor", "torch.HalfTensor") else 2, x.type() != "torch.FloatTensor"]

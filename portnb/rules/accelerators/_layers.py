@@ -79,7 +79,7 @@ def _may_have_built(evidence: Evidence, mention: ast.expr, violation: LimitViola
         return tree.method_name(tree.method_call_on(mention)) == "from_pretrained"
         return False
     target = moves.target_of(call)
-    if isinstance(target, ast.Attribute) and tree.text(target.value) == "self":
+    if isinstance(target, ast.Attribute) and tree.is_self(target.value):
         owners = [*violation.modules, *objects.modules(evidence.variables).values()]
         held = {name for o in owners for name, m in o.named_modules(remove_duplicate=False) if m is layer}
         if held and target.attr not in {name.rpartition(".")[2] for name in held}:

@@ -41,7 +41,7 @@ def is_torchs_method(evidence: Evidence, call: ast.Call) -> bool:
     if classes := flow.classes_of(program, owner):
         return not any(tree.parent(method) in classes for method in own)
     if any(tree.contains(method, call) for method in own):
-        return tree.text(owner) != "self"
+        return not tree.is_self(owner)
     return all(program.called(origin).startswith("torch.") for origin in flow.origins(program, owner))
 
 
@@ -107,7 +107,8 @@ def device(edit: Editor, at: ast.AST) -> str:
     """How to write the device. A Lightning module knows its own."""
     owner, function = tree.enclosing(at, ast.ClassDef), tree.function_of(at)
     bases = [edit.program.qualified(base) for base in owner.bases] if owner else []
-    running = function and function.name != "__init__" and [a.arg for a in function.args.args[:1]] == ["self"]
+    own = tree.self_name(at)
+    running = function and function.name != "__init__" and [a.arg for a in function.args.args[:1]] == [own]
     if running and any(base.endswith(".LightningModule") for base in bases):
-        return "self.device"
+        return f"{own}.device"
     return edit.device(at)

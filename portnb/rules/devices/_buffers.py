@@ -99,6 +99,6 @@ def unregister(evidence: Evidence, call: ast.Call) -> Fix:
 
 def _unregister_live(evidence: Evidence, owner: str, name: str) -> None:
     for layer in evidence.layers():
-        if name in layer._buffers and any(kind.__name__ == owner for kind in type(layer).__mro__):
+        if name in layer._buffers and objects.descends_from(type(layer), owner):
             layer._non_persistent_buffers_set.discard(name)
             vars(layer)[name] = layer._buffers.pop(name).to(xla.device())

@@ -48,7 +48,7 @@ def inputs(program: Program, node: ast.expr) -> list[ast.arg]:
                     source = getattr(statement, "value", None) or getattr(statement, "iter", None)
                     found += [binding] if isinstance(binding, ast.arg) else []
                     pending += filter(None, [scopes.assigned(binding) or source])
-    return [parameter for parameter in found if parameter.arg != "self"]
+    return [parameter for parameter in found if parameter.arg != tree.self_name(parameter)]
 
 
 def _only_measured(program: Program, name: ast.Name) -> bool:

@@ -58,7 +58,7 @@ def _follows_a_flag(program: Program, move: ast.Call) -> bool:
     owner = tree.parent(function)
     is_layer = any(tree.parent(forward) is owner for forward in flow.methods_named(program, "forward"))
     root = tree.root_name(tree.receiver(move)) if tree.method_name(move) else None
-    return is_layer and function.name != "__init__" and getattr(root, "id", "") != "self"
+    return is_layer and function.name != "__init__" and not tree.is_self(root)
 
 
 def _names_device(program: Program, call: ast.Call) -> bool:

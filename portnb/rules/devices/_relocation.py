@@ -10,11 +10,11 @@ from typing import Any
 
 from portnb.facts import history, makers, optional, parted, placement, sharing, training
 from portnb.fixes import catch_up, copies, module_move
+from portnb.fixes.following import FollowingEditor
 from portnb.live import moves, objects, peek
 from portnb.model import Undo
 from portnb.rules import MISSING, Evidence, Site
 from portnb.rules.devices import _buffers, _lineage
-from portnb.rules.devices._following import FollowingEditor
 from portnb.source import flow, scopes, tree
 from portnb.targets import xla
 
@@ -114,7 +114,7 @@ class Relocation:
         if (
             tree.function_of(binding)
             and tree.scope_of(binding) is not tree.scope_of(node)
-            and not _learns(value)
+            and not objects.learns(value)
         ):
             return False  # that line has made the variable of other closures too
         elsewhere = any(scopes.assigned(other) is None for other in bindings) and not objects.is_module(value)
@@ -159,7 +159,7 @@ class Relocation:
             return False
         if objects.is_module(value) and self._shares_layers_that_move_later(source, value):
             return False
-        if _learns(value):
+        if objects.learns(value):
             return True
         suits_every_run = copies.is_variable(source) or not optional.may_be_no_tensor(self.evidence, source)
         return suits_every_run and sharing.can_copy(self.evidence, source).is_yes
@@ -167,7 +167,7 @@ class Relocation:
     def _was_used(self, source: ast.expr, value: Any) -> bool:
         """Whether finished code has had a plain tensor on the CPU, and may fail with one on the device."""
         target = moves.target_of(source)
-        return not _learns(value) and target is not None and history.was_used(self.evidence, target)
+        return not objects.learns(value) and target is not None and history.was_used(self.evidence, target)
 
     def _shares_layers_that_move_later(self, source: ast.expr, model: Any) -> bool:
         """`.to` where it is made would renew those layers, and part them from their optimizer."""
@@ -186,7 +186,7 @@ class Relocation:
 
     def _is_lasting(self, node: ast.expr, value: Any) -> bool:
         """Whether something from an earlier cell is worth moving for good. Data that is used once is not."""
-        if _learns(value):
+        if objects.learns(value):
             return True
         tensors = objects.tensors_in(value)
         repeated = tree.loops_around(node) or tree.function_of(node)
@@ -195,11 +195,11 @@ class Relocation:
     def _with_its_model(self, node: ast.expr, value: Any) -> bool:
         """A layer or weight of a model that is all on the CPU: the model is moved, where it is loaded or made."""
         here = self.evidence.site_of(node)
-        model: Any = here.variables.get("self") if here else None
+        model: Any = here.variables.get(tree.self_name(node)) if here else None
         if not objects.is_module(model) or objects.devices_of(model) != {"cpu"}:
             return False
         is_layer = any(value is layer for layer in model.modules())  # as in `for layer in self.layers`
-        if not (is_layer or getattr(tree.root_name(node), "id", "") == "self"):
+        if not (is_layer or tree.is_self(tree.root_name(node))):
             return False
         for site in self.evidence.stack:  # outermost first
             for part in ast.walk(site.node.func) if isinstance(site.node, ast.Call) else ():
@@ -210,8 +210,7 @@ class Relocation:
                     and objects.devices_of(holder) == {"cpu"}
                 ):
                     assert isinstance(part, ast.expr)
-                    is_outside = getattr(tree.root_name(part), "id", "") != "self"
-                    return is_outside and self.where_made(part, holder)
+                    return not tree.is_self(tree.root_name(part)) and self.where_made(part, holder)
         return False
 
     def _added_layers(self, model: Any) -> bool:
@@ -305,7 +304,7 @@ class Relocation:
             source, value
         ):
             return False
-        follows_module = objects.is_module(owner) and self._is_on_device(owner)
+        follows_module = placement.has_moved(self.evidence, owner)
         stores = (*self.program.stores(node.attr), source)
         if follows_module and not all(map(_lineage.is_in_init, stores)):
             return False  # a state that is assigned again and again is moved where it is used
@@ -315,22 +314,17 @@ class Relocation:
             self.done.append(f"make `{node.attr}` a buffer, so that it moves with its module")
             self._lives.append(partial(_buffers.register_live, type(owner), node.attr, owner, self.evidence))
             return True
-        holders = catch_up.variables(
-            self.evidence, target or node
-        )  # one line has made that of every instance
+        holders = catch_up.variables(self.evidence, target or node)  # of every instance
         has_others = any(holder.read() is not value for holder in holders)
-        if makers.is_overwritten(self.evidence, source, sources) or (has_others and not _learns(value)):
+        if makers.is_overwritten(self.evidence, source, sources) or (
+            has_others and not objects.learns(value)
+        ):
             return False
         if self._was_used(source, value) or not self._make_on_device(source, value):
             return False
         is_listed = any(holder.read() is value for holder in holders)
         self._move_live(source, None if is_listed else self.evidence.variable(node), *holders)
         return True
-
-    def _is_on_device(self, module: Any) -> bool:
-        """Whether a module, or one that holds it, has been moved."""
-        holders = (m for m in objects.modules(self.evidence.variables).values() if module in m.modules())
-        return any("xla" in objects.devices_of(holder) for holder in (module, *holders))
 
     def _returned(self, function: tree.Function) -> bool:
         """A function such as `init_hidden`, which makes its tensors from nothing."""
@@ -420,7 +414,3 @@ class Relocation:
                 if any(module_move.needs_the_cpu(self.program, call) for call in calls):
                     return True
         return False
-
-
-def _learns(value: Any) -> bool:
-    return objects.is_module(value) or any(tensor.requires_grad for tensor in objects.tensors_in(value))

@@ -26,7 +26,7 @@ def operands(evidence: Evidence, node: ast.AST) -> list[Operand]:
     found = []
     for part in _parts(evidence, node):
         inherited = evidence.program.called(part) == "super"  # as in `super().forward(x)`
-        value = evidence.site.variables.get("self") if inherited else evidence.value(part)
+        value = evidence.site.variables.get(tree.self_name(part)) if inherited else evidence.value(part)
         devices = frozenset(objects.devices_of(value))
         if value is MISSING and not isinstance(part, ast.Name):  # in a comprehension: judge by what it reads
             inside = [evidence.value(node) for node in ast.walk(part)]

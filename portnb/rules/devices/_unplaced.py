@@ -133,7 +133,7 @@ def is_needed_on_cpu(evidence: Evidence, model: ast.expr) -> bool:
 
 def _is_still_built(program: Program, model: ast.expr) -> bool:
     """`self`, in an `__init__` that goes on to make layers or tensors."""
-    function = tree.function_of(model) if tree.text(model) == "self" else None
+    function = tree.function_of(model) if tree.is_self(model) else None
     calls = [node for node in tree.walk(function) if isinstance(node, ast.Call)] if function else []
     later = (call for call in calls if tree.span(call) > tree.span(model))
     return any(re.fullmatch(r"torch\.(?!optim|device).*(?<!Loss)", program.called(node)) for node in later)
@@ -200,7 +200,7 @@ def _whole_model(program: Program, part: ast.expr) -> Iterator[ast.expr]:
     is_called = any(tree.same(call.func, root) for call in program.nodes(ast.Call))
     if root is not part and isinstance(around, ast.Subscript) and not is_called:
         yield part  # one of a list or dict of models
-    elif root is not part and root.id == "self" and not is_module and isinstance(around, ast.Attribute):
+    elif root is not part and tree.is_self(root) and not is_module and isinstance(around, ast.Attribute):
         yield around
     else:
         yield root

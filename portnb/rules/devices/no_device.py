@@ -40,11 +40,11 @@ from portnb.facts.answer import no
 from portnb.facts.values import GRADIENTS
 from portnb.fixes import added, module_move
 from portnb.fixes.device_variable import DeviceEditor
+from portnb.fixes.following import FollowingEditor
 from portnb.live import moves, objects
 from portnb.model import Finding
 from portnb.rules import MISSING, Evidence, Findings, on_reach, on_source
 from portnb.rules.devices import _batches
-from portnb.rules.devices._following import FollowingEditor
 from portnb.rules.devices._unplaced import (
     Unplaced,
     is_needed_on_cpu,

@@ -119,7 +119,11 @@ def _model_calls(program: Program) -> list[ast.Call]:
     """The calls of what may be a model that their statement is sure to make."""
     forms = (ast.Name, ast.Subscript, ast.Attribute) if program.mentions("Conv") else ast.Name
     calls = (call for call in program.nodes(ast.Call) if call.args and isinstance(call.func, forms))
-    calls = (call for call in calls if not tree.text(call.func).startswith(("self.", "self[")))
+    calls = (
+        call
+        for call in calls
+        if isinstance(call.func, ast.Name) or not tree.is_self(tree.root_name(call.func))
+    )
     certain = (c for c in calls if isinstance(tree.enclosing(c, (ast.stmt, ast.IfExp, ast.BoolOp)), ast.stmt))
     return [
         c
@@ -363,11 +367,7 @@ def learnable_tensor(evidence: Evidence) -> Findings:
     weights = set(objects.tensors_in(models))
     for node in evidence.program.nodes(ast.Name, ast.Attribute):
         value = evidence.value(node) if isinstance(node.ctx, ast.Load) else None  # type: ignore[attr-defined]
-        if (
-            isinstance(node, ast.Attribute)
-            and not objects.is_tensor(value)
-            and tree.text(node.value) == "self"
-        ):
+        if isinstance(node, ast.Attribute) and not objects.is_tensor(value) and tree.is_self(node.value):
             value = next((leaf for leaf in leaves if _is_attribute(evidence, leaf, node.attr)), None)
         held, move = set(objects.tensors_in(value, 1)), relocation.make_learnable
         if isinstance(node, ast.Name) and any(value is model for model in models):

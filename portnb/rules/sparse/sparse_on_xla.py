@@ -19,10 +19,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from portnb.facts import dataflow, effects, placement, sharing
+from portnb.facts import dataflow, effects, makers, optional, placement, sharing
 from portnb.facts.answer import no
 from portnb.facts.values import memory_of
-from portnb.fixes import copies
+from portnb.fixes import catch_up, copies
+from portnb.fixes.following import FollowingEditor
 from portnb.fixes.reclassing import recipe_object
 from portnb.live import moves, objects
 from portnb.model import Finding, Fix, Undo
@@ -81,7 +82,7 @@ def _wants_entries(evidence: Evidence, node: ast.expr) -> bool:
 def _convert(edit: Editor, node: ast.expr, dense: bool, then: str = "") -> str:
     """Returns the fix's summary."""
     if dense:
-        edit.append(node, f".to_dense(){then}")
+        edit.wrap(node, *copies.each_tensor(edit, node, MISSING, f".to_dense(){then}") or ("", ""))
     else:
         edit.wrap(node, f"{edit.recipe(_BY_INDEX, node)}.of(", f"){then}")
     return _DENSE if dense else _INDEXED
@@ -149,7 +150,7 @@ def _built(evidence: Evidence, call: ast.Call) -> Finding:
 
 def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) -> Finding:
     """A sparse tensor on the CPU meets a tensor or a layer on the device."""
-    program, edit = evidence.program, Editor(evidence)
+    program, edit = evidence.program, FollowingEditor(evidence)
     cause = f"{_about(node, tensor)} on the CPU, and `{tree.brief(operation)}` runs on the device."
     dense = _tensors.may_become_dense(evidence, node, tensor)
     layer = isinstance(operation, ast.Call) and objects.is_module(evidence.value(operation.func))
@@ -158,7 +159,7 @@ def _mixed(evidence: Evidence, operation: ast.AST, node: ast.expr, tensor: Any) 
     places = [] if tensor.requires_grad else _holders(evidence, node)
     if not places and not tensor.requires_grad and (loop := _constant_in_loop(evidence, node)):
         return evidence.finding(node, _TITLE, cause, _before_loop(evidence, node, loop, tensor, dense))
-    where = program.values(node)[0] if places else node
+    where = makers.of(evidence, node)[0] if places else node
     edit.require(sharing.can_copy(edit.evidence, where))
     summary = _convert(edit, where, dense, f".to({edit.device(where)})")
     live = (lambda: _send(places, dense, evidence.namespace or {})) if places else None
@@ -207,9 +208,11 @@ def _before_loop(evidence: Evidence, node: ast.expr, loop: ast.stmt, tensor: Any
 def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
     """The live places of a matrix that is assigned once and only multiplied with."""
     program = evidence.program
-    values = program.values(node)
+    values = makers.of(evidence, node)
     local = isinstance(node, ast.Name) and scopes.local_bindings(node.id, node)
-    if len(values) != 1 or local or moves.target_of(values[0]) is None:
+    if len(values) != 1 or local or (target := moves.target_of(values[0])) is None:
+        return []
+    if optional.may_be_no_tensor(evidence, values[0]):
         return []
     if program.has_run(values[0]) or not _stays_the_same(evidence, node):  # other cells may use it on the CPU
         return []
@@ -219,9 +222,11 @@ def _holders(evidence: Evidence, node: ast.expr) -> list[moves.Variable]:
     first = min(uses, key=program.order, default=None)
     if first is not dataflow.taker(node):  # an earlier one ran on the CPU
         return []
-    if isinstance(node, ast.Attribute) and objects.is_module(owner := evidence.value(node.value)):
-        alike = (one for one in {owner, *evidence.layers()} if type(one) is type(owner))
-        return [moves.Variable.attribute(one, node.attr) for one in alike]
+    places = catch_up.variables(evidence, target) if isinstance(node, ast.Attribute) else []
+    if len(places) > 1:  # that line has made the matrix of other instances, which may work on the CPU
+        kind = tree.enclosing(target, ast.ClassDef)
+        instances = evidence.instances(kind) if kind else [None]
+        return places if all(placement.has_moved(evidence, one) for one in instances) else []
     return list(filter(None, [evidence.variable(node)]))
 
 

@@ -126,9 +126,7 @@ def on_device(evidence: Evidence, unit: Unit) -> bool:
         is_own = isinstance(node, ast.Name) and (
             tree.contains(unit, node) or not scopes.local_bindings(node.id, node)
         )
-        is_own |= (
-            isinstance(node, ast.Attribute) and tree.text(node.value) == "self" and tree.contains(unit, node)
-        )
+        is_own |= isinstance(node, ast.Attribute) and tree.is_self(node.value) and tree.contains(unit, node)
         if places(evidence, node) or (is_own and placement.on_device(evidence, node).value):  # type: ignore[arg-type]
             return True
     return False

@@ -150,7 +150,7 @@ def _carries_a_state(found: Generation) -> bool:
 
 def _last_positions_in_the_model(evidence: Evidence, found: Generation) -> list[ast.Subscript]:
     """Where the model itself picks the last position, which padding would fill."""
-    owner = tree.enclosing(found.model, ast.ClassDef) if tree.text(found.model.func) == "self" else None
+    owner = tree.class_of_self(found.model.func)
     forwards = [f for f in flow.methods_named(evidence.program, "forward") if tree.parent(f) is owner]
     nodes = (
         n for function in forwards or flow.callees(evidence.program, found.model) for n in ast.walk(function)

@@ -229,7 +229,10 @@ def _is_tied_again(evidence: Evidence, call: ast.Call, module: Any, names: list[
             and tree.text(tree.receiver(called)) in models
         ):
             if methods := flow.callees(evidence.program, called):
-                return all(any(_ties(line, "self", names) for line in method.body) for method in methods)
+                return all(
+                    any(_ties(line, tree.self_name(line), names) for line in method.body)
+                    for method in methods
+                )
             if tree.method_name(called) == "tie_weights":
                 return module_move.is_declared(module, names)
     return False
@@ -248,7 +251,7 @@ def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
     program, model = placement.of_every_cell(evidence).program, tree.receiver(call)
     methods = (item for owner in flow.classes_of(evidence.program, model)[:1] for item in owner.body)
     own = [
-        ("self", s)
+        (tree.self_name(s), s)
         for m in methods
         if isinstance(m, ast.FunctionDef) and m.name == "__init__"
         for s in m.body

@@ -54,9 +54,7 @@ def _calls(program: Program) -> list[ast.Call]:
     """Calls of what may be a module, and of the functions that cannot mix the two."""
     unknown = [call for call in program.nodes(ast.Call) if call.args and not program.called(call)]
     layers = [
-        call
-        for call in unknown
-        if isinstance(call.func, ast.Name) or tree.text(call.func).startswith("self.")
+        call for call in unknown if isinstance(call.func, ast.Name) or tree.is_self(tree.root_name(call.func))
     ]
     return layers + program.calls(*_FUNCTIONS)
 

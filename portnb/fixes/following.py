@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 
 from portnb.facts import history, training
+from portnb.facts.evidence import Evidence
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.live import objects
-from portnb.rules import Evidence
 from portnb.source import flow, scopes, tree
 
 
@@ -44,7 +44,9 @@ class FollowingEditor(DeviceEditor):
             if objects.is_tensor(placed.get(name)):
                 return f"{name}.device"
         if in_module and parameters:
-            alike = [m for m in evidence.layers() if type(m).__name__ == getattr(owner, "name", "")]
+            alike = [
+                m for m in evidence.layers() if objects.descends_from(type(m), getattr(owner, "name", ""))
+            ]
             models = parameters[:1] if alike and all(list(m.parameters()) for m in alike) else []
         else:
             models = [
