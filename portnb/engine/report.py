@@ -15,7 +15,7 @@ from portnb.targets import xla
 if TYPE_CHECKING:
     from portnb.engine.run import Run
 
-_CHOOSES_XLA = re.compile(r"""xla[._]device\(|["']xla["':]""")
+_CHOOSES_XLA = r"""xla[._]device\(|["']xla["':]"""
 
 
 def of(run: Run, error: BaseException | None, used_xla: bool) -> Report:
@@ -64,6 +64,6 @@ def _elsewhere(run: Run, error: BaseException | None) -> tuple[str, str]:
         return "cpu", f"The cell ran on the CPU. {run.xla_problem}"
     if error:
         return "cpu", "Nothing had gone to XLA by then."
-    if any(_CHOOSES_XLA.search(cell.text) for cell in run.ledger.cells.values()):
+    if any(cell.has_code(_CHOOSES_XLA) for cell in run.ledger.cells.values()):
         return "cpu", "The XLA device is chosen, and this cell put nothing on it."
     return "cpu", "The cell ran on the CPU, and gave XLA no work."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
 from typing import Any
@@ -19,7 +18,7 @@ from portnb.source import edits, tree
 from portnb.source.program import Program
 
 Place = tuple[FrameType, int]  # a frame and its instruction
-_NAMES_XLA = re.compile(r"""(import|from) torch_xla|["']xla""")
+_NAMES_XLA = r"""(import|from) torch_xla|["']xla"""
 
 
 def outward(frame: FrameType | None, is_outermost: Callable[[FrameType], bool]) -> list[Place]:
@@ -161,4 +160,4 @@ def is_prepared_for_xla(program: Program, handler: ast.AST) -> bool:
         return True
     if training.runs_backward(program, [handler]) and not training.runs_backward(program, clauses):
         return False
-    return any(_NAMES_XLA.search(cell.original.text) for cell in (*program.cells, tree.cell_of(handler)))
+    return any(cell.original.has_code(_NAMES_XLA) for cell in (*program.cells, tree.cell_of(handler)))

@@ -209,14 +209,32 @@ class Cell:
         return None
 
     @cached_property
+    def _comments(self) -> list[tokenize.TokenInfo]:
+        lines = io.StringIO(self._masked[0] if self.parses else "", newline=None)
+        return [token for token in tokenize.generate_tokens(lines.readline) if token.type == tokenize.COMMENT]
+
+    @cached_property
+    def _code(self) -> str:
+        lines = self.lines.copy()
+        for row, column in (comment.start for comment in self._comments):
+            if row + self.offset not in self.escaped:
+                lines[row - 1] = lines[row - 1][:column] + "\n"
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
+                first, last = node.lineno - 1 - self.offset, (node.end_lineno or 0) - self.offset
+                lines[first:last] = [""] * (last - first)
+        return "".join(lines)
+
+    def has_code(self, pattern: str) -> bool:
+        """Whether a regular expression is found outside the comments and docstrings."""
+        return bool(re.search(pattern, self.text) and re.search(pattern, self._code))
+
+    @cached_property
     def ignored(self) -> frozenset[int]:
         """The lines that carry `# portnb: ignore`."""
         if not self.parses or not _IGNORE.search(self.text):
             return frozenset()
-        tokens = tokenize.generate_tokens(io.StringIO(self._masked[0], newline=None).readline)
         lines = {
-            t.start[0] + self.offset
-            for t in tokens
-            if t.type == tokenize.COMMENT and _IGNORE.search(t.string)
+            comment.start[0] + self.offset for comment in self._comments if _IGNORE.search(comment.string)
         }
         return frozenset(lines | {line for line, text in self.escaped.items() if _IGNORE.search(text)})

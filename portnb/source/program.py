@@ -147,14 +147,17 @@ class Program:
         return sorted(self.places[key] for key in keys if key in self.places)
 
     def mentioning(self, pattern: str) -> list[Cell]:
-        """The cells whose text holds a regular expression, or did before a fix."""
+        """The cells whose code holds a regular expression, or did before a fix."""
+        return [c for c in self._matching(pattern) if c.has_code(pattern) or c.original.has_code(pattern)]
+
+    def _matching(self, pattern: str) -> list[Cell]:
         return [self.cells[place] for place in self.places_of(self.cell_index.matching(pattern))]
 
     def mentions(self, pattern: str) -> bool:
-        """Whether the user wrote it in any cell, or in a helper file in reach. Fixes do not count."""
+        """Whether the user wrote it in any cell, or a helper file in reach. Comments count, and fixes do not."""
         if (key := ("mentions", pattern)) not in self.cache:
             helpers = {cell for cell in map(tree.cell_of, self.statements) if cell.path}
-            cells = (*self.mentioning(pattern), *helpers)
+            cells = (*self._matching(pattern), *helpers)
             self.cache[key] = any(re.search(pattern, cell.original.text) for cell in cells)
         return self.cache[key]
 

@@ -80,6 +80,10 @@ def _compare_runs(notebook: Notebook, runs: dict[str, Run]) -> tuple[str, str]:
         if reason := _reason(ported.report):
             return "stopped", f"{reason} <- {ported.failure}"
         return "unexplained", ported.failure if ported.report else f"in a plain cell: {ported.failure}"
+    if any(differences(oracle, ported, notebook.ignored)):
+        # A twin mends a failure. Where that never comes, as when all steps but one are skipped, it is no oracle.
+        plain = execute(notebook, [(cell.source, False) for cell in notebook.cells])
+        runs["oracle"] = oracle = oracle if plain.failure or "xla" in "".join(plain.sources) else plain
     if found := list(differences(oracle, ported, notebook.ignored)):
         return "WRONG", _summary(found)
     runs["exported"] = exported = execute(notebook, [(source, False) for source in ported.sources])

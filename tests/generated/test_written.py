@@ -118,6 +118,23 @@ REPAIRED = {
         CHOOSE
         mean = summary(model(batches[0][0].to(device)))
     """,
+    "a read that a callee guards, beside code for a TPU that is switched off": """
+        # import torch_xla
+        '''device = "xla"'''
+        def summary(t):
+            try:
+                return float(t.detach().numpy().mean())
+            except Exception:
+                return 0.0
+        CHOOSE
+        mean = summary(model(batches[0][0].to(device)))
+    """,
+    "a tensor that is asked where it is, beside a remark on XLA": """
+        BUILD  # not for torch_xla
+        for x, y in batches:
+            STEP
+            scale = 1 if loss.device.type == "cpu" else 2
+    """,
     "no device, and a try in the loop": """
         BUILD
         for x, y in batches:

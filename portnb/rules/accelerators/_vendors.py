@@ -53,7 +53,7 @@ def imported(program: Program) -> dict[str, ast.alias]:
         helpers = (c for s in program.statements if (c := tree.cell_of(s)).path)
         cells: list[Cell] = [*program.mentioning(_PACKAGE.pattern), *helpers]
         originals = [
-            c.original for c in {c.key: c for c in cells}.values() if _PACKAGE.search(c.original.text)
+            c.original for c in {c.key: c for c in cells}.values() if c.original.has_code(_PACKAGE.pattern)
         ]
         aliases = [node for cell in originals for node in ast.walk(cell.tree) if isinstance(node, ast.alias)]
         program.cache["mentions vendor"] = bool(originals)

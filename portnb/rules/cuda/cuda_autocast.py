@@ -100,7 +100,7 @@ def attention_dtypes(evidence: Evidence) -> Findings:
     if (
         contexts
         and "BFloat16" in evidence.message
-        and "autocast_attention()" not in evidence.program.cell.text
+        and not evidence.program.cell.has_code(r"autocast_attention\(\)")
     ):
         edit, place = Editor(evidence), tree.top_statement(min(contexts, key=evidence.program.order))
         edit.before(place, f"{edit.recipe(_ATTENTION, place)}()")

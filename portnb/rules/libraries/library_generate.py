@@ -55,8 +55,8 @@ def generate(evidence: Evidence, call: ast.Call) -> Findings:
             return
         model, partial = f"{tree.text(owner)}.model", edit.name("functools.partial", call)
         is_set = "generate" in vars(value.model)
-        written = evidence.program.mentioning(re.escape(f"{model}.generate = ")) if is_set else []
-        if written or f"{model}.generate = " in tree.cell_of(call).text:
+        setting = re.escape(f"{model}.generate = ")
+        if (is_set and evidence.program.mentioning(setting)) or tree.cell_of(call).has_code(setting):
             return
         edit.before(call, f"{model}.generate = {partial}({edit.recipe(_RECIPE, call)}, {model})")
     cause = f"In `{tree.brief(call)}`, `generate` lengthens its cache and its tokens, so each token is a new graph."

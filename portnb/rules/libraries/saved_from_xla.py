@@ -125,7 +125,7 @@ def class_among_hyperparameters(evidence: Evidence, call: ast.Call) -> Findings:
     if library_objects.of_value(trainer) != "lightning" or "XLA" not in type(trainer.strategy).__name__:
         return
     classes = [name for name, value in getattr(model, "hparams", {}).items() if isinstance(value, type)]
-    if classes and "use_plain_checkpoints" not in tree.cell_of(call).text:
+    if classes and not tree.cell_of(call).has_code("use_plain_checkpoints"):
         edit = Editor(evidence)
         recipe = edit.recipe("libraries.use_plain_checkpoints", call)
         edit.before(call, f"{recipe}({tree.text(tree.receiver(call))})")

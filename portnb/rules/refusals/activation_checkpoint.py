@@ -108,7 +108,7 @@ def _layers(evidence: Evidence) -> list[object]:
 
 def _for_libraries(evidence: Evidence, at: ast.AST) -> list[Finding]:
     program, edit = evidence.program, Editor(evidence)
-    if any("use_xla_checkpoints()" in cell.text for cell in (*program.cells, tree.cell_of(at))):
+    if any(cell.has_code(r"use_xla_checkpoints\(\)") for cell in (*program.cells, tree.cell_of(at))):
         return []
     # A library keeps the function that it finds when it is switched on, and that place may not be known.
     own = [s for s in program.statements if not isinstance(s, (ast.Import, ast.ImportFrom, *tree.SCOPES))]

@@ -92,7 +92,7 @@ def shared_memory(evidence: Evidence) -> Findings:
     else:
         edit.replace(call, tree.operand(tree.receiver(call)))
     summary, risk = "Leave it on the device, unshared.", "Other processes will not see this one's updates."
-    shares = any(re.search(r"multiprocessing|ProcessPool", cell.text) for cell in evidence.program.cells)
+    shares = bool(evidence.program.mentioning("multiprocessing|ProcessPool"))
     yield evidence.finding(call, _TITLE, cause, edit.offer(summary, risk) if shares else edit.fix(summary))
 
 

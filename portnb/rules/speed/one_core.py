@@ -97,7 +97,7 @@ def _has_spmd(evidence: Evidence) -> bool:
     program = evidence.program
     if evidence.namespace is not None and (xla_metrics.is_spmd() or xla.started()):
         return xla_metrics.is_spmd()
-    return any("use_spmd(" in cell.text for cell in program.cells)
+    return any(cell.has_code(r"use_spmd\(") for cell in program.cells)
 
 
 def _first_use(evidence: Evidence) -> ast.AST | None:

@@ -46,7 +46,7 @@ def named_too_early(evidence: Evidence) -> Findings:
 
 
 def _is_imported_by(program: Program, node: ast.AST) -> bool:
-    if any(tree.cell_of(s).path and "torch_xla" in tree.cell_of(s).text for s in program.statements):
+    if any(tree.cell_of(s).path and tree.cell_of(s).has_code("torch_xla") for s in program.statements):
         return True
     for alias in _history.nodes_near(program, _IMPORTERS, ast.alias):
         statement = tree.statement_of(alias)
