@@ -180,6 +180,8 @@ class Branches:
             head = node.test if isinstance(node, ast.If) else node.iter
             inner = [*node.body, *node.orelse]
             return (self._only_repacks(head) or self._is_aside(head)) and all(map(self._is_neutral, inner))
+        if isinstance(node, ast.Try):
+            return all(self._is_neutral(statement) for block in tree.blocks(node) for statement in block)
         if isinstance(node, ast.Assign) and self._is_setting(node.value):
             return True
         if isinstance(node, (ast.Assign, ast.Expr)) and any(map(self._unwrapped, ast.walk(node.value))):

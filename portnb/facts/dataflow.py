@@ -158,10 +158,8 @@ def taker(node: ast.AST) -> ast.AST:
 
 def takers(program: Program, node: ast.expr) -> list[ast.AST]:
     """The operations that take an expression's value, at once or from the variable that it is assigned to."""
-    places = (part for part in tree.header(tree.statement_of(node)) if scopes.assigned(part) is node)
-    targets = [target] if (target := moves.target_of(node)) else list(places)
-    reads = [use for target in targets for use in uses(program, target)] if targets else [node]
-    return [taker(read) for read in reads]
+    target = moves.target_of(node)
+    return [taker(read) for read in (uses(program, target) if target else [node])]
 
 
 def downstream(program: Program, node: ast.AST, depth: int = 2) -> list[ast.AST]:

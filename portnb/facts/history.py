@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from portnb.facts import dataflow, placement, reads
 from portnb.facts.evidence import Evidence
@@ -31,6 +31,12 @@ def leading_to(evidence: Evidence, node: ast.AST) -> list[ast.stmt]:
         if function := tree.function_of(place):
             places += [call for call in flow.callers(evidence.program, function) if call not in places]
     return [statement for place in places for statement in statements_between(evidence, None, place)]
+
+
+def assignments_in(statements: Iterable[ast.stmt]) -> list[ast.Assign]:
+    """Also those in their branches, loops and `with` blocks, but not those in definitions."""
+    running = (statement for statement in statements if not isinstance(statement, tree.SCOPES))
+    return [node for statement in running for node in tree.walk(statement) if isinstance(node, ast.Assign)]
 
 
 def statements_after(evidence: Evidence, node: ast.AST) -> Iterator[ast.stmt]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import effects, gpu, placement, sharing
+from portnb.facts import effects, gpu, history, placement, sharing
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor, Live
 from portnb.live import holders, moves, objects
@@ -133,12 +133,7 @@ def _placed(evidence: Evidence, call: ast.Call, top: ast.stmt) -> list[Variable]
     program, statement = evidence.program, tree.statement_of(call)
     targets: list[ast.AST] = []
     if isinstance(statement, ast.Assign) and not _comes_back(call):
-        for target in statement.targets:
-            if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
-                pairs = zip(target.elts, statement.value.elts, strict=False)
-                targets += [part for part, given in pairs if tree.contains(given, call)]
-            else:
-                targets.append(target)
+        targets += [target for target, given in _pairs(statement) if tree.contains(given, call)]
     if tree.method_name(call) in ("to", "type", *gpu.KINDS) or placement.is_pasted_move(program, call):
         moved = call.args[0] if placement.is_pasted_move(program, call) else tree.receiver(call)
         is_alone = isinstance(statement, ast.Expr) and statement.value is call
@@ -146,12 +141,22 @@ def _placed(evidence: Evidence, call: ast.Call, top: ast.stmt) -> list[Variable]
             in_place = is_alone or objects.is_module(evidence.value(node))
             targets += [node] if in_place and isinstance(node, (ast.Name, ast.Attribute)) else []
     found = [variable for target in targets for variable in variables(evidence, target)]
-    if tree.function_of(call) and isinstance(top, ast.Assign):  # as in `model = build(device)`
-        is_given = _gives(program, top.value, call)
-        found += [
-            v for v in variables(evidence, top.targets[0]) if is_given or objects.modules({"made": v.read()})
-        ]
+    for line in history.assignments_in([top]) if tree.function_of(call) else ():
+        for target, given in _pairs(line):
+            if call in flow.runs(program, [given]):  # as in `model = build(device)`
+                is_given = _gives(program, given, call)
+                found += [
+                    v for v in variables(evidence, target) if is_given or objects.modules({"made": v.read()})
+                ]
     return found
+
+
+def _pairs(statement: ast.Assign) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for target in statement.targets:
+        if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
+            yield from zip(target.elts, statement.value.elts, strict=False)
+        else:
+            yield target, statement.value
 
 
 def _gives(program: Program, build: ast.expr, move: ast.Call) -> bool:

@@ -15,7 +15,7 @@ from portnb.facts.reads import Read, StepReads, is_in_place, path
 from portnb.fixes.editor import Editor
 from portnb.source import flow, layout, tree
 
-_MOVABLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.If, ast.With)
+_MOVABLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.If, ast.With)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def plan(evidence: Evidence, model: ast.expr) -> Move:
         if not is_held and not (is_module and _own_losses(live)):
             return Move(model, made)
     count = before.index(on_cpu[-1]) + 1 if on_cpu else 0
-    assignments = (s for s in before[:count] if isinstance(s, ast.Assign))
+    assignments = history.assignments_in(before[:count])
     shares = {s: sharing.may_share(evidence, s.value, model).value for s in assignments}
     holding = [s for s in shares if shares[s]]
     in_doubt = [s for s in shares if shares[s] is None and tree.names_read(model) & tree.names_read(s)]
@@ -97,9 +97,10 @@ def _leaves_no_view(evidence: Evidence, planned: Move) -> Iterator[Answer]:
     for value in (evidence.value(planned.model), *(v.live for v in effects.values_of(whole, planned.model))):
         is_moved = objects.is_module(value) or objects.is_tensor(value)
         yield ~sharing.has_views(evidence, value if is_moved else None)
-    for statement in history.leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else ():
-        is_view = isinstance(statement, ast.Assign) and _TAKES_A_VIEW.search(tree.text(statement))
-        if is_view and sharing.may_share(whole, statement.value, planned.model).value:  # type: ignore[attr-defined]
+    above = history.leading_to(whole, planned.at) if isinstance(planned.at, ast.stmt) else []
+    for statement in history.assignments_in(above):
+        is_view = _TAKES_A_VIEW.search(tree.text(statement))
+        if is_view and sharing.may_share(whole, statement.value, planned.model).value:
             yield no(f"`{tree.brief(statement)}` shares its memory, and would no longer follow it")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from portnb.live import frames, objects
 from portnb.live.peek import MISSING
 from portnb.model import Undo
-from portnb.source import tree
+from portnb.source import scopes, tree
 
 moved_in_place: weakref.WeakSet[Any] = weakref.WeakSet()  # modules, whose source may still say `.to`
 
@@ -162,10 +162,9 @@ class Variable:
 
 
 def target_of(node: ast.AST) -> ast.expr | None:
-    """The variable that an expression's statement assigns to, if it is the whole of what is assigned."""
+    """The variable that an expression is assigned to, also in `a, b = x, y`."""
     around = tree.parent(node)
-    if isinstance(around, ast.Assign) and around.value is node:
-        return around.targets[0]
-    if isinstance(around, ast.AnnAssign) and around.value is node:
-        return around.target
-    return None
+    if isinstance(around, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and around.value is node:
+        return around.targets[0] if isinstance(around, ast.Assign) else around.target
+    targets = getattr(target_of(around), "elts", ()) if isinstance(around, (ast.Tuple, ast.List)) else ()
+    return next((target for target in targets if scopes.assigned(target) is node), None)

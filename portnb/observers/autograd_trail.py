@@ -63,7 +63,7 @@ class AutogradTrail(Observer):
         self._returns[statement] += 1
         if self._returns[statement] > _MOST_RETURNS:
             return
-        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)):
+        if isinstance(statement, (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)):
             assert torch is not None
             visit = Visit(statement, torch.autograd._get_sequence_nr(), torch.is_grad_enabled())
             self._look(visit, reader(statement, frame), (ast.Name, ast.Attribute))

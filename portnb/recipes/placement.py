@@ -9,7 +9,7 @@ def move_in_place(value: torch.nn.Module | torch.Tensor, device: torch.device | 
 
     tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
     kind = torch.device(device).type
-    moving = [t for t in tensors if t.device.type != kind]
+    moving = [t for t in tensors if t.device.type != kind and t.is_leaf]
     for old in moving:
         new = old.data.to(device).requires_grad_(old.requires_grad)
         # The core of `torch.utils.swap_tensors`, which refuses an RNN's weights and those in a kept graph.

@@ -105,6 +105,9 @@ class Copier:
         if isinstance(node, ast.Global) and isinstance(tree.scope_of(node), ast.Module):
             return ast.copy_location(ast.Pass(), node)  # IPython allows it after the name's use
         fields = {name: self.field(node, name, value) for name, value in ast.iter_fields(node)}
+        if isinstance(node, ast.Assign) and "annotation" in fields:
+            (target,), simple = fields.pop("targets"), node.__dict__["simple"]
+            return ast.copy_location(ast.AnnAssign(target, simple=simple, **fields), node)
         return ast.copy_location(type(node)(**fields), node)
 
     def field(self, node: ast.AST, name: str, value: Any) -> Any:

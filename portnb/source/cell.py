@@ -35,6 +35,16 @@ def children(node: ast.AST) -> list[ast.AST]:
     return found
 
 
+def _see_past_annotations(node: ast.AST) -> None:
+    """Make each `x: T = v` in a node's blocks an `Assign`, so that no rule needs to know of both forms."""
+    for block in (value for value in node.__dict__.values() if type(value) is list):
+        for index, old in enumerate(block):
+            if isinstance(old, ast.AnnAssign) and old.value:
+                new = block[index] = ast.copy_location(ast.Assign([old.target], old.value, None), old)
+                fields = "targets", "annotation", "value"
+                new.__dict__.update(_fields=fields, annotation=old.annotation, simple=old.simple)
+
+
 def _depth(node: ast.AST) -> int:
     depth, level = 0, [node]
     while level:
@@ -126,6 +136,8 @@ class Cell:
         tree.__dict__.update(cell=self, parent=None)
         while pending:
             node = pending.pop()
+            if not isinstance(node, ast.ClassDef):  # there an annotation declares a field
+                _see_past_annotations(node)
             node.__dict__["children"] = inside = children(node)
             for child in inside:
                 if child._fields or child._attributes:  # operators and contexts are shared between trees

@@ -7,6 +7,7 @@ from shells import HAS_XLA
 
 from generated.generator import FRAGMENTS, generate
 from generated.misleading import misleading
+from generated.restyled import restyled
 from generated.runner import ACCEPTABLE, differences, execute, judge, same_text
 
 needs_xla = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
@@ -22,8 +23,8 @@ def test_port_agrees_with_the_cpu_or_stops(seed):
 
 @needs_xla
 @pytest.mark.parametrize("seed", range(12, 16))
-def test_names_and_comments_change_no_result(seed):
-    notebook = misleading(generate(seed), seed)
+def test_names_comments_and_syntax_change_no_result(seed):
+    notebook = misleading(restyled(generate(seed), seed), seed)
     verdict = judge(notebook)
     assert verdict.outcome in ACCEPTABLE, f"{verdict.outcome}: {verdict.detail}\n\n{notebook}"
 

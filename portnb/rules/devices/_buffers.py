@@ -39,7 +39,7 @@ def _converts_a_module(evidence: Evidence, call: ast.Call) -> bool:
 def can_register(evidence: Evidence, module: Any, source: ast.expr) -> bool:
     """torch refuses a buffer before `Module.__init__`, under a name of the class, and of anything but a tensor."""
     target, statement, program = moves.target_of(source), tree.statement_of(source), evidence.program
-    if not isinstance(target, ast.Attribute) or len(getattr(statement, "targets", ())) > 1:
+    if not isinstance(target, ast.Attribute) or getattr(statement, "targets", ()) != [target]:
         return False
     family = {kind.__name__ for kind in (*type(module).__mro__, *type(module).__subclasses__())}
     others = (tree.enclosing(n, ast.ClassDef) for n in program.stores(target.attr) if n is not target)

@@ -124,7 +124,7 @@ class Relocation:
             return False
         if self._moves_late(node, binding, value):
             return True
-        if self._was_used(source, value):
+        if self._was_used(source, value) and not self.edit.followed(source):
             return False
         if not (self._can_start_on_device(source, value) and self._make_on_device(source, value)):
             return False

@@ -77,7 +77,7 @@ def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
     program = evidence.program
     values = list(program.values(node))
     if "xla" in objects.devices_of(evidence.value(node)):  # a helper need not place it for every caller
-        values += [part for value in values for part in _returned_by(program, value)]
+        values += [part for value in values for n in ast.walk(value) for part in _returned_by(program, n)]
     made = set(itertools.chain.from_iterable(map(ast.walk, values)))
     for call in program.nodes(ast.Call):
         if placement.is_pasted_move(program, call) and len(call.args) > 1:

@@ -5,8 +5,8 @@ optimizer refuses it, and its `.grad` stays None.
 
     -self.gain = nn.Parameter(torch.ones(8)).to(device)
     +self.gain = nn.Parameter(torch.ones(8).to(device))
-    +move_in_place(images, device)
      images.requires_grad = True
+    +move_in_place(images, device)
      images = images.to(device)
 
 That function is pasted above it. It keeps the tensor the object that it was, so a caller or an optimizer that holds it
@@ -22,8 +22,9 @@ import ast
 import re
 from typing import Any
 
-from portnb.facts import dataflow, placement
+from portnb.facts import dataflow, placement, training
 from portnb.facts.answer import unknown
+from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
 from portnb.source import pasting, scopes, tree
 from portnb.source.program import Program
@@ -48,15 +49,19 @@ def moved_leaf(evidence: Evidence) -> Findings:
         given = tree.receiver(call)
         while tree.method_name(given) == "float":
             given = tree.receiver(given)
-        made, request, edit = _made_for(program, given), _request_above(program, call), Editor(evidence)
-        if not (request or _is_made_a_leaf(program, made)) or placement.destination(evidence, call) != "xla":
+        made, edit = _made_for(program, given), Editor(evidence)
+        is_new = _is_made_a_leaf(program, made)
+        if (
+            not (is_new or _must_stay_a_leaf(evidence, call))
+            or placement.destination(evidence, call) != "xla"
+        ):
             continue
-        if request:
-            device = placement.device_argument(program, call) or call
-            move = edit.recipe("placement.move_in_place", request)
-            edit.before(request, f"{move}({tree.text(given)}, {tree.text(device)})")
-        else:
+        if is_new:
             _make_on_device(edit, call, given, made)
+        else:
+            device, statement = placement.device_argument(program, call) or call, tree.statement_of(call)
+            move = edit.recipe("placement.move_in_place", statement)
+            edit.before(statement, f"{move}({tree.text(given)}, {tree.text(device)})")
         cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
         yield evidence.finding(
             call, "The moved tensor cannot learn", cause, edit.fix("Make the leaf on the device.")
@@ -93,7 +98,8 @@ def _made_for(program: Program, given: ast.expr) -> ast.expr:
     bindings = (isinstance(given, ast.Name) and scopes.local_bindings(given.id, given)) or []
     if len(bindings) != 1 or dataflow.uses(program, bindings[0]) != [given]:
         return given
-    is_beside = tree.statement_of(bindings[0]) in tree.block_of(tree.statement_of(given))
+    is_beside = tree.scope_of(bindings[0]) is tree.scope_of(given)
+    is_beside &= tree.loops_around(bindings[0]) == tree.loops_around(given)
     return program.value(given) if is_beside and not tree.enclosing(given, tree.COMPREHENSIONS) else given
 
 
@@ -113,17 +119,30 @@ def _is_made_a_leaf(program: Program, made: ast.expr) -> bool:
     return program.called(made) in _PARAMETERS or (asks and program.called(made).startswith("torch."))
 
 
-def _request_above(program: Program, call: ast.Call) -> ast.stmt | None:
-    """The statement in which `x` asks for a gradient, just above `x = x.to(device)`, if `x.grad` is read later."""
-    statement, name = tree.statement_of(call), tree.receiver(call)
-    if not (isinstance(name, ast.Name) and isinstance(statement, ast.Assign)):
-        return None
-    above = tree.block_of(statement)[: tree.block_of(statement).index(statement)][-2:]
-    asks = above and re.fullmatch(rf"{name.id}\.{_REQUEST}", ast.unparse(above[-1]))
-    if not (asks and tree.same(statement.targets[0], name)):
-        return None
-    calls = (node for node in tree.walk(above[0]) if isinstance(node, ast.Call))
-    if any(placement.is_pasted_move(program, move) and tree.same(move.args[0], name) for move in calls):
-        return None
-    read = {getattr(tree.parent(use), "attr", "") for use in dataflow.uses(program, statement.targets[0])}
-    return above[-1] if "grad" in read and "retain_grad" not in read else None
+def _must_stay_a_leaf(evidence: Evidence, call: ast.Call) -> bool:
+    """For `y = x.to(device)`: whether `x` is a leaf that learns and has not moved, and a copy will not do."""
+    program, name, target = evidence.program, tree.receiver(call), moves.target_of(call)
+    if not (isinstance(name, (ast.Name, ast.Attribute)) and target) or tree.argument(call, 1, "dtype"):
+        return False
+    stores = program.bindings(name.id, name) if isinstance(name, ast.Name) else program.stores(name.attr)
+    bindings = [b for b in stores if b is not target and (isinstance(name, ast.Name) or tree.same(b, name))]
+    uses = [use for binding in bindings for use in dataflow.uses(program, binding)]
+    requests = (use for use in uses if program.order(use) < program.order(call))
+    is_leaf = any(
+        re.fullmatch(rf"{re.escape(ast.unparse(name))}\.{_REQUEST}", ast.unparse(tree.statement_of(u)))
+        for u in requests
+    )
+    values = list(map(scopes.assigned, bindings))
+    if not (is_leaf or (values and all(value and _is_made_a_leaf(program, value) for value in values))):
+        return False
+    later = dataflow.uses(program, target)
+    takers = [
+        around for use in uses + later for around in tree.ancestors(use) if isinstance(around, ast.Call)
+    ]
+    read = {getattr(tree.parent(use), "attr", "") for use in later}
+    if "retain_grad" in read or any(placement.is_pasted_move(program, taker) for taker in takers):
+        return False
+    is_replaced = tree.same(target, name) and not any(isinstance(binding, ast.arg) for binding in bindings)
+    is_copied_once = not (tree.function_of(call) or tree.loops_around(call))
+    is_stepped = any(training.builds_optimizer(program, taker) for taker in takers)
+    return "grad" in read or is_replaced or (is_copied_once and is_stepped)

@@ -17,7 +17,7 @@ import ast
 from functools import partial
 from typing import Any
 
-from portnb.live import moves, objects, orphans
+from portnb.live import objects, orphans
 from portnb.model import Fix
 from portnb.rules import Editor, Evidence, Findings, Site, on_reach
 from portnb.source import flow, layout, tree
@@ -110,7 +110,7 @@ def _rebuild(evidence: Evidence, node: ast.expr) -> Fix | None:
     site = evidence.site_of(builds[0]) if len(builds) == 1 else None
     if site is None and len(builds) == 1 and not tree.function_of(builds[0]):
         site = evidence.stack[0]
-    if site is None or scheduled or not moves.target_of(builds[0]):
+    if site is None or scheduled or not isinstance(tree.parent(builds[0]), ast.Assign):
         return None
     edit = Editor(evidence)
     edit.before(_start_of_training(site), layout.dedented(tree.statement_of(builds[0])))
