@@ -11,6 +11,7 @@ from portnb.model import Fix, Undo
 from portnb.runtime import instrumentable
 from portnb.runtime.functions import Functions, module_of
 from portnb.source import pasting, tree
+from portnb.source.cell import Cell
 from portnb.source.ledger import Change
 
 
@@ -29,7 +30,7 @@ class Patcher:
         for _, new in changes:
             module = module_of(new, compiler.host.namespace)
             codes = [need.code for need in fix.needs if need.cell == new.key]
-            wanted = {ast.dump(ast.parse(code).body[0]) for code in codes}
+            wanted = {ast.dump(Cell(code).tree.body[0]) for code in codes}
             needed: list[ast.stmt] = (
                 [s for s in new.tree.body if isinstance(s, _NEEDS) and ast.dump(s) in wanted]
                 if wanted

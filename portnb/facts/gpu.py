@@ -75,7 +75,9 @@ def _outcome(program: Program, node: ast.expr, gpu: bool, depth: int) -> Any:
             return deciding
         return None if None in parts else not deciding
     if isinstance(node, ast.IfExp):
-        return None if (test := of(node.test)) is None else of(node.body if test else node.orelse)
+        if (test := of(node.test)) is None:
+            return of(node.body) if of(node.body) == of(node.orelse) else None
+        return of(node.body if test else node.orelse)
     if compared := _compared(node):
         if compared[0] in (ast.In, ast.NotIn) and (names := _device_names(compared[2])):
             return (

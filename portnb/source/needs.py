@@ -19,7 +19,7 @@ def place(cell: Cell, position: int, codes: Iterable[str]) -> list[Edit]:
     body = cell.tree.body
     above = [statement for statement in body if tree.span(statement)[1] < position]
     present = {ast.dump(statement) for statement in above if isinstance(statement, _PASTED)}
-    missing = [code for code in dict.fromkeys(codes) if ast.dump(ast.parse(code).body[0]) not in present]
+    missing = [code for code in dict.fromkeys(codes) if ast.dump(Cell(code).tree.body[0]) not in present]
     imports = [code for code in missing if code.startswith(("import ", "from "))]
     definitions = [code for code in missing if code not in imports]
     user = body[len(above)] if len(above) < len(body) else None

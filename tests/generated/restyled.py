@@ -17,7 +17,7 @@ _ASSIGNMENTS = {
     "chained": "TARGET = _ = VALUE\ndel _",
     "by a temporary": "_value = VALUE\nTARGET = _value\ndel _value",
     "walrus": "_ = (TARGET := VALUE) is None",
-    "conditional": "TARGET = VALUE if __name__ else None",
+    "conditional": "TARGET = VALUE if __name__ else False",
 }
 _STYLES = (*_STATEMENTS, *_ASSIGNMENTS, "keyword", "split", "join")
 
@@ -43,7 +43,11 @@ class _Restyler(ast.NodeTransformer):
         self.styles, self.rng = styles, rng
 
     def code(self, statements: list[ast.stmt]) -> str:
-        return ast.unparse(ast.fix_missing_locations(self.visit(ast.Module(statements, []))))
+        module = ast.Module(statements, [])
+        self.declared = {
+            name for n in ast.walk(module) if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
+        }
+        return ast.unparse(ast.fix_missing_locations(self.visit(module)))
 
     def visit_ClassDef(self, node):
         node.body = [self.visit(line) if isinstance(line, ast.FunctionDef) else line for line in node.body]
@@ -63,7 +67,8 @@ class _Restyler(ast.NodeTransformer):
             return around
         if style in _ASSIGNMENTS and isinstance(node, ast.Assign) and len(node.targets) == 1:
             (target,), form = node.targets, _ASSIGNMENTS[style]
-            if isinstance(target, ast.Name) or style not in ("annotated", "walrus"):
+            is_local = isinstance(target, ast.Name) and (style == "walrus" or target.id not in self.declared)
+            if is_local or style not in ("annotated", "walrus"):
                 form = form.replace("TARGET", ast.unparse(target))
                 return ast.parse(form.replace("VALUE", f"({ast.unparse(node.value)})")).body
         return node

@@ -27,6 +27,18 @@ def cells(text):
 
 
 REPAIRED = {
+    "a tied model that gets another dtype in a cell of its own": """
+        model.extend([nn.Linear(2, 2), nn.Linear(2, 2)]); model[4].weight = model[3].weight
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        ---
+        model = model.to(device, torch.float64)
+        ---
+        BUILD
+        ---
+        for x, y in batches:
+            x, y = x.to(device, torch.float64), y.to(device, torch.float64)
+            STEP
+    """,
     "a flag in the instance of a subclass": """
         # plain
         class Trainer:

@@ -85,3 +85,13 @@ def test_a_move_that_would_leave_a_view_behind_is_only_offered(line):
     text = f"models = [model, copy.deepcopy(model)]\n{view}\nfor model in models:\n    BUILD\n    LOOP"
     verdict = judge(cells(text))
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("unchanged", True), verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("flag", "stays"),
+    [("torch.cuda.is_available() if len(batches) else False", False), ("not len(batches)", True)],
+)
+def test_a_live_model_moves_only_if_its_cell_now_would(flag, stays):
+    loop = "for x, y in batches:\n    if _on: x, y = x.cuda(), y.cuda()\n    STEP"
+    verdict = judge(cells(f"# plain\n_on = {flag}\nif _on: model.cuda()\n---\nBUILD\n{loop}"))
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", stays), verdict.detail

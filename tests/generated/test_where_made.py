@@ -167,6 +167,28 @@ def test_a_line_that_has_made_another_tensor_too(name):
     ported(f"{MAKERS[name]}\nfirst, other = make(), make(){TRAIN.format('first(out)')}{last}")
 
 
+@pytest.mark.parametrize(
+    "leaves",
+    [
+        "[torch.ones(2, requires_grad=True) for _ in range(2)]",
+        "{i: nn.Parameter(torch.ones(2)) for i in range(2)}",
+        "make()",
+        "named",
+    ],
+)
+def test_leaves_in_a_container_stay_leaves(leaves):
+    ported(f"""
+def make(): return [torch.ones(2, requires_grad=True), torch.zeros(2, requires_grad=True)]
+named = make()
+CHOOSE
+ws = {leaves}
+opt = torch.optim.SGD([ws[0], ws[1], *model.parameters()], lr=0.1)
+for x, y in batches:
+    MOVE
+    opt.zero_grad(); F.mse_loss(model(x) * ws[0] + ws[1], y).backward(); opt.step()
+""")
+
+
 @pytest.mark.parametrize("name", LAST_LOOPS)
 def test_a_loop_that_has_already_had_a_number(name):
     ported(TRAIN.format("out") + LAST_LOOPS[name])

@@ -103,6 +103,16 @@ def editor(evidence: Evidence) -> DeviceEditor:
     return DeviceEditor(evidence, program.cache["gpu moves"], alone=len(program.cache["gpu moves"]) < 2)
 
 
+def not_switched_off(evidence: Evidence, calls: list[ast.Call]) -> list[ast.Call]:
+    """Those that no live flag stands against. An earlier cell would skip the others when it runs again, too."""
+
+    def is_off(test: ast.expr, wanted: bool) -> bool:
+        flag = evidence.value(test) if gpu.outcome(evidence.program, test, False) is None else MISSING
+        return isinstance(flag, (int, str, type(None))) and bool(flag) != wanted
+
+    return [call for call in calls if not any(is_off(*guard) for guard in gpu.conditions(call))]
+
+
 def device(edit: Editor, at: ast.AST) -> str:
     """How to write the device. A Lightning module knows its own."""
     owner, function = tree.enclosing(at, ast.ClassDef), tree.function_of(at)

@@ -90,7 +90,9 @@ def _moved(evidence: Evidence, calls: list[ast.Call]) -> Findings:
                 device = f"{device} if isinstance({text}, int) else {text}"
             edit.replace(given, device)
     cause = f"`{tree.brief(calls[0])}` asks for a device that a TPU runtime does not have."
-    fix = edit.fix("Move it to the XLA device.", live=catch_up(edit, calls))
+    fix = edit.fix(
+        "Move it to the XLA device.", live=catch_up(edit, _moves.not_switched_off(evidence, calls))
+    )
     yield evidence.finding(calls[0], "There is no GPU to move to", cause, fix)
 
 

@@ -38,7 +38,7 @@ def gpu_tensor_types(evidence: Evidence) -> Findings:
         cause = (
             f"`{tree.brief(calls[0])}` is meant to use a GPU's `{names[calls[0]]}`, and XLA has no such type."
         )
-        live = catch_up(edit, calls)
+        live = catch_up(edit, _moves.not_switched_off(evidence, calls))
         fix = edit.fix("Name the dtype and the XLA device.", live=live)
         yield evidence.finding(calls[0], "This tensor type lives on a GPU", cause, fix)
 

@@ -357,7 +357,8 @@ class Relocation:
         if functions and not objects.is_module(value) and self._returned(functions[0]):
             return True
         maker, device = self._unwrapped(source), self.edit.device(source)
-        learns = objects.is_tensor(value) and value.is_leaf and value.requires_grad
+        tensors = objects.tensors_in(value) if not objects.is_module(value) else []
+        leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
         asks_for_gradients = isinstance(maker, ast.Call) and tree.keyword(maker, "requires_grad")
         if isinstance(maker, ast.Call) and _EXACT.fullmatch(self.program.called(maker)):
             self.edit.set_keyword(maker, "device", device)
@@ -366,12 +367,14 @@ class Relocation:
             self.edit.append(
                 maker, f".to({device}).detach().requires_grad_({tree.text(asks_for_gradients.value)})"
             )
-        elif learns and maker is source:
-            self.edit.append(source, f".detach().to({device}).requires_grad_()")
-        elif wrapping := copies.each_tensor(self.edit, maker, value, f".to({device})"):
-            self.edit.wrap(maker, *wrapping)
         else:
-            return False
+            renews = bool(leaves) and maker is source
+            if renews and (len(leaves) < len(tensors) or not sharing.is_temporary(self.evidence, source)):
+                return False  # a new leaf would part from what else holds the old one
+            suffix = f".detach().to({device}).requires_grad_()" if renews else f".to({device})"
+            if not (wrapping := copies.each_tensor(self.edit, maker, value, suffix)):
+                return False
+            self.edit.wrap(maker, *wrapping)
         named = moves.target_of(source)
         self.done.append(f"put `{tree.brief(named or source, 40)}` on the device where it is made")
         return True

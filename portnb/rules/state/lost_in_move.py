@@ -153,7 +153,7 @@ def held_before_the_move(evidence: Evidence) -> Findings:
     models = [model for model in moves.moved_in_place if module_move.losses(evidence, model)]
     whole = placement.of_every_cell(evidence)
     for call, statement in dict(catch_up.earlier_code(evidence)).items() if models else ():
-        if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or pasting.is_pasted(call):
+        if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or _keeps_parameters(whole, call):
             continue
         is_declared = evidence.program.has_run(call) and any(_declared_ties(whole, call))  # see `in_source`
         if is_declared or placement.destination(whole, call) != "xla":
@@ -177,12 +177,20 @@ def taken_before_the_move(evidence: Evidence) -> Findings:
     is_edited = any(cell.version > evidence.program.cell.key for cell in evidence.program.cells)
     seen = placement.of_every_cell(evidence) if is_edited else evidence
     for call in seen.program.methods("to"):
-        if pasting.is_pasted(call) or placement.destination(seen, call) != "xla":
+        if _keeps_parameters(seen, call) or placement.destination(seen, call) != "xla":
             continue
         holder = next(parameter_holders.before(seen, call), None)
         if holder and (evidence.namespace is None or history.has_run(evidence, call)):
             edit = Editor(placement.of_every_cell(evidence))
             yield _finding(edit, call, [f"what `{tree.brief(holder)}` holds"], None, True)
+
+
+def _keeps_parameters(evidence: Evidence, call: ast.Call) -> bool:
+    """Also for the `.to` that is left to set the dtype, as in `move_in_place(model, device).to(device, dtype)`."""
+    model = tree.receiver(call)
+    return pasting.is_pasted(call) or (
+        isinstance(model, ast.Call) and placement.is_pasted_move(evidence.program, model)
+    )
 
 
 def _may_move(evidence: Evidence, call: ast.Call, model: Any) -> bool:

@@ -26,11 +26,11 @@ from portnb.facts import dataflow, placement, training
 from portnb.facts.answer import unknown
 from portnb.live import moves
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.source import pasting, scopes, tree
+from portnb.source import flow, pasting, scopes, tree
 from portnb.source.program import Program
 
 MESSAGES = ("can't optimize a non-leaf Tensor",)
-_KEEPERS = (ast.Assign, ast.AnnAssign, ast.Return, ast.List, ast.ListComp, ast.Tuple, ast.Dict)
+_KEEPERS = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.List, ast.ListComp, ast.Tuple, ast.Dict)
 _FACTORIES = re.compile(
     r"torch\.((randn?|zeros|ones|full|empty)(_like)?|tensor|from_numpy|linspace|arange|eye)"
 )
@@ -132,8 +132,8 @@ def _must_stay_a_leaf(evidence: Evidence, call: ast.Call) -> bool:
         re.fullmatch(rf"{re.escape(ast.unparse(name))}\.{_REQUEST}", ast.unparse(tree.statement_of(u)))
         for u in requests
     )
-    values = list(map(scopes.assigned, bindings))
-    if not (is_leaf or (values and all(value and _is_made_a_leaf(program, value) for value in values))):
+    values = [o for o in flow.origins(program, name) if o is not call and not isinstance(o, ast.Constant)]
+    if not (is_leaf or (values and all(_is_made_a_leaf(program, value) for value in values))):
         return False
     later = dataflow.uses(program, target)
     takers = [
