@@ -31,6 +31,15 @@ class Shift(nn.Module):
         self.gain = self.gain.to(device)
     def forward(self, x): return x * self.gain + self.shift
 model.append(Shift()){TRAIN}""",
+    "a parameter that is optional, and one in a list": f"""CHOOSE
+class Shift(nn.Module):
+    def __init__(self, shifts=True):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(2)).to(device) if shifts else None
+        self.gains = []
+        self.gains.append(torch.ones(2, requires_grad=True).to(device))
+    def forward(self, x): return x * self.gains[0] + self.shift
+model.append(Shift()){TRAIN}""",
     "an unpacked tensor that an earlier cell has used": f"""# plain
 w, n = torch.ones(2), 2
 print("log:", (batches[0][1] @ w).sum().item())

@@ -44,7 +44,7 @@ _PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 def moved_leaf(evidence: Evidence) -> Findings:
     program = evidence.program
     for call in program.methods("to"):
-        if not isinstance(tree.parent(call), _KEEPERS) or pasting.is_pasted(call) or program.has_run(call):
+        if not _is_kept(call) or pasting.is_pasted(call) or program.has_run(call):
             continue
         given = tree.receiver(call)
         while tree.method_name(given) == "float":
@@ -66,6 +66,13 @@ def moved_leaf(evidence: Evidence) -> Findings:
         yield evidence.finding(
             call, "The moved tensor cannot learn", cause, edit.fix("Make the leaf on the device.")
         )
+
+
+def _is_kept(node: ast.AST) -> bool:
+    around = tree.parent(node)
+    if isinstance(around, ast.IfExp):
+        return _is_kept(around)
+    return isinstance(around, _KEEPERS) or tree.method_name(around) == "append"
 
 
 def _make_on_device(edit: Editor, call: ast.Call, given: ast.expr, made: ast.expr) -> None:
