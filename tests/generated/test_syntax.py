@@ -78,12 +78,15 @@ def test_the_port_computes_what_the_cpu_does(name):
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
 
 
-def test_a_leaf_that_is_copied_for_each_use_stays_on_the_cpu():
-    verdict = judge(
-        cells(
-            f"{LEAF}def loss():\n    moved = w.to(device)\n    return model(moved).sum()\nloss().backward()"
-        )
-    )
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{LEAF}def loss():\n    moved = w.to(device)\n    return model(moved).sum()\nloss().backward()",
+        f"CHOOSE\nw = torch.ones(3, requires_grad=True, device=device)\nw = w.to(device){DESCEND}",
+    ],
+)
+def test_a_leaf_whose_move_does_no_harm_is_left_alone(text):
+    verdict = judge(cells(text))
     assert verdict.outcome == "repaired", verdict.detail
     assert "move_in_place" not in "".join(verdict.runs["ported"].sources)
 

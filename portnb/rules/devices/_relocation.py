@@ -359,6 +359,8 @@ class Relocation:
         maker, device = self._unwrapped(source), self.edit.device(source)
         tensors = objects.tensors_in(value) if not objects.is_module(value) else []
         leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
+        if isinstance(source, ast.ListComp) and leaves and len(leaves) == len(tensors) == len(value):
+            return self._make_on_device(source.elt, value[0])
         asks_for_gradients = isinstance(maker, ast.Call) and tree.keyword(maker, "requires_grad")
         if isinstance(maker, ast.Call) and _EXACT.fullmatch(self.program.called(maker)):
             self.edit.set_keyword(maker, "device", device)

@@ -142,6 +142,8 @@ def _must_stay_a_leaf(evidence: Evidence, call: ast.Call) -> bool:
     values = [o for o in flow.origins(program, name) if o is not call and not isinstance(o, ast.Constant)]
     if not (is_leaf or (values and all(_is_made_a_leaf(program, value) for value in values))):
         return False
+    if all(placement.on_device(evidence, value).is_yes for value in values or [name]):
+        return False
     later = dataflow.uses(program, target)
     takers = [
         around for use in uses + later for around in tree.ancestors(use) if isinstance(around, ast.Call)
