@@ -39,6 +39,12 @@ def test_a_read(new_shell, read):
     agrees_only_once_ported(new_shell, "", cell, "reused-graph")
 
 
+@pytest.mark.xfail(strict=True, reason="a write to a CPU tensor reads its operand where no kernel is watched")
+def test_a_read_into_a_tensor_on_the_cpu(new_shell):
+    cell = PAIR + "got = [torch.zeros(a.shape).add_((a - b) / a), torch.zeros(a.shape).add_((a - b) / b)]"
+    agrees_only_once_ported(new_shell, "", cell, "reused-graph")
+
+
 def test_a_read_after_a_loop_of_the_other(new_shell):
     cell = PAIR + "got = [((a - b) / a).cpu() for _ in range(20)]\ngot.append(((a - b) / b).cpu())"
     agrees_only_once_ported(new_shell, "", cell, "reused-graph")
