@@ -85,7 +85,7 @@ class StepReads:
     def computes(self, statement: ast.stmt) -> bool:
         """Whether a statement leaves such a tensor in a variable or a container."""
         for node in tree.walk(statement):
-            if isinstance(node, (ast.Assign, ast.AugAssign)) and node.value and self.is_pending(node.value):
+            if isinstance(node, (ast.Assign, ast.AugAssign)) and self.is_pending(node.value):
                 return True
             if tree.method_name(node) in ("append", "extend", "update") and any(
                 map(self.is_pending, tree.operands(node)[1:])

@@ -134,7 +134,8 @@ def _placed(evidence: Evidence, call: ast.Call, top: ast.stmt) -> list[Variable]
     targets: list[ast.AST] = []
     if isinstance(statement, ast.Assign) and not _comes_back(call):
         targets += [target for target, given in _pairs(statement) if tree.contains(given, call)]
-    targets += [around.target for around in [tree.parent(call)] if isinstance(around, ast.NamedExpr)]
+    if isinstance(around := tree.parent(call), ast.NamedExpr):
+        targets.append(around.target)
     if tree.method_name(call) in ("to", "type", *gpu.KINDS) or placement.is_pasted_move(program, call):
         moved = call.args[0] if placement.is_pasted_move(program, call) else tree.receiver(call)
         is_alone = isinstance(statement, ast.Expr) and statement.value is call

@@ -92,6 +92,7 @@ def function_of(node: ast.AST) -> Function | None:
     return scope if isinstance(scope, FUNCTIONS) else None
 
 
+@remembered
 def self_name(node: ast.AST) -> str:
     """What the method in which a node stands calls its instance. Elsewhere that is `self`."""
     for around in (node, *ancestors(node)):

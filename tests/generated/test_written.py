@@ -27,6 +27,15 @@ PIECES = {
     "MOVE": "x, y = x.to(device), y.to(device)",
     "STEP": "opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); opt.step()",
 }
+GUARDED_READ = """
+        def summary(t):
+            try:
+                return float(t.detach().numpy().mean())
+            except Exception:
+                return 0.0
+        CHOOSE
+        mean = summary(model(batches[0][0].to(device)))
+    """
 REPAIRED = {
     "ids of parameters below another number": """
         _frozen = {"ids": [0, *map(id, model[2].parameters())]}
@@ -109,26 +118,11 @@ REPAIRED = {
             except Exception:
                 skipped += 1
     """,
-    "a read that a callee guards": """
-        def summary(t):
-            try:
-                return float(t.detach().numpy().mean())
-            except Exception:
-                return 0.0
-        CHOOSE
-        mean = summary(model(batches[0][0].to(device)))
-    """,
+    "a read that a callee guards": GUARDED_READ,
     "a read that a callee guards, beside code for a TPU that is switched off": """
         # import torch_xla
-        '''device = "xla"'''
-        def summary(t):
-            try:
-                return float(t.detach().numpy().mean())
-            except Exception:
-                return 0.0
-        CHOOSE
-        mean = summary(model(batches[0][0].to(device)))
-    """,
+        '''device = "xla"'''"""
+    + GUARDED_READ,
     "a tensor that is asked where it is, beside a remark on XLA": """
         BUILD  # not for torch_xla
         for x, y in batches:

@@ -357,7 +357,7 @@ class Relocation:
         if functions and not objects.is_module(value) and self._returned(functions[0]):
             return True
         maker, device = self._unwrapped(source), self.edit.device(source)
-        tensors = objects.tensors_in(value) if not objects.is_module(value) else []
+        tensors = [] if objects.is_module(value) else objects.tensors_in(value)
         leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
         if isinstance(source, ast.ListComp) and leaves and len(leaves) == len(tensors) == len(value):
             return self._make_on_device(source.elt, value[0])
