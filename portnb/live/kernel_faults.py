@@ -165,9 +165,9 @@ def _joins_a_tensor_again(op: str, parts: Any, *_: Any) -> bool:
     return is_other and sum(map(xla.needs_graph, parts)) < len(parts) / 2
 
 
-def _reads_another_graph(op: str, x: Any, *args: Any, **options: Any) -> bool:
-    is_read = op == "item" or "cpu" in map(str, (*args, *options.values()))
-    return is_read and _is_plain(x) and is_taken_for_another("read", [x], looks["read"])
+def _reads_another_graph(op: str, *args: Any, **options: Any) -> bool:
+    tensors = filter(_is_plain, recipes().tensors_read(op, *args, **options))
+    return is_taken_for_another("read", tensors, looks["read"])
 
 
 def syncs_another_graph(values: Iterable[Any]) -> bool:

@@ -45,12 +45,10 @@ def _place_of(op: Any, key: str) -> tuple[Any, Callable[..., Any]]:
     keys = lookup("torch._C.DispatchKey")
     if op.overloadpacket.__name__ in _FACTORIES or op.name() == "aten::normal.float_float":
         return keys.XLA, partial(op._op_dk, keys.CompositeExplicitAutograd)
+    original = recipes().original_of(op, key)
     if op.name() == "aten::_to_cpu":
-        return keys.BackendSelect, lambda xs: op._op_dk(
-            keys.XLA if any(getattr(x, "is_xla", False) for x in xs) else keys.CompositeImplicitAutograd,
-            recipes().as_tensors(xs),
-        )
-    return getattr(keys, key), recipes().original_of(op)
+        return keys.BackendSelect, lambda xs: original(recipes().as_tensors(xs))
+    return getattr(keys, key), original
 
 
 def _register(name: str) -> None:

@@ -6,10 +6,12 @@ import typing
 import torch
 
 
-def original_of(op: typing.Any) -> typing.Callable:
-    """An op as torch and XLA have it, whatever has been registered for it since."""
+def original_of(op: typing.Any, key: str) -> typing.Callable:
+    """An op as torch and XLA have it, whatever has been registered for it at this dispatch key since."""
     is_basic = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
     keys = torch._C.DispatchKey
+    if key == "BackendSelect":  # the last key before the device's own
+        return functools.partial(op._op_dk, keys.XLA)
     return functools.partial(op._op_dk, keys.Autograd if is_basic else keys.CompositeImplicitAutograd)
 
 
@@ -26,7 +28,7 @@ def register_for_xla(op: typing.Any, kernel: typing.Callable, key: str = "Autogr
     """From now on, `op(*args)` of XLA tensors is `kernel(original, *args)`."""
     vars(op).setdefault("xla_kernels", {})[kernel.__name__] = kernel
     if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-        torch.library.impl(op.name(), key, functools.partial(call_kernels, op, original_of(op)))
+        torch.library.impl(op.name(), key, functools.partial(call_kernels, op, original_of(op, key)))
 
 
 def correct_batch_norm() -> None:
@@ -401,21 +403,35 @@ def graph_marker(tensors: typing.Iterable[typing.Any]) -> list[torch.Tensor]:
     return [torch.arange(number, number + 1, device=pending[0].device)]
 
 
+def tensors_read(op: str, x: typing.Any, *args: typing.Any, **options: typing.Any) -> list[torch.Tensor]:
+    """The tensors that a call of an op that copies takes to the CPU."""
+    if op == "_to_cpu":
+        return as_tensors(x)
+    source, targets = (args[0], [x]) if op == "copy_" else (x, [*args, *options.values()])
+    devices = (target.device if torch.is_tensor(target) else target for target in targets)
+    return [source] if any(getattr(device, "type", None) == "cpu" for device in devices) else []
+
+
 def correct_reads() -> None:
     """From now on, a tensor that is read is computed by a graph of its own."""
 
-    def read(
-        original: typing.Callable, x: torch.Tensor, *args: typing.Any, **options: typing.Any
-    ) -> typing.Any:
-        import torch_xla
+    def register(op: typing.Any, key: str) -> None:
+        def read(original: typing.Callable, *args: typing.Any, **options: typing.Any) -> typing.Any:
+            import torch_xla
 
-        is_read = not (args or options) or torch.device("cpu") in (*args, *options.values())
-        if is_read and (marker := graph_marker([x])):
-            torch_xla._XLAC._xla_sync_multi([x, *marker], [], wait=True, sync_xla_data=False)
-        return original(x, *args, **options)
+            tensors = tensors_read(name := op.overloadpacket.__name__, *args, **options)
+            if marker := graph_marker(tensors):
+                torch_xla._XLAC._xla_sync_multi([*tensors, *marker], [], wait=True, sync_xla_data=False)
+            return original(tensors) if name == "_to_cpu" else original(*args, **options)
 
-    for op in (torch.ops.aten.item.default, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout):
-        register_for_xla(op, read)
+        register_for_xla(op, read, key)
+
+    aten = torch.ops.aten
+    for op in (aten.to.device, aten.to.dtype_layout, aten.copy_.default):
+        register(op, "AutogradXLA")
+    # For `item()` and each op that XLA leaves to the CPU, for `on_cpu.add_(x)`, and for `out=on_cpu`.
+    for op in (aten._to_cpu.default, aten._copy_from.default, aten._copy_from_and_resize.default):
+        register(op, "BackendSelect")
 
 
 def correct_syncs() -> None:
@@ -527,7 +543,7 @@ def correct_complex128() -> None:
     # Each op that XLA leaves to the CPU calls this one, below autograd.
     register_for_xla(
         torch.ops.aten._to_cpu.default,
-        lambda _, xs: [fetched(x).cpu() for x in as_tensors(xs)],
+        lambda original, xs: original([fetched(x) for x in as_tensors(xs)]),
         "BackendSelect",
     )
 

@@ -32,6 +32,18 @@ got = net.weight.detach().cpu()"""
         "float(f'{x.sum():.2f}')",
         "int(bool(x.sum() > 0))",
         "str(x).count('-')",
+        "torch.ones(5).add_(x)",
+        "torch.ones(5).mul_(x)",
+        "torch.ones(5).copy_(x)",
+        "torch.add(x, 1, out=torch.ones(5))",
+        "x.to(torch.ones(5))",
+        "x.type_as(torch.ones(5))",
+        "x.type(torch.FloatTensor)",
+        "torch.ones(5).new_tensor(x)",
+        "torch.as_tensor(x, device='cpu')",
+        "x.to('cpu:0')",
+        "x.unique().cpu()",
+        "torch.copysign(x, -2).cpu() * (x > 0).nonzero().sum().cpu()",
     ],
 )
 def test_a_read(new_shell, read):
@@ -39,10 +51,9 @@ def test_a_read(new_shell, read):
     agrees_only_once_ported(new_shell, "", cell, "reused-graph")
 
 
-@pytest.mark.xfail(strict=True, reason="a write to a CPU tensor reads its operand where no kernel is watched")
-def test_a_read_into_a_tensor_on_the_cpu(new_shell):
-    cell = PAIR + "got = [torch.zeros(a.shape).add_((a - b) / a), torch.zeros(a.shape).add_((a - b) / b)]"
-    agrees_only_once_ported(new_shell, "", cell, "reused-graph")
+def test_a_write_from_the_cpu_is_no_read(nb):
+    nb.run(SETUP + PAIR.replace("WHERE", "device"))
+    assert not nb.port("got = [((a - b) / under).copy_(start[0, 0, 0]) for under in (a, b)]").rules
 
 
 def test_a_read_after_a_loop_of_the_other(new_shell):
