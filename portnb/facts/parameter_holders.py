@@ -6,15 +6,17 @@ import ast
 from collections.abc import Iterator
 
 from portnb.facts import dataflow, effects, history, placement, sharing, training
+from portnb.facts.evaluation import ADDERS
 from portnb.facts.evidence import Evidence
 from portnb.live import objects
 from portnb.source import flow, scopes, tree
+from portnb.source.program import Program
 
 _GIVE_THEM = ("parameters", "named_parameters")
 
 
 def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
-    """The targets that are assigned the parameters, or something that holds them, such as an optimizer."""
+    """What is given the parameters, or something that holds them, such as an optimizer."""
     program, model = evidence.program, tree.receiver(move)
     if all(value.kind in ("tensor", "constant") for value in effects.values_of(evidence, model)):
         return
@@ -22,12 +24,12 @@ def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
     if not own or placement.on_device(Evidence(program), model).is_yes:
         return
     for code in _since_made(evidence, move):
-        for statement in (s for s in flow.runs(program, [code]) if isinstance(s, ast.Assign) and s in own):
-            target = statement.targets[0]
-            is_local = isinstance(target, ast.Name) and not scopes.is_global(target)
+        for value in (node for node in flow.runs(program, [code]) if node in own):
+            target = _keeper(program, value) or value
+            is_local = scopes.assigned(target) and isinstance(target, ast.Name) and not scopes.is_global(target)
             is_gone = is_local and tree.function_of(target) is not tree.function_of(code)
             if not (is_gone or is_replaced(evidence, target, move)):
-                yield from [] if sharing.may_share(evidence, statement.value, model).is_no else [target]
+                yield from [] if sharing.may_share(evidence, value, model).is_no else [target]
 
 
 def is_replaced(evidence: Evidence, target: ast.expr, move: ast.Call) -> bool:
@@ -40,22 +42,34 @@ def is_replaced(evidence: Evidence, target: ast.expr, move: ast.Call) -> bool:
     return scopes.is_global(use) or tree.scope_of(use) is tree.scope_of(move)
 
 
-def _takers(evidence: Evidence) -> dict[ast.Assign, list[ast.expr]]:
-    """The assignments that parameters go into, each with the modules that they may be from."""
+def _keeper(program: Program, value: ast.AST) -> ast.expr | None:
+    """The variable or the object in which a value is put."""
+    around = tree.parent(value)
+    if isinstance(around, (ast.Assign, ast.NamedExpr, ast.AugAssign)) and around.value is value:
+        return around.targets[0] if isinstance(around, ast.Assign) else around.target
+    if isinstance(around, ast.Call) and value in around.args:
+        if tree.method_name(around) in (*ADDERS, "add_param_group"):
+            return tree.receiver(around)
+        return around.args[0] if program.called(around) == "setattr" else None
+    return None
+
+
+def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
+    """The values that parameters go into and that are kept, each with the modules that they may be from."""
     if _takers not in evidence.cache:
         program, found = evidence.program, evidence.cache.setdefault(_takers, {})
         calls = program.methods(*_GIVE_THEM)
-        fed = {tree.statement_of(node) for c in calls for node in (c, *dataflow.downstream(program, c))}
-        for statement in program.nodes(ast.Assign):
-            is_live = objects.is_optimizer(evidence.value(statement.targets[0]))
-            is_built = any(
-                training.builds_optimizer(program, o) for o in flow.origins(program, statement.value)
-            )
-            if is_live or is_built or statement in fed:
-                behind = dataflow.upstream(program, statement.value)
+        fed = {node for call in calls for node in (call, *dataflow.downstream(program, call))}
+        for value in {*fed, *(statement.value for statement in program.nodes(ast.Assign))}:
+            if not isinstance(value, ast.expr) or not (keeper := _keeper(program, value)):
+                continue
+            is_live = objects.is_optimizer(evidence.value(keeper))
+            is_built = any(training.builds_optimizer(program, o) for o in flow.origins(program, value))
+            if is_live or is_built or value in fed:
+                behind = dataflow.upstream(program, value)
                 owners = [tree.receiver(node) for node in behind if tree.method_name(node) in _GIVE_THEM]
                 # A library may build an optimizer from the model itself.
-                found[statement] = owners or (tree.operands(statement.value) if is_live else [])
+                found[value] = owners or (tree.operands(value) if is_live else [])
     return evidence.cache[_takers]
 
 
