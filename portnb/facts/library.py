@@ -95,6 +95,7 @@ _FUNCTIONS = [
         r"setattr|delattr|(numpy\.)?random\.shuffle|numpy\.(copyto|put\w*|fill_diagonal|place|\w+\.at)",
         Behaviour("write"),
     ),
+    (r"torch\._foreach_\w+_", Behaviour("write all")),
     (r"torch\.nn\.init\.\w+_", Behaviour("write", "tensor", "view")),
     (r"next", Behaviour(result="item")),  # it consumes its iterator, as any function that is given one does
     (r"min|max|getattr", Behaviour(result="item")),

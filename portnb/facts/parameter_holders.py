@@ -24,9 +24,11 @@ def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
     if not own or placement.on_device(Evidence(program), model).is_yes:
         return
     for code in _since_made(evidence, move):
-        for value in (node for node in flow.runs(program, [code]) if node in own):
+        for value in (n for n in flow.runs(program, [code]) if isinstance(n, ast.expr) and n in own):
             target = _keeper(program, value) or value
-            is_local = scopes.assigned(target) and isinstance(target, ast.Name) and not scopes.is_global(target)
+            is_local = (
+                scopes.assigned(target) and isinstance(target, ast.Name) and not scopes.is_global(target)
+            )
             is_gone = is_local and tree.function_of(target) is not tree.function_of(code)
             if not (is_gone or is_replaced(evidence, target, move)):
                 yield from [] if sharing.may_share(evidence, value, model).is_no else [target]

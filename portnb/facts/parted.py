@@ -17,6 +17,7 @@ from portnb.source import tree
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape, and strides in bytes
 _GRAD = ".grad"
+_VIEWS, _MOVES = ("data", "T", "mT"), ("to", "cpu", "numpy", "type", "type_as")
 _UNKNOWN: Layout = 0, (1 << 62,), (1,)  # of a tensor on the device of which only a part was copied
 
 
@@ -188,23 +189,35 @@ def _alive() -> list[list[Copy]]:
     return list(_groups)
 
 
-def target_of(write: Effect) -> ast.AST:
-    """`w` of `w *= 2`, `w[0] = 1` and `w.zero_()`."""
-    node = (
-        tree.receiver(write.node)
-        if tree.method_name(write.node)
-        else getattr(write.node, "target", write.node)
-    )
-    return node.value if isinstance(node, ast.Subscript) else node
+def target_of(evidence: Evidence, write: Effect) -> ast.AST:
+    """`w` of `w *= 2`, `w[0] = 1` and `w.data.view(-1).zero_()`: the nearest live tensor on the same device."""
+    node = getattr(write.node, "target", write.node)
+    if isinstance(node, ast.Call) and (tree.keyword(node, "out") or evidence.program.called(node)):
+        node = tree.argument(node, None, "out") or tree.argument(node, 0, "tensor") or node
+    while not holders.is_data(evidence.value(node)):
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in _VIEWS):
+            node = node.value
+        elif tree.method_name(node) not in ("", *_MOVES) and not evidence.program.called(node):
+            node = tree.receiver(node)
+        else:
+            break
+    return node
 
 
-def _candidates(group: list[Copy], target: Any) -> list[Copy]:
+def _data_in(evidence: Evidence, target: ast.AST) -> list[Any]:
+    """A `_foreach` op takes a list."""
+    value = [*map(evidence.value, target.elts)] if isinstance(target, ast.List) else evidence.value(target)
+    return [*filter(holders.is_data, value if type(value) in (list, tuple) else [value])]
+
+
+def _candidates(group: list[Copy], items: list[Any]) -> list[Copy]:
     """By the source, `w.cpu()` may be `w`. A live target says which of the two it is, or on which side."""
-    if not holders.is_data(target):
+    if not items:
         return group
-    memory, is_xla = frozenset(known.memory_of(target)), getattr(target, "is_xla", False)
+    memory = frozenset(place for item in items for place in known.memory_of(item))
+    sides = {getattr(item, "is_xla", False) for item in items}
     same = [copy for copy in group if known.overlap(memory, copy.memory)]
-    return same or [copy for copy in group if getattr(copy.value, "is_xla", False) == is_xla]
+    return same or [copy for copy in group if getattr(copy.value, "is_xla", False) in sides]
 
 
 def rebound_in(statement: ast.stmt) -> set[str]:
@@ -213,18 +226,21 @@ def rebound_in(statement: ast.stmt) -> set[str]:
 
 
 def changes(evidence: Evidence, statement: ast.stmt, writes: list[Effect]) -> Iterator[Change]:
-    targets = {w: evidence.value(target_of(w)) for w in writes if tree.contains(statement, w.node)}
+    targets = {
+        w: _data_in(evidence, target_of(evidence, w)) for w in writes if tree.contains(statement, w.node)
+    }
     for group in _alive():
         reaching: dict[Copy, list[Effect]] = {copy: [] for copy in group}
         for write in writes:
-            for copy in (c for c in _candidates(group, targets.get(write)) if c.is_changed_by(write)):
+            for copy in (c for c in _candidates(group, targets.get(write, [])) if c.is_changed_by(write)):
                 reaching[copy].append(write)
         if not (first := next((copy for copy in group if reaching[copy]), None)):
             continue
         changed = [copy for copy in group if known.overlap(copy.memory, first.memory)]
         others = [copy for copy in group if not reaching[copy] and copy not in changed]
         # On the CPU a new `.data` reaches only the same object, and parts that from the rest.
-        if rebinding := [effect.node for effect in reaching[first] if effect.name == ".data"]:
+        stores = (effect.node for effect in reaching[first] if effect.name == ".data")
+        if rebinding := [node for node in stores if not isinstance(tree.parent(node), ast.AugAssign)]:
             others = [copy for copy in others if copy.identity == first.identity]
             if any(tree.contains(statement, node) for node in rebinding):
                 group[:] = [copy for copy in group if copy.identity == first.identity]

@@ -343,6 +343,12 @@ def of_every_cell(evidence: Evidence) -> Evidence:
     return replace(evidence, program=program.cache["every cell"])
 
 
+def as_far_as_fixes_reach(evidence: Evidence) -> Evidence:
+    """A fix in this run may have sent anything of an earlier cell to the device. Short of one, this cell's reach."""
+    is_edited = any(cell.version > evidence.program.cell.key for cell in evidence.program.cells)
+    return of_every_cell(evidence) if is_edited else evidence
+
+
 def is_managed(program: Program, node: ast.AST) -> bool:
     """Whether a node stands in a class whose device and steps a library such as Lightning looks after."""
     for owner in (around for around in tree.ancestors(node) if isinstance(around, ast.ClassDef)):

@@ -45,6 +45,13 @@ def leaf(node: Any) -> Any:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def moved_leaf(tensor: Any) -> Any:
+    """The leaf on the CPU of which an XLA tensor is an unchanged copy, or None."""
+    is_copy = tensor.is_xla and tensor.grad_fn and op_name(tensor.grad_fn) == "ToCopy"
+    source = leaf(inputs(tensor.grad_fn)[0]) if is_copy else None
+    return source if source is not None and source.is_cpu and source.dtype == tensor.dtype else None
+
+
 def number(node: Any) -> int:
     """Autograd numbers its ops in the order that they ran."""
     return node._sequence_nr()

@@ -69,7 +69,9 @@ def _refill(tensor: Any, copy: Any, keep_shape: bool) -> None:
         copy = objects.lookup("torch.full")(shape, filling, dtype=tensor.dtype, device="cpu")
     if tensor.grad_fn is not None and tensor._base is None:
         tensor.detach_()  # its graph holds more of them
-    tensor.data = copy.to(tensor.device)
+    torch, new = objects.lookup("torch"), copy.to(tensor.device)
+    is_inner = torch._is_functional_tensor(new) and not torch._is_functional_tensor(tensor)
+    tensor.data = torch._from_functional_tensor(new) if is_inner else new  # as a kernel in Python is given
 
 
 def _listed(paths: list[str]) -> str:

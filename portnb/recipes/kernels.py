@@ -11,7 +11,12 @@ def original_of(op: typing.Any, key: str) -> typing.Callable:
     is_basic = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
     keys = torch._C.DispatchKey
     if key == "BackendSelect":  # the last key before the device's own
-        return functools.partial(op._op_dk, keys.XLA)
+
+        def on_device(*args: typing.Any) -> typing.Any:
+            is_xla = any(getattr(x, "is_xla", False) for x in torch.utils._pytree.tree_leaves(args))
+            return op.redispatch(torch._C.DispatchKeySet(keys.XLA if is_xla else keys.CPU), *args)
+
+        return on_device
     return functools.partial(op._op_dk, keys.Autograd if is_basic else keys.CompositeImplicitAutograd)
 
 

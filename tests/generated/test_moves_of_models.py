@@ -489,6 +489,8 @@ HELD_BEFORE_A_PLAIN_MOVE = {
     "as an item": f"{HOLD}\n_nets = dict(a=model)\n_nets['a'].to(device)",
     "both made by one function": f"def build(model):\n    {HOLD}\n    return model.to(device), held\n"
     "model, held = build(model)",
+    "appended": "held = []\nheld.append(next(model.parameters()))\nmodel.to(device)",
+    "extended": "held = []\nheld.extend(model.parameters())\nmodel.to(device)",
     "filtered afterwards": f"{HOLD}\nmodel.to(device)\nheld = [p for p in held if p.dim() > 1]",
 }
 
@@ -502,6 +504,21 @@ def after_a_plain_move(text):
 @pytest.mark.parametrize("name", HELD_BEFORE_A_PLAIN_MOVE)
 def test_parameters_that_were_taken_before_a_plain_cells_move_stay_the_models(name):
     verdict = after_a_plain_move(HELD_BEFORE_A_PLAIN_MOVE[name])
+    assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "_all = []\n_all.append(torch.optim.SGD(model.parameters(), 0.1))\n_get = lambda: _all[0]",
+        "_one = torch.optim.SGD([torch.ones(1)], 0.1)\n_one.add_param_group({'params': model.parameters()})\n"
+        "_get = lambda: _one",
+        "_get = lambda: _get.opt\nsetattr(_get, 'opt', torch.optim.SGD(model.parameters(), 0.1))",
+    ],
+)
+def test_an_optimizer_that_got_the_parameters_without_an_assignment_trains(build):
+    step = "_get().zero_grad(); F.mse_loss(model(x), y).backward(); _get().step()"
+    verdict = judge(cells(f"# plain\n{build}\nCHOOSE\n---\nfor x, y in batches:\n    MOVE\n    {step}"))
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
 
 

@@ -173,9 +173,7 @@ def taken_before_the_move(evidence: Evidence) -> Findings:
     """For a move that is not watched. What the source shows to hold the parameters may be gone, or an optimizer."""
     if not (evidence.program.mentions("parameters|(?i:optim)") and placement.uses_xla(evidence)):
         return
-    # A fix in this run may have sent any earlier model to the device. Short of that, those in reach will do.
-    is_edited = any(cell.version > evidence.program.cell.key for cell in evidence.program.cells)
-    seen = placement.of_every_cell(evidence) if is_edited else evidence
+    seen = placement.as_far_as_fixes_reach(evidence)
     for call in seen.program.methods("to"):
         if _keeps_parameters(seen, call) or placement.destination(seen, call) != "xla":
             continue

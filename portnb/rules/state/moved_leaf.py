@@ -10,7 +10,7 @@ optimizer refuses it, and its `.grad` stays None.
      images = images.to(device)
 
 That function is pasted above it. It keeps the tensor the object that it was, so a caller or an optimizer that holds it
-gets the gradient too.
+gets the gradient too. A move in an earlier cell is mended as well, in its source and in the live variables.
 
 The fix is safe: it is what the same code does on the CPU. If the move may also change the dtype, the result is no leaf
 on the CPU either, and the fix is offered.
@@ -20,52 +20,64 @@ from __future__ import annotations
 
 import ast
 import re
+from functools import partial
 from typing import Any
 
-from portnb.facts import dataflow, placement, training
-from portnb.facts.answer import unknown
-from portnb.live import moves
+from portnb.facts import dataflow, leaves, placement, sharing
+from portnb.facts.answer import no, unknown
+from portnb.fixes import catch_up
+from portnb.fixes.editor import Live
+from portnb.live import autograd_graph, moves, objects
+from portnb.model import Undo
 from portnb.rules import Editor, Evidence, Findings, on_source
-from portnb.source import flow, pasting, scopes, tree
+from portnb.source import pasting, scopes, tree
 from portnb.source.program import Program
 
 MESSAGES = ("can't optimize a non-leaf Tensor",)
 _KEEPERS = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.List, ast.ListComp, ast.Tuple, ast.Dict)
-_FACTORIES = re.compile(
-    r"torch\.((randn?|zeros|ones|full|empty)(_like)?|tensor|from_numpy|linspace|arange|eye)"
-)
 _FLOATS = re.compile(r"torch\.(randn?|zeros|ones|empty|eye|linspace)")
-_REQUEST = r"requires_grad( = True|_\((True)?\))"
-_PLAIN_METHODS = ("clone", "float", "view", "reshape", "unsqueeze")
-_PARAMETERS = ("torch.nn.Parameter", "torch.nn.parameter.Parameter")
 
 
 @on_source()
 def moved_leaf(evidence: Evidence) -> Findings:
-    program = evidence.program
-    for call in program.methods("to"):
-        if not _is_kept(call) or pasting.is_pasted(call) or program.has_run(call):
-            continue
-        given = tree.receiver(call)
-        while tree.method_name(given) == "float":
-            given = tree.receiver(given)
-        made, edit = _made_for(program, given), Editor(evidence)
-        is_new = _is_made_a_leaf(program, made)
-        if (
-            not (is_new or _must_stay_a_leaf(evidence, call))
-            or placement.destination(evidence, call) != "xla"
-        ):
-            continue
-        if is_new:
-            _make_on_device(edit, call, given, made)
-        else:
-            device, statement = placement.device_argument(program, call) or call, tree.statement_of(call)
-            move = edit.recipe("placement.move_in_place", statement)
-            edit.before(statement, f"{move}({tree.text(given)}, {tree.text(device)})")
-        cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
-        yield evidence.finding(
-            call, "The moved tensor cannot learn", cause, edit.fix("Make the leaf on the device.")
-        )
+    program = placement.as_far_as_fixes_reach(evidence).program
+    for call in program.methods("to") if program.mentions("requires_grad|Parameter") else ():
+        if _is_kept(call) and not pasting.is_pasted(call):
+            is_own = tree.cell_of(call) is program.cell
+            yield from _finding(evidence if is_own else placement.of_every_cell(evidence), call, evidence)
+
+
+def _finding(seen: Evidence, call: ast.Call, now: Evidence) -> Findings:
+    given = tree.receiver(call)
+    while tree.method_name(given) == "float":
+        given = tree.receiver(given)
+    made, edit = _made_for(seen.program, given), Editor(seen)
+    is_new = leaves.is_made_one(seen.program, made)
+    if not (is_new or leaves.is_lost_by(seen, call)) or placement.destination(seen, call) != "xla":
+        return
+    is_plain = given is tree.receiver(call) and not tree.argument(call, 1, "dtype")
+    if is_new and is_plain and not sharing.is_temporary(seen, made):
+        _move_first(edit, call, given)  # `stale-copy` sees that, and keeps the leaf's source up to date
+    elif is_new:
+        _make_on_device(edit, call, given, made)
+    elif leaves.is_request_of_a_temporary(given):
+        _move_inwards(edit, call, given, tree.receiver(given))
+    else:
+        _move_first(edit, call, given)
+    live = _after_the_fact(edit, call, is_new) if now.program.has_run(call) else None
+    cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
+    fix = edit.fix("Make the leaf on the device.", live=live)
+    yield now.finding(call, "The moved tensor cannot learn", cause, fix)
+
+
+def _move_first(edit: Editor, call: ast.Call, given: ast.expr) -> None:
+    """The user's move stays, for a tensor that turns out to have a history."""
+    move = edit.recipe("placement.move_in_place", tree.statement_of(call))
+    device = tree.text(placement.device_argument(edit.program, call) or call)
+    if isinstance(given, ast.Call):
+        edit.wrap(given, f"{move}(", f", {device})")
+    else:
+        edit.before(tree.statement_of(call), f"{move}({tree.text(given)}, {device})")
 
 
 def _is_kept(node: ast.AST) -> bool:
@@ -77,17 +89,22 @@ def _is_kept(node: ast.AST) -> bool:
 
 def _make_on_device(edit: Editor, call: ast.Call, given: ast.expr, made: ast.expr) -> None:
     data = tree.argument(made, 0, "data") if isinstance(made, ast.Call) else None
-    data = data if edit.program.called(made) in _PARAMETERS else None
+    data = data if edit.program.called(made) in leaves.PARAMETERS else None
     if not data:
         edit.append(call, ".detach().requires_grad_()")
     elif made is given:
-        move = tree.span(given)[1], tree.span(call)[1]
-        edit.append(data, tree.cell_of(call).text[move[0] : move[1]])
-        edit.splice(call, *move, "")
+        _move_inwards(edit, call, given, data)
     else:
-        edit.wrap(call, f"{edit.name(_PARAMETERS[0], call)}(", f", {tree.text(given)}.requires_grad)")
+        edit.wrap(call, f"{edit.name(leaves.PARAMETERS[0], call)}(", f", {tree.text(given)}.requires_grad)")
     if _may_convert(edit.program, call, data or made):
         edit.require(unknown(f"`{tree.brief(call)}` may change the dtype, and then it learns on no device"))
+
+
+def _move_inwards(edit: Editor, call: ast.Call, leaf: ast.expr, data: ast.expr) -> None:
+    text, end = tree.cell_of(call).text, tree.span(call)[1]
+    start = end - len(re.sub(r"^(\s*\))*", "", text[tree.span(leaf)[1] : end]))  # after the leaf's brackets
+    edit.append(data, text[start:end].lstrip(" \\\n"))
+    edit.splice(call, start, end, "")
 
 
 def _may_convert(program: Program, call: ast.Call, data: Any) -> bool:
@@ -110,48 +127,28 @@ def _made_for(program: Program, given: ast.expr) -> ast.expr:
     return program.value(given) if is_beside and not tree.enclosing(given, tree.COMPREHENSIONS) else given
 
 
-def _has_no_history(program: Program, node: ast.expr) -> bool:
-    while tree.method_name(node) in _PLAIN_METHODS and not program.called(node):
-        node = tree.receiver(node)
-    return tree.method_name(node) == "detach" or bool(_FACTORIES.fullmatch(program.called(node)))
-
-
-def _is_made_a_leaf(program: Program, made: ast.expr) -> bool:
-    if not isinstance(made, ast.Call):
-        return False
-    if tree.method_name(made) == "requires_grad_":
-        is_on = tree.constant(tree.argument(made, 0, "requires_grad"), not tree.arguments(made)) is True
-        return is_on and _has_no_history(program, tree.receiver(made))
-    asks = tree.constant(tree.argument(made, None, "requires_grad")) is True
-    return program.called(made) in _PARAMETERS or (asks and program.called(made).startswith("torch."))
-
-
-def _must_stay_a_leaf(evidence: Evidence, call: ast.Call) -> bool:
-    """For `y = x.to(device)`: whether `x` is a leaf that learns and has not moved, and a copy will not do."""
-    program, name, target = evidence.program, tree.receiver(call), moves.target_of(call)
-    if not (isinstance(name, (ast.Name, ast.Attribute)) and target) or tree.argument(call, 1, "dtype"):
-        return False
-    stores = program.bindings(name.id, name) if isinstance(name, ast.Name) else program.stores(name.attr)
-    bindings = [b for b in stores if b is not target and (isinstance(name, ast.Name) or tree.same(b, name))]
-    uses = [use for binding in bindings for use in dataflow.uses(program, binding)]
-    requests = (use for use in uses if program.order(use) < program.order(call))
-    is_leaf = any(
-        re.fullmatch(rf"{re.escape(ast.unparse(name))}\.{_REQUEST}", ast.unparse(tree.statement_of(u)))
-        for u in requests
-    )
-    values = [o for o in flow.origins(program, name) if o is not call and not isinstance(o, ast.Constant)]
-    if not (is_leaf or (values and all(_is_made_a_leaf(program, value) for value in values))):
-        return False
-    if all(placement.on_device(evidence, value).is_yes for value in values or [name]):
-        return False
-    later = dataflow.uses(program, target)
-    takers = [
-        around for use in uses + later for around in tree.ancestors(use) if isinstance(around, ast.Call)
+def _after_the_fact(edit: Editor, call: ast.Call, is_new: bool) -> Live | None:
+    """An earlier cell has made the move. Where that was to XLA, its variables hold copies."""
+    target = moves.target_of(call)
+    targets = [target] if target else getattr(tree.statement_of(call), "targets", [])
+    held = [v for target in targets for v in catch_up.variables(edit.evidence, target)]
+    copies = [
+        t for v in held for t in objects.tensors_in(v.read()) if autograd_graph.moved_leaf(t) is not None
     ]
-    read = {getattr(tree.parent(use), "attr", "") for use in later}
-    if "retain_grad" in read or any(placement.is_pasted_move(program, taker) for taker in takers):
-        return False
-    is_replaced = tree.same(target, name) and not any(isinstance(binding, ast.arg) for binding in bindings)
-    is_copied_once = not (tree.function_of(call) or tree.loops_around(call))
-    is_stepped = any(training.builds_optimizer(program, taker) for taker in takers)
-    return "grad" in read or is_replaced or (is_copied_once and is_stepped)
+    if not copies or is_new:
+        return partial(_cut_off, copies) if copies else None
+    for name in sharing.holders(edit.evidence, copies):
+        if name != getattr(tree.root_name(targets[0]), "id", ""):
+            edit.require(no(f"`{name}` holds the copy too, until the earlier cells run again"))
+    return partial(_take_back, held[0], copies[0])
+
+
+def _cut_off(copies: list[Any]) -> None:
+    for copy in copies:
+        gradient = autograd_graph.moved_leaf(copy).grad
+        copy.detach_().requires_grad_().grad = None if gradient is None else gradient.to(copy.device)
+
+
+def _take_back(variable: moves.Variable, copy: Any) -> Undo:
+    leaf = autograd_graph.moved_leaf(copy)
+    return moves.together([moves.in_place(leaf, copy.device), variable.set(leaf)])

@@ -105,7 +105,7 @@ def _is_about_to_happen(evidence: Evidence, statement: ast.stmt, change: parted.
     """A function's statements are asked in their turn, and a live target can veto what the source suggests."""
     own = (e for e in change.writes if tree.contains(statement, e.node) or tree.enclosing(e.node, ast.Lambda))
     varying = {name for loop in tree.loops_around(statement) for name in parted.rebound_in(loop)}
-    for target in () if change.is_unlikely else map(parted.target_of, own):
+    for target in () if change.is_unlikely else (parted.target_of(evidence, write) for write in own):
         is_fixed = varying.isdisjoint(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
         is_known = is_fixed and holders.is_data(value := evidence.value(target))
         if not is_known or known.overlap(frozenset(known.memory_of(value)), change.changed[0].memory):
