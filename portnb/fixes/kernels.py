@@ -8,11 +8,14 @@ from functools import partial
 
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
-from portnb.live.kernel_faults import call_of
+from portnb.live.kernel_faults import FAULTS, SYNCS, call_of
 from portnb.live.kernel_watch import KernelWatch
 from portnb.model import Fix
 from portnb.source import pasting, tree
+from portnb.source.cell import Cell
 from portnb.source.program import Program
+
+_BY_LINE = {call_of(name): name for name in (*FAULTS, SYNCS)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,22 @@ def is_written(program: Program, kernel: str) -> bool:
     return any(pasting.name_called(call) == kernel and not program.has_run(call) for call in calls)
 
 
+def written_in(cell: Cell) -> list[str]:
+    return [name for line in cell.tree.body if (name := called_by(line))]
+
+
+def called_by(statement: ast.stmt) -> str | None:
+    """The recipe of a line that `write` has added."""
+    line = tree.text(statement).replace("'", '"') if isinstance(statement, ast.Expr) else ""
+    return _BY_LINE.get(pasting.as_written(line))
+
+
+def write(edit: Editor, names: list[str], above: ast.stmt) -> None:
+    for name in names:
+        recipe = name.split()[0]
+        edit.before(above, call_of(name).replace(recipe, edit.recipe(f"kernels.{recipe}", above)))
+
+
 def register(
     evidence: Evidence,
     names: list[str],
@@ -39,9 +58,6 @@ def register(
     summary: str = "Compute what the CPU computes.",
 ) -> Fix:
     """Call these recipes above the cell's statement that holds `use`."""
-    edit, place = Editor(evidence), tree.top_statement(use)
-    for name in names:
-        recipe = name.split()[0]
-        edit.before(place, call_of(name).replace(recipe, edit.recipe(f"kernels.{recipe}", place)))
+    write(edit := Editor(evidence), names, tree.top_statement(use))
     live = partial(evidence.observations.of(KernelWatch).correct, *names) if evidence.ran else None
     return edit.fix(summary, live=live, redo=redo)

@@ -13,12 +13,12 @@ from typing import Any
 from portnb.facts import stack
 from portnb.fixes import kernels
 from portnb.live import frames
-from portnb.live.kernel_faults import SYNCS, call_of
+from portnb.live.kernel_faults import SYNCS
 from portnb.live.kernel_watch import KernelWatch
 from portnb.live.learning import Learners
 from portnb.observers.base import Observer, RunView
 from portnb.runtime import instrumentable
-from portnb.source import pasting, tree
+from portnb.source import pasting
 
 _EARLY_SYNCS = 16
 
@@ -33,7 +33,6 @@ class Kernels(Observer):
         self._watch = run.observations.of(KernelWatch)
         self._waiting = run.triggers("kernel")
         self._triggers = {name: trigger for trigger in self._waiting for name in trigger.kernels}
-        self._by_line = {call_of(name): name for name in self._triggers}
         self._thread = threading.get_ident()  # a backward pass has another, while this one waits
         self._syncs = Counter[int]()  # by how many weights stood in
 
@@ -75,9 +74,11 @@ class Kernels(Observer):
 
     def entering(self, statement: ast.stmt, frame: FrameType) -> None:
         self.starting()
-        line = tree.text(statement).replace("'", '"') if isinstance(statement, ast.Expr) else ""
-        name = self._by_line.get(pasting.as_written(line))
-        if name and _is_pasted(name, frame.f_globals):
+        if (
+            (name := kernels.called_by(statement))
+            and name in self._triggers
+            and _is_pasted(name, frame.f_globals)
+        ):
             self._watch.correct(name)
 
     def _heard(self, name: str, op: str) -> None:

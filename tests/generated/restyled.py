@@ -72,3 +72,20 @@ class _Restyler(ast.NodeTransformer):
                 form = form.replace("TARGET", ast.unparse(target))
                 return ast.parse(form.replace("VALUE", f"({ast.unparse(node.value)})")).body
         return node
+
+
+def ported_late(notebook: Notebook, seed: int) -> Notebook:
+    """All above some statement of the last ported cell runs plainly, as where only the training cell has the magic."""
+    rng, cells = random.Random(seed), [*notebook.cells]
+    last = max(index for index, cell in enumerate(cells) if cell.ported)
+    twins = [ast.parse(text).body for text in (cells[last].source, cells[last].oracle)]
+    loops = [index for index, line in enumerate(twins[0]) if isinstance(line, ast.For | ast.While)]
+    latest = [*loops, len(twins[0]) - 1][0] if len(twins[0]) == len(twins[1]) else 0
+    if cut := max(rng.randint(0, latest), rng.randint(0, latest)):
+        head, tail = (
+            [ast.unparse(ast.Module(twin[part], [])) for twin in twins]
+            for part in (slice(cut), slice(cut, None))
+        )
+        cells[last : last + 1] = Cell(*head, True), Cell(*tail, True)
+        last += 1
+    return replace(notebook, cells=(*(replace(cell, ported=False) for cell in cells[:last]), *cells[last:]))

@@ -7,7 +7,8 @@ tensor to NumPy.
     +before = model(features.to(device)).cpu().detach().numpy()
 
 The cell is not run again. One that hands the model to a function of yours that knows no device is only named:
-run it under `%%port_tpu`, which can watch that function.
+run it under `%%port_tpu`, which can watch that function. So is one that trains the model. It also gets the
+corrections of XLA's kernels that the ported cell has needed.
 
 The fix is safe: the code around the model gets the same values, on the CPU as before.
 """
@@ -19,7 +20,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from portnb.facts import dataflow, placement
+from portnb.facts import dataflow, placement, training
+from portnb.fixes import kernels
 from portnb.live import objects
 from portnb.rules import Editor, Evidence, Findings, on_stop
 from portnb.source import flow, tree
@@ -63,6 +65,25 @@ def ran_before_move(evidence: Evidence) -> Findings:
                     "Run that cell under `%%port_tpu`."
                 )
                 yield evidence.finding(call, _TITLE, cause)
+        yield from _trained_unwatched(evidence, cell)
+
+
+def _trained_unwatched(evidence: Evidence, cell: Cell) -> Findings:
+    program = evidence.program
+    if cell.original.text.strip() == program.cell.original.text.strip():
+        return  # this cell, before it got its magic
+    for top in (s for s in cell.tree.body if not isinstance(s, tree.SCOPES)):
+        names = (node for node in flow.runs(program, [top]) if isinstance(node, ast.Name))
+        if training.runs_backward(program, [top]) and any(_is_moved_model(evidence, n, top) for n in names):
+            edit, own = Editor(evidence), kernels.written_in(cell)
+            kernels.write(edit, [name for name in kernels.written_in(program.cell) if name not in own], top)
+            cause = (
+                f"`{tree.brief(top)}` has trained only on the CPU. In the ported notebook it does so on XLA, "
+                "where it may be slow or give other values. Run that cell under `%%port_tpu`."
+            )
+            fix = edit.fix("Correct XLA's kernels there too.") if edit.edits else None
+            yield evidence.finding(top, _TITLE, cause, fix)
+            return
 
 
 def _ran_before_an_edit(program: Program) -> Iterator[Cell]:
@@ -70,8 +91,8 @@ def _ran_before_an_edit(program: Program) -> Iterator[Cell]:
     return itertools.dropwhile(lambda cell: cell.version <= program.cell.key, program.cells[:-1])
 
 
-def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
-    """Whether a name holds a module that is on XLA where it is read, and was not before this run's fixes."""
+def _is_moved_model(evidence: Evidence, node: ast.expr, at: ast.AST | None = None) -> bool:
+    """Whether a name holds a module that is on XLA when it is read, and was not before this run's fixes."""
     if not isinstance(node, ast.Name) or not objects.is_module(evidence.value(node)):
         return False
     program = evidence.program
@@ -79,17 +100,22 @@ def _is_moved_model(evidence: Evidence, node: ast.expr) -> bool:
     if "xla" in objects.devices_of(evidence.value(node)):  # a helper need not place it for every caller
         values += [part for value in values for n in ast.walk(value) for part in _returned_by(program, n)]
     made = set(itertools.chain.from_iterable(map(ast.walk, values)))
-    for call in program.nodes(ast.Call):
+    answers = []
+    for call in (c for c in program.nodes(ast.Call) if program.order(c) < program.order(at or node)):
         if placement.is_pasted_move(program, call) and len(call.args) > 1:
             moved, device = call.args[:2]
-        elif tree.method_name(call) == "to" and (given := placement.device_argument(program, call)):
-            moved, device = tree.receiver(call), given
+        elif tree.method_name(call) in ("to", "cpu"):
+            moved, device = tree.receiver(call), placement.device_argument(program, call) or call
         else:
             continue
-        is_its = call in made or (tree.same(moved, node) and not tree.function_of(call))
-        if is_its and placement.is_xla(evidence, device) and program.order(call) < program.order(node):
-            return any(_is_new(program, part) for part in (call, *placement.device_origins(program, device)))
-    return False
+        if not (call in made or (tree.same(moved, node) and not tree.function_of(call))):
+            continue
+        if placement.is_xla(evidence, device):
+            parts = call, *placement.device_origins(program, device)
+            answers.append(any(_is_new(program, part) for part in parts))
+        elif tree.method_name(call) == "cpu" or placement.device_kinds(program, device) == {"cpu"}:
+            answers.clear()
+    return answers[:1] == [True]
 
 
 def _returned_by(program: Program, value: ast.AST) -> Iterator[ast.expr]:

@@ -56,3 +56,32 @@ def test_the_earlier_cell_is_ported_however_this_one_ends(nb, plain, ending):
 def test_a_function_that_knows_no_device_is_named(nb):
     result = ported(nb, "def score(net):\n    return net(rows).sum()\nbefore = score(model)")
     assert "`score(model)` has run only on the CPU" in result.said
+
+
+def test_a_cell_that_takes_the_model_to_the_cpu_keeps_its_inputs_there(nb, plain):
+    ported(nb, "model.cpu()\nbefore = model(rows).detach().numpy().sum()\nmodel.to(device)")
+    for source in nb.cells():
+        plain.run(source)
+    assert plain.run("float(before)").value == nb.run("float(before)").value
+
+
+FIT = """def fit():
+    x, y = batch()
+    model.zero_grad()
+    (torch.nn.functional.elu(model(x), 2.0) - y).square().sum().backward()
+    return model.weight.grad.sum().item()"""
+
+
+def test_a_cell_that_has_trained_gets_the_corrected_kernels(nb, plain):
+    nb.run(SETUP)
+    nb.run(f"{FIT}\nbefore = fit()")
+    assert "`before = fit()` has trained only on the CPU" in nb.port("after = fit()").said
+    for source in nb.cells():
+        plain.run(source)
+    assert float(plain.run("before").value) == pytest.approx(float(nb.run("before").value), 1e-5)
+
+
+def test_the_same_cell_before_it_got_the_magic_is_left_alone(nb):
+    for cell in (SETUP, FIT, "fit()"):
+        nb.run(cell)
+    assert "ran-before-move" not in nb.port("fit()").rules
