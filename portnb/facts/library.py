@@ -116,6 +116,7 @@ _FUNCTIONS = [
     (r"sum|abs|pow", Behaviour(gives="tensor")),  # or a number, of which less can be true
     (r"random\.(choice|choices|sample)", Behaviour("draw", result="item")),
     (r"random\.[a-z]\w*", Behaviour("draw", "constant")),
+    (r"numpy\.random\.(default_rng|Generator|RandomState)", Behaviour(gives="object")),
     (r"numpy\.random\.[a-z]\w*", Behaviour("draw", "array")),
     (
         r"numpy\.(as\w+|reshape|ravel|squeeze|expand_dims|transpose|\w+axe?i?s|atleast_\w+|broadcast_\w+|\w*split"
@@ -215,6 +216,7 @@ _METHODS = [
     (r"torch\.optim\.lr_scheduler\..*", r"step", Behaviour("write all", "constant")),
     (r"torch\..*GradScaler", r"scale|get_scale", Behaviour(gives="tensor")),
     (r"torch\..*GradScaler", r"step|unscale_|update", Behaviour("write all", "constant")),
+    (r"numpy\.random\..*", r"(?!shuffle|spawn).*", Behaviour("write", "array")),  # it moves on its own stream
     (r"torch\.distributions\..*", r"r?sample", Behaviour("draw", "tensor")),
     (r"torch\.distributions\..*", r".*", Behaviour(gives="tensor")),
     (r"torchvision\.transforms\..*", r"__call__", Behaviour("draw", "tensor")),

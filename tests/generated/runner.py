@@ -21,7 +21,7 @@ OUTCOMES = {
     "unexplained": "a cell ended in an error, and the report does not say why",
     "WRONG": "a variable, a printed line or a file differs, or the ported source fails without portnb",
     "crashed": "the kernel died or hung, or portnb itself failed",
-    "invalid": "the notebook fails on the CPU, which is the generator's fault",
+    "invalid": "the notebook fails on the CPU or before portnb has a say, which is the generator's fault",
 }
 ACCEPTABLE = ("repaired", "unchanged", "stopped")
 RELATIVE, ABSOLUTE = 1e-4, 1e-5  # float32 rounding over a few steps
@@ -71,6 +71,8 @@ def _compare_runs(notebook: Notebook, runs: dict[str, Run]) -> tuple[str, str]:
     if oracle.failure:
         return "invalid", oracle.failure
     runs["ported"] = ported = execute(notebook, [(cell.source, cell.ported) for cell in notebook.cells])
+    if ported.failure and not any(cell.ported for cell in notebook.cells[: len(ported.errors)]):
+        return "invalid", f"before the first ported cell: {ported.failure}"
     if ported.failure:
         # Even a run that stops must not have printed a line twice, or a wrong one.
         expected = iter(oracle.printed)

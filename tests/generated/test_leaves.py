@@ -80,26 +80,3 @@ def test_the_array_that_a_leaf_was_made_from_follows_it(leaf):
     assert_repaired(
         f"CHOOSE\na = np.ones(3, 'f')\nw = {leaf}.to(device)\n{BUILD}\n{OPTIMIZE}\nprint('log:', a[0] < 1)"
     )
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        "CHOOSE\nw = torch.from_numpy(a).requires_grad_()\nw = w.to(device)",
-        "model.register_buffer('w', torch.from_numpy(a))\nBUILD\nLOOP\nw = model.w",
-    ],
-    ids=["a leaf", "a buffer"],
-)
-@pytest.mark.parametrize(
-    "write",
-    [
-        "w.data *= 0.5",
-        "w.data.view(-1)[1:].mul_(0.5)",
-        "nn.init.zeros_(w[0])",
-        "torch.mul(w, 0.5, out=w)",
-        "torch._foreach_mul_([w], 0.5)",
-    ],
-)
-def test_a_write_through_a_view_or_a_function_reaches_the_array(start, write):
-    loop = f"for _ in range(2):\n    with torch.no_grad():\n        {write}"
-    assert_repaired(f"a = np.ones((2, 2), 'f')\n{start}\n{loop}\nprint('log:', a.sum())")

@@ -4,6 +4,7 @@ import pytest
 from shells import HAS_XLA
 
 from generated.runner import judge
+from generated.test_leaves import assert_repaired
 from generated.test_moves_of_models import cells
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
@@ -259,3 +260,39 @@ def test_a_start_value_that_is_not_read_again_is_only_named():
         """)
     )
     assert verdict.outcome == "repaired" and "in one memory" in verdict.runs["ported"].output
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "CHOOSE\nw = torch.from_numpy(a).requires_grad_()\nw = w.to(device)",
+        "model.register_buffer('w', torch.from_numpy(a))\nBUILD\nLOOP\nw = model.w",
+    ],
+    ids=["a leaf", "a buffer"],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        "w.data *= 0.5",
+        "w.data.view(-1)[1:].mul_(0.5)",
+        "nn.init.zeros_(w[0])",
+        "torch.mul(w, 0.5, out=w)",
+        "torch._foreach_mul_([w], 0.5)",
+    ],
+)
+def test_a_write_through_a_view_or_a_function_reaches_the_array(start, write):
+    loop = f"for _ in range(2):\n    with torch.no_grad():\n        {write}"
+    assert_repaired(f"a = np.ones((2, 2), 'f')\n{start}\n{loop}\nprint('log:', a.sum())")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "np.random.default_rng(3).shuffle(a.reshape(-1))",
+        "import operator; operator.imul(a, 0.5)",
+        "nn.utils.vector_to_parameters(torch.zeros(4).to(model.w.device), [model.w])",
+    ],
+)
+def test_an_unknown_call_may_change_an_array_and_may_part_a_tensor_from_it(call):
+    start = "a = np.arange(4, dtype='f').reshape(2, 2)\nmodel.register_buffer('w', torch.from_numpy(a))"
+    assert_repaired(f"{start}\nBUILD\nLOOP\n{call}\nprint('log:', a.tolist(), model.w.tolist())")

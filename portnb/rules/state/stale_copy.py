@@ -53,12 +53,19 @@ def _writes(evidence: Evidence, statement: ast.stmt) -> list[Effect]:
     """In all the iterations of the loops around it, since it is asked only in the first."""
     done = effects.of(evidence, statement).all
     own = {effect.node for effect in done}
-    if (loops := tree.loops_around(statement)) and any(map(_is_write, done)):
+    is_write = partial(_may_write, evidence)
+    if (loops := tree.loops_around(statement)) and any(map(is_write, done)):
         done = tuple(dict.fromkeys([*done, *effects.of(evidence, loops[-1]).all]))
-    return [effect for effect in done if effect.node in own and _is_write(effect)]
+    return [effect for effect in done if effect.node in own and is_write(effect)]
 
 
-def _is_write(effect: Effect) -> bool:
+def _may_write(evidence: Evidence, effect: Effect) -> bool:
+    """So may an unknown call of arrays, as `rng.shuffle(rows)`. One of a tensor could as well replace its `.data`."""
+    if effect.kind == "unknown":
+        is_dropped = isinstance(tree.parent(effect.node), ast.Expr)
+        given = tree.operands(effect.node) if is_dropped else []
+        kinds = {value.kind for node in given for value in effects.values_of(evidence, node)}
+        return "array" in kinds and kinds.isdisjoint(("tensor", "module", "container"))
     return sharing.changes_values(effect) or effect.kind == "statistics"
 
 
@@ -103,7 +110,8 @@ def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> st
 
 def _is_about_to_happen(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> bool:
     """A function's statements are asked in their turn, and a live target can veto what the source suggests."""
-    own = (e for e in change.writes if tree.contains(statement, e.node) or tree.enclosing(e.node, ast.Lambda))
+    writes = (effect for effect in change.writes if effect.kind != "unknown")
+    own = (e for e in writes if tree.contains(statement, e.node) or tree.enclosing(e.node, ast.Lambda))
     varying = {name for loop in tree.loops_around(statement) for name in parted.rebound_in(loop)}
     for target in () if change.is_unlikely else (parted.target_of(evidence, write) for write in own):
         is_fixed = varying.isdisjoint(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
