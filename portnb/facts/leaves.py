@@ -59,6 +59,7 @@ def is_lost_by(evidence: Evidence, move: ast.Call) -> bool:
         return False
     later = dataflow.uses(program, target)
     takers = [taker for use in uses + later for taker in tree.ancestors(use) if isinstance(taker, ast.Call)]
+    takers += [given] if isinstance(given, ast.Call) else []
     read = {getattr(tree.parent(use), "attr", "") for use in later}
     if "retain_grad" in read or any(placement.is_pasted_move(program, taker) for taker in takers):
         return False

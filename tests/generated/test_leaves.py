@@ -14,6 +14,7 @@ MOVES = {
     "afterwards": "w = torch.ones(3, requires_grad=True)\nw = w.to(device)",
     "under another name": "start = torch.ones(3, requires_grad=True)\nw = start.to(device)",
     "in a list": "ws = [torch.ones(3, requires_grad=True).to(device) for _ in range(2)]\nw = ws[0]",
+    "from a helper": "def make(): return torch.ones(3, requires_grad=True)\nw = make().to(device)",
     "in brackets": "w = (nn.Parameter(torch.ones(3), True)).to(device)",
     "of a product": "w = ((batches[0][0] * 2)\n  .requires_grad_()\n  .to(device))",
 }
@@ -37,6 +38,23 @@ def test_a_leaf_that_a_plain_cell_has_moved_under_its_optimizer():
     assert_repaired(
         f"CHOOSE\n---\n# plain\nw = torch.ones(3, requires_grad=True)\n{BUILD}\nw = w.to(device)\n---\n{OPTIMIZE}"
     )
+
+
+def test_a_copy_that_a_plain_cell_has_changed_is_not_dropped():
+    text = f"CHOOSE\n---\n# plain\n{MOVES['afterwards']}\nw.data.mul_(2)\n---\n{BUILD}\n{OPTIMIZE}"
+    verdict = judge(cells(text))
+    assert verdict.outcome == "stopped" and "moved-leaf" in verdict.detail, verdict.detail
+
+
+@pytest.mark.parametrize("change", ["", " * 2"], ids=["a copy", "a product"])
+def test_a_copy_whose_move_the_source_does_not_show_is_named(nb, change):
+    nb.run(f"import torch, torch_xla\nw = getattr(torch.ones(3, requires_grad=True), 'to')('xla'){change}")
+    assert ("`w` holds a moved copy" in nb.port(BUILD, fails=True).said) == (not change)
+
+
+def test_a_leaf_that_is_an_item():
+    start = "ws = {'w': torch.ones(3, requires_grad=True)}\nws['w'] = ws['w'].to(device)\nw = ws['w']"
+    assert_repaired(f"CHOOSE\n{start}\n{BUILD}\n{OPTIMIZE}")
 
 
 def test_a_leaf_that_only_a_later_plain_cell_trains():

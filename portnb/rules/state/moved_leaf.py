@@ -27,13 +27,13 @@ from portnb.facts import dataflow, leaves, placement, sharing
 from portnb.facts.answer import no, unknown
 from portnb.fixes import catch_up
 from portnb.fixes.editor import Live
-from portnb.live import autograd_graph, moves, objects
+from portnb.live import autograd_graph, holders, moves, objects
 from portnb.model import Undo
-from portnb.rules import Editor, Evidence, Findings, on_source
+from portnb.rules import Editor, Evidence, Findings, on_error, on_source
 from portnb.source import pasting, scopes, tree
 from portnb.source.program import Program
 
-MESSAGES = ("can't optimize a non-leaf Tensor",)
+_TITLE = "The moved tensor cannot learn"
 _KEEPERS = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.List, ast.ListComp, ast.Tuple, ast.Dict)
 _FLOATS = re.compile(r"torch\.(randn?|zeros|ones|empty|eye|linspace)")
 
@@ -43,8 +43,19 @@ def moved_leaf(evidence: Evidence) -> Findings:
     program = placement.as_far_as_fixes_reach(evidence).program
     for call in program.methods("to") if program.mentions("requires_grad|Parameter") else ():
         if _is_kept(call) and not pasting.is_pasted(call):
-            is_own = tree.cell_of(call) is program.cell
+            is_own = tree.cell_of(call) is program.cell  # an earlier fix may be out of this cell's reach
             yield from _finding(evidence if is_own else placement.of_every_cell(evidence), call, evidence)
+
+
+@on_error("can't optimize a non-leaf Tensor")
+def refused(evidence: Evidence) -> Findings:
+    """For a move that the source does not show to be of a leaf."""
+    tensors = (pair for pair in holders.by_variable(evidence.variables) if objects.is_tensor(pair[1]))
+    if name := next((name for name, t in tensors if autograd_graph.moved_leaf(t) is not None), ""):
+        cause = (
+            f"`{name}` holds a moved copy of a leaf. Move the tensor first, and then ask for its gradient."
+        )
+        yield evidence.finding(evidence.site.node, _TITLE, cause)
 
 
 def _finding(seen: Evidence, call: ast.Call, now: Evidence) -> Findings:
@@ -55,8 +66,7 @@ def _finding(seen: Evidence, call: ast.Call, now: Evidence) -> Findings:
     is_new = leaves.is_made_one(seen.program, made)
     if not (is_new or leaves.is_lost_by(seen, call)) or placement.destination(seen, call) != "xla":
         return
-    is_plain = given is tree.receiver(call) and not tree.argument(call, 1, "dtype")
-    if is_new and is_plain and not sharing.is_temporary(seen, made):
+    if is_new and _has_a_source(seen, call, made):
         _move_first(edit, call, given)  # `stale-copy` sees that, and keeps the leaf's source up to date
     elif is_new:
         _make_on_device(edit, call, given, made)
@@ -67,14 +77,22 @@ def _finding(seen: Evidence, call: ast.Call, now: Evidence) -> Findings:
     live = _after_the_fact(edit, call, is_new) if now.program.has_run(call) else None
     cause = f"`{tree.brief(call)}` gives a copy that is no leaf, so it would get no gradient of its own."
     fix = edit.fix("Make the leaf on the device.", live=live)
-    yield now.finding(call, "The moved tensor cannot learn", cause, fix)
+    yield now.finding(call, _TITLE, cause, fix)
+
+
+def _has_a_source(evidence: Evidence, call: ast.Call, made: ast.expr) -> bool:
+    """Whether a lasting leaf is in another's memory, as `Parameter(table)` is. A batch is a copy, as on a GPU."""
+    converts = tree.argument(call, 1, "dtype") or tree.method_name(tree.receiver(call)) == "float"
+    is_repeated = tree.function_of(call) or tree.loops_around(call)
+    lasts = evidence.program.called(made) in leaves.PARAMETERS or not is_repeated
+    return lasts and not converts and not sharing.is_temporary(evidence, made)
 
 
 def _move_first(edit: Editor, call: ast.Call, given: ast.expr) -> None:
     """The user's move stays, for a tensor that turns out to have a history."""
     move = edit.recipe("placement.move_in_place", tree.statement_of(call))
     device = tree.text(placement.device_argument(edit.program, call) or call)
-    if isinstance(given, ast.Call):
+    if not isinstance(given, (ast.Name, ast.Attribute)):
         edit.wrap(given, f"{move}(", f", {device})")
     else:
         edit.before(tree.statement_of(call), f"{move}({tree.text(given)}, {device})")
@@ -140,6 +158,8 @@ def _after_the_fact(edit: Editor, call: ast.Call, is_new: bool) -> Live | None:
     for name in sharing.holders(edit.evidence, copies):
         if name != getattr(tree.root_name(targets[0]), "id", ""):
             edit.require(no(f"`{name}` holds the copy too, until the earlier cells run again"))
+    if not copies[0].cpu().equal(autograd_graph.moved_leaf(copies[0])):
+        edit.require(no("the leaf or its copy has changed since, and the copy's values are dropped"))
     return partial(_take_back, held[0], copies[0])
 
 
