@@ -10,7 +10,8 @@ cell is passed on:
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, the top level has no name for it, or
 there are over 32. If only a later cell could read the other copy, that cell stops, once. It misses a change or a read
-in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
+in a plain cell, a copy that is made in a lambda or by the pasted `to_cpu`, and a write that the source does not show:
+through `getattr` or `get_buffer`, by an unknown call of a tensor, or to an `out` that is given by position.
 """
 
 from __future__ import annotations
