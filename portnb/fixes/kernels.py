@@ -34,8 +34,14 @@ def is_written(program: Program, kernel: str) -> bool:
     return any(pasting.name_called(call) == kernel and not program.has_run(call) for call in calls)
 
 
-def written_in(cell: Cell) -> list[str]:
-    return [name for line in cell.tree.body if (name := called_by(line))]
+def written_in(program: Program, cell: Cell) -> list[str]:
+    """The recipes that a cell calls. A function of the user's may have the same name."""
+    found = []
+    for line in cell.tree.body:
+        if name := called_by(line):
+            bindings = program.bindings(tree.text(line).partition("(")[0], line)
+            found += [name] if bindings and all(map(pasting.is_pasted, bindings)) else []
+    return found
 
 
 def called_by(statement: ast.stmt) -> str | None:

@@ -46,7 +46,7 @@ def leaf(node: Any) -> Any:
 
 
 def moved_leaf(tensor: Any) -> Any:
-    """The leaf on the CPU of which an XLA tensor is an unchanged copy, or None."""
+    """The leaf on the CPU that an XLA tensor was copied from, or None. Either may have changed since."""
     is_copy = tensor.is_xla and tensor.grad_fn and op_name(tensor.grad_fn) == "ToCopy"
     source = leaf(inputs(tensor.grad_fn)[0]) if is_copy else None
     return source if source is not None and source.is_cpu and source.dtype == tensor.dtype else None

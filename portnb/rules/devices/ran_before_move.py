@@ -75,8 +75,8 @@ def _trained_unwatched(evidence: Evidence, cell: Cell) -> Findings:
     for top in (s for s in cell.tree.body if not isinstance(s, tree.SCOPES)):
         names = (node for node in flow.runs(program, [top]) if isinstance(node, ast.Name))
         if training.runs_backward(program, [top]) and any(_is_moved_model(evidence, n, top) for n in names):
-            edit, own = Editor(evidence), kernels.written_in(cell)
-            kernels.write(edit, [name for name in kernels.written_in(program.cell) if name not in own], top)
+            own, needed = kernels.written_in(program, cell), kernels.written_in(program, program.cell)
+            kernels.write(edit := Editor(evidence), [name for name in needed if name not in own], top)
             cause = (
                 f"`{tree.brief(top)}` has trained only on the CPU. In the ported notebook it does so on XLA, "
                 "where it may be slow or give other values. Run that cell under `%%port_tpu`."
@@ -96,7 +96,8 @@ def _is_moved_model(evidence: Evidence, node: ast.expr, at: ast.AST | None = Non
     if not isinstance(node, ast.Name) or not objects.is_module(evidence.value(node)):
         return False
     program = evidence.program
-    values = list(program.values(node))
+    names = [node, *(value for value in program.values(node) if isinstance(value, ast.Name))]  # `net = model`
+    values = [value for name in names for value in program.values(name)]
     if "xla" in objects.devices_of(evidence.value(node)):  # a helper need not place it for every caller
         values += [part for value in values for n in ast.walk(value) for part in _returned_by(program, n)]
     made = set(itertools.chain.from_iterable(map(ast.walk, values)))
@@ -108,7 +109,8 @@ def _is_moved_model(evidence: Evidence, node: ast.expr, at: ast.AST | None = Non
             moved, device = tree.receiver(call), placement.device_argument(program, call) or call
         else:
             continue
-        if not (call in made or (tree.same(moved, node) and not tree.function_of(call))):
+        is_named = any(tree.same(moved, name) for name in names)
+        if not (call in made or (is_named and not tree.function_of(call))):
             continue
         if placement.is_xla(evidence, device):
             parts = call, *placement.device_origins(program, device)

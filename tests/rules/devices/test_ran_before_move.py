@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 SETUP = """
@@ -85,3 +87,19 @@ def test_the_same_cell_before_it_got_the_magic_is_left_alone(nb):
     for cell in (SETUP, FIT, "fit()"):
         nb.run(cell)
     assert "ran-before-move" not in nb.port("fit()").rules
+
+
+def test_a_cell_that_has_trained_the_model_under_another_name(nb, plain):
+    nb.run(SETUP)
+    nb.run(f"net = model\n{FIT.replace('model', 'net')}\nbefore = fit()")
+    assert "has trained only on the CPU" in nb.port("after = fit()").said
+    for source in nb.cells():
+        plain.run(source)
+    assert float(plain.run("before").value) == pytest.approx(float(nb.run("before").value), 1e-5)
+
+
+def test_a_function_with_a_recipes_name_is_not_taken_for_one(nb):
+    nb.run(f"{textwrap.dedent(SETUP)}\ndef draws(): pass\ndef correct_copy(): pass")
+    nb.run(f"{FIT}\nbefore = fit()")
+    assert "ran-before-move" in nb.port("draws()\ncorrect_copy()\nafter = fit()").rules
+    assert "correct_elu_gradient()" in nb.cells()[-2] and "correct_copy" not in nb.cells()[-2]
