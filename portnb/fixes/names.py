@@ -99,7 +99,7 @@ class Names:
             cells = (cell for cell in reversed(self.program.cells) if "xla" in cell.text)
             self.program.cache["device names"] = self._device_names(cell.tree for cell in cells)
         for name in self._device_names(owners) + ([] if home.path else self.program.cache["device names"]):
-            seen = self.program.bindings(name, at)
+            seen = [] if _would_capture(name, at) else self.program.bindings(name, at)
             if seen and all(self._holds(b, at) and self._is_xla(scopes.assigned(b)) for b in seen):
                 return name
         return f"{self.name('torch_xla.device', at)}()"
@@ -153,6 +153,12 @@ class Names:
         ):
             first.setdefault(need.code, need.cell)
         return tuple(need for need in self.needs if need.cell not in places or first[need.code] == need.cell)
+
+
+def _would_capture(name: str, at: ast.AST) -> bool:
+    """A live lambda cannot be given code that reads one more variable of the function around it."""
+    around = tree.enclosing(at, ast.Lambda)
+    return bool(around and scopes.local_bindings(name, around) and name not in tree.names_read(around))
 
 
 @tree.remembered

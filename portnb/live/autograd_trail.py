@@ -59,7 +59,8 @@ class Seen:
                 item for item, _ in zip(items, range(_MOST_ITEMS), strict=False) if objects.is_tensor(item)
             ]
             tracked = any(tensor.requires_grad for tensor in tensors)
-            if tracked and not isinstance(value, dict) and len(tensors) == len(items):
+            is_list = not isinstance(value, dict) and len(tensors) == len(items)
+            if tracked and is_list and not objects.is_lazy(tensors[0]):
                 return cls("list", True, shape=tuple(tensors[0].shape))
             return cls("other", tracked)
         return cls("number" if isinstance(value, (int, float)) else "other")

@@ -97,6 +97,16 @@ whole *= 2
 shown = part.tolist()
 """,
     "under inference_mode": "with torch.inference_mode():\n    shown = F.conv2d(image, model[0].weight).numpy()",
+    "kept by a function, and read in a plain cell": """
+import types
+box = types.SimpleNamespace()
+def main(): box.kept = F.conv2d(image, model[0].weight).detach()
+---
+main()
+---
+# plain
+shown = vars(box).pop("kept").numpy()
+""",
     "kept in an object, and read in a plain cell": """
 import types
 box = types.SimpleNamespace()

@@ -289,6 +289,25 @@ REPAIRED = {
         BUILD
         LOOP
     """,
+    "lazy layers in a cell that runs twice": """
+        state = model.state_dict()
+        model = nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(2))
+        CHOOSE
+        model.load_state_dict(state)
+        BUILD
+        LOOP
+        ---"""
+    * 2
+    + "pass",
+    "a lambda in a function that has the device": """
+        def main():
+            CHOOSE
+            BUILD
+            predict = lambda values: model(values)
+            for x, y in batches:
+                opt.zero_grad(); F.mse_loss(predict(x), y.to(device)).backward(); opt.step()
+        main()
+    """,
     "models that a plain cell's helper would have placed": """
         # plain
         on_gpu = torch.cuda.is_available()
