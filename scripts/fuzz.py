@@ -32,6 +32,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--restyled", action="store_true", help="vary the syntax and the cells' borders")
     parser.add_argument("--late", action="store_true", help="port only the end of the last ported cell")
+    parser.add_argument("--again", action="store_true", help="run some cells a second time")
     parser.add_argument("--checkout", type=Path, default=ROOT, help="the checkout of portnb to test")
     return parser.parse_args()
 
@@ -63,13 +64,14 @@ def main() -> int:
     use_checkout(args.checkout)
     from generated.generator import generate
     from generated.misleading import misleading
-    from generated.restyled import ported_late, restyled
+    from generated.restyled import ported_late, restyled, run_again
     from generated.runner import ACCEPTABLE, OUTCOMES, judge
 
     def build(seed: int):
         notebook = generate(seed, args.only)
         notebook = restyled(notebook, seed) if args.restyled else notebook
         notebook = ported_late(notebook, seed) if args.late else notebook
+        notebook = run_again(notebook, seed) if args.again else notebook
         return misleading(notebook, seed) if args.misleading else notebook
 
     if args.show is not None:

@@ -89,3 +89,11 @@ def ported_late(notebook: Notebook, seed: int) -> Notebook:
         cells[last : last + 1] = Cell(*head, True), Cell(*tail, True)
         last += 1
     return replace(notebook, cells=(*(replace(cell, ported=False) for cell in cells[:last]), *cells[last:]))
+
+
+def run_again(notebook: Notebook, seed: int) -> Notebook:
+    """Some cells run a second time, from their first text: a ported one and those next to it."""
+    rng, cells = random.Random(seed), notebook.cells
+    chosen = rng.choice([index for index, cell in enumerate(cells) if cell.ported])
+    start, end = rng.choice([chosen, rng.randint(0, chosen)]), rng.choice([chosen + 1, len(cells)])
+    return replace(notebook, cells=(*cells[:end], *cells[start:]))

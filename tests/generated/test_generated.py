@@ -7,7 +7,7 @@ from shells import HAS_XLA
 
 from generated.generator import FRAGMENTS, generate
 from generated.misleading import misleading
-from generated.restyled import restyled
+from generated.restyled import restyled, run_again
 from generated.runner import ACCEPTABLE, differences, execute, judge, same_text
 
 needs_xla = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
@@ -25,6 +25,14 @@ def test_port_agrees_with_the_cpu_or_stops(seed):
 @pytest.mark.parametrize("seed", range(12, 16))
 def test_names_comments_and_syntax_change_no_result(seed):
     notebook = misleading(restyled(generate(seed), seed), seed)
+    verdict = judge(notebook)
+    assert verdict.outcome in ACCEPTABLE, f"{verdict.outcome}: {verdict.detail}\n\n{notebook}"
+
+
+@needs_xla
+@pytest.mark.parametrize("seed", range(16, 18))
+def test_cells_that_run_twice_give_what_they_would_on_the_cpu(seed):
+    notebook = run_again(generate(seed), seed)
     verdict = judge(notebook)
     assert verdict.outcome in ACCEPTABLE, f"{verdict.outcome}: {verdict.detail}\n\n{notebook}"
 
