@@ -222,10 +222,10 @@ class Recovery:
             rules.offer(finding, reason)
         self._unapplied = []
 
-    def halt_if_asked(self) -> None:
+    def halt_if_asked(self, what: str = "stopped the cell before any harm was done") -> None:
         if finding := self.halt:
             self.halt, self.causes = None, {finding.key}
-            self._end_cell(RuntimeError(f"portnb stopped the cell before any harm was done. {finding.cause}"))
+            self._end_cell(RuntimeError(f"portnb {what}. {finding.cause}"))
 
     def redo_now(self, finding: Finding, has_ended: bool) -> None:
         """For a fix that lies in code that has run, and that is found while nothing has failed."""

@@ -108,6 +108,7 @@ class Run:
                 xla.wait()  # the last step's error belongs to this cell
             self.runtime.unheard(self.consult, "end")
             _pass_on_device_error()
+            self.recovery.halt_if_asked("found that the results of this cell may be wrong")
         except BaseException as error:
             return error
         return None

@@ -28,7 +28,9 @@ class Copy:
         self.layout, self.identity, self.slot = place or layout(item), id(item), slot
         self._item, self._layer = weakref.ref(item), weakref.ref(layer) if slot else lambda: None
         self._dtype, self._has_moved = item.dtype, False
+        self.storage = storage_of(item)  # which it has got first, on the side where it is now
         self.missed = ""  # what is said of a change that it has missed
+        self.checksum: int | None = None  # of its values, when they were last compared
 
     @property
     def layer(self) -> Any:
@@ -37,11 +39,11 @@ class Copy:
     @property
     def value(self) -> Any:
         """None once it is gone. A slot that has been assigned or cast would share nothing on the CPU either."""
-        if not self.slot:
-            return self._item()
-        tensor = dict(_slots(self.layer)).get(self.slot) if self.layer is not None else None
-        if tensor is not None and tensor.is_xla and not self._has_moved:
-            self._item, self._has_moved = weakref.ref(tensor), True
+        tensor = self._item()
+        if self.slot:
+            tensor = dict(_slots(self.layer)).get(self.slot) if self.layer is not None else None
+        if getattr(tensor, "is_xla", False) and not self._has_moved:
+            self._item, self._has_moved, self.storage = weakref.ref(tensor), True, storage_of(tensor)
         return tensor if tensor is self._item() and getattr(tensor, "dtype", None) == self._dtype else None
 
     @property
@@ -113,6 +115,11 @@ def note_copies(evidence: Evidence, is_added: Callable[[ast.Call], bool]) -> Non
     transfers.clear()
 
 
+def storage_of(item: Any) -> int | range:
+    """Equal for two with the same `layout` if they are still one memory."""
+    return known.memory_of(item)[-1] if getattr(item, "is_xla", False) else layout(item)[0]
+
+
 def _meet(first: Layout, second: Layout) -> bool:
     return bool(known.overlap(frozenset([_span(first)]), frozenset([_span(second)])))
 
@@ -164,7 +171,7 @@ def covers(whole: Copy, part: Copy) -> bool:
 def _join(group: list[Copy]) -> None:
     """A second model may be made from the same variable."""
     new = {(id(copy.value), id(copy.layer), copy.slot) for copy in group}
-    for earlier in _alive():
+    for earlier in groups():
         if others := [copy for copy in earlier if (id(copy.value), id(copy.layer), copy.slot) not in new]:
             if len(others) == len(earlier):
                 continue
@@ -178,11 +185,7 @@ def has_groups() -> bool:
     return bool(_groups)
 
 
-def outdated() -> list[Copy]:
-    return [copy for group in _groups for copy in group if copy.missed and copy.value is not None]
-
-
-def _alive() -> list[list[Copy]]:
+def groups() -> list[list[Copy]]:
     for group in _groups:
         group[:] = [copy for copy in group if copy.value is not None]
     _groups[:] = [group for group in _groups if len(group) > 1]
@@ -229,7 +232,7 @@ def changes(evidence: Evidence, statement: ast.stmt, writes: list[Effect]) -> It
     targets = {
         w: _data_in(evidence, target_of(evidence, w)) for w in writes if tree.contains(statement, w.node)
     }
-    for group in _alive():
+    for group in groups():
         reaching: dict[Copy, list[Effect]] = {copy: [] for copy in group}
         for write in writes:
             for copy in (c for c in _candidates(group, targets.get(write, [])) if c.is_changed_by(write)):

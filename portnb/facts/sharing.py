@@ -161,6 +161,18 @@ def is_still_read(evidence: Evidence, name: str, statement: ast.stmt) -> bool | 
     return False if later else None
 
 
+def is_replaced(evidence: Evidence, item: Any, statement: ast.stmt) -> bool:
+    """Whether a statement assigns each variable that holds a tensor or an array before it reads that."""
+    names = {name for name, held in live.by_variable(evidence.variables) if held is item}
+    reads = (n for n in tree.walk(statement) if isinstance(n, ast.Name) and n.id in names)
+    seen = (b for n in reads if isinstance(n.ctx, ast.Load) for b in evidence.program.bindings(n.id, n))
+    return (
+        bool(names)
+        and names <= parted.rebound_in(statement)
+        and all(tree.contains(statement, b) for b in seen)
+    )
+
+
 def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: str) -> Iterator[Answer]:
     source, shown = memory(evidence, node) - {known.EARLIER}, f"`{tree.brief(node, 40)}`"
     traced = replace(evidence)

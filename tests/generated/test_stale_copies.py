@@ -143,6 +143,26 @@ LEFT_ALONE = {
         {},
     ),
     "a batch that the next loop replaces": ("LOOP\n---\nfor x, y in batches:\n    y += 1\n    STEP", {}),
+    "a batch that is left over when a plain cell changes the data": (
+        "LOOP\n---\n# plain\nbatches[-1][0].mul_(2)\n---\nLOOP",
+        {},
+    ),
+    "a change in a plain cell to a copy, of which the other is not used": (
+        "LOOP\n---\n# plain\nmodel.mask.mul_(2)\n---\nLOOP\ndel mask",
+        {},
+    ),
+    "a plain cell that changes both": (
+        "LOOP\n---\n# plain\nmodel.mask.fill_(2); mask.fill_(2)\n---\nLOOP",
+        {},
+    ),
+    "a NaN in both": (
+        "LOOP\n---\nprint(mask.sum())",
+        {"start": "model = Net(mask)\nmask = torch.full([2], np.nan)\nmodel.register_buffer('other', mask)"},
+    ),
+    "an array in another byte order": (
+        "LOOP\n---\nLOOP\ndel big",
+        {"start": "model = Net(mask)\nbig = mask.numpy().view('>f4')"},
+    ),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),
@@ -176,6 +196,25 @@ STOPPED = {
         "        assert model.mask[0] < 3\ntry: train()\nexcept AssertionError: pass\nfinally: total = mask.sum()",
         {},
     ),
+    "a change in a plain cell": ("LOOP\n---\n# plain\nmask[0] = 0\n---\nLOOP", {}),
+    "a plain cell that changes the array of a weight": (
+        f"LOOP\n---\n{ARRAY}\n---\n# plain\nw *= 2\n---\nLOOP",
+        {},
+    ),
+    "a batch that is left over, and used": (
+        "LOOP\n---\n# plain\nbatches[-1][0].mul_(2)\n---\nfor _ in range(2):\n    x = x * 2\n    STEP",
+        {},
+    ),
+    **{
+        f"hidden by {what}": (f"LOOP\n---\n{write}\nprint('log:', mask.tolist(), model.mask.tolist())", {})
+        for what, write in {
+            "getattr": "getattr(mask, 'mul' + '_')(2)",
+            "get_buffer": "model.get_buffer('mask').data.__imul__(2)",
+            "an op's overload": "torch.ops.aten.mul_.Scalar(mask, 2)",
+            "a memoryview": "memoryview(mask.numpy())[0] = 5.0",
+        }.items()
+    },
+    "hidden in the loop that reads the other": (f"LOOP\n---\n{EACH_STEP}getattr(mask, 'mul' + '_')(2)", {}),
     "a flat array": (f"LOOP\n---\n{ARRAY}.ravel()\n---\nw[0] = 0", {}),
     "by a lambda": ("train = lambda: (mask.mul_(0.9), model(batches[0][0]))\nLOOP\ntrain()", {}),
     "one buffer in two layers": ("LOOP", DECAY | {"start": "model = nn.Sequential(*two(mask.clone()))"}),

@@ -9,9 +9,13 @@ cell is passed on:
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, the top level has no name for it, or
-there are over 32. If only a later cell could read the other copy, that cell stops, once. It misses a change or a read
-in a plain cell, a copy that is made in a lambda or by the pasted `to_cpu`, and a write that the source does not show:
-through `getattr` or `get_buffer`, by an unknown call of a tensor, or to an `out` that is given by position.
+there are over 32. If only a later cell could read the other copy, that cell stops, once.
+
+The copies' values are also compared, up to 32 MB of them: before a top-level statement that uses one, and as the cell
+ends. That shows a change in a plain cell, and one that the source hides, as behind `getattr`. The cell stops before it
+uses the copy which missed the change, or ends in an error if one statement did both. Such a change goes unseen if one
+copy is only a part of the other, or is gone by then. So do a read in a plain cell, and a copy that is made in a lambda
+or by the pasted `to_cpu`.
 """
 
 from __future__ import annotations
@@ -21,16 +25,18 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from portnb.facts import effects, parted, sharing
+from portnb.facts import drift, effects, parted, sharing
 from portnb.facts import values as known
 from portnb.facts.interpreter import Effect
 from portnb.fixes import added, write_back
 from portnb.live import holders, objects
-from portnb.rules import Editor, Evidence, Findings, on_reach, on_stop
+from portnb.rules import Editor, Evidence, Findings, on_end, on_reach, on_stop
 from portnb.source import pasting, tree
 from portnb.source.program import Program
 
 _TITLE = "A change would reach only one of two copies"
+_OUTDATED = "This copy is out of date"
+_ADVICE = "Keep one, or make the other a clone."
 
 
 def _statements(program: Program) -> list[ast.stmt]:
@@ -88,20 +94,56 @@ def about_to_write(evidence: Evidence, statement: ast.stmt) -> Findings:
         yield evidence.finding(statement, _TITLE, cause, edit.fix("Copy the change to the other."))
     imminent = [change for change in left if _is_about_to_happen(evidence, statement, change)]
     if imminent and (is_needed := _is_needed(evidence, [c for i in imminent for c in i.stale])) is not False:
-        cause = f"{_cause(evidence, statement, imminent[0])} Keep one, or make the other a clone."
+        cause = f"{_cause(evidence, statement, imminent[0])} {_ADVICE}"
         for copy in () if is_needed else (copy for change in imminent for copy in change.stale):
             copy.missed = cause
         yield replace(evidence.finding(statement, _TITLE, cause), halts=bool(is_needed))
 
 
-@on_reach(lambda program: program.cell.tree.body if parted.outdated() else [])
-def about_to_use(evidence: Evidence, statement: ast.stmt) -> Findings:
+def _used(evidence: Evidence, statement: ast.stmt, copies: list[parted.Copy]) -> list[parted.Copy]:
+    if not copies:
+        return []
     used = effects.of(evidence, statement).memory("read", "write", "store", "unknown")
-    if copies := [copy for copy in parted.outdated() if known.overlap(used, copy.memory)]:
+    copies = [copy for copy in copies if known.overlap(used, copy.memory)]
+    return [copy for copy in copies if copy.slot or not sharing.is_replaced(evidence, copy.value, statement)]
+
+
+def _observed(evidence: Evidence) -> list[parted.Copy]:
+    """The copies that have missed a change which no statement showed."""
+    found = []
+    for change in drift.since_last_time():
+        first = change.changed[0]
+        second = next(copy for copy in change.stale if copy.storage != first.storage)
+        both = f"{_called(evidence, [first])} and {_called(evidence, [second])}"
+        for copy in change.stale:
+            copy.missed = f"On the CPU {both} were in one memory, and only one has been changed. {_ADVICE}"
+        found += change.stale
+    return found
+
+
+@on_end()
+def changed_unseen(evidence: Evidence) -> Findings:
+    _note_copies(evidence)
+    stale = _observed(evidence)
+    for statement in reversed(evidence.program.cell.tree.body):
+        if copies := _used(evidence, statement, stale):
+            cause = (
+                f"{copies[0].missed} This line may have used {_called(evidence, copies)} without the change."
+            )
+            yield replace(evidence.finding(statement, _OUTDATED, cause), halts=True)
+            return
+
+
+@on_reach(lambda program: program.cell.tree.body if parted.has_groups() else [])
+def about_to_use(evidence: Evidence, statement: ast.stmt) -> Findings:
+    used = _used(evidence, statement, [copy for group in parted.groups() for copy in group])
+    if used and not write_back.is_one(statement):
+        _observed(evidence)
+    if copies := [copy for copy in used if copy.missed]:
         cause = f"This uses {_called(evidence, copies)}, which has missed a change. {copies[0].missed}"
         for copy in copies:
             copy.missed = ""  # or it could never be cloned
-        yield replace(evidence.finding(statement, "This copy is out of date", cause), halts=True)
+        yield replace(evidence.finding(statement, _OUTDATED, cause), halts=True)
 
 
 def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> str:
