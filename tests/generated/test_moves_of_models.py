@@ -17,6 +17,14 @@ def fit(model):
     for x, y in batches:
         STEP
 """
+LAZY = """
+state = model.state_dict()
+model = nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(2))
+CHOOSE
+model.load_state_dict(state)
+BUILD
+LOOP
+"""
 
 
 def cells(text):
@@ -281,24 +289,8 @@ REPAIRED = {
         BUILD
         LOOP
     """,
-    "lazy layers": """
-        state = model.state_dict()
-        model = nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(2))
-        CHOOSE
-        model.load_state_dict(state)
-        BUILD
-        LOOP
-    """,
-    "lazy layers in a cell that runs twice": """
-        state = model.state_dict()
-        model = nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(2))
-        CHOOSE
-        model.load_state_dict(state)
-        BUILD
-        LOOP
-        ---"""
-    * 2
-    + "pass",
+    "lazy layers": LAZY,
+    "lazy layers in a cell that runs twice": f"{LAZY}---{LAZY}",
     "a lambda in a function that has the device": """
         def main():
             CHOOSE
