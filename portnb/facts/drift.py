@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from portnb.facts import parted
-from portnb.live import objects
+from portnb.live import holders, objects
 from portnb.targets import xla
 
 _MOST_BYTES = 32 << 20  # read at one time, the smallest copies first
 
 
-def since_last_time() -> Iterator[parted.Change]:
+def since_last_time(variables: Mapping[str, Any]) -> Iterator[parted.Change]:
     """Stale are the copies that have stayed as they were. If none is known to have, any may be."""
-    for same in _comparable():
+    for same in _comparable(variables):
         values, stale = [*map(_read, same)], []
         for copy, value in zip(same, values, strict=True):
             checksum = zlib.crc32(value.reshape(-1).view(objects.lookup("torch.uint8")).numpy())
@@ -26,11 +26,14 @@ def since_last_time() -> Iterator[parted.Change]:
             yield parted.Change([copy for copy in same if copy not in stale], stale or same, [])
 
 
-def _comparable() -> Iterator[list[parted.Copy]]:
-    found = defaultdict(list)
-    for index, group in enumerate(parted.groups()):
-        for copy in filter(_can_be_read, group):
-            found[index, copy.layout].append(copy)
+def _comparable(variables: Mapping[str, Any]) -> Iterator[list[parted.Copy]]:
+    """Not one that is out of the user's reach, as a batch of an earlier step that is still to be collected."""
+    found, groups = defaultdict(list), parted.groups()
+    held = {id(item) for _, item in holders.by_variable(variables)} if groups else set()
+    for index, group in enumerate(groups):
+        for copy in group:
+            if (copy.slot or id(copy.value) in held) and _can_be_read(copy):
+                found[index, copy.layout].append(copy)
     total = 0
     for same in sorted(found.values(), key=lambda same: same[0].value.nbytes):
         total += (is_parted := len({copy.storage for copy in same}) > 1) * len(same) * same[0].value.nbytes

@@ -163,6 +163,11 @@ LEFT_ALONE = {
         "LOOP\n---\nLOOP\ndel big",
         {"start": "model = Net(mask)\nbig = mask.numpy().view('>f4')"},
     ),
+    "a buffer that is filled again after its batch has been used": (
+        "buffer = np.ones((4, 3), 'f')\nBUILD\nfor _, y in batches:\n    x = torch.from_numpy(buffer)\n    STEP\n"
+        "    getattr(buffer, 'fill')(buffer.sum() / 24)\n---\nprint('log:', buffer.sum())\ndel x",
+        {},
+    ),
     "a clone": ("LOOP\nother = mask.clone()\nother[0] = 0\nLOOP", {}),
     "a new buffer": ("LOOP\nmodel.mask = torch.ones_like(model.mask)\nmask[0] = 5\nLOOP", {}),
     "a new buffer in each step": ("LOOP\nmask[0] = 5\nLOOP", {"forward": "self.mask = self.mask * 0.9"}),

@@ -108,24 +108,27 @@ def _used(evidence: Evidence, statement: ast.stmt, copies: list[parted.Copy]) ->
     return [copy for copy in copies if copy.slot or not sharing.is_replaced(evidence, copy.value, statement)]
 
 
-def _observed(evidence: Evidence) -> list[parted.Copy]:
+def _observed(evidence: Evidence, ran: list[ast.stmt]) -> list[parted.Copy]:
     """The copies that have missed a change which no statement showed."""
     found = []
-    for change in drift.since_last_time():
-        first = change.changed[0]
-        second = next(copy for copy in change.stale if copy.storage != first.storage)
-        both = f"{_called(evidence, [first])} and {_called(evidence, [second])}"
-        for copy in change.stale:
+    for changed, stale, _ in drift.since_last_time(evidence.variables):
+        if changed == stale:  # they are new, so the change was made through one that the last statement used
+            used = next(filter(None, (_used(evidence, statement, stale) for statement in ran[::-1])), stale)
+            if len({copy.storage for copy in used}) == 1:
+                changed, stale = used, [copy for copy in stale if copy.storage != used[0].storage]
+        others = [copy for copy in stale if copy.storage != changed[0].storage] or changed[1:]
+        both = f"{_called(evidence, changed[:1])} and {_called(evidence, others[:1])}"
+        for copy in stale:
             copy.missed = f"On the CPU {both} were in one memory, and only one has been changed. {_ADVICE}"
-        found += change.stale
+        found += stale
     return found
 
 
 @on_end()
 def changed_unseen(evidence: Evidence) -> Findings:
     _note_copies(evidence)
-    stale = _observed(evidence)
-    for statement in reversed(evidence.program.cell.tree.body):
+    stale = _observed(evidence, body := evidence.program.cell.tree.body)
+    for statement in reversed(body):
         if copies := _used(evidence, statement, stale):
             cause = (
                 f"{copies[0].missed} This line may have used {_called(evidence, copies)} without the change."
@@ -138,7 +141,8 @@ def changed_unseen(evidence: Evidence) -> Findings:
 def about_to_use(evidence: Evidence, statement: ast.stmt) -> Findings:
     used = _used(evidence, statement, [copy for group in parted.groups() for copy in group])
     if used and not write_back.is_one(statement):
-        _observed(evidence)
+        body = evidence.program.cell.tree.body
+        _observed(evidence, body[: body.index(statement)])
     if copies := [copy for copy in used if copy.missed]:
         cause = f"This uses {_called(evidence, copies)}, which has missed a change. {copies[0].missed}"
         for copy in copies:
