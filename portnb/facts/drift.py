@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from portnb.facts import parted
 from portnb.live import holders, objects
@@ -14,16 +14,27 @@ from portnb.targets import xla
 _MOST_BYTES = 32 << 20  # read at one time, the smallest copies first
 
 
-def since_last_time(variables: Mapping[str, Any]) -> Iterator[parted.Change]:
-    """Stale are the copies that have stayed as they were. If none is known to have, any may be."""
+class Drift(NamedTuple):
+    """Copies that have come to differ."""
+
+    copies: list[parted.Copy]
+    changed: list[parted.Copy]  # since they were last compared; none if this is the first time
+
+
+def since_last_time(variables: Mapping[str, Any]) -> Iterator[Drift]:
+    """Copies that agree again have no longer missed anything."""
     for same in _comparable(variables):
-        values, stale = [*map(_read, same)], []
+        values, before = [*map(_read, same)], [copy.checksum for copy in same]
         for copy, value in zip(same, values, strict=True):
-            checksum = zlib.crc32(value.reshape(-1).view(objects.lookup("torch.uint8")).numpy())
-            stale += [copy] * (checksum == copy.checksum)
-            copy.checksum = checksum
-        if len(stale) < len(same) and not any(copy.missed for copy in same) and not _agree(same, values):
-            yield parted.Change([copy for copy in same if copy not in stale], stale or same, [])
+            copy.checksum = zlib.crc32(value.reshape(-1).view(objects.lookup("torch.uint8")).numpy())
+        if before == [copy.checksum for copy in same]:
+            continue
+        if _agree(same, values):
+            for copy in same:
+                copy.missed = ""
+        else:
+            pairs = zip(same, before, strict=True)
+            yield Drift(same, [copy for copy, old in pairs if old not in (None, copy.checksum)])
 
 
 def _comparable(variables: Mapping[str, Any]) -> Iterator[list[parted.Copy]]:

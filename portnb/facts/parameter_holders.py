@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from portnb.facts import dataflow, effects, history, placement, sharing, training
 from portnb.facts.evaluation import ADDERS
@@ -60,8 +61,8 @@ def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
     """The values that parameters go into and that are kept, each with the modules that they may be from."""
     if _takers not in evidence.cache:
         program, found = evidence.program, evidence.cache.setdefault(_takers, {})
-        calls = program.methods(*_GIVE_THEM)
-        fed = {node for call in calls for node in (call, *dataflow.downstream(program, call))}
+        givers = {n: o for n in program.nodes(ast.Call, ast.Attribute) if (o := _giver(evidence, n))}
+        fed = {node for giver in givers for node in (giver, *dataflow.downstream(program, giver))}
         for value in {*fed, *(statement.value for statement in program.nodes(ast.Assign))}:
             if not isinstance(value, ast.expr) or not (keeper := _keeper(program, value)):
                 continue
@@ -69,10 +70,23 @@ def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
             is_built = any(training.builds_optimizer(program, o) for o in flow.origins(program, value))
             if is_live or is_built or value in fed:
                 behind = dataflow.upstream(program, value)
-                owners = [tree.receiver(node) for node in behind if tree.method_name(node) in _GIVE_THEM]
+                owners = [givers[node] for node in behind if node in givers]
                 # A library may build an optimizer from the model itself.
                 found[value] = owners or (tree.operands(value) if is_live else [])
     return evidence.cache[_takers]
+
+
+def _giver(evidence: Evidence, node: Any) -> ast.expr | None:
+    """The module of `model.parameters()`, or of a `model.head.weight` that is taken as it is, outside a class."""
+    if isinstance(node, ast.Call):
+        gives = tree.method_name(node) in _GIVE_THEM or tree.keyword(node, "keep_vars")
+        return tree.receiver(node) if gives and tree.method_name(node) else None
+    if isinstance(tree.parent(node), (ast.Attribute, ast.Subscript)) or tree.enclosing(node, ast.ClassDef):
+        return None
+    is_one = node.attr in ("weight", "bias") or objects.is_instance(
+        evidence.value(node), "torch.nn.Parameter"
+    )
+    return node.value if is_one and isinstance(node.ctx, ast.Load) else None
 
 
 def _is_of(evidence: Evidence, owner: ast.expr, model: ast.expr) -> bool:

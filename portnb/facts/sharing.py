@@ -161,16 +161,15 @@ def is_still_read(evidence: Evidence, name: str, statement: ast.stmt) -> bool | 
     return False if later else None
 
 
-def is_replaced(evidence: Evidence, item: Any, statement: ast.stmt) -> bool:
-    """Whether a statement assigns each variable that holds a tensor or an array before it reads that."""
-    names = {name for name, held in live.by_variable(evidence.variables) if held is item}
-    reads = (n for n in tree.walk(statement) if isinstance(n, ast.Name) and n.id in names)
-    seen = (b for n in reads if isinstance(n.ctx, ast.Load) for b in evidence.program.bindings(n.id, n))
-    return (
-        bool(names)
-        and names <= parted.rebound_in(statement)
-        and all(tree.contains(statement, b) for b in seen)
-    )
+def replaced_by(evidence: Evidence, statement: ast.stmt) -> set[int]:
+    """The ids of the tensors and arrays that only variables hold which a statement assigns before it reads them."""
+    names = parted.rebound_in(statement)
+    for read in (n for n in tree.walk(statement) if isinstance(n, ast.Name) and n.id in names):
+        seen = evidence.program.bindings(read.id, read) if isinstance(read.ctx, ast.Load) else []
+        if not all(tree.contains(statement, binding) for binding in seen):
+            names.remove(read.id)
+    held = list(live.by_variable(evidence.variables)) if names else []
+    return {id(item) for _, item in held} - {id(item) for name, item in held if name not in names}
 
 
 def _conflicts(evidence: Evidence, node: ast.expr, copies: list[Any], rebound: str) -> Iterator[Answer]:

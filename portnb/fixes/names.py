@@ -156,9 +156,10 @@ class Names:
 
 
 def _would_capture(name: str, at: ast.AST) -> bool:
-    """A live lambda cannot be given code that reads one more variable of the function around it."""
-    around = tree.enclosing(at, ast.Lambda)
-    return bool(around and scopes.local_bindings(name, around) and name not in tree.names_read(around))
+    """A live closure cannot be given code that reads one more variable of the function around it."""
+    scope = tree.scope_of(at)
+    is_outer = scopes.owner_of(name, at) is not scope and bool(scopes.local_bindings(name, at))
+    return is_outer and name not in tree.names_read(scope)
 
 
 @tree.remembered

@@ -35,6 +35,15 @@ def add(edit: Editor, changes: list[parted.Change]) -> list[parted.Change]:
     return left
 
 
+def catch_up(edit: Editor, statement: ast.stmt, stale: parted.Copy) -> None:
+    """Above a statement that is about to use a copy, if another has missed nothing."""
+    group = next(group for group in parted.groups() if stale in group)
+    whole = [copy for copy in group if copy.missed and known.overlap(copy.memory, stale.memory)]
+    change = parted.Change([copy for copy in group if not copy.missed], whole, [])
+    if code := next(_copies(edit, change), ""):
+        edit.before(statement, code + _REMARK)
+
+
 def is_one(statement: ast.stmt) -> bool:
     return tree.cell_of(statement).text.startswith(_REMARK, tree.span(statement)[1])
 

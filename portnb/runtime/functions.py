@@ -13,37 +13,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from portnb.runtime.compiler import Compiler, code_of
+from portnb.runtime.definitions import Definition, counterpart, definitions, path_of
 from portnb.runtime.instrument import Instrumenter
 from portnb.source import tree
 from portnb.source.cell import Cell
 from portnb.source.program import Program
-
-Definition = tree.Function | ast.Lambda
-
-
-def _definitions(cell: Cell) -> dict[tuple[str, ...], list[Definition]]:
-    """A cell's functions by the names around them, which an edit leaves as they are."""
-    if "definitions" not in cell.tree.__dict__:
-        found: dict[tuple[str, ...], list[Definition]] = {}
-        for statement in cell.tree.body:
-            for node in tree.all_nodes(statement):
-                if isinstance(node, (*tree.FUNCTIONS, ast.Lambda)):
-                    found.setdefault(_path(node), []).append(node)
-        cell.tree.__dict__["definitions"] = found
-        return found
-    return cell.tree.__dict__["definitions"]
-
-
-def _path(node: ast.AST) -> tuple[str, ...]:
-    around = [item for item in (node, *tree.ancestors(node)) if isinstance(item, tree.SCOPES)]
-    return tuple(getattr(item, "name", "<lambda>") for item in reversed(around))
-
-
-def counterpart(definition: Definition, cell: Cell) -> Definition | None:
-    """The same function in another version of its cell."""
-    path = _path(definition)
-    old, new = _definitions(tree.cell_of(definition))[path], _definitions(cell).get(path, [])
-    return new[old.index(definition)] if len(old) == len(new) else None
 
 
 def module_of(cell: Cell, namespace: dict[str, Any]) -> dict[str, Any] | None:
@@ -69,7 +43,7 @@ class Functions:
             return None
         cell, shift = source
         named = [
-            node for path, nodes in _definitions(cell).items() if path[-1] == code.co_name for node in nodes
+            node for path, nodes in definitions(cell).items() if path[-1] == code.co_name for node in nodes
         ]
         named.sort(key=lambda node: abs(tree.first_line(node) - shift - code.co_firstlineno))
         ambiguous = len(named) > 1 and tree.first_line(named[0]) == tree.first_line(named[1])
@@ -164,15 +138,15 @@ class Functions:
     def update(self, old: Cell, new: Cell) -> list[str]:
         """Bring a cell's live functions to another version. Returns the names of those that could not follow."""
         module = module_of(new, self.compiler.host.namespace)
-        pairs = [(node, counterpart(node, new)) for nodes in _definitions(old).values() for node in nodes]
-        changed = {_path(node) for node, other in pairs if other and ast.dump(node) != ast.dump(other)}
+        pairs = [(node, counterpart(node, new)) for nodes in definitions(old).values() for node in nodes]
+        changed = {path_of(node) for node, other in pairs if other and ast.dump(node) != ast.dump(other)}
         names = {path[-1] for path in changed}
         stuck = []
         for function in gc.get_referrers(module) if module and changed else ():
             if type(function) is not FunctionType or function.__code__.co_name not in names:
                 continue
             known = self.definition(function.__code__, function.__globals__)
-            if known is None or tree.cell_of(known).key != new.key or _path(known) not in changed:
+            if known is None or tree.cell_of(known).key != new.key or path_of(known) not in changed:
                 continue
             before, after = counterpart(known, old), counterpart(known, new)
             if before is None or after is None:
@@ -204,7 +178,7 @@ class Functions:
             decorated: Any = function
             for decorator in reversed(after.decorator_list):
                 decorated = evaluate(decorator)(decorated)
-            *owners, name = _path(after)
+            *owners, name = path_of(after)
             if owners:
                 setattr(eval(".".join(owners), function.__globals__), name, decorated)
             else:

@@ -28,6 +28,7 @@ from typing import Any
 
 from portnb.live.objects import HIDDEN
 from portnb.runtime import parts
+from portnb.runtime.definitions import Definition, no_longer_read
 from portnb.runtime.taps import RUNTIME, tap_reads
 from portnb.source import tree
 
@@ -83,6 +84,17 @@ def exits(statements: Sequence[ast.stmt]) -> set[int]:
     return found
 
 
+def _also_capturing(body: Any, names: set[str], at: ast.AST) -> Any:
+    """A live closure takes only code with the same free variables. Code that never runs still counts for those."""
+    make = _Maker(at)
+    reads = make(ast.Tuple, [make(ast.Name, name, _LOAD) for name in sorted(names)], _LOAD)
+    never = make(ast.IfExp, make(ast.Constant, False), reads, make(ast.Constant, None))
+    if isinstance(body, list):
+        return [*body, make(ast.Expr, never)]
+    never.orelse = body
+    return never
+
+
 class Copier:
     """Copies a cell's nodes for compiling, with each IPython line as the Python that it stands for."""
 
@@ -105,6 +117,8 @@ class Copier:
         if isinstance(node, ast.Global) and isinstance(tree.scope_of(node), ast.Module):
             return ast.copy_location(ast.Pass(), node)  # IPython allows it after the name's use
         fields = {name: self.field(node, name, value) for name, value in ast.iter_fields(node)}
+        if isinstance(node, Definition) and (names := no_longer_read(node)):
+            fields["body"] = _also_capturing(fields["body"], names, node)
         if isinstance(node, ast.Assign) and "annotation" in fields:
             (target,), simple = fields.pop("targets"), node.__dict__["simple"]
             return ast.copy_location(ast.AnnAssign(target, simple=simple, **fields), node)

@@ -35,6 +35,20 @@ def cells(text):
 
 
 REPAIRED = {
+    "a live closure whose fix leaves one of its variables unread": """
+        # plain
+        def make(model):
+            kind = torch.cuda.FloatTensor if torch.cuda.is_available() else torch.FloatTensor
+            model.type(kind)
+            BUILD
+            def step(x, y):
+                x = x.type(kind)
+                STEP
+            return step, lambda y: y.type(kind)
+        step, cast = make(model)
+        ---
+        for x, y in batches: step(x, cast(y))
+    """,
     "a tied model that gets another dtype in a cell of its own": """
         model.extend([nn.Linear(2, 2), nn.Linear(2, 2)]); model[4].weight = model[3].weight
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -6,6 +6,7 @@ from shells import HAS_XLA
 from generated.runner import judge
 from generated.test_leaves import assert_repaired
 from generated.test_moves_of_models import cells
+from generated.test_written import SETUP
 
 pytestmark = pytest.mark.skipif(not HAS_XLA, reason="needs torch-xla")
 NET = """class Net(nn.Module):
@@ -340,3 +341,38 @@ def test_a_write_through_a_view_or_a_function_reaches_the_array(start, write):
 def test_an_unknown_call_may_change_an_array_and_may_part_a_tensor_from_it(call):
     start = "a = np.arange(4, dtype='f').reshape(2, 2)\nmodel.register_buffer('w', torch.from_numpy(a))"
     assert_repaired(f"{start}\nBUILD\nLOOP\n{call}\nprint('log:', a.tolist(), model.w.tolist())")
+
+
+USE = "total = model(torch.ones(3).to(model.mask.device)).sum().item()"
+
+
+@pytest.fixture
+def parted(nb):
+    nb.run(SETUP)
+    start = NET.format(slot=BUFFER, forward="pass", start="model = Net(mask)")
+    for cell in cells(start + "LOOP").cells[1:]:
+        nb.port(cell.source)
+    nb.run("assert model.mask.is_xla\nmask[0] = 0")
+    return nb
+
+
+def test_a_stale_copy_stops_the_cell_each_time_until_the_offer_is_taken(parted):
+    for _ in range(2):
+        assert "has missed a change" in parted.port(USE, fails=True).error
+    assert "model.mask.data[...] = mask.data" in parted.port(USE, "--fix all").source
+    parted.run("assert model.mask.tolist() == [0, 1, 1]")
+    assert not parted.port("total = model.mask.sum()").rules
+
+
+@pytest.mark.parametrize("cure", ["model.mask[0] = 0", "del mask"])
+def test_the_cell_goes_on_once_they_agree_or_one_is_gone(parted, cure):
+    parted.port(USE, fails=True)
+    parted.run(cure)
+    assert "stale-copy" not in parted.port(USE).rules
+
+
+@pytest.mark.parametrize("use", [USE, "total = mask.sum()"])
+def test_both_are_stale_if_each_has_missed_a_change(parted, use):
+    parted.run("model.mask[1] = 5")
+    stopped = parted.port(use, "--fix all", fails=True)
+    assert "has missed a change" in stopped.error and "two copies" not in stopped.source

@@ -1,4 +1,4 @@
-"""A plain cell's move stayed on the CPU. In the kept code it goes to XLA, and the optimizer must still train."""
+"""A plain cell has made the move, or will in the kept code. What holds the parameters must still follow."""
 
 import pytest
 from shells import HAS_XLA
@@ -53,3 +53,58 @@ def test_a_move_that_loses_nothing_stays(name):
     verdict = judge(cells(NOTEBOOK.format(NOT_HELD[name])))
     assert (verdict.outcome, verdict.stayed_on_cpu) == ("repaired", False), verdict.detail
     assert "move_in_place" not in "".join(verdict.runs["ported"].sources)
+
+
+ON_XLA = """# plain
+import torch_xla
+device = torch_xla.device()
+{}
+model = model.to(device)
+BUILD
+---
+for x, y in batches:
+    MOVE
+    opt.zero_grad(); (F.mse_loss(model(x), y) + {}.square().sum()).backward(); opt.step()
+"""
+TAKEN = {
+    "a list": ("held = list(model.parameters())", "held[2]"),
+    "a list that an optimizer has": (
+        "held = list(model.parameters()); torch.optim.SGD(held, lr=1)",
+        "held[2]",
+    ),
+    "one weight": ("held = model[2].weight", "held"),
+    "chosen weights": ("held = [m.weight for m in model.modules() if isinstance(m, nn.Linear)]", "held[1]"),
+    "by name": ("held = dict(model.named_parameters())", "held['2.weight']"),
+    "a state dict of them": ("held = model.state_dict(keep_vars=True)", "held['2.weight']"),
+}
+APART = {
+    "a parameter of its own": ("held = nn.Parameter(model[2].bias.detach().clone())", "held.to(device)"),
+    "deep copies": ("held = [copy.deepcopy(p) for p in model.parameters()]", "held[2].to(device)"),
+    "an earlier model": (
+        "held = list(model.parameters()); model = copy.deepcopy(model)",
+        "held[2].to(device)",
+    ),
+    "a layer": ("held = model[2]", "held.weight"),
+}
+BEYOND_REPAIR = {
+    "appended": ("held = []\nfor p in model.parameters(): held.append(p)", "held[2]"),
+    "in another order since": ("held = list(model.parameters()); held.reverse()", "held[1]"),
+    "a part of a list": ("every = list(model.parameters()); held = every[2:]", "held[0]"),
+    "in an object": (
+        "class Held:\n    def __init__(self, net): self.all = list(net.parameters())\nheld = Held(model)",
+        "held.all[2]",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TAKEN | APART)
+def test_what_a_move_to_xla_has_left_behind_follows(name):
+    verdict = judge(cells(ON_XLA.format(*(TAKEN | APART)[name])))
+    assert verdict.outcome == "repaired", verdict.detail
+    assert ("the new ones" in verdict.runs["ported"].output) == (name in TAKEN)
+
+
+@pytest.mark.parametrize("name", BEYOND_REPAIR)
+def test_a_cell_that_would_use_the_old_parameters_stops(name):
+    verdict = judge(cells(ON_XLA.format(*BEYOND_REPAIR[name])))
+    assert verdict.outcome == "stopped" and "before a plain cell moved it" in verdict.detail

@@ -331,7 +331,8 @@ def notebook(body):
     source = textwrap.dedent(body).strip()
     for name, code in PIECES.items():
         source = source.replace(name, code)
-    cells = Cell(SETUP.strip(), SETUP, False), Cell(source, source.replace(".cuda()", ".cpu()"), True)
+    on_cpu = source.replace(".cuda()", ".cpu()").replace("torch_xla.device()", "torch.device('cpu')")
+    cells = Cell(SETUP.strip(), SETUP, False), Cell(source, on_cpu, True)
     return Notebook(cells, (), "model", ("device", "on_gpu"), "")
 
 

@@ -20,7 +20,7 @@ from portnb.fixes import kernels
 from portnb.live import holders
 from portnb.live.kernel_faults import is_mixed_result
 from portnb.rules import Evidence, Findings, on_end, on_error, on_kernel
-from portnb.source import flow, tree
+from portnb.source import flow, scopes, tree
 
 _RECIPE = "correct_mixed_results"
 _TITLE = "A tensor is neither on the CPU nor on XLA"
@@ -42,7 +42,9 @@ def left_in_a_variable(evidence: Evidence) -> Findings:
     if not placement.uses_xla(evidence) or kernels.is_written(program, _RECIPE):
         return
     ran = ((node, top) for top in program.cell.tree.body for node in flow.runs(program, [top]))
-    names = {n.id: top for n, top in ran if isinstance(n, ast.Name) and n.id in variables}
+    names = {
+        n.id: top for n, top in ran if isinstance(n, ast.Name) and n.id in variables and scopes.is_global(n)
+    }
     if _holds_one([variables[name] for name in names]):  # one search, since nearly always there is none
         name, holder = next(item for item in names.items() if _holds_one(variables[item[0]]))
         cause = f"A tensor in `{name}` {_ORIGIN}, so its `numpy()` would give garbage."

@@ -14,6 +14,8 @@ The fix is safe: it is what the same code does on a GPU. Weights that came apart
 since been trained apart are tied again only on request. Two parameters in one memory, as after
 `nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
 A hook that a plain cell's move has dropped cannot be had back, so the cell stops before its backward pass.
+A variable that such a move has left with the old parameters is assigned again, if its line only takes them from the
+model and their values are unchanged. Otherwise a cell that reads it stops.
 """
 
 from __future__ import annotations
@@ -25,8 +27,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from portnb.facts import effects, history, parameter_holders, parted, placement, sharing, training
+from portnb.facts import (
+    effects,
+    history,
+    left_behind,
+    parameter_holders,
+    parted,
+    placement,
+    sharing,
+    training,
+)
 from portnb.facts.answer import no
+from portnb.facts.evidence import MISSING
 from portnb.fixes import added, catch_up, module_move
 from portnb.live import holders, moves, objects
 from portnb.model import Finding
@@ -171,7 +183,7 @@ def held_before_the_move(evidence: Evidence) -> Findings:
 @on_source(after="optimizer-before-move")
 def taken_before_the_move(evidence: Evidence) -> Findings:
     """For a move that is not watched. What the source shows to hold the parameters may be gone, or an optimizer."""
-    if not (evidence.program.mentions("parameters|(?i:optim)") and placement.uses_xla(evidence)):
+    if not (evidence.program.mentions("parameters|weight|(?i:optim)") and placement.uses_xla(evidence)):
         return
     seen = placement.as_far_as_fixes_reach(evidence)
     for call in seen.program.methods("to"):
@@ -181,6 +193,22 @@ def taken_before_the_move(evidence: Evidence) -> Findings:
         if holder and (evidence.namespace is None or history.has_run(evidence, call)):
             edit = Editor(placement.of_every_cell(evidence))
             yield _finding(edit, call, [f"what `{tree.brief(holder)}` holds"], None, True)
+
+
+@on_reach(lambda program: program.cell.tree.body[:1] if program.mentions("torch") else [])
+def about_to_use_old_parameters(evidence: Evidence, statement: ast.stmt) -> Findings:
+    """A plain cell has made the move, so no edit of it helps this kernel."""
+    for use, model in left_behind.used_by_cell(evidence):
+        cause = (
+            f"`{use.id}` holds parameters that `{tree.brief(model)}` had before a plain cell moved it to XLA."
+        )
+        new, variable, fix = left_behind.taken_again(evidence, use), evidence.variable(use), None
+        if variable and new is not MISSING:
+            (edit := Editor(evidence)).require(left_behind.is_same_model(evidence, model))
+            fix = edit.fix(f"Give `{use.id}` the new ones.", live=partial(variable.set, new))
+        else:
+            cause += " Make the model again, and move it under `%%port_tpu`."
+        yield replace(evidence.finding(use, "This holds the old parameters", cause, fix), halts=True)
 
 
 def _keeps_parameters(evidence: Evidence, call: ast.Call) -> bool:

@@ -23,7 +23,6 @@ from functools import partial
 from typing import Any
 
 from portnb.facts import history, parameter_holders, placement, sharing, training
-from portnb.facts.answer import no
 from portnb.fixes import module_move
 from portnb.fixes.device_variable import DeviceEditor
 from portnb.fixes.editor import Live
@@ -69,20 +68,15 @@ def built_first(evidence: Evidence) -> Findings:
             module_move.keep_through_round_trip(edit, call, first)
             early = False
         if program.has_run(call):
-            live = _after_the_fact(edit, [evidence.value(target) for target in built], model)
+            live = _after_the_fact([evidence.value(target) for target in built], model)
         fix = edit.fix("Move the model before the optimizer is built." if early else _IN_PLACE, live=live)
         yield evidence.finding(call, _TITLE, _cause(call, list(map(tree.text, built))), fix)
 
 
-def _after_the_fact(edit: Editor, optimizers: list[Any], model: Any) -> Live | None:
+def _after_the_fact(optimizers: list[Any], model: Any) -> Live | None:
     """An earlier cell has made the move. Only the optimizers can still be handed the new parameters."""
     if not objects.is_module(model) or not all(map(objects.is_optimizer, optimizers)):
         return None
-    old = [p for optimizer in optimizers for p in objects.tensors_in(optimizer) if p.is_cpu]
-    used = {n.id for n in edit.program.nodes(ast.Name) if not edit.program.has_run(n)}
-    for name in used.intersection(sharing.holders(edit.evidence, old)):
-        if not objects.is_tensor(edit.evidence.variables[name]):
-            edit.require(no(f"`{name}` holds the old parameters too, until the earlier cells run again"))
     return partial(_reconnect, optimizers, model)
 
 

@@ -9,13 +9,13 @@ cell is passed on:
 
 The fix is safe: after it both hold what they would on the CPU. The cell stops before a change that cannot be passed on
 in time: the same call goes on to read the other copy, that is only a part, the top level has no name for it, or
-there are over 32. If only a later cell could read the other copy, that cell stops, once.
+there are over 32. If only a later cell could read the other copy, that cell stops.
 
 The copies' values are also compared, up to 32 MB of them: before a top-level statement that uses one, and as the cell
 ends. That shows a change in a plain cell, and one that the source hides, as behind `getattr`. The cell stops before it
-uses the copy which missed the change, or ends in an error if one statement did both. Such a change goes unseen if one
-copy is only a part of the other, or is gone by then. So do a read in a plain cell, and a copy that is made in a lambda
-or by the pasted `to_cpu`.
+uses the copy which missed the change, and the line above is offered. It stops each time, until the two agree or one is
+gone. If one statement did both, the cell ends in an error. Such a change goes unseen if one copy is only a part of the
+other, or is gone by then. So do a read in a plain cell, and a copy that is made in a lambda or by the pasted `to_cpu`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ from portnb.source.program import Program
 
 _TITLE = "A change would reach only one of two copies"
 _OUTDATED = "This copy is out of date"
-_ADVICE = "Keep one, or make the other a clone."
+_ADVICE = "Keep one of them, or make them from a clone."
+_RISK = "Code that has run since the change may have used the old values."
 
 
 def _statements(program: Program) -> list[ast.stmt]:
@@ -105,21 +106,22 @@ def _used(evidence: Evidence, statement: ast.stmt, copies: list[parted.Copy]) ->
         return []
     used = effects.of(evidence, statement).memory("read", "write", "store", "unknown")
     copies = [copy for copy in copies if known.overlap(used, copy.memory)]
-    return [copy for copy in copies if copy.slot or not sharing.is_replaced(evidence, copy.value, statement)]
+    replaced = set() if all(copy.slot for copy in copies) else sharing.replaced_by(evidence, statement)
+    return [copy for copy in copies if copy.slot or id(copy.value) not in replaced]
 
 
 def _observed(evidence: Evidence, ran: list[ast.stmt]) -> list[parted.Copy]:
     """The copies that have missed a change which no statement showed."""
     found = []
-    for changed, stale, _ in drift.since_last_time(evidence.variables):
-        if changed == stale:  # they are new, so the change was made through one that the last statement used
-            used = next(filter(None, (_used(evidence, statement, stale) for statement in ran[::-1])), stale)
-            if len({copy.storage for copy in used}) == 1:
-                changed, stale = used, [copy for copy in stale if copy.storage != used[0].storage]
-        others = [copy for copy in stale if copy.storage != changed[0].storage] or changed[1:]
-        both = f"{_called(evidence, changed[:1])} and {_called(evidence, others[:1])}"
+    for copies, changed in drift.since_last_time(evidence.variables):
+        if not changed and not any(copy.missed for copy in copies):
+            # They are new, so the change was made through one that the last statement used.
+            changed = next(filter(None, (_used(evidence, s, copies) for s in ran[::-1])), copies)
+        stale = [c for c in copies if not c.missed and any(c.storage != one.storage for one in changed)]
         for copy in stale:
-            copy.missed = f"On the CPU {both} were in one memory, and only one has been changed. {_ADVICE}"
+            other = next(one for one in changed if one.storage != copy.storage)
+            both = f"{_called(evidence, [other])} and {_called(evidence, [copy])}"
+            copy.missed = f"On the CPU {both} were in one memory, and now they differ. {_ADVICE}"
         found += stale
     return found
 
@@ -140,14 +142,17 @@ def changed_unseen(evidence: Evidence) -> Findings:
 @on_reach(lambda program: program.cell.tree.body if parted.has_groups() else [])
 def about_to_use(evidence: Evidence, statement: ast.stmt) -> Findings:
     used = _used(evidence, statement, [copy for group in parted.groups() for copy in group])
-    if used and not write_back.is_one(statement):
+    if write_back.is_one(statement):
+        for copy in used:
+            copy.missed = ""
+    elif used:
         body = evidence.program.cell.tree.body
         _observed(evidence, body[: body.index(statement)])
     if copies := [copy for copy in used if copy.missed]:
         cause = f"This uses {_called(evidence, copies)}, which has missed a change. {copies[0].missed}"
-        for copy in copies:
-            copy.missed = ""  # or it could never be cloned
-        yield replace(evidence.finding(statement, _OUTDATED, cause), halts=True)
+        write_back.catch_up(edit := Editor(evidence), statement, copies[0])
+        fix = edit.offer("Copy the change to it.", _RISK) if edit.edits else None
+        yield replace(evidence.finding(statement, _OUTDATED, cause, fix), halts=True)
 
 
 def _cause(evidence: Evidence, statement: ast.stmt, change: parted.Change) -> str:

@@ -74,9 +74,10 @@ FIT = """def fit():
     return model.weight.grad.sum().item()"""
 
 
-def test_a_cell_that_has_trained_gets_the_corrected_kernels(nb, plain):
+@pytest.mark.parametrize("fit", [FIT, f"net = model\n{FIT.replace('model', 'net')}"], ids=["model", "alias"])
+def test_a_cell_that_has_trained_gets_the_corrected_kernels(nb, plain, fit):
     nb.run(SETUP)
-    nb.run(f"{FIT}\nbefore = fit()")
+    nb.run(f"{fit}\nbefore = fit()")
     assert "`before = fit()` has trained only on the CPU" in nb.port("after = fit()").said
     for source in nb.cells():
         plain.run(source)
@@ -87,15 +88,6 @@ def test_the_same_cell_before_it_got_the_magic_is_left_alone(nb):
     for cell in (SETUP, FIT, "fit()"):
         nb.run(cell)
     assert "ran-before-move" not in nb.port("fit()").rules
-
-
-def test_a_cell_that_has_trained_the_model_under_another_name(nb, plain):
-    nb.run(SETUP)
-    nb.run(f"net = model\n{FIT.replace('model', 'net')}\nbefore = fit()")
-    assert "has trained only on the CPU" in nb.port("after = fit()").said
-    for source in nb.cells():
-        plain.run(source)
-    assert float(plain.run("before").value) == pytest.approx(float(nb.run("before").value), 1e-5)
 
 
 def test_a_function_with_a_recipes_name_is_not_taken_for_one(nb):
