@@ -24,14 +24,14 @@ def used_by_cell(evidence: Evidence) -> Iterator[Holder]:
     present = {id(p): p for layer in evidence.layers() for p in layer._parameters.values() if p is not None}
     if not any(parameter.is_xla for parameter in present.values()):
         return
-    for use in _inherited(evidence):
+    for use in inherited(evidence):
         held = [t for t in holders.held(evidence.value(use)) if objects.is_instance(t, "torch.nn.Parameter")]
         old = [parameter for parameter in held if parameter.is_cpu and id(parameter) not in present]
         if old and (model := next(_sources(evidence, use, held, old), None)):
             yield Holder(use, model)
 
 
-def _inherited(evidence: Evidence) -> list[ast.Name]:
+def inherited(evidence: Evidence) -> list[ast.Name]:
     """One read of each variable that the cell has from an earlier one."""
     program = evidence.program
     names = (n for n in flow.runs(program, [program.cell.tree]) if isinstance(n, ast.Name))

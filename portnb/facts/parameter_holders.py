@@ -9,7 +9,7 @@ from typing import Any
 from portnb.facts import dataflow, effects, history, placement, sharing, training
 from portnb.facts.evaluation import ADDERS
 from portnb.facts.evidence import Evidence
-from portnb.live import objects
+from portnb.live import moves, objects
 from portnb.source import flow, scopes, tree
 from portnb.source.program import Program
 
@@ -83,6 +83,8 @@ def _giver(evidence: Evidence, node: Any) -> ast.expr | None:
         return tree.receiver(node) if gives and tree.method_name(node) else None
     if isinstance(tree.parent(node), (ast.Attribute, ast.Subscript)) or tree.enclosing(node, ast.ClassDef):
         return None
+    if isinstance(moves.target_of(node), ast.Attribute):
+        return None  # a tie
     is_one = node.attr in ("weight", "bias") or objects.is_instance(
         evidence.value(node), "torch.nn.Parameter"
     )

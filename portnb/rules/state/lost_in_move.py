@@ -10,24 +10,29 @@ empty weight, and fails at its first call.
 
 That function is pasted above it. It keeps each parameter the object that it was.
 
-The fix is safe: it is what the same code does on a GPU. Weights that came apart in an earlier cell and have
-since been trained apart are tied again only on request. Two parameters in one memory, as after
+The fix is safe: it is what the same code does on a GPU. Two parameters in one memory, as after
 `nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
-A hook that a plain cell's move has dropped cannot be had back, so the cell stops before its backward pass.
-A variable that such a move has left with the old parameters is assigned again, if its line only takes them from the
-model and their values are unchanged. Otherwise a cell that reads it stops.
+
+If a plain cell has already made the move, the live objects are mended too:
+
+- Weights are tied again, if the source or a model of transformers shows the tie. That waits for a click if they have
+  since been trained apart, or if the line that ties them may not have run. While they are still alike, the cell stops.
+- A variable with the old parameters is assigned again, if its line only takes them from the model and their values
+  are unchanged. Otherwise a cell that reads it stops.
+- A hook cannot be had back, so the cell stops before its backward pass. The loss of a parameter's attributes or class,
+  or of its `id` as a key, goes unseen.
 """
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from portnb.facts import (
+    broken_ties,
     effects,
     history,
     left_behind,
@@ -37,17 +42,24 @@ from portnb.facts import (
     sharing,
     training,
 )
-from portnb.facts.answer import no
+from portnb.facts.answer import every
 from portnb.facts.evidence import MISSING
 from portnb.fixes import added, catch_up, module_move
 from portnb.live import holders, moves, objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_move, on_reach, on_source, on_stop
+from portnb.rules.state import _ties
 from portnb.source import flow, pasting, tree
+from portnb.source.program import Program
 
 MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
+_APART = "Tied weights come apart"
 _HOOKS = "register_(post_accumulate_grad_)?hook"
+
+
+def _start(program: Program) -> list[ast.stmt]:
+    return program.cell.tree.body[:1] if program.mentions("torch") else []
 
 
 @on_move(after="optimizer-before-move")
@@ -59,7 +71,7 @@ def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if apart and apart.halts:
         return
     if losses := module_move.losses(
-        evidence, module, restored=partial(_is_tied_again, evidence, call, module)
+        evidence, module, restored=partial(_ties.is_made_again, evidence, call, module)
     ):
         live = partial(moves.in_place, module, placement.destination(evidence, call))
         yield _finding(Editor(evidence), call, losses, live)
@@ -127,7 +139,7 @@ def _parted(evidence: Evidence, call: ast.Call, module: Any) -> Finding | None:
         f"`{one}` and `{other}` are two parameters in one memory, and `{tree.brief(call)}` would give each its "
         "own. Keep one, and compute the other from it in `forward`, as in `F.linear(h, self.encoder.weight.t())`."
     )
-    return replace(evidence.finding(call, "Tied weights come apart", cause), halts=True)
+    return replace(evidence.finding(call, _APART, cause), halts=True)
 
 
 @on_source(after="optimizer-before-move")
@@ -138,24 +150,37 @@ def in_source(evidence: Evidence) -> Findings:
             continue
         ties = [
             names
-            for names in _declared_ties(evidence, call)
-            if not _is_tied_again(evidence, call, None, names)
+            for names in _ties.declared(evidence, call)
+            if not _ties.is_made_again(evidence, call, None, names)
         ]
         if not ties or placement.destination(evidence, call) != "xla":
             continue
-        model, edit, live = (
-            evidence.value(moves.target_of(call) or tree.receiver(call)),
-            Editor(evidence),
-            None,
+        model = evidence.value(moves.target_of(call) or tree.receiver(call))
+        if not objects.is_module(model) or module_move.ties(model):  # else see `tie_has_come_apart`
+            losses = [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]]
+            yield _finding(Editor(evidence), call, losses, None, evidence.program.has_run(call))
+
+
+@on_reach(_start)
+def tie_has_come_apart(evidence: Evidence, statement: ast.stmt) -> Findings:
+    """In a plain cell's move. Two that are alike and stay apart would train wrongly, so that stops the cell."""
+    whole, ties, calls = placement.of_every_cell(evidence), [], list[ast.Call]()
+    for tie in broken_ties.found(evidence):
+        layers = tie.kept.layer, tie.follower.layer
+        if own := [c for c in _earlier_moves(evidence) if any(_may_move(whole, c, one) for one in layers)]:
+            ties.append(tie)
+            calls += own
+    if ties:
+        edit = Editor(whole)
+        edit.require(every(broken_ties.can_restore(evidence, tie) for tie in ties))
+        for call in (call for call in dict.fromkeys(calls) if not _keeps_parameters(whole, call)):
+            module_move.keep_through_round_trip(edit, call, _made(edit, call))
+        losses = [f"the tie between `{tie.kept.shown}` and `{tie.follower.shown}`" for tie in ties[:2]]
+        cause = f"A move to XLA in a plain cell made a new parameter for each layer, and lost {' and '.join(losses)}."
+        fix = edit.fix(
+            "Tie them again, and move the parameters in place.", live=partial(_tie, ties, evidence)
         )
-        if objects.is_module(model) and not module_move.ties(model):
-            if not dict(model.named_parameters()).keys() >= {name for names in ties for name in names}:
-                continue
-            live = partial(_tie, model, ties, evidence)
-            if _differ(model, ties):
-                edit.require(no("the two have been trained apart, and the second one's values are dropped"))
-        losses = [f"the tie between `{one}` and `{other}`" for one, other in ties[:2]]
-        yield _finding(edit, call, losses, live, evidence.program.has_run(call))
+        yield replace(evidence.finding(calls[0], _APART, cause, fix), halts=any(t.is_alike() for t in ties))
 
 
 @on_stop()
@@ -164,16 +189,15 @@ def held_before_the_move(evidence: Evidence) -> Findings:
     """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
     models = [model for model in moves.moved_in_place if module_move.losses(evidence, model)]
     whole = placement.of_every_cell(evidence)
-    for call, statement in dict(catch_up.earlier_code(evidence)).items() if models else ():
-        if not isinstance(call, ast.Call) or tree.method_name(call) != "to" or _keeps_parameters(whole, call):
-            continue
-        is_declared = evidence.program.has_run(call) and any(_declared_ties(whole, call))  # see `in_source`
-        if is_declared or placement.destination(whole, call) != "xla":
-            continue
+    for call, statement in _earlier_moves(evidence).items() if models else ():
+        if _keeps_parameters(whole, call) or (
+            evidence.program.has_run(call) and any(_ties.declared(whole, call))
+        ):
+            continue  # see `in_source`
         counts = partial(_may_be_older, whole, call, statement)
         for model in (model for model in models if _may_move(whole, call, model)):
             if losses := module_move.losses(
-                evidence, model, counts, partial(_is_tied_again, whole, call, model)
+                evidence, model, counts, partial(_ties.is_made_again, whole, call, model)
             ):
                 yield _finding(Editor(whole), call, losses, None, evidence.program.has_run(call))
                 break
@@ -195,7 +219,7 @@ def taken_before_the_move(evidence: Evidence) -> Findings:
             yield _finding(edit, call, [f"what `{tree.brief(holder)}` holds"], None, True)
 
 
-@on_reach(lambda program: program.cell.tree.body[:1] if program.mentions("torch") else [])
+@on_reach(_start)
 def about_to_use_old_parameters(evidence: Evidence, statement: ast.stmt) -> Findings:
     """A plain cell has made the move, so no edit of it helps this kernel."""
     for use, model in left_behind.used_by_cell(evidence):
@@ -211,18 +235,36 @@ def about_to_use_old_parameters(evidence: Evidence, statement: ast.stmt) -> Find
         yield replace(evidence.finding(use, "This holds the old parameters", cause, fix), halts=True)
 
 
+def _earlier_moves(evidence: Evidence) -> dict[ast.Call, ast.stmt]:
+    """Each move to XLA that an earlier cell may have run, with the statement that led to it."""
+    whole = placement.of_every_cell(evidence)
+    calls = ((n, top) for n, top in catch_up.earlier_code(evidence) if isinstance(n, ast.Call))
+    return {
+        call: statement
+        for call, statement in calls
+        if not pasting.is_pasted(call)
+        if placement.is_pasted_move(whole.program, call) or placement.destination(whole, call) == "xla"
+    }
+
+
+def _made(edit: Editor, move: ast.Call) -> ast.expr | None:
+    return next(iter(edit.program.values(tree.receiver(move))), None)
+
+
 def _keeps_parameters(evidence: Evidence, call: ast.Call) -> bool:
     """Also for the `.to` that is left to set the dtype, as in `move_in_place(model, device).to(device, dtype)`."""
-    model = tree.receiver(call)
-    return pasting.is_pasted(call) or (
-        isinstance(model, ast.Call) and placement.is_pasted_move(evidence.program, model)
-    )
+    calls = (node for node in (call, _subject(call)) if isinstance(node, ast.Call))
+    return pasting.is_pasted(call) or any(placement.is_pasted_move(evidence.program, node) for node in calls)
+
+
+def _subject(move: ast.Call) -> ast.expr:
+    return tree.receiver(move) if tree.method_name(move) else move.args[0]
 
 
 def _may_move(evidence: Evidence, call: ast.Call, model: Any) -> bool:
     """Whether an earlier `.to` may have been called on a live model, or on a part of it."""
-    named = filter(objects.is_module, map(evidence.value, (tree.receiver(call), moves.target_of(call))))
-    values = effects.values_of(evidence, tree.receiver(call))
+    named = filter(objects.is_module, map(evidence.value, (_subject(call), moves.target_of(call))))
+    values = effects.values_of(evidence, _subject(call))
     moved = [*named] or [value.live for value in values if value.kind == "module"]
     return any(
         not objects.is_module(one) or not {*one.modules()}.isdisjoint(model.modules()) for one in moved
@@ -238,78 +280,24 @@ def _may_be_older(evidence: Evidence, call: ast.Call, statement: ast.stmt, name:
 
 def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any, has_run: bool = False) -> Finding:
     if has_run:  # no move before it was watched either
-        module_move.keep_through_round_trip(
-            edit, call, next(iter(edit.program.values(tree.receiver(call))), None)
-        )
+        module_move.keep_through_round_trip(edit, call, _made(edit, call))
     else:
         module_move.keep_parameters(edit, call)
     is_tie = losses[0].startswith("the tie")
-    title = "Tied weights come apart" if is_tie else "The move leaves the old parameters in use"
+    title = _APART if is_tie else "The move leaves the old parameters in use"
     cause = f"`{tree.brief(call)}` makes a new parameter for each layer, and leaves behind {' and '.join(losses)}."
     return edit.evidence.finding(call, title, cause, edit.fix("Move the parameters in place.", live=live))
 
 
-def _is_tied_again(evidence: Evidence, call: ast.Call, module: Any, names: list[str]) -> bool:
-    """Whether one of the next statements ties just these weights, itself or in a method of the moved model."""
-    block, statement = tree.block_of(tree.statement_of(call)), tree.statement_of(call)
-    models = [tree.text(node) for node in (tree.receiver(call), moves.target_of(call)) if node]
-    for following in block[block.index(statement) + 1 :][:3]:
-        if any(_ties(following, model, names) for model in models):
-            return True
-        called = following.value if isinstance(following, ast.Expr) else None
-        if (
-            isinstance(called, ast.Call)
-            and tree.method_name(called)
-            and tree.text(tree.receiver(called)) in models
-        ):
-            if methods := flow.callees(evidence.program, called):
-                return all(
-                    any(_ties(line, tree.self_name(line), names) for line in method.body)
-                    for method in methods
-                )
-            if tree.method_name(called) == "tie_weights":
-                return module_move.is_declared(module, names)
-    return False
-
-
-def _ties(statement: ast.stmt, model: str, names: list[str]) -> bool:
-    return set(_dotted(statement).split(" = ")) == {f"{model}.{name}" for name in names}
-
-
-def _dotted(statement: ast.stmt) -> str:
-    return re.sub(r"\[(\d+)\]", r".\1", tree.text(statement))
-
-
-def _declared_ties(evidence: Evidence, call: ast.Call) -> Iterator[list[str]]:
-    """`self.head.weight = self.embedding.weight` in the `__init__` of the model's class, or the like above the move."""
-    program, model = placement.of_every_cell(evidence).program, tree.receiver(call)
-    methods = (item for owner in flow.classes_of(evidence.program, model)[:1] for item in owner.body)
-    own = [
-        (tree.self_name(s), s)
-        for m in methods
-        if isinstance(m, ast.FunctionDef) and m.name == "__init__"
-        for s in m.body
-    ]
-    made = program.values(model)
-    above = history.statements_between(evidence, made[0], call) if len(made) == 1 else []
-    for owner, statement in (*own, *((re.escape(tree.text(model)), s) for s in above)):
-        if tie := re.fullmatch(rf"{owner}\.([\w.]+\.weight) = {owner}\.([\w.]+\.weight)", _dotted(statement)):
-            yield [tie[2], tie[1]]
-
-
-def _differ(model: Any, ties: list[list[str]]) -> bool:
-    values = [[objects.copy_to(model.get_parameter(name)) for name in names] for names in ties]
-    return any(not first.equal(other) for first, *others in values for other in others)
-
-
-def _tie(model: Any, ties: list[list[str]], evidence: Evidence) -> None:
+def _tie(ties: list[broken_ties.Tie], evidence: Evidence) -> None:
     optimizers = objects.optimizers(evidence.variables).values()
-    for first, *others in ties:
-        for name in others:
-            dropped = model.get_parameter(name)
-            layer, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(layer), attribute, model.get_parameter(first))
-            for optimizer in optimizers:
-                optimizer.state.pop(dropped, None)
-                for group in optimizer.param_groups:
-                    group["params"] = [held for held in group["params"] if held is not dropped]
+    for kept, follower, _ in ties:
+        if (dropped := follower.weight) is kept.weight:
+            continue
+        setattr(follower.layer, follower.name, kept.weight)
+        for optimizer in optimizers:
+            optimizer.state.pop(dropped, None)
+            has_both = any(held is kept.weight for held in objects.tensors_in(optimizer))
+            for group in optimizer.param_groups:
+                rest = (held for held in group["params"] if not (has_both and held is dropped))
+                group["params"] = [kept.weight if held is dropped else held for held in rest]

@@ -1,0 +1,153 @@
+"""Which weights of a live model were one, until a plain cell moved it to XLA?"""
+
+from __future__ import annotations
+
+import ast
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from portnb.facts import left_behind
+from portnb.facts.answer import Answer, no, unknown, yes
+from portnb.facts.evidence import MISSING, Evidence
+from portnb.live import holders, objects
+from portnb.live.peek import peek
+from portnb.source import flow, scopes, tree
+
+_differing: weakref.WeakKeyDictionary[Any, set[str]] = (
+    weakref.WeakKeyDictionary()
+)  # to read a weight only once
+
+
+class Slot(NamedTuple):
+    layer: Any
+    name: str
+    shown: str
+
+    @property
+    def weight(self) -> Any:
+        return self.layer._parameters.get(self.name) if objects.is_module(self.layer) else None
+
+
+class Tie(NamedTuple):
+    kept: Slot
+    follower: Slot
+    was_made: Answer
+
+    def is_alike(self) -> bool:
+        """Whether the two still have the same values."""
+        names, own = _differing.setdefault(self.follower.layer, set()), self.follower.name
+        if own in names or not objects.copy_to(self.kept.weight).equal(objects.copy_to(self.follower.weight)):
+            names.add(own)
+        return own not in names
+
+
+def found(evidence: Evidence) -> Iterator[Tie]:
+    """A tie that may not have been made counts only if the two are alike."""
+    layers = evidence.layers()
+    for tie, root, since in (*_assigned(evidence, layers), *_listed(layers)):
+        first, second = tie.kept.weight, tie.follower.weight
+        if first is None or second is None or first is second or not (first.is_xla and second.is_xla):
+            continue
+        is_apart = (first.shape, first.dtype) != (second.shape, second.dtype) or tie.was_made.is_no
+        if not (is_apart or _is_assigned_later(evidence, tie, root, since)) and (
+            tie.was_made.is_yes or tie.is_alike()
+        ):
+            yield tie
+
+
+def can_restore(evidence: Evidence, tie: Tie) -> Answer:
+    if not tie.is_alike():
+        return no("the two have been trained apart, and the second one's values are dropped", "observed")
+    for use in left_behind.inherited(evidence):
+        if holders.refers_to(evidence.value(use), [tie.follower.weight]):
+            return no(f"`{use.id}` holds the second one, which would no longer learn", "observed")
+    return tie.was_made
+
+
+def _assigned(evidence: Evidence, layers: list[Any]) -> Iterator[tuple[Tie, Any, ast.AST | None]]:
+    """`self.head.weight = self.embedding.weight`. In a function, the variable may have stood for any layer."""
+    for target in _targets(evidence):
+        source = scopes.assigned(target)
+        if not isinstance(source, ast.Attribute) or not (start := tree.root_name(target)):
+            continue
+        is_own = not scopes.is_global(start)
+        if is_own and not tree.same(start, tree.root_name(source) or source):
+            continue
+        for root in layers if is_own else [MISSING]:
+            kept, follower = (_slot(evidence, node, root) for node in (source, target))
+            if kept.weight is not None and follower.weight is not None:
+                yield Tie(kept, follower, _was_made(evidence, target, root)), root, target
+
+
+def _targets(evidence: Evidence) -> list[ast.Attribute]:
+    """The attributes that are assigned in a function or by an earlier cell."""
+    stores = (node for node in evidence.program.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store))
+    return [node for node in stores if tree.function_of(node) or evidence.program.has_run(node)]
+
+
+def _value(evidence: Evidence, node: ast.AST, root: Any) -> Any:
+    start = tree.root_name(node)
+    if start is None or scopes.is_global(start):
+        return evidence.value(node)
+    return peek(node, lambda part: root if part is start else MISSING)
+
+
+def _slot(evidence: Evidence, node: ast.Attribute, root: Any) -> Slot:
+    return Slot(_value(evidence, node.value, root), node.attr, tree.text(node).removeprefix("self."))
+
+
+def _was_made(evidence: Evidence, target: ast.expr, root: Any) -> Answer:
+    """In a line that always runs as the model is made, or that waits only for a flag which is true."""
+    statement, function = tree.statement_of(target), tree.function_of(target)
+    doubt = unknown(f"`{tree.brief(statement)}` may not have run")
+    if function:
+        owner = tree.parent(function)
+        if not isinstance(owner, ast.ClassDef):
+            return doubt
+        if not objects.descends_from(type(root), owner.name):
+            return no()
+        calls = (c for c in flow.callers(evidence.program, function) if _is_in_constructor(c))
+        if function.name != "__init__" and not any(_was_made(evidence, c, root).is_yes for c in calls):
+            return doubt
+    if not isinstance(branch := tree.parent(statement), ast.If):
+        return yes() if scopes.is_certain(target) else doubt
+    stored = _value(evidence, branch.test, root) if isinstance(branch.test, ast.Attribute) else MISSING
+    origins = flow.origins(evidence.program, branch.test)
+    flags = [stored] if stored is not MISSING else [*map(evidence.known_value, origins)]
+    if flags and scopes.is_certain(branch) and all(flag is flags[0] and type(flag) is bool for flag in flags):
+        return yes() if flags[0] == (statement in branch.body) else no()
+    return doubt
+
+
+def _is_in_constructor(call: ast.Call) -> bool:
+    is_own = bool(tree.method_name(call) and tree.class_of_self(tree.receiver(call)))
+    return is_own and getattr(tree.function_of(call), "name", "") == "__init__"
+
+
+def _listed(layers: list[Any]) -> Iterator[tuple[Tie, Any, None]]:
+    """By a model of transformers."""
+    for model in layers:
+        for names in (vars(model).get("all_tied_weights_keys") or {}).items():
+            with suppress(AttributeError):  # a layer has been taken out
+                paths = ((name, *name.rpartition(".")[::2]) for name in names)
+                follower, kept = (Slot(model.get_submodule(layer), own, name) for name, layer, own in paths)
+                yield Tie(kept, follower, yes(basis="observed")), model, None
+
+
+def _is_assigned_later(evidence: Evidence, tie: Tie, root: Any, since: ast.AST | None) -> bool:
+    """As by `head.weight = nn.Parameter(head.weight.clone())`, which parts the two on any device."""
+    order = evidence.program.order
+    own = {id(part) for slot in tie[:2] for part in (slot.layer, slot.weight)}
+    for target in _targets(evidence):
+        if owner := tree.enclosing(target, ast.ClassDef):  # transformers ties at the end of `__init__`
+            is_later = (
+                since and order(target) > order(since) and objects.descends_from(type(root), owner.name)
+            )
+        else:
+            is_later = since is None or order(target) > order(since)
+        is_tie = isinstance(scopes.assigned(target), ast.Attribute)
+        if is_later and not is_tie and id(_value(evidence, target, root)) in own:
+            return True
+    return False
