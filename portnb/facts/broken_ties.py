@@ -15,9 +15,7 @@ from portnb.live import holders, objects
 from portnb.live.peek import peek
 from portnb.source import flow, scopes, tree
 
-_differing: weakref.WeakKeyDictionary[Any, set[str]] = (
-    weakref.WeakKeyDictionary()
-)  # to read a weight only once
+_differing = weakref.WeakKeyDictionary[Any, set[str]]()  # to read a weight only once
 
 
 class Slot(NamedTuple):
@@ -43,18 +41,20 @@ class Tie(NamedTuple):
         return own not in names
 
 
-def found(evidence: Evidence) -> Iterator[Tie]:
-    """A tie that may not have been made counts only if the two are alike."""
-    layers = evidence.layers()
+def found(evidence: Evidence) -> list[Tie]:
+    """Each pair once. A tie that may not have been made counts only if the two are alike."""
+    layers, pairs = evidence.layers(), dict[frozenset[Any], Tie]()
     for tie, root, since in (*_assigned(evidence, layers), *_listed(layers)):
         first, second = tie.kept.weight, tie.follower.weight
         if first is None or second is None or first is second or not (first.is_xla and second.is_xla):
             continue
         is_apart = (first.shape, first.dtype) != (second.shape, second.dtype) or tie.was_made.is_no
-        if not (is_apart or _is_assigned_later(evidence, tie, root, since)) and (
-            tie.was_made.is_yes or tie.is_alike()
-        ):
-            yield tie
+        if is_apart or _is_assigned_later(evidence, tie, root, since):
+            continue
+        pair = frozenset(slot[:2] for slot in (tie.kept, tie.follower))
+        if tie.was_made.is_yes or (pair not in pairs and tie.is_alike()):
+            pairs[pair] = tie
+    return list(pairs.values())
 
 
 def can_restore(evidence: Evidence, tie: Tie) -> Answer:
@@ -106,7 +106,7 @@ def _was_made(evidence: Evidence, target: ast.expr, root: Any) -> Answer:
         owner = tree.parent(function)
         if not isinstance(owner, ast.ClassDef):
             return doubt
-        if not objects.descends_from(type(root), owner.name):
+        if not objects.descends_from(type(root), owner.name) or _is_unused(evidence, function, root):
             return no()
         calls = (c for c in flow.callers(evidence.program, function) if _is_in_constructor(c))
         if function.name != "__init__" and not any(_was_made(evidence, c, root).is_yes for c in calls):
@@ -119,6 +119,12 @@ def _was_made(evidence: Evidence, target: ast.expr, root: Any) -> Answer:
     if flags and scopes.is_certain(branch) and all(flag is flags[0] and type(flag) is bool for flag in flags):
         return yes() if flags[0] == (statement in branch.body) else no()
     return doubt
+
+
+def _is_unused(evidence: Evidence, method: tree.Function, root: Any) -> bool:
+    """Whether neither the notebook nor a library's base class knows of a method."""
+    is_named = any(node.attr == method.name for node in evidence.program.nodes(ast.Attribute))
+    return not is_named and sum(method.name in vars(kind) for kind in type(root).__mro__) == 1
 
 
 def _is_in_constructor(call: ast.Call) -> bool:

@@ -65,9 +65,17 @@ def is_aliased(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and isinstance(around, ast.Assign) and around.value is node
 
 
+def _is_shared(node: ast.AST) -> bool:
+    """As `model.embedding.weight` is in `head.weight = model.embedding.weight`."""
+    around = tree.parent(node)
+    if not (isinstance(around, ast.Assign) and around.value is node):
+        return False
+    return isinstance(node, ast.Attribute) and isinstance(around.targets[0], ast.Attribute)
+
+
 @tree.remembered
 def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
-    """The names whose objects a cell's top-level code calls a method of, assigns into, or gives another name.
+    """The names whose objects a cell's top-level code calls a method of, assigns into, or gives another holder.
 
     Each comes with the text of its top-level statement.
     """
@@ -77,7 +85,7 @@ def changed(module: ast.Module) -> dict[str, list[tuple[ast.Name, str]]]:
         stored = isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
         name = tree.method_name(node)
         called = name and (name in _IN_PLACE or isinstance(tree.parent(node), ast.Expr))
-        if (stored or called or is_aliased(node)) and (root := tree.root_name(node)):
+        if (stored or called or is_aliased(node) or _is_shared(node)) and (root := tree.root_name(node)):
             found.setdefault(root.id, []).append((root, texts[tree.top_statement(root)]))
     return found
 
