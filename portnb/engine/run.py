@@ -273,7 +273,9 @@ class Run:
         return None
 
     def moving(self, slot: Slot, frame: FrameType, call: ast.Call, module: Any) -> None:
-        if not instrumentable.is_tracing() and (now := edits.follow(call, self.latest(tree.cell_of(call)))):
+        """A fix may have made another call of it, on the same module."""
+        subject = edits.follow(tree.receiver(call), self.latest(tree.cell_of(call)))
+        if subject and not instrumentable.is_tracing() and (now := tree.enclosing(subject, ast.Call)):
             self._at(slot, frame, "moving", now, module)
 
     def evaluated(self, statement: ast.stmt, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Which weights of a live model were one, until a plain cell moved it to XLA?"""
+"""Which weights of a live model were one, until an unwatched move to XLA?"""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from portnb.facts import left_behind
 from portnb.facts.answer import Answer, no, unknown, yes
 from portnb.facts.evidence import MISSING, Evidence
-from portnb.live import holders, objects
+from portnb.live import holders, moves, objects
 from portnb.live.peek import peek
 from portnb.source import flow, scopes, tree
 
@@ -42,7 +42,7 @@ class Tie(NamedTuple):
 
 
 def found(evidence: Evidence) -> list[Tie]:
-    """Each pair once. A tie that may not have been made counts only if the two are alike."""
+    """Each pair once. A tie that may not have been made counts only if the two are alike, and moved unwatched."""
     layers, pairs = evidence.layers(), dict[frozenset[Any], Tie]()
     for tie, root, since in (*_assigned(evidence, layers), *_listed(layers)):
         first, second = tie.kept.weight, tie.follower.weight
@@ -52,7 +52,10 @@ def found(evidence: Evidence) -> list[Tie]:
         if is_apart or _is_assigned_later(evidence, tie, root, since):
             continue
         pair = frozenset(slot[:2] for slot in (tie.kept, tie.follower))
-        if tie.was_made.is_yes or (pair not in pairs and tie.is_alike()):
+        is_open = pair not in pairs and not any(
+            slot.layer in moves.watched for slot in (tie.kept, tie.follower)
+        )
+        if tie.was_made.is_yes or (is_open and tie.is_alike()):
             pairs[pair] = tie
     return list(pairs.values())
 
@@ -82,9 +85,12 @@ def _assigned(evidence: Evidence, layers: list[Any]) -> Iterator[tuple[Tie, Any,
 
 
 def _targets(evidence: Evidence) -> list[ast.Attribute]:
-    """The attributes that are assigned in a function or by an earlier cell."""
+    """The attributes that are assigned in a function, or by code that has finished."""
     stores = (node for node in evidence.program.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store))
-    return [node for node in stores if tree.function_of(node) or evidence.program.has_run(node)]
+    order, here = evidence.program.order, evidence.stack[0].statement
+    return [
+        node for node in stores if tree.function_of(node) or order(node) < order(tree.top_statement(here))
+    ]
 
 
 def _value(evidence: Evidence, node: ast.AST, root: Any) -> Any:

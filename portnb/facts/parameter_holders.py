@@ -24,7 +24,7 @@ def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
     own = {s for s, owners in _takers(evidence).items() if any(_is_of(evidence, o, model) for o in owners)}
     if not own or placement.on_device(Evidence(program), model).is_yes:
         return
-    for code in _since_made(evidence, move):
+    for code in since_made(evidence, move):
         for value in (n for n in flow.runs(program, [code]) if isinstance(n, ast.expr) and n in own):
             target = _keeper(program, value) or value
             is_local = (
@@ -32,7 +32,8 @@ def before(evidence: Evidence, move: ast.Call) -> Iterator[ast.expr]:
             )
             is_gone = is_local and tree.function_of(target) is not tree.function_of(code)
             if not (is_gone or is_replaced(evidence, target, move)):
-                yield from [] if sharing.may_share(evidence, value, model).is_no else [target]
+                is_apart = sharing.may_share(evidence, value, model).is_no
+                yield from [] if is_apart and not _is_made_with(program, target, model) else [target]
 
 
 def is_replaced(evidence: Evidence, target: ast.expr, move: ast.Call) -> bool:
@@ -61,7 +62,7 @@ def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
     """The values that parameters go into and that are kept, each with the modules that they may be from."""
     if _takers not in evidence.cache:
         program, found = evidence.program, evidence.cache.setdefault(_takers, {})
-        givers = {n: o for n in program.nodes(ast.Call, ast.Attribute) if (o := _giver(evidence, n))}
+        givers = {n: o for n in program.nodes(ast.Call, ast.Attribute) if (o := giver(evidence, n))}
         fed = {node for giver in givers for node in (giver, *dataflow.downstream(program, giver))}
         for value in {*fed, *(statement.value for statement in program.nodes(ast.Assign))}:
             if not isinstance(value, ast.expr) or not (keeper := _keeper(program, value)):
@@ -76,7 +77,7 @@ def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
     return evidence.cache[_takers]
 
 
-def _giver(evidence: Evidence, node: Any) -> ast.expr | None:
+def giver(evidence: Evidence, node: Any) -> ast.expr | None:
     """The module of `model.parameters()`, or of a `model.head.weight` that is taken as it is, outside a class."""
     if isinstance(node, ast.Call):
         gives = tree.method_name(node) in _GIVE_THEM or tree.keyword(node, "keep_vars")
@@ -93,10 +94,19 @@ def _giver(evidence: Evidence, node: Any) -> ast.expr | None:
 
 def _is_of(evidence: Evidence, owner: ast.expr, model: ast.expr) -> bool:
     is_current = not isinstance(model, ast.Name) or evidence.program.means_the_same(owner, model)
-    return (is_current and tree.same(owner, model)) or bool(sharing.may_share(evidence, owner, model).value)
+    if (is_current and tree.same(owner, model)) or _is_made_with(evidence.program, owner, model):
+        return True
+    return bool(sharing.may_share(evidence, owner, model).value)
 
 
-def _since_made(evidence: Evidence, move: ast.Call) -> list[ast.AST]:
+def _is_made_with(program: Program, node: ast.expr, model: ast.expr) -> bool:
+    """`self.optimizer`, say, in the constructor of the model or of one of its layers."""
+    return bool(tree.class_of_self(tree.root_name(node))) and node in flow.runs(
+        program, program.values(model)
+    )
+
+
+def since_made(evidence: Evidence, move: ast.Call) -> list[ast.AST]:
     """The code that runs from the making of a model up to its move."""
     program, model = evidence.program, tree.receiver(move)
     if sharing.is_temporary(evidence, model):

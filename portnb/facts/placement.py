@@ -124,22 +124,33 @@ def device_argument(program: Program, call: ast.Call) -> ast.expr | None:
     return tree.argument(call, 0 if by_position else None, "device")
 
 
+def _live_device(evidence: Evidence, given: ast.expr) -> Any:
+    """Also that of a tensor, as in `.to(x)`, or of a model, as in `.to(next(model.parameters()).device)`."""
+    value = evidence.value(given)
+    if isinstance(given, ast.Attribute) and given.attr == "device" and value is MISSING:
+        models = (tree.receiver(n) for n in ast.walk(given) if tree.method_name(n) == "parameters")
+        kinds = objects.devices_of([*map(evidence.value, models)])
+        return next(iter(kinds)) if len(kinds) == 1 else None
+    return value.device if objects.is_tensor(value) else value
+
+
 def destination(evidence: Evidence, call: ast.Call) -> str:
     """`xla` or `cpu`, for a call of `.to` or `.cpu` that is known to go there. Otherwise ""."""
     if tree.method_name(call) == "cpu":
         return "cpu"
     if tree.method_name(call) != "to" or (given := device_argument(evidence.program, call)) is None:
         return ""
-    value = evidence.value(given) if evidence.site_of(given) else None
+    return kind_of(evidence, given)
+
+
+def kind_of(evidence: Evidence, device: ast.expr) -> str:
+    """`xla` or `cpu`, or "" if it is not known to be either."""
+    value = _live_device(evidence, device) if evidence.site_of(device) else None
     if isinstance(value, str) or objects.is_instance(value, "torch.device"):
         return next((kind for kind in ("xla", "cpu") if str(value).startswith(kind)), "")
-    return (
-        "xla"
-        if is_xla(evidence, given)
-        else "cpu"
-        if device_kinds(evidence.program, given) == {"cpu"}
-        else ""
-    )
+    if is_xla(evidence, device):
+        return "xla"
+    return "cpu" if device_kinds(evidence.program, device) == {"cpu"} else ""
 
 
 def copies_to_cpu(program: Program, node: ast.AST) -> bool:

@@ -17,11 +17,12 @@ from portnb.facts import values as known
 from portnb.facts.answer import Answer, every, no
 from portnb.facts.evidence import Evidence
 from portnb.fixes.editor import Editor
-from portnb.live import holders, objects
+from portnb.live import holders, moves, objects
 from portnb.source import flow, tree
 from portnb.source.program import Program
 
 _RECIPE = "placement.move_in_place"
+_BOOKKEEPING = re.compile("_dynamo_|_is_hf_initialized")  # attributes whose loss changes no result
 _TAKES_A_VIEW = re.compile(r"\.(data\b|detach\(|state_dict\()")
 
 
@@ -108,11 +109,12 @@ def keep_parameters(edit: Editor, call: ast.Call) -> None:
     """Turn the user's `model.to(device)` or `model.cpu()` into `move_in_place(model, device)`."""
     given, model = placement.device_argument(edit.program, call), tree.receiver(call)
     start, end = tree.span(call)
-    closing = ", " + (tree.text(given) if given else '"cpu"') + ")"
+    is_like = objects.is_tensor(edit.evidence.value(given))  # `.to(x)`
+    closing = ", " + (tree.text(given) if given else '"cpu"') + ".device" * is_like + ")"
     recipe = edit.recipe(
         "placement.to_keeping_parameters" if _may_be_data(edit.evidence, model) else _RECIPE, call
     )
-    if len(call.args) + sum(word.arg != "non_blocking" for word in call.keywords) > 1:
+    if is_like or len(call.args) + sum(word.arg != "non_blocking" for word in call.keywords) > 1:
         edit.wrap(model, f"{recipe}(", closing)  # the call still sets the dtype
     else:
         edit.splice(call, start, tree.span(model)[0], f"{recipe}(")
@@ -183,9 +185,10 @@ def losses(
     counts: Callable[[str], bool] | None = None,
     restored: Callable[[list[str]], bool] = lambda names: False,
 ) -> list[str]:
-    """What `.to` would lose, apart from optimizers, each as a phrase.
+    """What `.to` would lose, apart from the optimizers that have a name, each as a phrase.
 
-    `counts` picks among the variables. `restored` says of a tie whether it is made again after the move.
+    `counts` picks among the variables, for a move that has been made.
+    `restored` says of a tie whether it is made again after the move.
     """
     parameters, at = list(module.parameters()), evidence.stack[-1].node if evidence.stack else None
     names = filter(counts, sharing.holders(evidence, parameters))
@@ -196,6 +199,10 @@ def losses(
     outside = (layer for layer in evidence.layers() if id(layer) not in inside)
     sharers = [layer for layer in outside if own.intersection(map(id, layer._parameters.values()))]
     shared = [f"what a `{type(layer).__name__}` outside it holds" for layer in sharers[:1]]
+    optimizers = set(moves.optimizers_at_moves if counts else holders.every_optimizer())
+    hidden = optimizers.difference(objects.optimizers(evidence.variables).values() if optimizers else ())
+    users = [type(o).__name__ for o in hidden if own.intersection(map(id, objects.tensors_in(o)))]
+    shared += [f"what an optimizer, `{name}`, holds" for name in sorted(users)[:1]]
     return _own_losses(module, restored) + shared + held[:2]
 
 
@@ -215,7 +222,7 @@ def _own_losses(module: Any, restored: Callable[[list[str]], bool] = lambda name
     lost = [names for names in ties(module) if not restored(names)]
     named = dict(module.named_parameters())
     hooked = [name for name, p in named.items() if p._backward_hooks or p._post_accumulate_grad_hooks]
-    marked = [name for name, p in named.items() if any(not key.startswith("_") for key in vars(p))]
+    marked = [name for name, p in named.items() if not all(map(_BOOKKEEPING.match, vars(p)))]
     plain = objects.lookup("torch.nn.Parameter")
     special = [name for name, p in named.items() if plain in type(p).__mro__[1:]]  # as a lazy layer's are
     listed = holders.refers_to(module, named.values())

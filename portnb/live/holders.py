@@ -35,6 +35,15 @@ def refers_to(value: Any, tensors: Iterable[Any]) -> bool:
     return any((item if type(item) is int else id(item)) in own for item in _within(value))
 
 
+def every_optimizer() -> list[Any]:
+    """Whatever holds them. The search takes some 50 ms, once there has been one."""
+    kinds = [objects.lookup("torch.optim.Optimizer")]
+    for kind in kinds:  # it grows
+        kinds += kind.__subclasses__()
+    made = {kind for kind in kinds if hasattr(kind.step, "hooked")}  # by `Optimizer.__init__`
+    return [value for value in gc.get_referrers(*made) if type(value) in made] if made else []
+
+
 def _within(value: Any, depth: int = 6) -> Iterator[Any]:
     level, seen = [value], set[int]()
     for _ in range(depth + 1):

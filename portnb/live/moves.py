@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from portnb.live import frames, objects
+from portnb.live import frames, holders, objects
 from portnb.live.peek import MISSING
 from portnb.model import Undo
 from portnb.source import scopes, tree
 
 moved_in_place: weakref.WeakSet[Any] = weakref.WeakSet()  # modules, whose source may still say `.to`
+optimizers_at_moves: weakref.WeakSet[Any] = weakref.WeakSet()  # those that there were by then
+watched: weakref.WeakSet[Any] = weakref.WeakSet()  # the layers that portnb has moved, or seen about to move
 
 
 def together(undos: Iterable[Undo | None]) -> Undo:
@@ -38,7 +40,9 @@ def in_place(value: Any, device: Any) -> Undo | None:
     home, reference = tensors[0].device, weakref.ref(value)
     move_in_place(value, device)
     if objects.is_module(value):
+        optimizers_at_moves.update(holders.every_optimizer())
         moved_in_place.add(value)
+        watched.update(value.modules())
 
     def undo() -> None:
         if (kept := reference()) is not None:

@@ -16,6 +16,7 @@ from portnb.targets import xla
 HIDDEN = "_portnb_"  # the prefix of the variables that portnb's own code keeps in a running frame
 _WIDTH = 200  # items looked at in one container
 _NOT_THE_USERS = re.compile(rf"In|Out|exit|quit|get_ipython|_(i*|i?\d+|[iod]h)|__.*|{HIDDEN}.*")
+_TORCHS_OWN = re.compile(r"_(parameters|buffers|modules|\w*hooks|\w*_weights|flat_|non_persistent)")
 _LIBRARY_HOLDERS = ("torch.nn.Module", "torch.utils.data.DataLoader", "torch.utils.data.Dataset")
 
 
@@ -154,8 +155,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             fields = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return
-        module = is_module(value)
-        yield from ((f".{name}", part) for name, part in fields.items() if not (module and name[0] == "_"))
+        names = itertools.filterfalse(_TORCHS_OWN.match, fields) if is_module(value) else fields
+        yield from ((f".{name}", fields[name]) for name in names)
 
 
 def modules(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,4 +165,12 @@ def modules(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def optimizers(variables: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: value for path, value in survey(variables) if is_optimizer(value)}
+    """By expression, also those that a layer inside a model keeps, as in `agent.actor.optimizer`."""
+    found = dict(survey(variables))
+    for path, model in [(path, value) for path, value in found.items() if is_module(value)]:
+        for name, layer in model.named_modules():
+            if name and is_users(type(layer)):
+                inner = re.sub(r"\.(\d+)\b", r"[\1]", f".{name}")
+                found |= {path + inner + step: part for step, part in _parts(layer)}
+    paths = {id(value): path for path, value in reversed(found.items()) if is_optimizer(value)}
+    return {path: value for path, value in found.items() if paths.get(id(value)) == path}

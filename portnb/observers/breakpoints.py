@@ -7,11 +7,13 @@ from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
 
+from portnb.facts import placement
+from portnb.live import moves
 from portnb.observers.base import Observer, RunView
 from portnb.rules.registry import Moment, Trigger
 from portnb.source import edits, pasting, tree
 
-_MOVES_SEEN = 20  # for each call that moves a module
+_MOVES_SEEN = 20  # for each call and each kind of module
 
 
 class RuleBreakpoints(Observer):
@@ -34,11 +36,19 @@ class RuleBreakpoints(Observer):
         return self._stop("leave", statement)
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
-        self._asked[call] += 1 + _MOVES_SEEN * pasting.is_pasted(call)  # `move_model` knows what it does
-        for trigger in self.run.triggers("move") if self._asked[call] <= _MOVES_SEEN else ():
-            now = edits.follow(call, self.run.latest(tree.cell_of(call)))
-            if now and tree.method_name(now) == tree.method_name(call):
-                self.run.ask(trigger, now, module)
+        key = call, type(module), sum(1 for _ in module.parameters())
+        self._asked[key] += 1 + _MOVES_SEEN * pasting.is_pasted(call)  # `move_model` knows what it does
+        if placement.is_pasted_move(self.run.program, call):  # by a fix, in a comprehension that is under way
+            if goal := placement.kind_of(self.run.evidence(), call.args[1]):
+                moves.in_place(module, goal)
+        elif self._asked[key] > _MOVES_SEEN:
+            moves.watched.update(module.modules())
+        else:
+            moves.watched.update(module.modules() if placement.destination(self.run.evidence(), call) else ())
+            for trigger in self.run.triggers("move"):
+                now = edits.follow(call, self.run.latest(tree.cell_of(call)))
+                if now and tree.method_name(now) == tree.method_name(call):
+                    self.run.ask(trigger, now, module)
 
     def _selected(self, moment: Moment) -> dict[ast.stmt, list[tuple[Trigger, ast.AST]]]:
         program = self.run.program

@@ -274,8 +274,7 @@ class Runtime:
             self._thread.source = value
             return value
         slot = self.slots[number]
-        if (call := parts.moves(slot.compiled)[index]) in parts.operands(slot.compiled):
-            self._tell("moving", slot, sys._getframe(1), call, value)
+        self._tell("moving", slot, sys._getframe(1), parts.moves(slot.compiled)[index], value)
         return value
 
     def moved(self, number: int, index: int, value: Any) -> Any:

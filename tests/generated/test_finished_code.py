@@ -558,4 +558,4 @@ def test_a_hook_that_a_plain_cells_move_has_lost_stops_the_training():
             STEP
         """)
     )
-    assert verdict.outcome == "stopped" and "A gradient hook is lost" in verdict.detail
+    assert verdict.outcome == "stopped" and "they lack the hook" in verdict.detail

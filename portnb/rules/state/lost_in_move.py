@@ -11,7 +11,8 @@ empty weight, and fails at its first call.
 That function is pasted above it. It keeps each parameter the object that it was.
 
 The fix is safe: it is what the same code does on a GPU. Two parameters in one memory, as after
-`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move.
+`nn.Parameter(weight.t())`, cannot move together, so the cell stops before the move. It stops before the
+backward pass if the source shows a tie that a lambda or a library has broken.
 
 If a plain cell has already made the move, the live objects are mended too:
 
@@ -19,27 +20,26 @@ If a plain cell has already made the move, the live objects are mended too:
   since been trained apart, or if the line that ties them may not have run. While they are still alike, the cell stops.
 - A variable with the old parameters is assigned again, if its line only takes them from the model and their values
   are unchanged. Otherwise a cell that reads it stops.
-- A hook cannot be had back, so the cell stops before its backward pass. The loss of a parameter's attributes or class,
-  or of its `id` as a key, goes unseen.
+- A parameter's hook, attribute, class or `id` cannot be had back. If the source shows that one is lost, the cell stops
+  before its backward pass.
 """
 
 from __future__ import annotations
 
 import ast
-import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from portnb.facts import (
     broken_ties,
+    dropped,
     effects,
     history,
     left_behind,
     parameter_holders,
     parted,
     placement,
-    sharing,
     training,
 )
 from portnb.facts.answer import every
@@ -49,13 +49,12 @@ from portnb.live import holders, moves, objects
 from portnb.model import Finding
 from portnb.rules import Editor, Evidence, Findings, on_error, on_move, on_reach, on_source, on_stop
 from portnb.rules.state import _ties
-from portnb.source import flow, pasting, tree
+from portnb.source import pasting, tree
 from portnb.source.program import Program
 
 MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
 _APART = "Tied weights come apart"
-_HOOKS = "register_(post_accumulate_grad_)?hook"
 
 
 def _start(program: Program) -> list[ast.stmt]:
@@ -85,34 +84,30 @@ def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
         yield from filter(None, [_parted(evidence, call, module)])
 
 
-@on_reach(lambda program: training.backward_passes(program) if program.mentions(_HOOKS) else [])
-def hook_was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
-    """By a move that was not watched. The old parameters are gone, and their hooks with them."""
-    whole = placement.of_every_cell(evidence)
-    for call in (call for call in whole.program.methods("to") if evidence.program.has_run(call)):
-        model = evidence.value(tree.receiver(call))
-        if not objects.is_module(model) or objects.devices_of(model) != {"xla"}:
+@on_reach(lambda program: training.backward_passes(program) if program.mentions(dropped.HINTS) else [])
+def was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
+    """By a move that was not watched. The old parameters are gone, and what they had is gone with them."""
+    models = objects.modules(evidence.variables).values()
+    if not any(dropped.is_possible(evidence, model) for model in models):
+        return
+    written = replace(
+        evidence, program=evidence.program.original
+    )  # a fix to a move does not undo what it did
+    whole = placement.of_every_cell(written)
+    calls = (node for node, _ in catch_up.earlier_code(written) if isinstance(node, ast.Call))
+    for call in (call for call in calls if tree.method_name(call) == "to"):
+        if _keeps_parameters(whole, call) or not placement.device_argument(whole.program, call):
             continue
-        if any(p._backward_hooks is not None or p._post_accumulate_grad_hooks for p in model.parameters()):
-            continue
-        made = next(iter(whole.program.values(tree.receiver(call))), None)
-        above = history.statements_between(evidence, made, call)
-        nodes = list(flow.runs(whole.program, [s for s in above if not isinstance(s, tree.SCOPES)]))
-        hooks = [n for n in nodes if re.fullmatch(_HOOKS, tree.method_name(n)) and not _is_removed(whole, n)]
-        for hook in hooks:
-            if sharing.may_share(whole, tree.receiver(hook), tree.receiver(call)).value:
-                cause = (
-                    f"`{tree.brief(call)}` made new parameters in a plain cell, and they lack the hook of "
-                    f"`{tree.brief(hook)}`. Make the model again, and move it under `%%port_tpu`."
-                )
-                yield replace(evidence.finding(call, "A gradient hook is lost", cause), halts=True)
-                return
-
-
-def _is_removed(evidence: Evidence, hook: ast.AST) -> bool:
-    return any(
-        hook in flow.origins(evidence.program, tree.receiver(c)) for c in evidence.program.methods("remove")
-    )
+        moved = [m for m in models if objects.devices_of(m) == {"xla"} and _may_move(whole, call, m)]
+        if moved and (lost := next(dropped.by_move(written, call, moved), None)):
+            cause = (
+                f"`{tree.brief(call)}` made new parameters in a plain cell, and they lack {lost}. "
+                "Make the model again, and move it under `%%port_tpu`."
+            )
+            yield replace(
+                evidence.finding(backward, "The move has replaced the parameters", cause), halts=True
+            )
+            return
 
 
 @on_error(f"{MESSAGES[0]}|weight should have at least three dimensions")
@@ -164,16 +159,13 @@ def in_source(evidence: Evidence) -> Findings:
 @on_reach(_start)
 def tie_has_come_apart(evidence: Evidence, statement: ast.stmt) -> Findings:
     """In a plain cell's move. Two that are alike and stay apart would train wrongly, so that stops the cell."""
-    whole, ties, calls = placement.of_every_cell(evidence), [], list[ast.Call]()
-    for tie in broken_ties.found(evidence):
-        layers = tie.kept.layer, tie.follower.layer
-        if own := [c for c in _earlier_moves(evidence) if any(_may_move(whole, c, one) for one in layers)]:
-            ties.append(tie)
-            calls += own
-    if ties:
+    whole, ties = placement.of_every_cell(evidence), broken_ties.found(evidence)
+    layers = [slot.layer for tie in ties for slot in (tie.kept, tie.follower)]
+    earlier = _earlier_moves(evidence) if ties else ()
+    if calls := [call for call in earlier if any(_may_move(whole, call, layer) for layer in layers)]:
         edit = Editor(whole)
         edit.require(every(broken_ties.can_restore(evidence, tie) for tie in ties))
-        for call in (call for call in dict.fromkeys(calls) if not _keeps_parameters(whole, call)):
+        for call in (call for call in calls if not _keeps_parameters(whole, call)):
             module_move.keep_through_round_trip(edit, call, _made(edit, call))
         losses = [f"the tie between `{tie.kept.shown}` and `{tie.follower.shown}`" for tie in ties[:2]]
         cause = f"A move to XLA in a plain cell made a new parameter for each layer, and lost {' and '.join(losses)}."
@@ -183,11 +175,22 @@ def tie_has_come_apart(evidence: Evidence, statement: ast.stmt) -> Findings:
         yield replace(evidence.finding(calls[0], _APART, cause, fix), halts=any(t.is_alike() for t in ties))
 
 
+@on_reach(training.backward_passes)
+def about_to_train_apart(evidence: Evidence, backward: ast.Call) -> Findings:
+    """After a move that portnb can neither watch nor rewrite, as in a lambda or a library."""
+    if tie := next((tie for tie in broken_ties.found(evidence) if tie.is_alike()), None):
+        cause = (
+            f"A move to XLA has made two weights of `{tie.kept.shown}` and `{tie.follower.shown}`. "
+            "Move the model with `model.to(device)` in a statement of its own, or tie them after the move."
+        )
+        yield replace(evidence.finding(backward, _APART, cause), halts=True)
+
+
 @on_stop()
 @on_source(after="optimizer-before-move")
 def held_before_the_move(evidence: Evidence) -> Findings:
     """An earlier cell's `.to` stayed on the CPU, and the live model has since moved in place. Its source must too."""
-    models = [model for model in moves.moved_in_place if module_move.losses(evidence, model)]
+    models = [model for model in moves.moved_in_place if module_move.losses(evidence, model, bool)]
     whole = placement.of_every_cell(evidence)
     for call, statement in _earlier_moves(evidence).items() if models else ():
         if _keeps_parameters(whole, call) or (

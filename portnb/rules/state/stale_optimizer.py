@@ -88,12 +88,16 @@ def _follow(evidence: Evidence, node: ast.expr, model: Any) -> Fix | None:
     optimizer = evidence.value(node)
     for site in evidence.stack:
         names = [name for name, value in objects.optimizers(site.variables).items() if value is optimizer]
+        names += [tree.text(node)] * (site is evidence.site)
         models = [name for name, value in objects.modules(site.variables).items() if value is model]
         if names and models:
             edit, start = Editor(evidence), _start_of_training(site)
-            loops = tree.loops_around(site.statement)
+            read = tree.names_read(ast.parse(f"{names[0]}, {models[0]}"))
+            loops = (
+                loop for loop in tree.loops_around(site.statement) if not read & tree.names_written(loop)
+            )
             edit.before(
-                loops[-1] if loops else site.statement,
+                [site.statement, *loops][-1],
                 f"{edit.recipe('placement.follow_the_move', start)}({names[0]}, {models[0]})",
             )
             return edit.fix(
