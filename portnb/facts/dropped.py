@@ -1,4 +1,4 @@
-"""What did a model's parameters have that a plain cell's move to XLA has dropped, and that cannot be had back?"""
+"""What did a model's parameters have that an unwatched move to XLA has dropped, and that cannot be had back?"""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_possible(evidence: Evidence, model: Any) -> bool:
 def by_move(evidence: Evidence, move: ast.Call, models: list[Any]) -> Iterator[str]:
     """Each as a phrase. The source shows that it was there before the move, and no live parameter has it."""
     whole = placement.of_every_cell(evidence)
-    if not (any(map(_is_unwatched, models)) or _was_taken_back(whole, move)):
+    if not (all(map(_is_unwatched, models)) or _was_taken_back(whole, move)):
         return
     earlier = list(flow.runs(whole.program, parameter_holders.since_made(whole, move)))
     parameters = [parameter for model in models for parameter in model.parameters()]

@@ -118,4 +118,4 @@ def since_made(evidence: Evidence, move: ast.Call) -> list[ast.AST]:
     given = (
         [part for call in flow.callers(program, function) for part in tree.operands(call)] if function else []
     )
-    return [*(s for s in above if move not in flow.runs(program, [s])), *given]
+    return [*(s for s in above if move not in flow.runs(program, [s])), *given, model]

@@ -139,9 +139,10 @@ def _may_be_data(evidence: Evidence, node: ast.expr) -> bool:
     )
 
 
-def changes_device(evidence: Evidence, call: ast.Call, module: Any) -> bool:
-    goal, parameter = placement.destination(evidence, call), next(module.parameters(), None)
-    return parameter is not None and {goal, parameter.device.type} == {"cpu", "xla"}
+def replaced(evidence: Evidence, call: ast.Call, module: Any) -> list[Any]:
+    """The parameters of which a move makes new ones. They may be only those of a new head."""
+    goal = placement.destination(evidence, call)
+    return [parameter for parameter in module.parameters() if {goal, parameter.device.type} == {"cpu", "xla"}]
 
 
 def uses_on_cpu(evidence: Evidence, model: ast.expr, statements: Iterable[ast.stmt]) -> list[ast.stmt]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from portnb.live import objects
+from portnb.live import moves, objects
 from portnb.targets import xla
 
 _LARGEST = 8 * 2**10  # elements of a parameter whose values are compared
@@ -42,9 +43,21 @@ class Learning:
         ]
         spread = small[:: max(1, -(-len(small) // _MOST))]
         self._start = [(weakref.ref(parameter), objects.copy_to(parameter)) for parameter in spread]
+        self.orphaned_at = 0  # the first step after something gave the model other parameters
+        own = set(wanted)
+        slots = (
+            (layer, name, p) for layer in moves.watched for name, p in layer._parameters.items() if p in own
+        )
+        self._slots = [
+            (weakref.ref(layer), name, weakref.ref(p)) for layer, name, p in itertools.islice(slots, 1)
+        ]
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
+        for layer, name, old in () if self.orphaned_at else self._slots:
+            new = getattr(layer(), "_parameters", {}).get(name)
+            if new is not None and new is not old() and new not in set(objects.tensors_in(optimizer)):
+                self.orphaned_at = self.steps
         if self.steps <= _EVERY_STEP_UNTIL or self.steps % _THEN_EVERY == 0:
             self._without_gradient = [
                 r for r in self._without_gradient if (p := r()) is not None and p.grad is None

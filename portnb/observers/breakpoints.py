@@ -36,19 +36,21 @@ class RuleBreakpoints(Observer):
         return self._stop("leave", statement)
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
-        key = call, type(module), sum(1 for _ in module.parameters())
-        self._asked[key] += 1 + _MOVES_SEEN * pasting.is_pasted(call)  # `move_model` knows what it does
         if placement.is_pasted_move(self.run.program, call):  # by a fix, in a comprehension that is under way
             if goal := placement.kind_of(self.run.evidence(), call.args[1]):
                 moves.in_place(module, goal)
-        elif self._asked[key] > _MOVES_SEEN:
-            moves.watched.update(module.modules())
-        else:
-            moves.watched.update(module.modules() if placement.destination(self.run.evidence(), call) else ())
-            for trigger in self.run.triggers("move"):
-                now = edits.follow(call, self.run.latest(tree.cell_of(call)))
-                if now and tree.method_name(now) == tree.method_name(call):
-                    self.run.ask(trigger, now, module)
+            return
+        key = call, type(module), len(parameters := list(module.parameters()))
+        is_known = self._asked[key] >= _MOVES_SEEN or pasting.is_pasted(call)
+        goal = "" if is_known else placement.destination(self.run.evidence(), call)
+        moves.watched.update(module.modules() if is_known or goal else ())
+        if is_known or all(parameter.device.type == goal for parameter in parameters):
+            return
+        self._asked[key] += 1
+        for trigger in self.run.triggers("move"):
+            now = edits.follow(call, self.run.latest(tree.cell_of(call)))
+            if now and tree.method_name(now) == tree.method_name(call):
+                self.run.ask(trigger, now, module)
 
     def _selected(self, moment: Moment) -> dict[ast.stmt, list[tuple[Trigger, ast.AST]]]:
         program = self.run.program

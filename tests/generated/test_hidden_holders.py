@@ -136,6 +136,22 @@ REPAIRED = {
         model = make().to(next(model.parameters()).device)
         TRAIN
     """,
+    "a trip to the CPU, after many moves that did nothing": """
+        CHOOSE
+        BUILD
+        def place(m, d): m.to(d)
+        for i in range(27):
+            place(model, device)
+            x, y = batches[i % 3]; MOVE; STEP
+            if i == 24: place(model, "cpu")
+    """,
+    "a new head on a model that has moved": """
+        CHOOSE
+        model[2] = nn.Linear(5, 2); head = list(model[2].parameters())
+        model = model.to(device)
+        opt = torch.optim.SGD(head, lr=0.1)
+        for x, y in batches: MOVE; STEP
+    """,
     "a tie in the 25th model of one call": """
         DEVICE
         def make(tied):
@@ -259,3 +275,17 @@ def test_a_move_that_loses_nothing_is_left_alone(name):
 def test_what_cannot_be_had_back_stops_the_cell(loss):
     verdict = run(STOPPED[loss])
     assert verdict.outcome == "stopped" and loss in verdict.detail
+
+
+@pytest.mark.parametrize("given, is_lost", [("model", True), ("copy.deepcopy(model)", False)])
+def test_a_trip_to_the_cpu_in_a_library_is_reported(given, is_lost):
+    verdict = run(f"""
+        import operator
+        CHOOSE
+        BUILD
+        for x, y in batches:
+            MOVE; STEP
+            operator.methodcaller("cpu")({given}); model.to(device)
+    """)
+    assert ("From step 2 of 3, `opt` held" in verdict.runs["ported"].output) == is_lost
+    assert is_lost or verdict.outcome == "repaired"

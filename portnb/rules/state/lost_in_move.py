@@ -54,6 +54,7 @@ from portnb.source.program import Program
 
 MESSAGES = (r"not equal to in_features from self\.weight: 0\b",)
 SOURCES = ("https://github.com/Lightning-AI/pytorch-lightning/issues/2705",)
+_REPLACED = "The move has replaced the parameters"
 _APART = "Tied weights come apart"
 
 
@@ -63,7 +64,7 @@ def _start(program: Program) -> list[ast.stmt]:
 
 @on_move(after="optimizer-before-move")
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if not module_move.changes_device(evidence, call, module):
+    if not module_move.replaced(evidence, call, module):
         return
     if apart := _parted(evidence, call, module):
         yield apart
@@ -90,23 +91,18 @@ def was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
     models = objects.modules(evidence.variables).values()
     if not any(dropped.is_possible(evidence, model) for model in models):
         return
-    written = replace(
-        evidence, program=evidence.program.original
-    )  # a fix to a move does not undo what it did
+    written = replace(evidence, program=evidence.program.original)  # no fix undoes a move that has been made
     whole = placement.of_every_cell(written)
-    calls = (node for node, _ in catch_up.earlier_code(written) if isinstance(node, ast.Call))
-    for call in (call for call in calls if tree.method_name(call) == "to"):
+    for call in whole.program.methods("to"):
         if _keeps_parameters(whole, call) or not placement.device_argument(whole.program, call):
             continue
         moved = [m for m in models if objects.devices_of(m) == {"xla"} and _may_move(whole, call, m)]
         if moved and (lost := next(dropped.by_move(written, call, moved), None)):
             cause = (
-                f"`{tree.brief(call)}` made new parameters in a plain cell, and they lack {lost}. "
-                "Make the model again, and move it under `%%port_tpu`."
+                f"`{tree.brief(call)}` has made new parameters, and they lack {lost}. Make the model again, "
+                "and move it under `%%port_tpu`, in a statement of its own."
             )
-            yield replace(
-                evidence.finding(backward, "The move has replaced the parameters", cause), halts=True
-            )
+            yield replace(evidence.finding(backward, _REPLACED, cause), halts=True)
             return
 
 

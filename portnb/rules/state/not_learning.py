@@ -2,7 +2,7 @@
 
 This is the general check behind the other rules. It looks at the live objects, so it also reports a cause that
 no rule knows: each parameter that an optimizer holds must get a gradient, and a sample of the small ones must
-have other values when the cell ends, and no NaN. It adds no compile.
+have other values when the cell ends, and no NaN. One of them must stay the model's at every step. It adds no compile.
 
 Weights that are stored in 16 bits, as `XLA_USE_BF16=1` makes them, lose each update of under about 0.2% of their
 size. That is reported when most of the sampled elements stood still. Keep the weights in float32, and run the
@@ -48,6 +48,13 @@ def did_it_learn(evidence: Evidence) -> Findings:
             cause = f"After {steps} of {who}, NaN is in {moved.ruined} of the {compared} parameters that were compared."
             cause += _SCALER if placement.of_every_cell(evidence).program.mentions("GradScaler") else ""
             yield evidence.finding(_place(evidence, record), "The weights have become NaN", cause)
+        if record.orphaned_at:
+            cause = (
+                f"From step {record.orphaned_at} of {record.steps}, {who} held parameters that the model no longer "
+                "had. A move between the CPU and XLA replaces them. If a lambda or a library makes one, give it a "
+                "`copy.deepcopy` of the model."
+            )
+            yield evidence.finding(_place(evidence, record), "The model stopped learning", cause)
         if stuck:
             cause = (
                 f"After {steps} of {who}, {moved.still:.0%} of the sampled weights have not moved. They are stored "
@@ -87,7 +94,11 @@ def _check(record: Learning, who: str, idle: int, moved: Movement, frozen: bool)
         detail += f", {moved.ruined} to NaN." if moved.ruined else "."
     else:
         detail += "Their values were not compared: they are large, gone, or still to be computed."
-    return Check("parameters learn", "differed" if idle or frozen or moved.ruined else "matched", detail)
+    return Check(
+        "parameters learn",
+        "differed" if idle or frozen or moved.ruined or record.orphaned_at else "matched",
+        detail,
+    )
 
 
 def _names(evidence: Evidence, parameters: list[Any]) -> str:

@@ -150,11 +150,9 @@ def _may_step_after(evidence: Evidence, move: ast.Call) -> bool:
 
 @on_move()
 def moving_under_an_optimizer(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
-    if not module_move.changes_device(evidence, call, module):
-        return
-    goal, own = placement.destination(evidence, call), set(module.parameters())
-    if goal == "cpu" and not _may_step_after(evidence, call):
-        return  # training is over
+    goal, own = placement.destination(evidence, call), set(module_move.replaced(evidence, call, module))
+    if not own or (goal == "cpu" and not _may_step_after(evidence, call)):
+        return  # or training is over
     optimizers = objects.optimizers(evidence.variables).items()
     held = [path for path, optimizer in optimizers if own.intersection(objects.tensors_in(optimizer))]
     names = (ast.Name(path.partition(".")[0].partition("[")[0]) for path in held)
