@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
     @property
     def weight(self) -> Any:
-        return self.layer._parameters.get(self.name) if objects.is_module(self.layer) else None
+        return objects.parameter_of(self.layer, self.name)
 
 
 class Tie(NamedTuple):
@@ -52,12 +52,15 @@ def found(evidence: Evidence) -> list[Tie]:
         if is_apart or _is_assigned_later(evidence, tie, root, since):
             continue
         pair = frozenset(slot[:2] for slot in (tie.kept, tie.follower))
-        is_open = pair not in pairs and not any(
-            slot.layer in moves.watched for slot in (tie.kept, tie.follower)
-        )
-        if tie.was_made.is_yes or (is_open and tie.is_alike()):
+        if tie.was_made.is_yes or (pair not in pairs and not _was_watched(tie, root) and tie.is_alike()):
             pairs[pair] = tie
     return list(pairs.values())
+
+
+def _was_watched(tie: Tie, root: Any) -> bool:
+    """Its move, or that of the model of which it may be a copy."""
+    kinds = set(filter(objects.is_users, map(type, moves.watched)))
+    return type(root) in kinds or any(slot.layer in moves.watched for slot in (tie.kept, tie.follower))
 
 
 def can_restore(evidence: Evidence, tie: Tie) -> Answer:

@@ -17,30 +17,28 @@ HINTS = rf"{_HOOKS}|\b(getattr|hasattr|id)\b|class .*Parameter\)"  # a notebook 
 
 
 def is_possible(evidence: Evidence, model: Any) -> bool:
-    return objects.devices_of(model) == {"xla"} and (
-        evidence.program.mentions(_HOOKS) or _is_unwatched(model)
-    )
+    is_suspect = evidence.program.mentions(_HOOKS) or _is_unwatched(model)
+    return is_suspect and objects.devices_of(model) == {"xla"}
 
 
 def by_move(evidence: Evidence, move: ast.Call, models: list[Any]) -> Iterator[str]:
     """Each as a phrase. The source shows that it was there before the move, and no live parameter has it."""
-    whole = placement.of_every_cell(evidence)
-    if not (all(map(_is_unwatched, models)) or _was_taken_back(whole, move)):
-        return
+    whole, is_unwatched = placement.of_every_cell(evidence), all(map(_is_unwatched, models))
     earlier = list(flow.runs(whole.program, parameter_holders.since_made(whole, move)))
     parameters = [parameter for model in models for parameter in model.parameters()]
-    if not any(p._backward_hooks is not None or p._post_accumulate_grad_hooks for p in parameters):
+    has_hooks = any(p._backward_hooks is not None or p._post_accumulate_grad_hooks for p in parameters)
+    if not has_hooks and (is_unwatched or any(_takes_back(whole, node, move) for node in earlier)):
         yield from _hooks(whole, move, earlier)
-    yield from _attributes(whole, earlier, parameters)
-    yield from _classes(whole, earlier, parameters)
-    yield from _ids(whole, earlier)
+    if is_unwatched:
+        yield from _attributes(whole, earlier, parameters)
+        yield from _classes(whole, earlier, parameters)
+        yield from _ids(whole, earlier)
 
 
-def _was_taken_back(evidence: Evidence, move: ast.Call) -> bool:
-    own = (
-        c for c in evidence.program.methods("cpu", "to") if tree.same(tree.receiver(c), tree.receiver(move))
-    )
-    return any(placement.destination(evidence, call) == "cpu" for call in own)
+def _takes_back(evidence: Evidence, node: ast.AST, move: ast.Call) -> bool:
+    """A model whose first move was watched may have been to the CPU since."""
+    is_away = isinstance(node, ast.Call) and placement.destination(evidence, node) == "cpu"
+    return is_away and tree.same(tree.receiver(node), tree.receiver(move))
 
 
 def _is_unwatched(model: Any) -> bool:

@@ -49,13 +49,13 @@ def is_replaced(evidence: Evidence, target: ast.expr, move: ast.Call) -> bool:
 def _keeper(program: Program, value: ast.AST) -> ast.expr | None:
     """The variable or the object in which a value is put."""
     around = tree.parent(value)
-    if isinstance(around, (ast.Assign, ast.NamedExpr, ast.AugAssign)) and around.value is value:
-        return around.targets[0] if isinstance(around, ast.Assign) else around.target
+    if isinstance(around, ast.AugAssign) and around.value is value:
+        return around.target
     if isinstance(around, ast.Call) and value in around.args:
         if tree.method_name(around) in (*ADDERS, "add_param_group"):
             return tree.receiver(around)
         return around.args[0] if program.called(around) == "setattr" else None
-    return None
+    return moves.target_of(value)
 
 
 def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
@@ -101,9 +101,8 @@ def _is_of(evidence: Evidence, owner: ast.expr, model: ast.expr) -> bool:
 
 def _is_made_with(program: Program, node: ast.expr, model: ast.expr) -> bool:
     """`self.optimizer`, say, in the constructor of the model or of one of its layers."""
-    return bool(tree.class_of_self(tree.root_name(node))) and node in flow.runs(
-        program, program.values(model)
-    )
+    is_own = bool(tree.class_of_self(tree.root_name(node)))
+    return is_own and node in flow.runs(program, program.values(model))
 
 
 def since_made(evidence: Evidence, move: ast.Call) -> list[ast.AST]:

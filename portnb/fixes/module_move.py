@@ -186,7 +186,7 @@ def losses(
     counts: Callable[[str], bool] | None = None,
     restored: Callable[[list[str]], bool] = lambda names: False,
 ) -> list[str]:
-    """What `.to` would lose, apart from the optimizers that have a name, each as a phrase.
+    """What `.to` would lose, apart from the optimizers that the variables hold, each as a phrase.
 
     `counts` picks among the variables, for a move that has been made.
     `restored` says of a tie whether it is made again after the move.
@@ -200,10 +200,10 @@ def losses(
     outside = (layer for layer in evidence.layers() if id(layer) not in inside)
     sharers = [layer for layer in outside if own.intersection(map(id, layer._parameters.values()))]
     shared = [f"what a `{type(layer).__name__}` outside it holds" for layer in sharers[:1]]
-    optimizers = set(moves.optimizers_at_moves if counts else holders.every_optimizer())
-    hidden = optimizers.difference(objects.optimizers(evidence.variables).values() if optimizers else ())
-    users = [type(o).__name__ for o in hidden if own.intersection(map(id, objects.tensors_in(o)))]
-    shared += [f"what an optimizer, `{name}`, holds" for name in sorted(users)[:1]]
+    optimizers = moves.optimizers_at_moves if counts else holders.every_optimizer()
+    users = {id(o): type(o).__name__ for o in optimizers if own.intersection(map(id, objects.tensors_in(o)))}
+    in_sight = {id(value) for _, value in objects.survey(evidence.variables)} if users else set()
+    shared += [f"what an optimizer, `{users[key]}`, holds" for key in users.keys() - in_sight][:1]
     return _own_losses(module, restored) + shared + held[:2]
 
 

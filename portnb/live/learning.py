@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,18 +45,12 @@ class Learning:
         spread = small[:: max(1, -(-len(small) // _MOST))]
         self._start = [(weakref.ref(parameter), objects.copy_to(parameter)) for parameter in spread]
         self.orphaned_at = 0  # the first step after something gave the model other parameters
-        own = set(wanted)
-        slots = (
-            (layer, name, p) for layer in moves.watched for name, p in layer._parameters.items() if p in own
-        )
-        self._slots = [
-            (weakref.ref(layer), name, weakref.ref(p)) for layer, name, p in itertools.islice(slots, 1)
-        ]
+        self._slots = list(itertools.islice(_slots(set(wanted)), 1))
 
     def stepped(self, optimizer: Any) -> None:
         self.steps += 1
         for layer, name, old in () if self.orphaned_at else self._slots:
-            new = getattr(layer(), "_parameters", {}).get(name)
+            new = objects.parameter_of(layer(), name)
             if new is not None and new is not old() and new not in set(objects.tensors_in(optimizer)):
                 self.orphaned_at = self.steps
         if self.steps <= _EVERY_STEP_UNTIL or self.steps % _THEN_EVERY == 0:
@@ -81,6 +76,13 @@ class Learning:
         still = sum(int(same[p].sum()) for p in narrow) / max(sum(p.numel() for p in narrow), 1)
         changed = sum(not elements.all() for elements in same.values())
         return Movement(len(same), changed, ruined, next(iter(narrow.values()), ""), still)
+
+
+def _slots(parameters: set[Any]) -> Iterator[tuple[weakref.ref[Any], str, weakref.ref[Any]]]:
+    """Each with its layer and its name there."""
+    for layer in moves.watched:
+        own = ((name, p) for name, p in layer._parameters.items() if p in parameters)
+        yield from ((weakref.ref(layer), name, weakref.ref(p)) for name, p in own)
 
 
 class Learners(list[Learning]):

@@ -83,6 +83,11 @@ def tensors_in(value: Any, depth: int = 3) -> list[Any]:
     return []
 
 
+def parameter_of(layer: Any, name: str) -> Any:
+    """None if it is no module, or has no such parameter of its own. A scripted one has no dict of them."""
+    return layer._parameters[name] if is_module(layer) and name in layer._parameters else None
+
+
 def copy_to(tensor: Any, device: Any = "cpu") -> Any:
     """On XLA a clone of a weight that has been read is destroyed by the next step, so only ours is read."""
     with xla.receiving() if tensor.is_xla and not xla.needs_graph(tensor) else nullcontext():
@@ -170,7 +175,8 @@ def optimizers(variables: Mapping[str, Any]) -> dict[str, Any]:
     for path, model in [(path, value) for path, value in found.items() if is_module(value)]:
         for name, layer in model.named_modules():
             if name and is_users(type(layer)):
-                inner = re.sub(r"\.(\d+)\b", r"[\1]", f".{name}")
+                is_dotted = all(map(str.isidentifier, name.split(".")))
+                inner = f".{name}" if is_dotted else f".get_submodule({name!r})"
                 found |= {path + inner + step: part for step, part in _parts(layer)}
     paths = {id(value): path for path, value in reversed(found.items()) if is_optimizer(value)}
     return {path: value for path, value in found.items() if paths.get(id(value)) == path}

@@ -37,7 +37,8 @@ class RuleBreakpoints(Observer):
 
     def moving(self, statement: ast.stmt, frame: FrameType, call: ast.Call, module: Any) -> None:
         if placement.is_pasted_move(self.run.program, call):  # by a fix, in a comprehension that is under way
-            if goal := placement.kind_of(self.run.evidence(), call.args[1]):
+            device = placement.device_argument(self.run.program, call)
+            if device and (goal := placement.kind_of(self.run.evidence(), device)):
                 moves.in_place(module, goal)
             return
         key = call, type(module), len(parameters := list(module.parameters()))

@@ -163,6 +163,17 @@ REPAIRED = {
     """,
 }
 NOTHING_LOST = {
+    "a tie that is still to be made, in a copy": """
+        class Agent(nn.Module):
+            def __init__(self): super().__init__(); self.on = nn.Linear(3, 2); self.off = copy.deepcopy(self.on)
+            def sync(self): self.off.weight = self.on.weight
+            def forward(self, x): return self.on(x) + self.off(x)
+        model = Agent()
+        CHOOSE
+        ema = copy.deepcopy(model)
+        TRAIN
+        model.sync()
+    """,
     "a hook under a flag that is off": """
         # plain
         debug = False

@@ -180,13 +180,10 @@ def _live_modules(evidence: Evidence, models: list[ast.expr]) -> list[Any]:
         owned = tuple(f".{model.attr}" for model in models if isinstance(model, ast.Attribute))
         held = objects.modules(variables).items()
         found = [m for path, m in held if path.endswith(owned) or trained & set(map(id, m.parameters()))]
-        selves = [
-            one
-            for owner in filter(None, map(tree.class_of_self, models))
-            for one in evidence.instances(owner)
-        ]
+        classes = filter(None, map(tree.class_of_self, models))
+        selves = {id(instance) for owner in classes for instance in evidence.instances(owner)}
         for model in found:  # `self` may be only a part of it
-            values += [part for part in model.modules() if any(part is one for one in selves)] or [model]
+            values += [part for part in model.modules() if id(part) in selves] or [model]
     return [value for value in values if objects.is_module(value)]
 
 

@@ -110,7 +110,7 @@ def was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
 def lazy_layer_was_emptied(evidence: Evidence) -> Findings:
     """By a move that was not watched."""
     for layer in evidence.layers():
-        weight = layer._parameters.get("weight")
+        weight = objects.parameter_of(layer, "weight")
         if weight is not None and weight.is_xla and not objects.is_lazy(weight) and weight.shape == (0,):
             cause = (
                 f"A lazy `{type(layer).__name__}` moved to XLA before its first call, and got an empty weight. "
