@@ -64,6 +64,11 @@ class Evidence:
         """The variables of every frame in the stack, innermost first, and the notebook's."""
         return ChainMap(*(site.variables for site in reversed(self.stack)), self.namespace or {})  # type: ignore[arg-type]
 
+    def variables_in_reach(self) -> dict[str, Any]:
+        """Those that this cell names, or the code that it depends on."""
+        read = {name.id for name in self.program.nodes(ast.Name)}
+        return {name: value for name, value in self.variables.items() if name in read}
+
     def site_of(self, node: ast.AST) -> Site | None:
         """The innermost frame that is running the function, or the top-level code, that a node stands in."""
         function, key = tree.function_of(node), tree.cell_of(node).key

@@ -300,3 +300,22 @@ def test_a_trip_to_the_cpu_in_a_library_is_reported(given, is_lost):
     """)
     assert ("From step 2 of 3, `opt` held" in verdict.runs["ported"].output) == is_lost
     assert is_lost or verdict.outcome == "repaired"
+
+
+def test_the_advice_of_a_stop_ends_it(nb):
+    marked = """
+        import torch, torch_xla
+        device = torch_xla.device()
+        class Net(torch.nn.Linear):
+            def __init__(self): super().__init__(2, 2); self.bias._fixed = True
+    """
+    train = """
+        opt = torch.optim.SGD([p for p in model.parameters() if not hasattr(p, "_fixed")], lr=0.1)
+        model(torch.ones(2, device=device)).sum().backward()
+    """
+    nb.run(marked)
+    nb.run("model = spare = Net().to(device)")
+    assert "lack the attribute `_fixed`" in nb.port(train, fails=None).error
+    nb.port("model = Net().to(device)")
+    nb.port(train)
+    nb.run("assert len(opt.param_groups[0]['params']) == 1")

@@ -174,8 +174,7 @@ def _live_modules(evidence: Evidence, models: list[ast.expr]) -> list[Any]:
     """A model that a function built or was given is found through the optimizers that hold its parameters."""
     values = [replace(evidence, ran=True).value(model) for model in models]
     if any(value is MISSING for value in values):
-        read = {name.id for name in evidence.program.nodes(ast.Name)}
-        variables = {name: value for name, value in evidence.variables.items() if name in read}
+        variables = evidence.variables_in_reach()
         trained = {id(p) for o in objects.optimizers(variables).values() for p in objects.tensors_in(o)}
         owned = tuple(f".{model.attr}" for model in models if isinstance(model, ast.Attribute))
         held = objects.modules(variables).items()

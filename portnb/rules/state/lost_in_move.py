@@ -62,6 +62,10 @@ def _start(program: Program) -> list[ast.stmt]:
     return program.cell.tree.body[:1] if program.mentions("torch") else []
 
 
+def _backward_passes(program: Program) -> list[ast.Call]:
+    return [call for call in training.backward_passes(program) if not pasting.is_pasted(call)]
+
+
 @on_move(after="optimizer-before-move")
 def about_to_lose(evidence: Evidence, call: ast.Call, module: Any) -> Findings:
     if not module_move.replaced(evidence, call, module):
@@ -85,10 +89,10 @@ def about_to_move_in_place(evidence: Evidence, call: ast.Call) -> Findings:
         yield from filter(None, [_parted(evidence, call, module)])
 
 
-@on_reach(lambda program: training.backward_passes(program) if program.mentions(dropped.HINTS) else [])
+@on_reach(lambda program: _backward_passes(program) if program.mentions(dropped.HINTS) else [])
 def was_dropped(evidence: Evidence, backward: ast.Call) -> Findings:
     """By a move that was not watched. The old parameters are gone, and what they had is gone with them."""
-    models = objects.modules(evidence.variables).values()
+    models = objects.modules(evidence.variables_in_reach()).values()
     if not any(dropped.is_possible(evidence, model) for model in models):
         return
     written = replace(evidence, program=evidence.program.original)  # no fix undoes a move that has been made
@@ -171,7 +175,7 @@ def tie_has_come_apart(evidence: Evidence, statement: ast.stmt) -> Findings:
         yield replace(evidence.finding(calls[0], _APART, cause, fix), halts=any(t.is_alike() for t in ties))
 
 
-@on_reach(training.backward_passes)
+@on_reach(_backward_passes)
 def about_to_train_apart(evidence: Evidence, backward: ast.Call) -> Findings:
     """After a move that portnb can neither watch nor rewrite, as in a lambda or a library."""
     if tie := next((tie for tie in broken_ties.found(evidence) if tie.is_alike()), None):
