@@ -15,7 +15,7 @@ from portnb.live import holders, moves, objects
 from portnb.live.peek import peek
 from portnb.source import flow, scopes, tree
 
-_differing = weakref.WeakKeyDictionary[Any, set[str]]()  # to read a weight only once
+_differing = weakref.WeakKeyDictionary[Any, set[Any]]()  # to read a weight only once
 
 
 class Slot(NamedTuple):
@@ -35,7 +35,8 @@ class Tie(NamedTuple):
 
     def is_alike(self) -> bool:
         """Whether the two still have the same values."""
-        names, own = _differing.setdefault(self.follower.layer, set()), self.follower.name
+        names = _differing.setdefault(self.follower.layer, set())
+        own = self.follower.name, id(self.kept.layer), self.kept.name
         if own in names or not objects.copy_to(self.kept.weight).equal(objects.copy_to(self.follower.weight)):
             names.add(own)
         return own not in names
@@ -44,7 +45,7 @@ class Tie(NamedTuple):
 def found(evidence: Evidence) -> list[Tie]:
     """Each pair once. A tie that may not have been made counts only if the two are alike, and moved unwatched."""
     layers, pairs = evidence.layers(), dict[frozenset[Any], Tie]()
-    for tie, root, since in (*_assigned(evidence, layers), *_listed(layers)):
+    for tie, root, since in (*_assigned(evidence, layers), *_passed(evidence, layers), *_listed(layers)):
         first, second = tie.kept.weight, tie.follower.weight
         if first is None or second is None or first is second or not (first.is_xla and second.is_xla):
             continue
@@ -85,6 +86,22 @@ def _assigned(evidence: Evidence, layers: list[Any]) -> Iterator[tuple[Tie, Any,
             kept, follower = (_slot(evidence, node, root) for node in (source, target))
             if kept.weight is not None and follower.weight is not None:
                 yield Tie(kept, follower, _was_made(evidence, target, root)), root, target
+
+
+def _passed(evidence: Evidence, layers: list[Any]) -> Iterator[tuple[Tie, Any, ast.AST]]:
+    """`self.decoder.weight = weight`, from an argument. That may have been any other layer's."""
+    unwatched = [layer for layer in layers if layer not in moves.watched]
+    for target in _targets(evidence) if unwatched else ():
+        source, owner = scopes.assigned(target), tree.class_of_self(tree.root_name(target))
+        bindings = scopes.local_bindings(source.id, source) if isinstance(source, ast.Name) else None
+        if not (owner and any(isinstance(binding, ast.arg) for binding in bindings or ())):
+            continue
+        doubt = unknown(f"`{tree.brief(tree.statement_of(target))}` may have been given another weight")
+        for root in (layer for layer in unwatched if objects.descends_from(type(layer), owner.name)):
+            if (follower := _slot(evidence, target, root)).weight is not None:
+                names = ((layer, name) for layer in unwatched for name, _ in layer._parameters.items())
+                others = (Slot(layer, name, f"{type(layer).__name__}.{name}") for layer, name in names)
+                yield from ((Tie(kept, follower, doubt), root, target) for kept in others)
 
 
 def _targets(evidence: Evidence) -> list[ast.Attribute]:
@@ -154,7 +171,7 @@ def _listed(layers: list[Any]) -> Iterator[tuple[Tie, Any, None]]:
 def _is_assigned_later(evidence: Evidence, tie: Tie, root: Any, since: ast.AST | None) -> bool:
     """As by `head.weight = nn.Parameter(head.weight.clone())`, which parts the two on any device."""
     order = evidence.program.order
-    own = {id(part) for slot in tie[:2] for part in (slot.layer, slot.weight)}
+    own = {id(part) for slot in tie[:2] for part in (slot.layer, slot.weight) if part is not root}
     for target in _targets(evidence):
         if owner := tree.enclosing(target, ast.ClassDef):  # transformers ties at the end of `__init__`
             is_later = (

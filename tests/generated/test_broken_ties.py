@@ -65,6 +65,17 @@ def test_a_tie_in_doubt_stops_the_cell():
     assert verdict.outcome == "stopped" and "may not have run" in verdict.runs["ported"].output
 
 
+@pytest.mark.parametrize(
+    "given, outcome", [("model.b.weight", "stopped"), ("nn.Parameter(torch.randn(2, 2))", "repaired")]
+)
+def test_a_weight_that_was_passed_to_a_constructor(given, outcome):
+    made = f"""class Head(nn.Linear):
+    def __init__(self, weight): super().__init__(2, 2); self.weight = weight
+model = Net(); model.c = Head({given}); model.to(device)"""
+    verdict = judge(cells(NOTEBOOK.format("pass", made)))
+    assert verdict.outcome == outcome, verdict.detail
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_model_of_transformers(tied):

@@ -17,7 +17,7 @@ backward pass if the source shows a tie that a lambda or a library has broken.
 If a plain cell has already made the move, the live objects are mended too:
 
 - Weights are tied again, if the source or a model of transformers shows the tie. That waits for a click if they have
-  since been trained apart, or if the line that ties them may not have run. While they are still alike, the cell stops.
+  since been trained apart, or if the source leaves the tie in doubt. While they are still alike, the cell stops.
 - A variable with the old parameters is assigned again, if its line only takes them from the model and their values
   are unchanged. Otherwise a cell that reads it stops.
 - A parameter's hook, attribute, class or `id` cannot be had back. If the source shows that one is lost, the cell stops
