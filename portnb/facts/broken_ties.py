@@ -44,6 +44,9 @@ class Tie(NamedTuple):
 
 def found(evidence: Evidence) -> list[Tie]:
     """Each pair once. A tie that may not have been made counts only if the two are alike, and moved unwatched."""
+    sources = map(scopes.assigned, _targets(evidence))
+    if not (objects.lookup("transformers") or any(isinstance(s, (ast.Attribute, ast.Name)) for s in sources)):
+        return []  # without a search of the variables
     layers, pairs = evidence.layers(), dict[frozenset[Any], Tie]()
     for tie, root, since in (*_assigned(evidence, layers), *_passed(evidence, layers), *_listed(layers)):
         first, second = tie.kept.weight, tie.follower.weight
