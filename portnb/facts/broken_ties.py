@@ -109,11 +109,12 @@ def _passed(evidence: Evidence, layers: list[Any]) -> Iterator[tuple[Tie, Any, a
 
 def _targets(evidence: Evidence) -> list[ast.Attribute]:
     """The attributes that are assigned in a function, or by code that has finished."""
-    stores = (node for node in evidence.program.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store))
-    order, here = evidence.program.order, evidence.stack[0].statement
-    return [
-        node for node in stores if tree.function_of(node) or order(node) < order(tree.top_statement(here))
-    ]
+    if _targets not in evidence.cache:
+        program = evidence.program
+        stores = (node for node in program.nodes(ast.Attribute) if isinstance(node.ctx, ast.Store))
+        here = program.order(tree.top_statement(evidence.stack[0].statement))
+        evidence.cache[_targets] = [n for n in stores if tree.function_of(n) or program.order(n) < here]
+    return evidence.cache[_targets]
 
 
 def _value(evidence: Evidence, node: ast.AST, root: Any) -> Any:

@@ -63,7 +63,7 @@ def _takers(evidence: Evidence) -> dict[ast.AST, list[ast.expr]]:
     if _takers not in evidence.cache:
         program, found = evidence.program, evidence.cache.setdefault(_takers, {})
         givers = {n: o for n in program.nodes(ast.Call, ast.Attribute) if (o := giver(evidence, n))}
-        fed = {node for giver in givers for node in (giver, *dataflow.downstream(program, giver))}
+        fed = {node for start in givers for node in (start, *dataflow.downstream(program, start))}
         for value in {*fed, *(statement.value for statement in program.nodes(ast.Assign))}:
             if not isinstance(value, ast.expr) or not (keeper := _keeper(program, value)):
                 continue

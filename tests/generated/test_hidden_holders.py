@@ -22,6 +22,11 @@ PIECES = {
         self.opt = torch.optim.Adam(self.parameters(), lr=0.1)
     def forward(self, x): return self.a(x)
 """,
+    "CLOSURE": """def mk(m):
+    o = torch.optim.Adam(m.parameters(), lr=0.1)
+    return lambda: o
+_get = mk(model)
+""",
     "DEVICE": 'device = torch.device("cuda" if torch.cuda.is_available() else "cpu")',
     "ON_XLA": "# plain\nimport torch_xla\ndevice = torch_xla.device()",
     "TRAIN": "BUILD\nfor x, y in batches: MOVE; STEP",
@@ -81,19 +86,13 @@ REPAIRED = {
             for layer in model.layers: layer.learn(x, y)
     """,
     "an optimizer that only a closure holds": """
-        def mk(m):
-            o = torch.optim.Adam(m.parameters(), lr=0.1)
-            return lambda: o
-        _get = mk(model)
+        CLOSURE
         CHOOSE
         for x, y in batches: MOVE; _get().zero_grad(); F.mse_loss(model(x), y).backward(); _get().step()
     """,
     "the same in a plain cell": """
         # plain
-        def mk(m):
-            o = torch.optim.Adam(m.parameters(), lr=0.1)
-            return lambda: o
-        _get = mk(model)
+        CLOSURE
         CHOOSE
         ---
         for x, y in batches: MOVE; _get().zero_grad(); F.mse_loss(model(x), y).backward(); _get().step()

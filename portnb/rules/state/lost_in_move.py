@@ -295,12 +295,12 @@ def _finding(edit: Editor, call: ast.Call, losses: list[str], live: Any, has_run
 def _tie(ties: list[broken_ties.Tie], evidence: Evidence) -> None:
     optimizers = objects.optimizers(evidence.variables).values()
     for kept, follower, _ in ties:
-        if (dropped := follower.weight) is kept.weight:
+        if (old := follower.weight) is kept.weight:
             continue
         setattr(follower.layer, follower.name, kept.weight)
         for optimizer in optimizers:
-            optimizer.state.pop(dropped, None)
+            optimizer.state.pop(old, None)
             has_both = any(held is kept.weight for held in objects.tensors_in(optimizer))
             for group in optimizer.param_groups:
-                rest = (held for held in group["params"] if not (has_both and held is dropped))
-                group["params"] = [kept.weight if held is dropped else held for held in rest]
+                rest = (held for held in group["params"] if not (has_both and held is old))
+                group["params"] = [kept.weight if held is old else held for held in rest]
