@@ -13,7 +13,7 @@ from portnb.live import moves, objects
 from portnb.source import flow, tree
 
 _HOOKS = "register_(post_accumulate_grad_)?hook"
-HINTS = rf"{_HOOKS}|\b(getattr|hasattr|id)\b|class .*Parameter\)"  # a notebook without one has lost nothing
+HINTS = rf"{_HOOKS}|\b(getattr|hasattr|id)\b|class .*Parameter\)|Parameter as "  # else nothing is looked for
 
 
 def is_possible(evidence: Evidence, model: Any) -> bool:

@@ -243,6 +243,16 @@ STOPPED = {
         opt = torch.optim.SGD([p for p in model.parameters() if not isinstance(p, Slow)], lr=0.1)
         for x, y in batches: MOVE; STEP
     """,
+    "the class `Fixed`": """
+        ON_XLA
+        from torch.nn import Parameter as P
+        class Fixed(P): pass
+        model[0].weight = Fixed(model[0].weight.data)
+        model.to(device)
+        ---
+        opt = torch.optim.SGD([p for p in model.parameters() if not isinstance(p, Fixed)], lr=0.1)
+        for x, y in batches: MOVE; STEP
+    """,
     "the ids of": """
         ON_XLA
         _ids = set(map(id, model[0].parameters()))
